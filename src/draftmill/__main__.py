@@ -1,0 +1,3 @@
+from draftmill.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,39 @@
+"""Failures that a user can act on. The command line prints each as one line, with no traceback."""
+
+
+class DraftmillError(Exception):
+    """The message names the cause and, where there is one, the remedy."""
+
+
+class RecipeError(DraftmillError):
+    """A mistake in a recipe. The message starts with the key."""
+
+
+class DataError(DraftmillError):
+    """The prompts, or the samples made from them, can't be used."""
+
+
+class StoreError(DraftmillError):
+    """The store can't be read or written."""
+
+
+class DamagedShardError(StoreError):
+    """A shard is not what its manifest says."""
+
+
+class EngineError(DraftmillError):
+    """The target model could not be run."""
+
+
+class TrainingError(DraftmillError):
+    """Training can't go on."""
+
+
+class StoppedError(DraftmillError):
+    """The run was interrupted, so this piece of work gave up."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

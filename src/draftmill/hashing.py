@@ -1,0 +1,28 @@
+"""Digests name things; checksums guard bytes. Both are part of the stored format."""
+
+import hashlib
+import json
+from pathlib import Path
+
+import xxhash
+
+DIGEST_LENGTH = 20
+
+
+def digest(*values: object) -> str:
+    """Identify JSON values, whatever the order of their keys."""
+    text = json.dumps(values, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH]
+
+
+def checksum(data: bytes) -> str:
+    """XXH3-128, because a trainer verifies gigabytes a second and SHA-256 would hold it back."""
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def file_checksum(path: Path) -> str:
+    state = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            state.update(block)
+    return state.hexdigest()

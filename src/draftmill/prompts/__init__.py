@@ -1,0 +1,1 @@
+"""From users' files to the token ids that the target sees. See docs/prompts.md."""

@@ -1,0 +1,131 @@
+"""From a YAML file and `--set` overrides to a checked recipe."""
+
+import difflib
+from collections.abc import Hashable, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from draftmill.errors import RecipeError, first_line
+from draftmill.recipe.overrides import apply_override
+from draftmill.recipe.schema import Recipe
+
+MAX_RECIPE_BYTES = 1_000_000
+
+
+def load_recipe(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """Paths in the file start from its folder. Those in overrides, and the default store, start from here."""
+    path = _find(str(name_or_path))
+    fields = _read_yaml(path)
+    _anchor_paths(fields, path.absolute().parent)
+    for override in overrides:
+        apply_override(fields, override)
+    fields.setdefault("store", Recipe.model_fields["store"].default)
+    _anchor_paths(fields, Path.cwd())
+    return parse_recipe(fields)
+
+
+def parse_recipe(fields: Mapping[str, Any]) -> Recipe:
+    try:
+        # A section whose keys are all commented out reads as null.
+        return Recipe.model_validate({key: value for key, value in fields.items() if value is not None})
+    except ValidationError as error:
+        # A misspelt key is also a missing one, and the misspelling is the cause.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        raise RecipeError(_describe(problem, fields)) from None
+
+
+def _find(name_or_path: str) -> Path:
+    path = Path(name_or_path).expanduser()
+    bundled = {file.stem: file for file in Path(str(resources.files("draftmill.recipes"))).glob("*.yaml")}
+    if path.exists() and not path.is_dir():
+        return path
+    if name_or_path in bundled:
+        return bundled[name_or_path]
+    raise RecipeError(f"{name_or_path}: no such recipe file; the bundled recipes are {', '.join(sorted(bundled))}")
+
+
+class _NoRepeatsLoader(yaml.SafeLoader):
+    """PyYAML lets a repeated key win silently, which would drop a whole section."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_RECIPE_BYTES + 1)
+        if len(data) > MAX_RECIPE_BYTES:
+            raise RecipeError(f"{path}: a recipe has at most {MAX_RECIPE_BYTES:,} bytes")
+        fields = yaml.load(data, _NoRepeatsLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise RecipeError(f"{path}{line}: {error.problem}") from None
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise RecipeError(f"{path}: not readable as YAML: {first_line(error)}") from None
+    if not isinstance(fields, dict):
+        raise RecipeError(f"{path}: a recipe is a YAML mapping with at least `target` and `datasets`")
+    return fields
+
+
+def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
+    def anchor(section: object, key: str, may_be_hub_id: bool = False) -> None:
+        if not isinstance(section, dict) or not isinstance(value := section.get(key), str) or not value:
+            return
+        try:
+            path = folder / Path(value).expanduser()
+            if "://" not in value and (not may_be_hub_id or value.startswith((".", "~")) or path.is_dir()):
+                section[key] = str(path)
+        except (OSError, RuntimeError) as error:
+            raise RecipeError(f"{key}: not usable as a path: {first_line(error)}") from None
+
+    anchor(fields, "store")
+    anchor(fields.get("target"), "model", may_be_hub_id=True)
+    if isinstance(datasets := fields.get("datasets"), list):
+        for dataset in datasets:
+            anchor(dataset, "source")
+
+
+def _describe(problem: ErrorDetails, fields: Mapping[str, Any]) -> str:
+    location = problem["loc"]
+    parts = [str(part) for part in location]
+    if location[0] == "datasets" and len(location) > 2 and location[2] != "name":
+        parts[1] = str(fields["datasets"][location[1]].get("name", location[1]))
+    key = ".".join(parts)
+    match problem["type"]:
+        case "extra_forbidden":
+            known = _keys_at(location[:-1])
+            close = difflib.get_close_matches(parts[-1], known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
+            return f"{key}: unknown key; {hint}"
+        case "missing":
+            return f"{key}: this key is required"
+        case "model_type":
+            return f"{key}: expected a mapping, with keys from {', '.join(_keys_at(location))}"
+        case "tuple_type":
+            return f"{key}: expected a list"
+    message = problem["msg"].removeprefix("Value error, ")
+    # Text is not echoed: it could be a URL with a password in it.
+    given = f", not {problem['input']}" if type(problem["input"]) in (int, float) else ""
+    return f"{key}: {message[0].lower()}{message[1:]}{given}"
+
+
+def _keys_at(location: Sequence[str | int]) -> list[str]:
+    model: type[BaseModel] = Recipe
+    for part in location:
+        if isinstance(part, str):
+            annotation = model.model_fields[part].annotation
+            candidates = (annotation, *get_args(annotation))
+            model = next(kind for kind in candidates if isinstance(kind, type) and issubclass(kind, BaseModel))
+    return list(model.model_fields)

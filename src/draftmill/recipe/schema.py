@@ -1,0 +1,164 @@
+"""Every key of a recipe. A key that defaults to None takes a value that suits the target's size."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+MAX_SEED = 2**31 - 1
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_value_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        # YAML reads `no` and `off` as False, which pydantic would take for 0.
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("this key takes no true or false; put quotes around text such as `no` or `on`")
+        return value
+
+
+class TargetSettings(Settings):
+    """The model that the drafter will speed up."""
+
+    model: str = Field(min_length=1)
+    """A Hugging Face model id, or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    trust_remote_code: bool = False
+    """Allow Python code that ships with the model to run."""
+
+
+class EngineSettings(Settings):
+    """What runs the target."""
+
+    kind: Literal["transformers"] = "transformers"
+    batch_size: int = Field(64, ge=1)
+    """The most samples in one batch of the transformers engine."""
+    batch_tokens: int = Field(32_768, ge=1)
+    """The most tokens in one batch of the transformers engine, padding and new tokens included."""
+
+
+class DatasetSettings(Settings):
+    """One source of prompts."""
+
+    name: str
+    source: str = Field(min_length=1)
+    """A JSONL file."""
+    limit: int | None = Field(None, ge=1)
+    """Read only this many rows, from the top."""
+    max_rejected: float = Field(0.05, ge=0, le=1)
+    """The dataset fails if a larger share of its rows can't be used. Duplicates don't count."""
+
+    @field_validator("name")
+    @classmethod
+    def _usable_as_a_folder(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+            raise ValueError("use 1 to 64 letters, digits, '_', '.' or '-', and don't start with '.' or '-'")
+        return name
+
+
+class GenerationSettings(Settings):
+    """How the target answers the prompts."""
+
+    max_new_tokens: int | None = Field(None, ge=2)
+    temperature: float = Field(0, ge=0)
+    """0 is greedy."""
+    top_p: float = Field(1, gt=0, le=1)
+    seed: int = Field(0, ge=0, le=MAX_SEED)
+    shard_rows: int = Field(128, ge=1)
+    """Samples in a shard: the unit that is committed, and redone after a kill."""
+
+
+class ExtractionSettings(Settings):
+    """Which hidden states are stored."""
+
+    layers: tuple[int, ...] | None = None
+    """Three layers, rising. Layer i is the input of zero-based layer i: transformers' hidden_states[i]."""
+    codec: Literal["bf16"] = "bf16"
+    shard_mb: float | None = Field(None, gt=0)
+    """The largest shard, in MB. A sample that is larger gets a shard of its own."""
+
+    @field_validator("layers")
+    @classmethod
+    def _three_rising(cls, layers: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        if layers is not None and (len(layers) != 3 or sorted(set(layers)) != list(layers)):
+            raise ValueError("give three different layers in rising order")
+        return layers
+
+
+class ValidationSettings(Settings):
+    """How much damage a dataset may hold."""
+
+    max_quarantined: float = Field(0.01, ge=0, le=1)
+    """The dataset fails if a larger share of its samples does."""
+
+
+class TrainingSettings(Settings):
+    """How the EAGLE-3 drafter is trained."""
+
+    epochs: int = Field(4, ge=1)
+    learning_rate: float | None = Field(None, gt=0)
+    """The peak, between a linear warm-up and a cosine decay."""
+    warmup: float = Field(0.05, ge=0, lt=1)
+    """The share of steps that warm up."""
+    batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in a packed batch. A longer sample gets a batch of its own, and is never cut."""
+    accumulation: int = Field(1, ge=1)
+    """Batches in one optimizer step."""
+    unroll_steps: int = Field(4, ge=1, le=16)
+    draft_vocab_size: int | None = Field(None, ge=2)
+    fc_norm: bool = True
+    """Normalise each aux state before they are fused (EAGLE 3.1)."""
+    norm_output: bool = True
+    """Feed the normed state to the next step (EAGLE 3.1)."""
+    held_out: float | None = Field(None, gt=0, lt=1)
+    """The share of conversations that is kept for evaluation."""
+    seed: int = Field(0, ge=0, le=MAX_SEED)
+    checkpoint_minutes: float = Field(15, ge=0)
+    """Time between checkpoints. The end of an epoch always gets one."""
+
+
+class EvaluationSettings(Settings):
+    """How acceptance is measured."""
+
+    draft_length: int = Field(3, ge=1, le=16)
+    """Tokens drafted for each verification step."""
+    live_samples: int = Field(8, ge=0)
+    """Held-out prompts that also go through a real draft-and-verify loop."""
+
+
+class Recipe(Settings):
+    """All that a run needs to know."""
+
+    target: TargetSettings
+    datasets: tuple[DatasetSettings, ...]
+    store: str = Field("./store", min_length=1)
+    """A folder, or s3://bucket/prefix."""
+    engine: EngineSettings = EngineSettings()
+    generation: GenerationSettings = GenerationSettings()
+    extraction: ExtractionSettings = ExtractionSettings()
+    validation: ValidationSettings = ValidationSettings()
+    training: TrainingSettings = TrainingSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+
+    @field_validator("datasets")
+    @classmethod
+    def _distinct_names(cls, datasets: tuple[DatasetSettings, ...]) -> tuple[DatasetSettings, ...]:
+        names = [dataset.name for dataset in datasets]
+        if not names:
+            raise ValueError("list at least one dataset")
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two datasets are named {repeated}")
+        return datasets
+
+    @field_validator("store")
+    @classmethod
+    def _folder_or_s3(cls, store: str) -> str:
+        if "://" in store and not re.fullmatch(r"s3://[\w.-]+(/[^?@]*)?", store):
+            raise ValueError("use a folder or s3://bucket/prefix; S3 credentials come from the environment")
+        return store

@@ -1,0 +1,117 @@
+"""The one wrapper over fsspec. A reader sees a whole file or none."""
+
+import os
+import posixpath
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import fsspec
+
+from draftmill.errors import StoreError, first_line
+
+S3_SCHEME = "s3://"
+
+
+class Files:
+    """A folder or an S3 prefix. Paths are relative to it."""
+
+    def __init__(self, location: str) -> None:
+        self._local = not location.startswith(S3_SCHEME)
+        if self._local:
+            self._root = str(Path(location).absolute())
+            self._fs = fsspec.filesystem("file", auto_mkdir=True)
+        else:
+            self._root = location.removeprefix(S3_SCHEME).rstrip("/")
+            # A cached listing would hide what other processes write.
+            self._fs = fsspec.filesystem("s3", use_listings_cache=False)
+
+    def uri(self, path: str = "") -> str:
+        return ("" if self._local else S3_SCHEME) + self._full(path)
+
+    def read(self, path: str) -> bytes | None:
+        with self._explained("read", path), suppress(FileNotFoundError):
+            data: bytes = self._fs.cat_file(self._full(path))
+            return data
+        return None
+
+    def size(self, path: str) -> int | None:
+        with self._explained("read", path), suppress(FileNotFoundError):
+            return int(self._fs.size(self._full(path)))
+        return None
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Every file below `folder`, by its path from there."""
+        prefix = self._full(folder) + "/"
+        with self._explained("list", folder):
+            found = self._fs.find(prefix, detail=True)
+        return {path.removeprefix(prefix): info["size"] for path, info in found.items()}
+
+    def children(self, folder: str) -> list[str]:
+        with self._explained("list", folder), suppress(FileNotFoundError):
+            entries = self._fs.ls(self._full(folder), detail=True)
+            return sorted(posixpath.basename(e["name"].rstrip("/")) for e in entries if e["type"] == "directory")
+        return []
+
+    def write(self, path: str, data: bytes) -> None:
+        with self._explained("write", path):
+            if self._local:
+                with self._staged(path, data) as staged:
+                    self._fs.mv(staged, self._full(path))
+            else:
+                # Not `open`: s3fs publishes what was buffered when an exception closes the file.
+                self._fs.pipe_file(self._full(path), data)
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write a small file unless it exists. Of several writers, exactly one gets True."""
+        with self._explained("write", path):
+            try:
+                if self._local:
+                    with self._staged(path, data) as staged:
+                        self._link(staged, self._full(path))
+                else:
+                    self._fs.pipe_file(self._full(path), data, mode="create")
+            except OSError as error:
+                if isinstance(error, FileExistsError) or "PreconditionFailed" in str(error.__cause__):
+                    return False
+                raise
+        return True
+
+    def remove(self, path: str) -> None:
+        with self._explained("delete", path), suppress(FileNotFoundError):
+            self._fs.rm_file(self._full(path))
+
+    def _full(self, path: str) -> str:
+        return posixpath.join(self._root, path) if path else self._root
+
+    def _link(self, staged: str, final: str) -> None:
+        try:
+            self._fs.link(staged, final)
+        except OSError as error:
+            # Some mounts have no hard links. There, two writers in the same instant can both win.
+            if self._fs.exists(final):
+                raise FileExistsError(final) from error
+            self._fs.mv(staged, final)
+
+    @contextmanager
+    def _staged(self, path: str, data: bytes) -> Iterator[str]:
+        staged = posixpath.join(posixpath.dirname(self._full(path)), f".{uuid.uuid4().hex}.partial")
+        try:
+            with self._fs.open(staged, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            yield staged
+        finally:
+            with suppress(OSError):
+                self._fs.rm_file(staged)
+
+    @contextmanager
+    def _explained(self, action: str, path: str) -> Iterator[None]:
+        try:
+            yield
+        except (ConnectionError, TimeoutError):
+            raise  # Transient, so the task retries.
+        except OSError as error:
+            raise StoreError(f"can't {action} {self.uri(path)}: {error.strerror or first_line(error)}") from error

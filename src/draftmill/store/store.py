@@ -1,0 +1,62 @@
+"""Finding artifacts by what determines them."""
+
+import uuid
+from collections.abc import Callable
+
+from draftmill.errors import StoreError, first_line
+from draftmill.store.artifact import Artifact
+from draftmill.store.files import Files
+from draftmill.store.manifest import MANIFEST_FILE, Manifest, Spec, parse_manifest
+from draftmill.store.writer import ArtifactWriter
+
+
+class Store:
+    def __init__(self, location: str) -> None:
+        self.files = Files(location)
+
+    def check_writable(self) -> None:
+        probe = f".probe-{uuid.uuid4().hex}"
+        try:
+            self.files.write(probe, b"probe")
+            self.files.remove(probe)
+        except Exception as error:  # botocore's errors share no base class with the file system's.
+            cause = error.__cause__ if isinstance(error, StoreError) and error.__cause__ else error
+            reason = getattr(cause, "strerror", None) or first_line(cause)
+            raise StoreError(f"can't write to {self.files.uri()}: {reason}") from error
+
+    def open(self, path: str) -> Artifact:
+        manifest = self._manifest(path)
+        if manifest is None:
+            raise StoreError(f"{self.files.uri(path)} has no readable manifest; run again to rebuild it")
+        return Artifact(self.files, path, manifest, cached=True)
+
+    def find(self, spec: Spec) -> Artifact | None:
+        """The artifact, if it is whole and its upstream artifacts still hold what it was made from."""
+        path = self._locate(spec)
+        manifest = self._manifest(path)
+        if manifest is None or manifest.spec.upstream_content != spec.upstream_content:
+            return None
+        sizes = self.files.sizes(path)
+        if all(sizes.get(shard.file) == shard.size and shard.commit_file in sizes for shard in manifest.shards):
+            return Artifact(self.files, path, manifest, cached=True)
+        return None
+
+    def writer(self, spec: Spec) -> ArtifactWriter:
+        return ArtifactWriter(self.files, self._locate(spec), spec)
+
+    def obtain(self, spec: Spec, build: Callable[[ArtifactWriter], Artifact]) -> Artifact:
+        return self.find(spec) or build(self.writer(spec))
+
+    def _manifest(self, path: str) -> Manifest | None:
+        file = f"{path}/{MANIFEST_FILE}"
+        data = self.files.read(file)
+        return None if data is None else parse_manifest(data, self.files.uri(file))
+
+    def _locate(self, spec: Spec) -> str:
+        fingerprint = spec.fingerprint
+        if spec.dataset is None:
+            return f"{spec.stage}/{fingerprint}"
+        # A renamed dataset finds its work under its earlier name.
+        names = [spec.dataset, *self.files.children(spec.stage)]
+        holder = next((n for n in names if fingerprint in self.files.children(f"{spec.stage}/{n}")), spec.dataset)
+        return f"{spec.stage}/{holder}/{fingerprint}"

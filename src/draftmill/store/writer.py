@@ -1,0 +1,111 @@
+"""Building an artifact: shards commit one by one, and the manifest comes last."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from pydantic import ValidationError
+
+from draftmill import __version__
+from draftmill.hashing import checksum, digest
+from draftmill.store.artifact import Artifact, read_verified
+from draftmill.store.files import Files
+from draftmill.store.manifest import COMMITS_FOLDER, FORMAT_VERSION, MANIFEST_FILE, Manifest, Shard, Spec, commit_file
+
+_OWN_FILE = re.compile(rf"{re.escape(COMMITS_FOLDER)}/[0-9a-f]+\.json|.+-[0-9a-f]{{12}}\.(parquet|pt)")
+
+
+class ArtifactWriter:
+    def __init__(self, files: Files, path: str, spec: Spec) -> None:
+        self._files = files
+        self._path = path
+        self.spec = spec
+
+    def committed(self, name: str, inputs: str) -> Shard | None:
+        """The shard that an earlier or concurrent run made from the same inputs, if it is still there."""
+        return self._recorded(commit_file(name, inputs))
+
+    def all_committed(self) -> list[Shard]:
+        records = self._files.sizes(f"{self._path}/{COMMITS_FOLDER}")
+        shards = (self._recorded(f"{COMMITS_FOLDER}/{record}") for record in records if record.endswith(".json"))
+        return [shard for shard in shards if shard]
+
+    def read(self, shard: Shard) -> bytes:
+        return read_verified(self._files, self._path, shard)
+
+    def commit(
+        self,
+        name: str,
+        inputs: str,
+        data: bytes,
+        *,
+        suffix: str | None,
+        rows: int,
+        content: str | None = None,
+        stats: Mapping[str, Any] | None = None,
+    ) -> Shard:
+        """Store a shard, and return the one that counts: another run's, if that got there first.
+
+        With a `suffix`, the file's name holds its checksum, so two runs never write different bytes to one path.
+        Without, the file is called `name`. That suits only bytes that follow from the inputs alone.
+        """
+        data_checksum = checksum(data)
+        shard = Shard(
+            name=name,
+            inputs=inputs,
+            file=f"{name}-{data_checksum[:12]}{suffix}" if suffix else name,
+            size=len(data),
+            rows=rows,
+            checksum=data_checksum,
+            content=content or data_checksum,
+            stats=dict(stats or {}),
+        )
+        self._files.write(f"{self._path}/{shard.file}", data)
+        record_path, record = f"{self._path}/{shard.commit_file}", shard.model_dump_json().encode()
+        if self._files.create(record_path, record):
+            return shard
+        earlier = self.committed(name, inputs)
+        if earlier and earlier.file != shard.file:
+            self._files.remove(f"{self._path}/{shard.file}")
+            return earlier
+        self._files.write(record_path, record)
+        return shard
+
+    def discard(self, shard: Shard) -> None:
+        self._files.remove(f"{self._path}/{shard.commit_file}")
+        self._files.remove(f"{self._path}/{shard.file}")
+
+    def finish(
+        self, shards: Sequence[Shard], *, rows: int, content: str | None = None, stats: Mapping[str, Any] | None = None
+    ) -> Artifact:
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            spec=self.spec,
+            rows=rows,
+            content=content or digest([shard.content for shard in shards]),
+            shards=tuple(shards),
+            stats=dict(stats or {}),
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            draftmill_version=__version__,
+        )
+        self._files.write(f"{self._path}/{MANIFEST_FILE}", manifest.model_dump_json(indent=1).encode())
+        self._sweep(shards)
+        return Artifact(self._files, self._path, manifest, cached=False)
+
+    def _sweep(self, shards: Sequence[Shard]) -> None:
+        """Delete checkpoints and superseded shards: someone who reads `*.parquet` must not get a row twice."""
+        kept = {file for shard in shards for file in (shard.file, shard.commit_file)}
+        for file in self._files.sizes(self._path):
+            if file not in kept and _OWN_FILE.fullmatch(file):
+                self._files.remove(f"{self._path}/{file}")
+
+    def _recorded(self, record: str) -> Shard | None:
+        data = self._files.read(f"{self._path}/{record}")
+        if data is None:
+            return None
+        try:
+            shard = Shard.model_validate_json(data)
+        except ValidationError:
+            return None
+        return shard if self._files.size(f"{self._path}/{shard.file}") == shard.size else None

@@ -1,0 +1,89 @@
+"""Run a command so that it can't outlive its owner, even one that dies by SIGKILL.
+
+A small process sits between the two and reads a pipe that only the owner holds. The pipe closes however the owner
+ends, and the supervisor then ends the command's whole process group.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+GRACE_SECONDS = 10
+
+
+class SupervisedProcess:
+    """Starts `command` at once, and appends its output to `log`."""
+
+    def __init__(self, command: Sequence[str], log: Path, env: Mapping[str, str] | None = None) -> None:
+        self._log = log
+        with log.open("ab") as output:
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-I", __file__, *command],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=env,
+                # A signal to the owner's group must not take the supervisor before it has cleaned up.
+                start_new_session=True,
+            )
+
+    @property
+    def exit_code(self) -> int | None:
+        """None while the command runs; 128 plus the signal's number if one ended it."""
+        return self._supervisor.poll()
+
+    def log_tail(self, lines: int = 20) -> str:
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - 16_384))
+            return "\n".join(log.read().decode(errors="replace").splitlines()[-lines:])
+
+    def stop(self) -> None:
+        if self._supervisor.stdin:
+            self._supervisor.stdin.close()
+        self._supervisor.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.stop()
+
+
+def _supervise(command: Sequence[str]) -> int:
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
+    except OSError as error:
+        print(f"can't start {command[0]}: {error.strerror}")
+        return 127
+    ending = threading.Event()
+
+    def watch_owner() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        ending.set()
+
+    def signal_group(number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, number)
+
+    signal.signal(signal.SIGTERM, lambda *_: ending.set())
+    threading.Thread(target=watch_owner, daemon=True).start()
+    while child.poll() is None and not ending.is_set():
+        time.sleep(0.05)
+    signal_group(signal.SIGTERM)
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(GRACE_SECONDS)
+    signal_group(signal.SIGKILL)
+    code = child.wait()
+    return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    sys.exit(_supervise(sys.argv[1:]))

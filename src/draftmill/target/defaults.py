@@ -1,0 +1,51 @@
+"""The value of each size-dependent recipe key: the recipe's own, or one that suits the target."""
+
+from draftmill.errors import RecipeError
+from draftmill.recipe import ExtractionSettings, GenerationSettings, TrainingSettings
+from draftmill.target.description import Shape
+
+LARGE_HIDDEN_SIZE = 2048
+
+
+def _is_large(shape: Shape) -> bool:
+    return shape.hidden_size >= LARGE_HIDDEN_SIZE
+
+
+def max_new_tokens(settings: GenerationSettings, shape: Shape) -> int:
+    return settings.max_new_tokens or (4096 if _is_large(shape) else 256)
+
+
+def layers(settings: ExtractionSettings, shape: Shape) -> tuple[int, ...]:
+    count = shape.num_layers
+    if settings.layers is None and count < 4:
+        raise RecipeError(f"extraction.layers: the target has {count} layers, and EAGLE-3 needs at least 4")
+    # Below seven layers, the usual choice names one twice.
+    chosen = settings.layers or ((2, count // 2, count - 3) if count >= 7 else (1, count // 2, count - 1))
+    for layer in chosen:
+        if not 0 <= layer < count:
+            raise RecipeError(f"extraction.layers: {layer} is out of range; the target has layers 0 to {count - 1}")
+    return chosen
+
+
+def shard_bytes(settings: ExtractionSettings, shape: Shape) -> int:
+    return round(1e6 * (settings.shard_mb or (1000 if _is_large(shape) else 32)))
+
+
+def draft_vocab_size(settings: TrainingSettings, shape: Shape) -> int:
+    size = settings.draft_vocab_size or min(32_000 if _is_large(shape) else 4096, shape.vocab_size)
+    if size > shape.vocab_size:
+        raise RecipeError(f"training.draft_vocab_size: {size} is more than the target's {shape.vocab_size} tokens")
+    return size
+
+
+def learning_rate(settings: TrainingSettings, shape: Shape) -> float:
+    # Under Adam, a step changes a layer's output in proportion to its width.
+    return settings.learning_rate or min(0.6 / shape.hidden_size, 3e-3)
+
+
+def batch_tokens(settings: TrainingSettings, shape: Shape) -> int:
+    return settings.batch_tokens or (8192 if _is_large(shape) else 1024)
+
+
+def held_out(settings: TrainingSettings, shape: Shape) -> float:
+    return settings.held_out or (0.02 if _is_large(shape) else 0.08)

@@ -1,0 +1,47 @@
+"""What the stages know of the target without loading it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Shape:
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    context_length: int
+    norm_eps: float
+    rope: dict[str, Any]
+    """As transformers 5's `rope_parameters`."""
+
+
+@dataclass(frozen=True)
+class Target:
+    model: str
+    """A hub id, or the absolute path of a folder."""
+    revision: str
+    """The hub's commit, or a digest of the folder's config and weights."""
+    architecture: str
+    dtype: str
+    shape: Shape
+    tied_head: bool
+    stop_token_ids: tuple[int, ...]
+    trust_remote_code: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.model).is_absolute()
+
+    @property
+    def hub_revision(self) -> str | None:
+        return None if self.is_local else self.revision
+
+    @property
+    def load_options(self) -> dict[str, Any]:
+        """For `from_pretrained`, so that every load sees the revision that the fingerprints name."""
+        return {"revision": self.hub_revision, "trust_remote_code": self.trust_remote_code}

@@ -1,0 +1,109 @@
+"""From a recipe's `target` to one exact model. No weights are loaded."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+
+from draftmill.errors import RecipeError, first_line
+from draftmill.recipe import TargetSettings
+from draftmill.target.description import Shape, Target
+from draftmill.target.files import fetch, folder_revision
+
+
+def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenizerBase]:
+    folder = Path(settings.model).absolute()
+    if folder.is_dir() or settings.model.startswith(("/", ".")):
+        _check_folder(folder, settings)
+        model, commit = str(folder), None
+    else:
+        model, commit = settings.model, _hub_commit(settings)
+
+    options: dict[str, Any] = {"revision": commit, "trust_remote_code": settings.trust_remote_code}
+    try:
+        config = AutoConfig.from_pretrained(model, **options)
+        tokenizer = AutoTokenizer.from_pretrained(model, **options)
+    except Exception as error:  # transformers raises many kinds, and each means the same here.
+        if "trust_remote_code" in str(error):
+            raise RecipeError(f"target.trust_remote_code: {model} runs code of its own; set this to allow it") from None
+        raise RecipeError(f"target.model: can't load {model}: {first_line(error)}") from None
+    if not tokenizer.chat_template:
+        raise RecipeError(f"target.model: {model} has no chat template; use the model's chat or instruct version")
+
+    text = config.get_text_config()
+    target = Target(
+        model=model,
+        architecture=(config.architectures or [config.model_type])[0],
+        dtype=str(text.dtype or config.dtype or "bfloat16").removeprefix("torch."),
+        shape=_shape(text, model),
+        tied_head=bool(getattr(text, "tie_word_embeddings", False) or getattr(config, "tie_word_embeddings", False)),
+        stop_token_ids=_stop_token_ids(model, commit, text, tokenizer),
+        trust_remote_code=settings.trust_remote_code,
+        revision=commit or folder_revision(folder),
+    )
+    return target, tokenizer
+
+
+def _check_folder(folder: Path, settings: TargetSettings) -> None:
+    if not folder.is_dir():
+        raise RecipeError(f"target.model: no such folder: {folder}")
+    if not (folder / "config.json").is_file():
+        raise RecipeError(f"target.model: {folder} has no config.json")
+    if not any(folder.glob("*.safetensors")):
+        raise RecipeError(f"target.model: {folder} has no .safetensors weights, and pickled weights are never loaded")
+    if settings.revision:
+        raise RecipeError("target.revision: a folder has no revisions; remove this key")
+
+
+def _hub_commit(settings: TargetSettings) -> str:
+    try:
+        # The cache keeps a file under its commit, and answers when the hub can't be reached.
+        return Path(hf_hub_download(settings.model, "config.json", revision=settings.revision)).parent.name
+    except RevisionNotFoundError:
+        raise RecipeError(f"target.revision: {settings.model} has no revision {settings.revision}") from None
+    except GatedRepoError:
+        raise RecipeError(f"target.model: {settings.model} is gated; accept its terms and set HF_TOKEN") from None
+    except (RepositoryNotFoundError, HFValidationError):
+        raise RecipeError(f"target.model: {settings.model} is neither a folder nor a model on the hub") from None
+    except OSError as error:
+        raise RecipeError(f"target.model: can't get {settings.model} from the hub: {first_line(error)}") from None
+
+
+def _shape(config: Any, model: str) -> Shape:
+    try:
+        heads = config.num_attention_heads
+        rope = dict(config.rope_parameters)
+        # Per-layer rope comes as one mapping for each kind of layer. The drafter's one layer attends to everything.
+        rope = rope.get("full_attention", rope)
+        return Shape(
+            num_layers=config.num_hidden_layers,
+            hidden_size=config.hidden_size,
+            intermediate_size=config.intermediate_size,
+            num_heads=heads,
+            num_kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+            # Under MLA, `head_dim` is only the rotated part of a head.
+            head_dim=getattr(config, "v_head_dim", None)
+            or getattr(config, "head_dim", None)
+            or config.hidden_size // heads,
+            vocab_size=config.vocab_size,
+            context_length=config.max_position_embeddings,
+            norm_eps=config.rms_norm_eps,
+            rope=rope,
+        )
+    except (AttributeError, TypeError) as error:
+        raise RecipeError(f"target.model: {model} is no Llama-like decoder: {first_line(error)}") from None
+
+
+def _stop_token_ids(model: str, commit: str | None, config: Any, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
+    """A model's files often disagree on its end token, so stop on every one that they name."""
+    named = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
+    if file := fetch(model, commit, "generation_config.json"):
+        try:
+            named.append(json.loads(file.read_bytes()).get("eos_token_id"))
+        except ValueError as error:
+            raise RecipeError(f"target.model: {file} is not JSON: {error}") from None
+    ids = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}
+    return tuple(sorted(token for token in ids if token is not None))
