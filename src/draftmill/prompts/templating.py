@@ -3,16 +3,18 @@
 import json
 import re
 import threading
-
-from transformers import PreTrainedTokenizerBase
+from typing import TYPE_CHECKING
 
 from draftmill.errors import first_line
 from draftmill.hashing import digest
 from draftmill.prompts.prompt import Prompt, UnusableRowError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         # A fast tokenizer changes its own settings as it encodes, so threads take turns.
         self._lock = threading.Lock()

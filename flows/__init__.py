@@ -1,0 +1,1 @@
+"""Prefect flows: the DAG, and the server that records it."""

@@ -1,0 +1,34 @@
+"""What a run hands back."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from draftmill.engines.sglang.command import serve_command
+from draftmill.stages.evaluate import REPORT_FILE
+from draftmill.tasks.job import Job, StageResult
+
+
+class RunResult(BaseModel):
+    stages: list[StageResult]
+    drafter: str | None = None
+    """The export folder."""
+    serve_command: str | None = None
+    report: str | None = None
+    acceptance: dict[str, float] = {}
+    """Held-out τ of each drafter."""
+    evaluation: dict[str, Any] = {}
+    """The report's content: for each drafter, τ by dataset and by position, and the live check."""
+
+
+def summarise(job: Job, stages: list[StageResult]) -> RunResult:
+    result = RunResult(stages=stages)
+    for stage in stages:
+        if stage.stage == "export":
+            result.drafter = stage.uri
+            result.serve_command = serve_command(job.target, stage.uri, job.recipe.evaluation.draft_length)
+        elif stage.stage == "evaluate":
+            result.report = f"{stage.uri}/{REPORT_FILE}"
+            result.evaluation = job.open(stage).manifest.stats
+            result.acceptance = {drafter: report["tau"] for drafter, report in result.evaluation.items()}
+    return result

@@ -1,0 +1,106 @@
+"""Prefect's embedded server, for the length of one run.
+
+Prefect would start the same app by itself, but its process outlives a killed run, and it gives up after 20 seconds,
+which a first start on two cores can pass.
+"""
+
+import logging
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+from filelock import FileLock
+from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+
+from draftmill.errors import DraftmillError, first_line
+from draftmill.supervisor import SupervisedProcess
+
+logger = logging.getLogger(__name__)
+
+STARTUP_SECONDS = 300
+
+
+@contextmanager
+def prefect_api() -> Iterator[None]:
+    """Flows in this block report to the server that Prefect is set up for, or else to an embedded one."""
+    if get_current_settings().api.url:
+        _check_reachable()
+        yield
+    else:
+        with embedded_server(get_current_settings().home) as url, temporary_settings({PREFECT_API_URL: url}):
+            try:
+                yield
+            finally:
+                _flush()
+
+
+@contextmanager
+def embedded_server(home: Path) -> Iterator[str]:
+    """Yields the API's address. Runs are kept in `home`, where `prefect server start` shows them later."""
+    logger.info("Starting Prefect's embedded server")
+    home.mkdir(parents=True, exist_ok=True)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url = f"http://127.0.0.1:{port}/api"
+    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]
+    env = {
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        **os.environ,
+        "PREFECT_HOME": str(home),
+        # No UI and no scheduler, as when Prefect embeds it.
+        "PREFECT__SERVER_EPHEMERAL": "1",
+        "PREFECT_UI_ENABLED": "0",
+        # No web page has business with this server.
+        "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": url.removesuffix("/api"),
+    }
+    # Two servers that migrate one new database at once both fail.
+    starting = FileLock(home / "draftmill-server.lock")
+    with (
+        tempfile.TemporaryDirectory(prefix="draftmill-") as logs,
+        starting.acquire(),
+        SupervisedProcess(command, Path(logs, "prefect.log"), env) as server,
+    ):
+        _wait_until_healthy(server, url)
+        starting.release()
+        yield url
+
+
+def _wait_until_healthy(server: SupervisedProcess, url: str) -> None:
+    deadline = time.monotonic() + STARTUP_SECONDS
+    with httpx.Client(trust_env=False) as client:
+        while server.exit_code is None and time.monotonic() < deadline:
+            try:
+                client.get(f"{url}/health").raise_for_status()
+            except httpx.HTTPError:
+                time.sleep(0.2)
+            else:
+                return
+    raise DraftmillError(f"Prefect's embedded server did not start. Its log ends:\n{server.log_tail()}")
+
+
+def _check_reachable() -> None:
+    from prefect.client.orchestration import get_client
+
+    client = get_client(sync_client=True)
+    if error := client.api_healthcheck():
+        address = client.api_url.copy_with(userinfo=b"")
+        raise DraftmillError(
+            f"can't reach the Prefect server at {address}: {first_line(error)}; "
+            "start it, or unset PREFECT_API_URL to use an embedded one"
+        )
+
+
+def _flush() -> None:
+    """Task states and logs travel in the background, and must arrive before the server goes."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=10)
+    EventsWorker.drain_all(timeout=10)

@@ -1,0 +1,1 @@
+"""The demo's prompts. They are model-written, for this project."""

@@ -1,0 +1,87 @@
+"""Progress and log lines on standard error: bars on a terminal, and a line now and then in a log file."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from draftmill.cli.text import printable
+from draftmill.progress import Meter, watching
+
+LOG_LINE_SECONDS = 20
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def describe(meter: Meter) -> str:
+    parts = [f"{meter.done:,}{'' if meter.total is None else f'/{meter.total:,}'} {meter.unit}"]
+    if meter.advanced:
+        parts.append(f"{meter.rate:,.{0 if meter.rate >= 100 else 1 if meter.rate >= 1 else 3}f}/s")
+    if meter.closed:
+        parts.append(f"took {_duration(time.monotonic() - meter.started)}")
+    elif meter.seconds_left is not None:
+        parts.append(f"{_duration(meter.seconds_left)} left")
+    if meter.resumed:
+        parts.append(f"{meter.resumed:,} done earlier")
+    return ", ".join([*parts, meter.note] if meter.note else parts)
+
+
+class _Display(logging.Handler):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        self._console = console
+        self._last_line: dict[Meter, float] = {}
+        self._meters_lock = threading.Lock()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        self._print(prefix + record.getMessage())
+
+    def watch(self, meter: Meter) -> None:
+        now = time.monotonic()
+        with self._meters_lock:
+            overdue = now - self._last_line.setdefault(meter, now) > LOG_LINE_SECONDS
+            if meter.closed:
+                del self._last_line[meter]
+            elif overdue and not self._console.is_interactive:
+                self._last_line[meter] = now
+            else:
+                return
+        self._print(f"{meter.label}: {describe(meter)}")
+
+    def bars(self) -> Table:
+        table = Table.grid(padding=(0, 1))
+        with self._meters_lock:
+            meters = list(self._last_line)
+        for meter in meters:
+            bar = ProgressBar(meter.total, meter.done, width=16)
+            table.add_row(Text(printable(meter.label), no_wrap=True), bar, Text(describe(meter)))
+        return table
+
+    def _print(self, line: str) -> None:
+        self._console.print(Text(printable(line)), soft_wrap=True)
+
+
+@contextmanager
+def display() -> Iterator[None]:
+    console = Console(file=sys.stderr)
+    handler, logger = _Display(console), logging.getLogger("draftmill")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    with ExitStack() as stack:
+        stack.callback(logger.removeHandler, handler)
+        stack.enter_context(watching(handler.watch))
+        if console.is_interactive:
+            stack.enter_context(Live(console=console, get_renderable=handler.bars, transient=True))
+        yield

@@ -1,0 +1,71 @@
+"""The closing summary of a run."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from draftmill.cli.text import printable
+from draftmill.flows.result import RunResult
+
+
+def print_summary(result: RunResult) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+
+    def line(text: str = "") -> None:
+        console.print(Text(printable(text)), soft_wrap=True)
+
+    line()
+    console.print(_stages_table(result))
+    if report := result.evaluation.get("eagle3"):
+        line()
+        console.print(_acceptance_table(report))
+        if live := report["live"]:
+            line(
+                f"Live check: {live['identical_outputs']} of {live['samples']} outputs equal plain decoding; "
+                f"tau {_number(live['tau'])} live, {_number(live['replay_tau'])} replayed."
+            )
+    line()
+    if result.drafter is None:
+        last = result.stages[-1].stage
+        line(f"Stopped after {last}, which is stored in:")
+        for stage in result.stages:
+            if stage.stage == last:
+                line(f"  {stage.uri}")
+        return
+    if result.report:
+        line(f"Report:  {result.report}")
+    line(f"Drafter: {result.drafter}")
+    line(f"Serve:   {result.serve_command}")
+
+
+def _stages_table(result: RunResult) -> Table:
+    table = Table(box=None, pad_edge=False)
+    cells: dict[str, dict[str, str]] = {}
+    for stage in result.stages:
+        if stage.dataset:
+            cells.setdefault(stage.dataset, {})[stage.stage] = f"{stage.rows:,} {'Cached' if stage.cached else 'built'}"
+    table.add_column("Samples")
+    for name in next(iter(cells.values())):
+        table.add_column(name, justify="right")
+    for dataset, row in cells.items():
+        table.add_row(dataset, *row.values())
+    if shared := [f"{s.stage}: {'Cached' if s.cached else 'built'}" for s in result.stages if not s.dataset]:
+        table.caption, table.caption_justify, table.caption_style = "   ".join(shared), "left", "none"
+    return table
+
+
+def _acceptance_table(report: dict[str, Any]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Held-out acceptance")
+    for heading in ("samples", "tau", "by draft position"):
+        table.add_column(heading, justify="right")
+    for name, counts in [*report["by_dataset"].items(), ("(overall)", report)]:
+        positions = " ".join("   -" if rate is None else f"{rate:4.0%}" for rate in counts["by_position"])
+        table.add_row(name, str(counts["samples"]), _number(counts["tau"]), positions)
+    return table
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"

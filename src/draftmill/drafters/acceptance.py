@@ -1,0 +1,49 @@
+"""Counting acceptance. Replay and the live loop both count here, so that they can be compared."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Acceptance:
+    draft_length: int
+    samples: int = 0
+    steps: int = 0
+    tokens: int = 0
+    """Produced by verification steps. An output's first token comes from the prefill, and is not counted."""
+    reached: list[int] = field(init=False)
+    """For each draft position, the steps in which it decided: all before it were accepted, and the output went on."""
+    accepted: list[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reached = [0] * self.draft_length
+        self.accepted = [0] * self.draft_length
+
+    def record_step(self, matched: int, produced: int) -> None:
+        """`produced` is `matched` plus the target's own token, or fewer where the output ends."""
+        self.steps += 1
+        self.tokens += produced
+        for position in range(min(produced, self.draft_length)):
+            self.reached[position] += 1
+            self.accepted[position] += position < matched
+
+    def add(self, other: "Acceptance") -> None:
+        self.samples += other.samples
+        self.steps += other.steps
+        self.tokens += other.tokens
+        for position in range(self.draft_length):
+            self.reached[position] += other.reached[position]
+            self.accepted[position] += other.accepted[position]
+
+    @property
+    def tau(self) -> float | None:
+        return self.tokens / self.steps if self.steps else None
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "tau": self.tau,
+            "samples": self.samples,
+            "steps": self.steps,
+            "tokens": self.tokens,
+            "by_position": [a / r if r else None for a, r in zip(self.accepted, self.reached, strict=True)],
+        }

@@ -1,0 +1,72 @@
+"""Samples packed end to end, with no padding. The shift between states and tokens lives here, and nowhere else.
+
+Row t pairs the target's state at token t with token t + 1, and predicts token t + 2. A sample of N tokens thus has rows
+0 to N - 3. Serving drafts only from the prompt's last token on, so only rows from P - 1 on are *supervised*.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from draftmill.store.states import SampleStates
+
+MIN_OUTPUT_TOKENS = 2
+"""The prefill gives the first token, so a shorter output has nothing to draft."""
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Where each sample lies. Its supervised rows are the last of its rows."""
+
+    row_counts: list[int]
+    supervised_counts: list[int]
+    row_offsets: Tensor  # [samples + 1], int32
+    supervised_offsets: Tensor  # [samples + 1], int32
+
+
+@dataclass(frozen=True)
+class Batch:
+    packing: Packing
+    aux: Tensor  # [rows, 3 * hidden]
+    input_ids: Tensor  # [rows]: token t + 1
+    positions: Tensor  # [rows]: t
+    supervised: Tensor  # [supervised]: indices into the rows
+    teacher_states: Tensor  # [supervised, hidden]: the final state at token t + 1
+    labels: Tensor  # [supervised]: token t + 2
+    steps_left: Tensor  # [supervised]: how many unroll steps have a label; the sample's last row has 1
+
+
+def pack(samples: Sequence[SampleStates], device: torch.device, dtype: torch.dtype) -> Batch:
+    row_counts = [len(sample.token_ids) - 2 for sample in samples]
+    supervised_counts = [len(sample.token_ids) - sample.prompt_length - 1 for sample in samples]
+    if min(supervised_counts) < 1:
+        raise ValueError(f"a sample needs {MIN_OUTPUT_TOKENS} output tokens to have a supervised row")
+    row_ends = list(accumulate(row_counts))
+
+    def join(parts: list[Tensor], as_dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.cat(parts).to(device).to(as_dtype)
+
+    def offsets(counts: list[int]) -> Tensor:
+        return torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
+
+    return Batch(
+        packing=Packing(row_counts, supervised_counts, offsets(row_counts), offsets(supervised_counts)),
+        aux=join([sample.aux[:-1] for sample in samples], dtype),
+        input_ids=join([sample.token_ids[1:-1] for sample in samples]),
+        positions=join([torch.arange(count) for count in row_counts]),
+        supervised=join([torch.arange(end - n, end) for end, n in zip(row_ends, supervised_counts, strict=True)]),
+        teacher_states=join([sample.final[1:] for sample in samples], dtype),
+        labels=join([sample.token_ids[sample.prompt_length + 1 :] for sample in samples]),
+        steps_left=join([torch.arange(count, 0, -1) for count in supervised_counts]),
+    )
+
+
+def at_step(per_supervised_row: Tensor, step: int) -> Tensor:
+    """What row t needs at unroll step k is what row t + k needs at step 0.
+
+    Rows with `steps_left <= step` get another sample's values. No other row attends to them, and they get no loss.
+    """
+    return per_supervised_row.roll(-step, 0) if step else per_supervised_row

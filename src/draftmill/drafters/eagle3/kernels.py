@@ -1,0 +1,119 @@
+"""Causal attention of each sample's supervised rows over all its rows, with the log-sum-exp exposed.
+
+Queries are [supervised, heads, head_dim], keys and values [rows, kv_heads, head_dim], and the log-sum-exp is
+[supervised, heads]. `backward` takes the output and log-sum-exp of the *whole* softmax, which may span more keys than
+these; the gradients that it returns are then these keys' share.
+"""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from draftmill.drafters.eagle3.batch import Packing
+
+
+class CausalKernel(Protocol):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+def choose_kernel(q: Tensor, packing: Packing) -> CausalKernel:
+    head_dim = q.shape[-1]
+    if q.is_cuda and q.dtype == torch.bfloat16 and head_dim % 8 == 0 and head_dim <= 128:
+        return FlashKernel(packing)
+    return BlockKernel(packing)
+
+
+class FlashKernel:
+    """torch's variable-length FlashAttention. Its causal mask aligns the last query with the last key, as we need."""
+
+    def __init__(self, packing: Packing) -> None:
+        self._layout = (
+            packing.supervised_offsets,
+            packing.row_offsets,
+            max(packing.supervised_counts),
+            max(packing.row_counts),
+        )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse, *self._dropout_state, _ = torch.ops.aten._flash_attention_forward(
+            q, k, v, *self._layout, dropout_p=0.0, is_causal=True, return_debug_mask=False
+        )
+        return out, lse.T
+
+    def backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        d_q, d_k, d_v = torch.ops.aten._flash_attention_backward(
+            d_out, q, k, v, out, lse.T.contiguous(), *self._layout, 0.0, True, *self._dropout_state
+        )
+        return d_q, d_k, d_v
+
+
+class BlockKernel:
+    """Plain matrix products over a block of queries at a time. It runs anywhere, in memory linear in the length."""
+
+    BLOCK_QUERIES = 256
+
+    def __init__(self, packing: Packing) -> None:
+        self._packing = packing
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        dtype = q.dtype
+        q, k, v = grouped(q, k), widened(k), widened(v)
+        out, lse = torch.empty_like(q), q.new_empty(q.shape[:-1])
+        for queries, keys in self._blocks():
+            scores = self._scores(q[queries], k[keys])
+            lse[queries] = scores.logsumexp(-1)
+            out[queries] = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), v[keys])
+        return out.flatten(1, 2).to(dtype), lse.flatten(1, 2)
+
+    def backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dtype = q.dtype
+        d_out, q, out, lse = (grouped(tensor, k) for tensor in (d_out, q, out, lse))
+        k, v = widened(k), widened(v)
+        d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        mean_d_weight = (d_out * out).sum(-1, keepdim=True)
+        for queries, keys in self._blocks():
+            weights = (self._scores(q[queries], k[keys]) - lse[queries, ..., None]).exp()
+            d_weights = torch.einsum("qhgd,khd->qhgk", d_out[queries], v[keys])
+            d_scores = weights * (d_weights - mean_d_weight[queries]) * q.shape[-1] ** -0.5
+            d_q[queries] = torch.einsum("qhgk,khd->qhgd", d_scores, k[keys])
+            d_k[keys] += torch.einsum("qhgk,qhgd->khd", d_scores, q[queries])
+            d_v[keys] += torch.einsum("qhgk,qhgd->khd", weights, d_out[queries])
+        return d_q.flatten(1, 2).to(dtype), d_k.to(dtype), d_v.to(dtype)
+
+    def _blocks(self) -> Iterator[tuple[slice, slice]]:
+        """Queries, and the keys up to the last of them."""
+        first_query = first_key = 0
+        for rows, supervised in zip(self._packing.row_counts, self._packing.supervised_counts, strict=True):
+            for start in range(0, supervised, self.BLOCK_QUERIES):
+                end = min(start + self.BLOCK_QUERIES, supervised)
+                visible = rows - supervised + end
+                yield slice(first_query + start, first_query + end), slice(first_key, first_key + visible)
+            first_query += supervised
+            first_key += rows
+
+    @staticmethod
+    def _scores(q: Tensor, k: Tensor) -> Tensor:
+        """[queries, kv_heads, group, keys]"""
+        future = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
+        scores = torch.einsum("qhgd,khd->qhgk", q * q.shape[-1] ** -0.5, k)
+        return scores.masked_fill_(future[:, None, None], -torch.inf)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """At least fp32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def grouped(per_head: Tensor, keys: Tensor) -> Tensor:
+    """[rows, heads, ...] -> [rows, kv_heads, group, ...], widened."""
+    return widened(per_head).unflatten(1, (keys.shape[1], -1))

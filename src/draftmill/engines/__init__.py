@@ -1,0 +1,5 @@
+"""Engines run the target: they answer prompts and give hidden states."""
+
+from draftmill.engines.protocol import Completion, Engine, ExtractionRequest, GenerationRequest, Sampling, TokenIds
+
+__all__ = ["Completion", "Engine", "ExtractionRequest", "GenerationRequest", "Sampling", "TokenIds"]

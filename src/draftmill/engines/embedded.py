@@ -1,0 +1,205 @@
+"""The target in this process, run by transformers."""
+
+import gc
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from draftmill.devices import compute_dtype, default_device
+from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Sampling
+from draftmill.engines.sampling import choose_tokens
+from draftmill.errors import EngineError, first_line
+from draftmill.progress import raise_if_stopped
+from draftmill.recipe import EngineSettings
+from draftmill.store.states import SampleStates
+from draftmill.target import Target
+
+logger = logging.getLogger(__name__)
+
+Request = TypeVar("Request")
+
+# A forward pass over this many tokens already fills the device, and holds every layer's states at once.
+EXTRACTION_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+
+
+class TransformersEngine:
+    kind = "transformers"
+
+    def __init__(self, target: Target, settings: EngineSettings, device: torch.device | None = None) -> None:
+        self._target = target
+        self._settings = settings
+        self._device = device or default_device()
+        self._model: Any = None
+        # One batch at a time: several would share the same cores and only add up their memory.
+        self._lock = threading.Lock()
+
+    def generate(self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling) -> Iterator[Completion]:
+        for group in groups:
+            for batch in self._batches(group, lambda r: len(r.prompt_ids) + r.max_new_tokens):
+                with self._running() as model:
+                    completions = self._decode(model, batch, sampling)
+                yield from completions
+
+    def extract(self, groups: Iterable[Sequence[ExtractionRequest]], layers: Sequence[int]) -> Iterator[SampleStates]:
+        for group in groups:
+            for batch in self._batches(group, lambda r: len(r.token_ids), EXTRACTION_BATCH_TOKENS[self._device.type]):
+                with self._running() as model:
+                    states = self._states(model, batch, layers)
+                yield from states
+
+    def verifier(self, layers: Sequence[int]) -> "CachedSequence":
+        """The target's side of a draft-and-verify loop, for one request."""
+        return CachedSequence(self, layers)
+
+    def release(self) -> None:
+        with self._lock:
+            if self._model is not None:
+                self._model = None
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    @contextmanager
+    def _running(self) -> Iterator[Any]:
+        with self._lock:
+            raise_if_stopped()
+            try:
+                if self._model is None:
+                    self._model = self._load()
+                with torch.no_grad():
+                    yield self._model
+            except torch.OutOfMemoryError as error:
+                remedy = "it needs a larger GPU" if self._model is None else "lower engine.batch_tokens"
+                raise EngineError(f"{self._target.model} ran out of GPU memory; {remedy}") from error
+
+    def _load(self) -> Any:
+        dtype = compute_dtype(self._device)
+        logger.info("Loading %s on %s in %s", self._target.model, self._device, str(dtype).removeprefix("torch."))
+        try:
+            model: Any
+            model, report = AutoModelForCausalLM.from_pretrained(
+                self._target.model,
+                dtype=dtype,
+                use_safetensors=True,
+                output_loading_info=True,
+                **self._target.load_options,
+            )
+        except Exception as error:  # transformers and safetensors raise many kinds, and each means the same here.
+            raise EngineError(f"can't load {self._target.model}: {first_line(error)}") from error
+        if missing := sorted(report["missing_keys"]):
+            # transformers would fill these with random numbers, and only warn.
+            raise EngineError(f"{self._target.model} lacks {len(missing)} weights, such as {missing[0]}")
+        return model.to(self._device).eval()
+
+    def _batches(
+        self, requests: Sequence[Request], length: Callable[[Request], int], max_tokens: int | None = None
+    ) -> Iterator[list[Request]]:
+        """Requests of like length, the longest first, so that too little memory shows at once."""
+        budget = min(self._settings.batch_tokens, max_tokens or self._settings.batch_tokens)
+        ordered = sorted(requests, key=length, reverse=True)
+        while ordered:
+            size = max(1, min(self._settings.batch_size, budget // length(ordered[0])))
+            yield ordered[:size]
+            ordered = ordered[size:]
+
+    def _decode(self, model: Any, batch: list[GenerationRequest], sampling: Sampling) -> list[Completion]:
+        """Not `model.generate`, which would apply the model's own penalties and share one seed across the batch."""
+        width = max(len(request.prompt_ids) for request in batch)
+        tokens = torch.zeros(len(batch), width, dtype=torch.long)
+        mask = torch.zeros_like(tokens)
+        for row, request in enumerate(batch):  # Padded on the left, so that every row's next token is the last column.
+            tokens[row, -len(request.prompt_ids) :] = torch.tensor(request.prompt_ids)
+            mask[row, -len(request.prompt_ids) :] = 1
+        tokens, mask = tokens.to(self._device), mask.to(self._device)
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)
+        cache = DynamicCache()
+
+        generators = [np.random.default_rng(request.seed) for request in batch]
+        outputs: list[list[int]] = [[] for _ in batch]
+        logprobs: list[list[float]] = [[] for _ in batch]
+        stops = self._target.stop_token_ids
+        active = list(range(len(batch)))
+        while active:
+            raise_if_stopped()
+            logits = model(
+                tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1
+            ).logits[:, -1]
+            scores = logits.float().log_softmax(-1)  # [active, vocabulary]
+            if scores.isnan().any():
+                raise EngineError(f"{self._target.model} gave logits that are not numbers; its weights may be damaged")
+            uniform = torch.tensor([generators[i].random() for i in active], dtype=torch.float64, device=self._device)
+            tokens = choose_tokens(logits, sampling, uniform)[:, None]
+            for i, token, logprob in zip(active, tokens.tolist(), scores.gather(-1, tokens).tolist(), strict=True):
+                outputs[i] += token
+                logprobs[i] += logprob
+
+            going = [
+                row
+                for row, i in enumerate(active)
+                if outputs[i][-1] not in stops and len(outputs[i]) < batch[i].max_new_tokens
+            ]
+            if len(going) < len(active):
+                rows = torch.tensor(going, dtype=torch.long, device=self._device)
+                cache.batch_select_indices(rows)
+                tokens, mask, positions = tokens[rows], mask[rows], positions[rows]
+                active = [active[row] for row in going]
+            mask = torch.cat([mask, torch.ones_like(tokens)], dim=-1)
+            positions = positions[:, -1:] + 1
+
+        return [
+            Completion(request.sample_id, output, "stop" if output[-1] in stops else "length", output_logprobs)
+            for request, output, output_logprobs in zip(batch, outputs, logprobs, strict=True)
+        ]
+
+    def _states(self, model: Any, batch: list[ExtractionRequest], layers: Sequence[int]) -> list[SampleStates]:
+        sequences = [torch.tensor(request.token_ids, dtype=torch.long) for request in batch]
+        # Padded on the right, where causal attention hides the padding without a mask.
+        tokens = torch.nn.utils.rnn.pad_sequence([ids[:-1] for ids in sequences], batch_first=True)
+        output = model.base_model(tokens.to(self._device), output_hidden_states=True, use_cache=False)
+        aux, final = _join_aux(output, layers).cpu(), output.last_hidden_state.cpu()
+        return [
+            SampleStates(
+                sample_id=request.sample_id,
+                prompt_length=request.prompt_length,
+                token_ids=ids,
+                aux=aux[row, : len(ids) - 1],
+                final=final[row, request.prompt_length - 1 : len(ids) - 1],
+            )
+            for row, (request, ids) in enumerate(zip(batch, sequences, strict=True))
+        ]
+
+
+class CachedSequence:
+    """One request's KV cache. It meets the drafters' `Verifier` protocol."""
+
+    def __init__(self, engine: TransformersEngine, layers: Sequence[int]) -> None:
+        self._engine = engine
+        self._layers = layers
+        self._cache = DynamicCache()
+
+    def append(self, tokens: Sequence[int], predictions: int) -> tuple[list[int], torch.Tensor]:
+        with self._engine._running() as model:
+            output = model(
+                torch.tensor([tokens], device=model.device),
+                past_key_values=self._cache,
+                output_hidden_states=True,
+                logits_to_keep=predictions,
+            )
+        return output.logits[0].argmax(-1).tolist(), _join_aux(output, self._layers)[0]
+
+    def drop(self, count: int) -> None:
+        if count:
+            self._cache.crop(-count)
+
+
+def _join_aux(output: Any, layers: Sequence[int]) -> torch.Tensor:
+    """[batch, tokens, len(layers) * hidden]"""
+    if not layers:
+        empty: torch.Tensor = output.hidden_states[0][..., :0]
+        return empty
+    return torch.cat([output.hidden_states[layer] for layer in layers], dim=-1)

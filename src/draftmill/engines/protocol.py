@@ -1,0 +1,64 @@
+"""What a stage asks of an engine. Only token ids cross this line, never text."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:  # Checking a recipe imports this package, and should not wait for torch.
+    from draftmill.store.states import SampleStates
+
+TokenIds = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    sample_id: str
+    prompt_ids: TokenIds
+    max_new_tokens: int
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Completion:
+    sample_id: str
+    output_ids: list[int]
+    """Exactly as produced: with the stop token if there was one, and never with one that there wasn't."""
+    finish_reason: Literal["stop", "length"]
+    logprobs: list[float]
+    """Of each output token, under the model's own distribution: before temperature and top-p."""
+
+
+@dataclass(frozen=True)
+class ExtractionRequest:
+    sample_id: str
+    token_ids: TokenIds
+    """The prompt, then the output."""
+    prompt_length: int
+
+
+class Engine(Protocol):
+    """Safe to share between threads. It takes no resources until it is first used.
+
+    Requests come in groups, one for each shard, and are read lazily. Every request gets one result, in any order.
+    An engine may work across groups, but finishes early ones early, so that they can be committed.
+    """
+
+    @property
+    def kind(self) -> str: ...
+
+    def generate(self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling) -> Iterator[Completion]: ...
+
+    def extract(self, groups: Iterable[Sequence[ExtractionRequest]], layers: Sequence[int]) -> Iterator["SampleStates"]:
+        """States on the CPU, in the precision that they were computed in. The final one is after the final norm."""
+
+    def release(self) -> None:
+        """Give the accelerators back. A later call takes them again."""

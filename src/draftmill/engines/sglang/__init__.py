@@ -1,0 +1,1 @@
+"""What draftmill knows of SGLang. Checked against SGLang 1.0.1."""

@@ -1,0 +1,62 @@
+"""The target's hidden states over each prompt and its output."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+
+from draftmill.engines import Engine, ExtractionRequest
+from draftmill.hashing import digest
+from draftmill.recipe import ExtractionSettings
+from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum
+from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
+from draftmill.store.states import SampleStates, StatesHeader, encode_states, stored_size
+from draftmill.store.tables import decode_rows
+from draftmill.store.tensors import PT
+from draftmill.target import Target, defaults
+
+STAGE_VERSION = 1
+
+
+def extract(
+    store: Store, settings: ExtractionSettings, target: Target, engine: Engine, generations: Artifact, dataset: str
+) -> Artifact:
+    header = StatesHeader(target.revision, list(defaults.layers(settings, target.shape)), settings.codec)
+    shard_bytes = defaults.shard_bytes(settings, target.shape)
+    spec = Spec(
+        stage="extract",
+        stage_version=STAGE_VERSION,
+        dataset=dataset,
+        settings={"header": asdict(header), "engine": engine.kind, "shard_bytes": shard_bytes},
+        upstream=(generations.link(),),
+    )
+
+    def build(writer: ArtifactWriter) -> Artifact:
+        def commit(planned: PlannedShard[ExtractionRequest], samples: list[SampleStates]) -> Shard:
+            stats = {"sample_ids": [request.sample_id for request in planned.requests]}
+            data = encode_states(header, samples)
+            return writer.commit(planned.name, planned.inputs, data, suffix=PT, rows=len(samples), stats=stats)
+
+        plan = list(_plan(generations, shard_bytes, target.shape.hidden_size))
+        shards = fill_shards(writer, plan, lambda groups: engine.extract(groups, header.layers), commit)
+        return writer.finish(shards, rows=sum(shard.rows for shard in shards))
+
+    return store.obtain(spec, build)
+
+
+def _plan(generations: Artifact, shard_bytes: int, hidden_size: int) -> Iterator[PlannedShard[ExtractionRequest]]:
+    """No shard spans two of the generations', so one that is generated again disturbs only its own states."""
+    for number, source in enumerate(generations.shards()):
+        groups: list[list[ExtractionRequest]] = []
+        room = 0
+        for row in decode_rows(generations.read(source), ["sample_id", "prompt_ids", "output_ids"]):
+            prompt, output = row["prompt_ids"], row["output_ids"]
+            size = stored_size(len(prompt), len(output), hidden_size)
+            if size > room:
+                groups.append([])
+                room = shard_bytes
+            groups[-1].append(ExtractionRequest(row["sample_id"], np.concatenate([prompt, output]), len(prompt)))
+            room -= size
+        for part, group in enumerate(groups):
+            inputs = digest([(request.sample_id, ids_checksum(request.token_ids)) for request in group])
+            yield PlannedShard(f"states-{number:05d}-{part:03d}", inputs, group)

@@ -1,0 +1,113 @@
+"""The target answers each prompt."""
+
+from collections import Counter
+from dataclasses import asdict
+
+import pyarrow as pa
+
+from draftmill.engines import Completion, Engine, GenerationRequest, Sampling
+from draftmill.hashing import digest
+from draftmill.recipe import GenerationSettings
+from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum
+from draftmill.stages.tokenize import PROMPTS
+from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
+from draftmill.store.tables import PARQUET, encode_rows, read_rows
+from draftmill.target import Target, defaults
+
+STAGE_VERSION = 1
+SCHEMA = pa.schema(
+    {
+        "sample_id": pa.string(),
+        "split_key": pa.float64(),
+        "prompt_ids": pa.list_(pa.int32()),
+        "output_ids": pa.list_(pa.int32()),
+        "output_logprobs": pa.list_(pa.float32()),
+        "finish_reason": pa.string(),
+    }
+)
+
+
+def generate(
+    store: Store, settings: GenerationSettings, target: Target, engine: Engine, prompts: Artifact, dataset: str
+) -> Artifact:
+    # Greedy decoding uses neither top-p nor a seed, so changing them must not cost the generations.
+    sampling = Sampling(settings.temperature, settings.top_p) if settings.temperature else Sampling()
+    seed = settings.seed if settings.temperature else 0
+    max_new_tokens = defaults.max_new_tokens(settings, target.shape)
+    spec = Spec(
+        stage="generate",
+        stage_version=STAGE_VERSION,
+        dataset=dataset,
+        settings={
+            "revision": target.revision,
+            "engine": engine.kind,
+            "stop_token_ids": list(target.stop_token_ids),
+            "max_new_tokens": max_new_tokens,
+            **asdict(sampling),
+            "seed": seed,
+            "shard_rows": settings.shard_rows,
+        },
+        upstream=(prompts.link_by_content(),),
+    )
+
+    def build(writer: ArtifactWriter) -> Artifact:
+        rows = list(read_rows(prompts, ["sample_id", "split_key", "prompt_ids"], PROMPTS))
+        split_keys = {row["sample_id"]: row["split_key"] for row in rows}
+        requests = [
+            GenerationRequest(
+                sample_id=row["sample_id"],
+                prompt_ids=row["prompt_ids"],
+                max_new_tokens=min(max_new_tokens, target.shape.context_length - len(row["prompt_ids"])),
+                seed=int(digest(seed, row["sample_id"]), 16) % 2**31,
+            )
+            for row in rows
+        ]
+        groups = (requests[start : start + settings.shard_rows] for start in range(0, len(rows), settings.shard_rows))
+        plan = [
+            PlannedShard(f"samples-{number:05d}", digest([request.sample_id for request in group]), group)
+            for number, group in enumerate(groups)
+        ]
+        shards = fill_shards(
+            writer,
+            plan,
+            lambda groups: engine.generate(groups, sampling),
+            lambda planned, completions: _commit(writer, planned, completions, split_keys),
+        )
+        stats = {key: sum(shard.stats[key] for shard in shards) for key in shards[0].stats}
+        return writer.finish(shards, rows=sum(shard.rows for shard in shards), stats=stats)
+
+    return store.obtain(spec, build)
+
+
+def _commit(
+    writer: ArtifactWriter,
+    planned: PlannedShard[GenerationRequest],
+    completions: list[Completion],
+    split_keys: dict[str, float],
+) -> Shard:
+    rows = [
+        {
+            "sample_id": request.sample_id,
+            "split_key": split_keys[request.sample_id],
+            "prompt_ids": request.prompt_ids,
+            "output_ids": completion.output_ids,
+            "output_logprobs": completion.logprobs,
+            "finish_reason": completion.finish_reason,
+        }
+        for request, completion in zip(planned.requests, completions, strict=True)
+    ]
+    reasons = Counter(completion.finish_reason for completion in completions)
+    return writer.commit(
+        planned.name,
+        planned.inputs,
+        encode_rows(rows, SCHEMA),
+        suffix=PARQUET,
+        rows=len(rows),
+        content=digest([(completion.sample_id, ids_checksum(completion.output_ids)) for completion in completions]),
+        stats={
+            "prompt_tokens": sum(len(request.prompt_ids) for request in planned.requests),
+            "output_tokens": sum(len(completion.output_ids) for completion in completions),
+            "stopped": reasons["stop"],
+            "cut_off": reasons["length"],
+        },
+    )

@@ -1,0 +1,1 @@
+"""Thin Prefect tasks over the stages: names, retries and the Cached state."""

@@ -1,0 +1,48 @@
+"""What the tasks of one flow run share, and what they hand each other."""
+
+from pydantic import BaseModel
+
+from draftmill.engines.embedded import TransformersEngine
+from draftmill.recipe import Recipe, StageName
+from draftmill.stages.corpus import Corpus, DatasetArtifacts
+from draftmill.stages.preflight import preflight
+from draftmill.store import Artifact
+
+
+class StageResult(BaseModel):
+    """A reference to an artifact. Tasks pass these, never data."""
+
+    stage: str
+    dataset: str | None
+    cached: bool
+    uri: str
+    rows: int
+    path: str
+    """Within the store."""
+
+
+class DatasetResults(BaseModel):
+    generations: StageResult
+    states: StageResult
+    verdicts: StageResult
+
+
+class Job:
+    """A plain class, so that Prefect doesn't search it for futures or copy it."""
+
+    def __init__(self, recipe: Recipe, until: StageName) -> None:
+        checked = preflight(recipe, until)
+        self.recipe = recipe
+        self.store, self.target, self.template = checked.store, checked.target, checked.template
+        self.engine = TransformersEngine(self.target, recipe.engine)
+
+    def open(self, result: StageResult) -> Artifact:
+        return self.store.open(result.path)
+
+    def corpus(self, datasets: dict[str, DatasetResults]) -> Corpus:
+        return Corpus(
+            [
+                DatasetArtifacts(name, self.open(data.generations), self.open(data.states), self.open(data.verdicts))
+                for name, data in datasets.items()
+            ]
+        )

@@ -1,0 +1,91 @@
+"""One task for each stage."""
+
+from typing import Any
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
+from prefect.states import Completed
+
+from draftmill.recipe import DatasetSettings
+from draftmill.stages.evaluate import evaluate
+from draftmill.stages.export import export
+from draftmill.stages.extract import extract
+from draftmill.stages.generate import generate
+from draftmill.stages.tokenize import tokenize
+from draftmill.stages.train import train
+from draftmill.stages.validate import validate
+from draftmill.store import Artifact
+from draftmill.tasks.job import DatasetResults, Job, StageResult
+
+
+def _is_transient(task: object, task_run: object, state: State[Any]) -> bool:
+    return isinstance(state.result(raise_on_failure=False), ConnectionError | TimeoutError)
+
+
+def _options(stage: str, run_name: str = "") -> dict[str, Any]:
+    return {
+        "name": stage,
+        "task_run_name": f"{stage} {run_name}".strip(),
+        # The store is the cache. Prefect's own would stay Cached after an artifact is deleted.
+        "cache_policy": NO_CACHE,
+        "persist_result": False,
+        "retries": 2,
+        "retry_delay_seconds": [2, 30],
+        "retry_condition_fn": _is_transient,
+    }
+
+
+def _finished(artifact: Artifact, dataset: str | None = None) -> Any:
+    """A state, so that it can be named Cached. The task's future gives the `StageResult` inside."""
+    result = StageResult(
+        stage=artifact.manifest.spec.stage,
+        dataset=dataset,
+        cached=artifact.cached,
+        uri=artifact.uri,
+        rows=artifact.manifest.rows,
+        path=artifact.path,
+    )
+    return Completed(name="Cached" if artifact.cached else "Completed", message=artifact.uri, data=result)
+
+
+@task(**_options("tokenize", "{dataset.name}"))
+def tokenize_task(job: Job, dataset: DatasetSettings) -> Any:
+    return _finished(tokenize(job.store, dataset, job.target, job.template), dataset.name)
+
+
+@task(**_options("generate", "{dataset}"))
+def generate_task(job: Job, dataset: str, prompts: StageResult) -> Any:
+    generations = generate(job.store, job.recipe.generation, job.target, job.engine, job.open(prompts), dataset)
+    return _finished(generations, dataset)
+
+
+@task(**_options("extract", "{dataset}"))
+def extract_task(job: Job, dataset: str, generations: StageResult) -> Any:
+    states = extract(job.store, job.recipe.extraction, job.target, job.engine, job.open(generations), dataset)
+    return _finished(states, dataset)
+
+
+@task(**_options("validate", "{dataset}"))
+def validate_task(job: Job, dataset: str, generations: StageResult, states: StageResult) -> Any:
+    verdicts = validate(job.store, job.recipe.validation, job.target, job.open(generations), job.open(states), dataset)
+    return _finished(verdicts, dataset)
+
+
+@task(**_options("train"))
+def train_task(job: Job, datasets: dict[str, DatasetResults]) -> Any:
+    job.engine.release()
+    return _finished(train(job.store, job.recipe.training, job.target, job.corpus(datasets)))
+
+
+@task(**_options("export"))
+def export_task(job: Job, trained: StageResult) -> Any:
+    return _finished(export(job.store, job.target, job.open(trained)))
+
+
+@task(**_options("evaluate"))
+def evaluate_task(job: Job, datasets: dict[str, DatasetResults], trained: StageResult, exported: StageResult) -> Any:
+    corpus, settings = job.corpus(datasets), job.recipe.evaluation
+    return _finished(
+        evaluate(job.store, settings, job.target, job.engine, corpus, job.open(trained), job.open(exported))
+    )
