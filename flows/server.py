@@ -37,7 +37,7 @@ def prefect_api() -> Iterator[None]:
             try:
                 yield
             finally:
-                _flush()
+                flush_reports()
 
 
 @contextmanager
@@ -97,7 +97,7 @@ def _check_reachable() -> None:
         )
 
 
-def _flush() -> None:
+def flush_reports() -> None:
     """Task states and logs travel in the background, and must arrive before the server goes."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker

@@ -41,7 +41,7 @@ class _Display(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
-        self._last_line: dict[Meter, float] = {}
+        self._logged: dict[Meter, int] = {}  # The open meters, and how far each was when it was last logged.
         self._meters_lock = threading.Lock()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -49,21 +49,26 @@ class _Display(logging.Handler):
         self._print(prefix + record.getMessage())
 
     def watch(self, meter: Meter) -> None:
-        now = time.monotonic()
         with self._meters_lock:
-            overdue = now - self._last_line.setdefault(meter, now) > LOG_LINE_SECONDS
+            self._logged.setdefault(meter, 0)
             if meter.closed:
-                del self._last_line[meter]
-            elif overdue and not self._console.is_interactive:
-                self._last_line[meter] = now
-            else:
-                return
-        self._print(f"{meter.label}: {describe(meter)}")
+                del self._logged[meter]
+        if meter.closed:
+            self._print(f"{meter.label}: {describe(meter)}")
+
+    def log_until(self, stop: threading.Event) -> None:
+        """On a timer, and not as work arrives: it arrives a batch at a time, and its first item gives no true rate."""
+        while not stop.wait(LOG_LINE_SECONDS):
+            with self._meters_lock:
+                moved = {meter: meter.advanced for meter, logged in self._logged.items() if meter.advanced > logged}
+                self._logged |= moved
+            for meter in moved:
+                self._print(f"{meter.label}: {describe(meter)}")
 
     def bars(self) -> Table:
         table = Table.grid(padding=(0, 1))
         with self._meters_lock:
-            meters = list(self._last_line)
+            meters = list(self._logged)
         for meter in meters:
             bar = ProgressBar(meter.total, meter.done, width=16)
             table.add_row(Text(printable(meter.label), no_wrap=True), bar, Text(describe(meter)))
@@ -84,4 +89,8 @@ def display() -> Iterator[None]:
         stack.enter_context(watching(handler.watch))
         if console.is_interactive:
             stack.enter_context(Live(console=console, get_renderable=handler.bars, transient=True))
+        else:
+            stop = threading.Event()
+            stack.callback(stop.set)
+            threading.Thread(target=handler.log_until, args=(stop,), daemon=True).start()
         yield

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from draftmill.cli.text import printable
 from draftmill.flows.result import RunResult
+from draftmill.tasks.job import StageResult
 
 
 def print_summary(result: RunResult) -> None:
@@ -18,6 +19,8 @@ def print_summary(result: RunResult) -> None:
 
     line()
     console.print(_stages_table(result))
+    if shared := [f"{stage.stage}: {_state(stage)}" for stage in result.stages if not stage.dataset]:
+        line("   ".join(shared))
     if report := result.evaluation.get("eagle3"):
         line()
         console.print(_acceptance_table(report))
@@ -45,14 +48,12 @@ def _stages_table(result: RunResult) -> Table:
     cells: dict[str, dict[str, str]] = {}
     for stage in result.stages:
         if stage.dataset:
-            cells.setdefault(stage.dataset, {})[stage.stage] = f"{stage.rows:,} {'Cached' if stage.cached else 'built'}"
+            cells.setdefault(stage.dataset, {})[stage.stage] = f"{stage.rows:,} {_state(stage)}"
     table.add_column("Samples")
     for name in next(iter(cells.values())):
         table.add_column(name, justify="right")
     for dataset, row in cells.items():
         table.add_row(dataset, *row.values())
-    if shared := [f"{s.stage}: {'Cached' if s.cached else 'built'}" for s in result.stages if not s.dataset]:
-        table.caption, table.caption_justify, table.caption_style = "   ".join(shared), "left", "none"
     return table
 
 
@@ -65,6 +66,10 @@ def _acceptance_table(report: dict[str, Any]) -> Table:
         positions = " ".join("   -" if rate is None else f"{rate:4.0%}" for rate in counts["by_position"])
         table.add_row(name, str(counts["samples"]), _number(counts["tau"]), positions)
     return table
+
+
+def _state(stage: StageResult) -> str:
+    return "Cached" if stage.cached else "built"
 
 
 def _number(value: float | None) -> str:

@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from draftmill.devices import compute_dtype, default_device
+from draftmill.engines.grouped_attention import use_grouped_attention
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.sampling import choose_tokens
 from draftmill.errors import EngineError, first_line
@@ -81,8 +82,7 @@ class TransformersEngine:
         dtype = compute_dtype(self._device)
         logger.info("Loading %s on %s in %s", self._target.model, self._device, str(dtype).removeprefix("torch."))
         try:
-            model: Any
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 self._target.model,
                 dtype=dtype,
                 use_safetensors=True,
@@ -91,9 +91,11 @@ class TransformersEngine:
             )
         except Exception as error:  # transformers and safetensors raise many kinds, and each means the same here.
             raise EngineError(f"can't load {self._target.model}: {first_line(error)}") from error
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             # transformers would fill these with random numbers, and only warn.
             raise EngineError(f"{self._target.model} lacks {len(missing)} weights, such as {missing[0]}")
+        use_grouped_attention(model)
         return model.to(self._device).eval()
 
     def _batches(

@@ -33,7 +33,9 @@ class Corpus:
 
         A shard of states that is made again on a GPU can differ in its last bits, and that is no reason to train again.
         """
-        return tuple(link for dataset in self.datasets for link in (dataset.generations.link(), dataset.verdicts.link()))
+        return tuple(
+            link for dataset in self.datasets for link in (dataset.generations.link(), dataset.verdicts.link())
+        )
 
     def split(self, held_out_share: float) -> tuple[list[SampleRef], list[SampleRef]]:
         """Training samples, then held-out ones."""

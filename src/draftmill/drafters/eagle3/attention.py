@@ -22,7 +22,8 @@ def unrolled_attention(
     `context` is step 0's keys and values, [rows, kv_heads, head_dim]. `own` holds those of each later step so far,
     [supervised, kv_heads, head_dim].
     """
-    attended: Tensor = _UnrolledAttention.apply(packing, q, *context, *(tensor for pair in own for tensor in pair))
+    flat = [tensor for pair in own for tensor in pair]
+    attended: Tensor = _UnrolledAttention.apply(packing, q, *context, *flat)  # type: ignore[no-untyped-call]
     return attended
 
 

@@ -42,7 +42,9 @@ class Eagle3Drafter:
                 (self._model.target_ids(logits.argmax(-1)) == at_step(batch.labels, step)) & (batch.steps_left > step)
                 for step, logits in enumerate(unroll(self._model, self._embedding, batch, draft_length))
             ]
-        matched = torch.stack(hits).cumprod(0).sum(0).cpu()  # [supervised]: the accepted length of a draft from each row
+        matched = (
+            torch.stack(hits).cumprod(0).sum(0).cpu()
+        )  # [supervised]: the accepted length of a draft from each row
         return [_walk(rows.tolist(), draft_length) for rows in matched.split(batch.packing.supervised_counts)]
 
 

@@ -116,4 +116,4 @@ def widened(tensor: Tensor) -> Tensor:
 
 def grouped(per_head: Tensor, keys: Tensor) -> Tensor:
     """[rows, heads, ...] -> [rows, kv_heads, group, ...], widened."""
-    return widened(per_head).unflatten(1, (keys.shape[1], -1))
+    return torch.unflatten(widened(per_head), 1, (keys.shape[1], -1))

@@ -103,7 +103,7 @@ class Eagle3Model(nn.Module):
 
     def heads(self, projected: Tensor) -> Tensor:
         """[rows, heads * head_dim] -> [rows, heads, head_dim]"""
-        return projected.unflatten(-1, (-1, self.config.head_dim))
+        return torch.unflatten(projected, -1, (-1, self.config.head_dim))
 
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         """Llama's half-split rope on [rows, heads, head_dim]."""

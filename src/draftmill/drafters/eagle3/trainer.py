@@ -80,7 +80,9 @@ class Trainer:
             group["lr"] = learning_rate
         self._optimizer.step()
         self._optimizer.zero_grad()
-        for series, value in zip(self.history.values(), (mean_loss, accuracy, gradient_norm, learning_rate), strict=True):
+        for series, value in zip(
+            self.history.values(), (mean_loss, accuracy, gradient_norm, learning_rate), strict=True
+        ):
             series.append(value)
 
     def state_dict(self) -> dict[str, Any]:

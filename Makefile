@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint format install install-dev
+
+demo: install
+	$(BIN)/draftmill run demo
+
+test: install-dev
+	$(BIN)/pytest
+
+# mypy and import-linter can't follow setuptools' package-dir, so they read the layout that the wheel has.
+lint: install-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/lint && mkdir -p build/lint
+	cp -R src/draftmill build/lint/ && cp -R flows tasks recipes build/lint/draftmill/
+	$(BIN)/mypy build/lint/draftmill
+	PYTHONPATH=build/lint $(BIN)/lint-imports --no-cache
+
+format: install-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+install: $(VENV)/.installed
+install-dev: $(VENV)/.installed-dev
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing into $(VENV), which takes a few minutes"
+	$(PIP) torch
+	$(PIP) --editable .
+	touch $@
+
+# SpecForge is only an oracle for the drafter's logits. Its own requirements would replace torch.
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps specforge
+	touch $@

@@ -1,0 +1,58 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Before the libraries that read them are imported.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    PREFECT_SERVER_ANALYTICS_ENABLED="false",
+    PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW="ignore",
+    TORCHDYNAMO_DISABLE="1",
+)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_homes(tmp_path_factory):
+    """Keep the tests out of the user's Prefect server, database and checksum cache. Models stay where they are."""
+    from huggingface_hub.constants import HF_HOME
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect-home")))
+        for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.models import save_tiny_model
+
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def prefect_url(tmp_path_factory, private_homes):
+    """One real server for all tests."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    from draftmill.flows.server import embedded_server, flush_reports
+
+    with embedded_server(tmp_path_factory.mktemp("prefect")) as url, temporary_settings({PREFECT_API_URL: url}):
+        yield url
+        flush_reports()
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model):
+    from tests.support.project import Project
+
+    return Project(tmp_path, tiny_model)

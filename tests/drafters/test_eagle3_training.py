@@ -1,0 +1,123 @@
+"""The lean step against the plain one."""
+
+import copy
+
+import pytest
+import torch
+
+from draftmill.devices import compute_dtype, mixed_precision
+from draftmill.drafters.eagle3.batch import at_step, pack
+from draftmill.drafters.eagle3.loss import summed_loss
+from draftmill.drafters.eagle3.trainer import Schedule, Trainer
+from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
+from draftmill.errors import TrainingError
+from draftmill.store.states import SampleStates
+from tests.support.eagle3 import plain_loss, random_drafter, random_sample
+
+CPU = torch.device("cpu")
+# A one-token prompt, outputs shorter than the unroll, and one longer than a block of queries.
+LENGTHS = [(5, 9), (1, 6), (7, 2), (3, 3), (20, 300)]
+
+
+def ragged_samples(config):
+    return [random_sample(config, prompt, output, seed) for seed, (prompt, output) in enumerate(LENGTHS)]
+
+
+def lean_loss(model, embedding, head, samples, steps, device=CPU):
+    dtype = compute_dtype(device)
+    batch = pack(samples, device, dtype)
+    teacher_head = head.to(device, dtype)[model.t2d]
+    with mixed_precision(device):
+        loss, _ = summed_loss(model, embedding.to(device, dtype), teacher_head, batch, steps)
+    return loss / len(batch.supervised)
+
+
+def assert_same_loss_and_gradients(changes, steps, device, tolerance):
+    plain, embedding, head = random_drafter(**changes)
+    lean, samples = copy.deepcopy(plain).to(device), ragged_samples(plain.config)
+    expected = plain_loss(plain, embedding, head, samples, steps)
+    actual = lean_loss(lean, embedding, head, samples, steps, device)
+    expected.backward()
+    actual.backward()
+
+    assert actual.item() == pytest.approx(expected.item(), rel=tolerance / 10)
+    for (name, ours), theirs in zip(lean.named_parameters(), plain.parameters(), strict=True):
+        assert (ours.grad.cpu() - theirs.grad).norm() < tolerance * theirs.grad.norm(), name
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize(
+    "changes", [{}, {"fc_norm": False, "norm_output": False}, {"num_kv_heads": 4}, {"num_kv_heads": 1}], ids=str
+)
+def test_loss_and_gradients_equal_the_plain_implementation(changes, steps):
+    assert_same_loss_and_gradients(changes, steps, CPU, tolerance=2e-5)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("changes", [{"head_dim": 64}, {"head_dim": 128, "num_kv_heads": 4}, {"head_dim": 12}], ids=str)
+def test_on_a_gpu_they_equal_it_within_bf16_error(changes):
+    assert_same_loss_and_gradients(changes, 4, torch.device("cuda"), tolerance=0.05)
+
+
+def test_the_shift_on_a_worked_example():
+    # Prompt 10 11 12, output 13 14 15. Each state holds the position of its token.
+    sample = SampleStates("s", 3, torch.arange(10, 16), torch.arange(5.0)[:, None], torch.arange(2.0, 5)[:, None])
+    batch = pack([sample], CPU, torch.float32)
+
+    assert batch.aux.flatten().tolist() == batch.positions.tolist() == [0, 1, 2, 3]
+    assert batch.input_ids.tolist() == [11, 12, 13, 14]
+    # Serving's first draft has the state of 12 and the token 13, and must guess 14.
+    assert batch.supervised.tolist() == [2, 3]
+    assert batch.labels.tolist() == [14, 15]
+    assert batch.teacher_states.flatten().tolist() == [3, 4]
+    assert batch.steps_left.tolist() == [2, 1]
+    assert at_step(batch.labels, 1)[0] == 15
+
+
+def test_a_sample_with_nothing_to_supervise_is_refused():
+    model, _, _ = random_drafter()
+    with pytest.raises(ValueError, match="2 output tokens"):
+        pack([random_sample(model.config, 4, 1)], CPU, torch.float32)
+
+
+def trainer_and_samples():
+    model, embedding, head = random_drafter()
+    return Trainer(model, embedding, head, Schedule(1e-2, 0.1, 30), 3, CPU), ragged_samples(model.config)[:4]
+
+
+def test_accumulating_uneven_batches_equals_one_batch():
+    (whole, samples), (split, _) = trainer_and_samples(), trainer_and_samples()
+    for _ in range(3):
+        whole.step([samples])
+        split.step([samples[:1], samples[1:]])
+    for series in ("loss", "gradient_norm", "accuracy"):
+        assert split.history[series] == pytest.approx(whole.history[series], rel=1e-4)
+
+
+def test_training_lowers_the_loss():
+    trainer, samples = trainer_and_samples()
+    for _ in range(30):
+        trainer.step([samples])
+    assert trainer.history["loss"][-1] < 0.75 * trainer.history["loss"][0]
+
+
+def test_a_loss_that_is_not_finite_stops_before_it_reaches_the_weights():
+    trainer, samples = trainer_and_samples()
+    samples[0].aux[2, 0] = torch.nan
+    with pytest.raises(TrainingError, match="not finite at step 1"):
+        trainer.step([samples])
+    assert all(weight.isfinite().all() for weight in trainer.model.parameters())
+
+
+def test_the_schedule_warms_up_and_decays_and_no_step_is_wasted():
+    rates = [Schedule(1.0, 0.2, 10).learning_rate(step) for step in range(10)]
+    assert rates[:3] == [0.5, 1.0, 1.0]
+    assert rates[2:] == sorted(rates[2:], reverse=True)
+    assert 0 < rates[-1] < 0.05
+    assert Schedule(1.0, 0.5, 1).learning_rate(0) == 1.0
+
+
+def test_the_vocabulary_is_the_commonest_tokens_filled_up_with_low_ids():
+    outputs = [[9, 9, 7, 9], [7, 30]]
+    assert most_frequent_tokens(outputs, 40, 2).tolist() == [7, 9]
+    assert most_frequent_tokens(outputs, 40, 5).tolist() == [0, 1, 7, 9, 30]

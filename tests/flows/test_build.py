@@ -1,0 +1,105 @@
+"""The flow, on a real Prefect server."""
+
+import time
+from pathlib import Path
+
+import pytest
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import FlowRunFilter
+
+from draftmill.engines.embedded import TransformersEngine
+from draftmill.errors import DataError
+from draftmill.flows.build import build_drafter
+from tests.support.project import write_jsonl, write_times
+
+pytestmark = pytest.mark.usefixtures("prefect_url")
+
+DATA_STAGES = ["tokenize", "generate", "extract", "validate"]
+DRAFTER_STAGES = ["train", "export", "evaluate"]
+
+
+def names(stages, datasets=("sums", "stories")):
+    return [f"{stage} {dataset}" for dataset in datasets for stage in stages]
+
+
+def built(result):
+    return [f"{stage.stage} {stage.dataset or ''}".strip() for stage in result.stages if not stage.cached]
+
+
+def task_states(flow_state, expected_count):
+    """As the server has them. It learns of them a moment after the flow ends."""
+    of_run = FlowRunFilter(id={"any_": [flow_state.state_details.flow_run_id]})
+    deadline = time.monotonic() + 60
+    with get_client(sync_client=True) as client:
+        while True:
+            runs = client.read_task_runs(flow_run_filter=of_run)
+            if sum(bool(run.state and run.state.is_final()) for run in runs) == expected_count:
+                return {run.name: run.state.name for run in runs}
+            assert time.monotonic() < deadline, runs
+            time.sleep(0.3)
+
+
+def test_an_unchanged_rerun_is_all_cached_and_loads_no_model(project, monkeypatch):
+    first = build_drafter(project.recipe())
+    assert built(first) == names(DATA_STAGES) + DRAFTER_STAGES
+    assert 1 <= first.acceptance["eagle3"] <= 4
+    files = write_times(project.store)
+
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", lambda *_, **__: pytest.fail("loaded"))
+    monkeypatch.setattr("draftmill.target.weights.safe_open", lambda *_: pytest.fail("read weights"))
+    state = build_drafter(project.recipe(), return_state=True)
+
+    assert task_states(state, 11) == dict.fromkeys(built(first), "Cached")
+    assert (state.result().drafter, state.result().acceptance) == (first.drafter, first.acceptance)
+    assert write_times(project.store) == files
+
+
+def test_each_change_reruns_only_what_follows_from_it(project):
+    first = build_drafter(project.recipe())
+    assert built(build_drafter(project.recipe("training.epochs=1"))) == DRAFTER_STAGES
+    assert built(build_drafter(project.recipe("evaluation.draft_length=2"))) == ["evaluate"]
+    assert built(build_drafter(project.recipe("training.checkpoint_minutes=1"))) == []
+    relayered = build_drafter(project.recipe("extraction.layers=[1, 3, 6]"))
+    assert built(relayered) == names(["extract", "validate"]) + DRAFTER_STAGES
+
+    project.write_prompts("poems", 8)
+    entries = [f"{{name: {name}, source: {project.folder / name}.jsonl}}" for name in ("poems", "sums", "stories")]
+    grown = build_drafter(project.recipe(f"datasets=[{', '.join(entries)}]"))
+    assert built(grown) == names(DATA_STAGES, ["poems"]) + DRAFTER_STAGES
+
+    for stage in [*first.stages[:4], *first.stages[-3:]]:
+        victim = max((file for file in Path(stage.uri).iterdir() if file.name != "manifest.json"), key=str)
+        victim.unlink()
+        assert built(build_drafter(project.recipe())) == [f"{stage.stage} {stage.dataset or ''}".strip()]
+        assert victim.exists()
+
+
+@pytest.mark.parametrize(("until", "count"), [("tokenize", 2), ("extract", 6), ("train", 9), ("export", 10)])
+def test_until_stops_after_a_stage(project, until, count):
+    result = build_drafter(project.recipe(), until)
+    assert (len(result.stages), result.stages[-1].stage) == (count, until)
+    assert (result.drafter is not None, result.acceptance) == (until == "export", {})
+
+
+def test_a_failed_dataset_lets_the_other_finish_and_is_named(project):
+    write_jsonl(project.folder / "sums.jsonl", ["fine", "refuse me"])
+    with pytest.raises(DataError, match=r"^dataset sums: 1 of 2 rows"):
+        build_drafter(project.recipe())
+    assert project.stages().validate("stories").cached
+    assert not (project.store / "train").exists()
+
+
+@pytest.mark.parametrize(("fault", "attempts"), [(ConnectionResetError, 2), (DataError, 1)])
+def test_only_a_transient_fault_is_retried(project, monkeypatch, fault, attempts):
+    real, calls = TransformersEngine.generate, []
+
+    def fail_once(*arguments):
+        calls.append(1)
+        if len(calls) == 1:
+            raise fault("injected")
+        return real(*arguments)
+
+    monkeypatch.setattr(TransformersEngine, "generate", fail_once)
+    recipe = project.recipe(f"datasets=[{{name: sums, source: {project.folder / 'sums.jsonl'}}}]")
+    state = build_drafter(recipe, "generate", return_state=True)
+    assert (len(calls), state.is_completed()) == (attempts, attempts == 2)

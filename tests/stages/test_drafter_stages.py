@@ -1,0 +1,166 @@
+"""Training, export and evaluation."""
+
+import json
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from transformers import AutoConfig, DeepseekV3Config, Qwen3Config
+
+from draftmill.errors import DamagedShardError, DataError
+from draftmill.progress import watching
+from draftmill.stages.evaluate import evaluate
+from draftmill.stages.export import export
+from draftmill.stages.train import WEIGHTS, train
+from draftmill.store.tables import read_rows
+from draftmill.store.tensors import decode_tensors
+from tests.support.models import TINY, save_tiny_model
+
+ON_GPU = torch.cuda.is_available()
+
+
+def trained(stages):
+    return train(stages.store, stages.recipe.training, stages.target, stages.corpus())
+
+
+def exported(stages):
+    return export(stages.store, stages.target, trained(stages))
+
+
+def evaluated(stages):
+    arguments = stages.target, stages.engine, stages.corpus(), trained(stages), exported(stages)
+    return evaluate(stages.store, stages.recipe.evaluation, *arguments).manifest.stats["eagle3"]
+
+
+def contents(artifact):
+    return decode_tensors(artifact.read(artifact.shard(WEIGHTS)))
+
+
+class Killed(Exception):
+    pass
+
+
+@pytest.mark.skipif(ON_GPU, reason="FlashAttention's backward pass is not repeatable to the bit")
+@pytest.mark.parametrize(("kill_at", "minutes"), [(3, 0), (7, 0), (7, 60)])
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(project, kill_at, minutes):
+    settings = ("training.accumulation=2", "training.epochs=3", f"training.checkpoint_minutes={minutes}")
+    unbroken = contents(trained(project.stages(*settings, f"store={project.folder / 'other'}")))
+    steps = len(unbroken["history"]["loss"])
+
+    def kill(meter):
+        if meter.label == "train" and meter.done == kill_at and not meter.closed:
+            raise Killed
+
+    with watching(kill), pytest.raises(Killed):
+        trained(project.stages(*settings))
+    assert len(list(project.store.glob("train/*/checkpoint-*"))) == 1
+    meters = []
+    with watching(meters.append):
+        resumed = contents(trained(project.stages(*settings)))
+
+    steps_per_epoch = steps // 3
+    assert 0 < meters[-1].resumed <= kill_at
+    assert meters[-1].resumed == kill_at if minutes == 0 else meters[-1].resumed >= kill_at - steps_per_epoch
+    assert resumed["history"] == unbroken["history"]
+    assert all(torch.equal(resumed["model"][name], weight) for name, weight in unbroken["model"].items())
+    assert not list(project.store.glob("train/*/checkpoint-*"))
+
+
+def test_the_trainer_refuses_a_shard_that_was_damaged_after_validation(project):
+    stages = project.stages()
+    states = stages.corpus().datasets[0].states
+    file = Path(states.shard_uri(states.shards()[0]))
+    file.write_bytes(file.read_bytes()[::-1])
+    with pytest.raises(DamagedShardError, match=file.name):
+        trained(stages)
+
+
+def test_the_order_and_names_of_datasets_do_not_cost_a_training(project):
+    trained(project.stages())
+    swapped = "datasets=[{name: tales, source: %s}, {name: sums, source: %s}]"
+    sources = (project.folder / "stories.jsonl", project.folder / "sums.jsonl")
+    assert trained(project.stages(swapped % sources)).cached
+
+
+def test_one_prompt_in_two_datasets_is_on_one_side(project):
+    stages = project.stages(f"datasets.stories.source={project.folder / 'sums.jsonl'}", "datasets.stories.limit=20")
+    training, held_out = stages.corpus().split(0.3)
+    assert {sample.dataset for sample in held_out} == {"sums", "stories"}
+    assert not {sample.sample_id for sample in training} & {sample.sample_id for sample in held_out}
+
+
+def test_each_side_gets_a_prompt_and_a_single_prompt_is_explained(project):
+    corpus = project.stages().corpus()
+    assert len(corpus.split(1e-9)[1]) == len(corpus.split(1 - 1e-9)[0]) == 1
+    with pytest.raises(DataError, match="two different prompts"):
+        trained(project.stages(f"datasets=[{{name: sums, source: {project.folder / 'sums.jsonl'}, limit: 1}}]"))
+
+
+def test_the_export_has_sglangs_layout(project):
+    stages = project.stages()
+    folder = Path(exported(stages).uri)
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+
+    norms = ["norm", "fc_norm.0", "fc_norm.1", "fc_norm.2"]
+    norms += [f"midlayer.{name}" for name in ("hidden_norm", "input_layernorm", "post_attention_layernorm")]
+    assert {name: tuple(weight.shape) for name, weight in weights.items()} == {
+        "d2t": (128,),
+        "t2d": (320,),
+        "fc.weight": (64, 192),
+        "lm_head.weight": (128, 64),
+        "midlayer.self_attn.q_proj.weight": (64, 128),
+        "midlayer.self_attn.k_proj.weight": (32, 128),
+        "midlayer.self_attn.v_proj.weight": (32, 128),
+        "midlayer.self_attn.o_proj.weight": (64, 64),
+        "midlayer.mlp.gate_proj.weight": (128, 64),
+        "midlayer.mlp.up_proj.weight": (128, 64),
+        "midlayer.mlp.down_proj.weight": (64, 128),
+        **{f"{name}.weight": (64,) for name in norms},
+    }
+    assert all(torch.equal(weights[name], weight) for name, weight in contents(trained(stages))["model"].items())
+    assert config["architectures"] == ["LlamaForCausalLMEagle3"]
+    assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 3, 4]
+    assert (config["vocab_size"], config["draft_vocab_size"], config["max_position_embeddings"]) == (320, 128, 512)
+    assert config["rope_theta"] == AutoConfig.from_pretrained(folder).rope_parameters["rope_theta"] == 10_000
+    assert "--speculative-algorithm EAGLE3 --speculative-draft-model-path ." in (folder / "README.md").read_text()
+
+
+def test_d2t_gives_the_commonest_tokens_of_the_training_side(project):
+    stages = project.stages("training.draft_vocab_size=8", "training.held_out=0.5")
+    weights = safetensors.torch.load_file(Path(exported(stages).uri, "model.safetensors"))
+    training = {sample.sample_id for sample in stages.corpus().split(0.5)[0]}
+    rows = [row for name in ("sums", "stories") for row in read_rows(stages.generate(name))]
+    tokens = torch.tensor([token for row in rows if row["sample_id"] in training for token in row["output_ids"]])
+    counts, chosen = tokens.bincount(minlength=320), torch.arange(8) + weights["d2t"]
+
+    assert torch.equal(chosen, weights["t2d"].nonzero().flatten())
+    assert counts[chosen].min() >= counts[~weights["t2d"]].max()
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 128}
+MLA = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+TARGETS = {
+    "llama": None,
+    "qwen3": Qwen3Config(**TINY, head_dim=32),
+    "deepseek": DeepseekV3Config(
+        **TINY | {"num_key_value_heads": 4}, **MLA, first_k_dense_replace=8, rope_parameters=YARN
+    ),
+}
+
+
+@pytest.mark.parametrize(("family", "temperature"), [("llama", 0), ("llama", 0.3), ("qwen3", 0), ("deepseek", 0)])
+def test_the_live_loop_gives_plain_decoding_and_the_replays_tau(project, family, temperature):
+    project.write_prompts("sums", 120)
+    model = save_tiny_model(project.folder / "model", TARGETS[family])
+    overrides = ["training.epochs=5", "evaluation.live_samples=12", "extraction.shard_mb=1", "generation.shard_rows=64"]
+    report = evaluated(project.stages(f"target.model={model}", f"generation.temperature={temperature}", *overrides))
+
+    live = report["live"]
+    assert live["tau"] > 1.2  # Else equal figures would say little.
+    assert live["identical_outputs"] >= (8 if ON_GPU else 12)
+    assert live["tau"] == pytest.approx(live["replay_tau"], rel=0.1 if ON_GPU else 0.02)
+    for count in ("samples", "steps", "tokens"):
+        assert report[count] == sum(dataset[count] for dataset in report["by_dataset"].values())
+    assert len(report["by_position"]) == 3

@@ -1,0 +1,42 @@
+import pytest
+from transformers import AutoTokenizer
+
+from draftmill.errors import DataError
+from draftmill.stages.tokenize import PROMPTS, REJECTS
+from draftmill.store.tables import read_rows
+from tests.support.models import SMOLLM
+from tests.support.project import write_jsonl
+
+
+def test_a_real_models_prompt_is_its_own_template(project):
+    write_jsonl(project.folder / "sums.jsonl", [{"prompt": "Hi"}])
+    (row,) = read_rows(project.stages(f"target.model={SMOLLM}").tokenize())
+    assert AutoTokenizer.from_pretrained(SMOLLM).decode(row["prompt_ids"]) == (
+        "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>\n"
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    )
+
+
+def test_there_is_one_bos_though_template_and_tokenizer_both_add_one(project):
+    assert {row["prompt_ids"].tolist().count(0) for row in read_rows(project.stages().tokenize())} == {1}
+
+
+MIXED = ["fine", "x y " * 400, "fine", "refuse me", "a <|end|> b", {"a": 1, "b": 2}, "also fine"]
+
+
+def test_rows_read_are_rows_kept_plus_rows_set_aside(project):
+    write_jsonl(project.folder / "sums.jsonl", MIXED)
+    prompts = project.stages("datasets.sums.max_rejected=0.6").tokenize()
+
+    assert [row["line"] for row in read_rows(prompts, prefix=PROMPTS)] == [1, 7]
+    reasons = {row["line"]: row["reason"] for row in read_rows(prompts, prefix=REJECTS)}
+    expected = {2: "context is 512", 3: "same prompt as line 1", 4: "not this one", 5: "<|end|>", 6: "no prompt"}
+    assert reasons.keys() == expected.keys()
+    assert all(words in reasons[line] for line, words in expected.items())
+
+
+def test_too_many_bad_rows_fail_the_dataset_on_every_run(project):
+    write_jsonl(project.folder / "sums.jsonl", MIXED)
+    for _ in range(2):
+        with pytest.raises(DataError, match=r"4 of 7 rows .* datasets\.sums\.max_rejected .* line 2: "):
+            project.stages().tokenize()

@@ -1,0 +1,93 @@
+"""A folder with prompts and a recipe, as a user would have it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import yaml
+
+from draftmill.engines.embedded import TransformersEngine
+from draftmill.recipe import load_recipe
+from draftmill.stages.corpus import Corpus, DatasetArtifacts
+from draftmill.stages.extract import extract
+from draftmill.stages.generate import generate
+from draftmill.stages.preflight import preflight
+from draftmill.stages.tokenize import tokenize
+from draftmill.stages.validate import validate
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+class Project:
+    def __init__(self, folder, model):
+        self.folder = folder
+        self.store = folder / "store"
+        self.recipe_file = folder / "recipe.yaml"
+        self.write_prompts("sums", 24)
+        self.write_prompts("stories", 16)
+        recipe = {
+            "store": "./store",
+            "target": {"model": str(model)},
+            "datasets": [{"name": name, "source": f"{name}.jsonl"} for name in ("sums", "stories")],
+            "generation": {"max_new_tokens": 16, "shard_rows": 8},
+            "extraction": {"shard_mb": 0.08},
+            "training": {"epochs": 2, "draft_vocab_size": 128, "batch_tokens": 200, "held_out": 0.2},
+            "evaluation": {"live_samples": 3},
+        }
+        self.recipe_file.write_text(yaml.safe_dump(recipe))
+
+    def write_prompts(self, name, count):
+        rows = [{"prompt": f"Tell me about {name} {'number ' * (i % 5)}{i * 37}"} for i in range(count)]
+        return write_jsonl(self.folder / f"{name}.jsonl", rows)
+
+    def recipe(self, *overrides):
+        return load_recipe(self.recipe_file, overrides)
+
+    def stages(self, *overrides):
+        return Stages(self.recipe(*overrides))
+
+    def start(self, *arguments, env=None, **options):
+        """The real command, in a process of its own."""
+        return subprocess.Popen(
+            [Path(sys.executable).with_name("draftmill"), "run", self.recipe_file, *arguments],
+            cwd=self.folder,
+            env=os.environ | (env or {}),
+            text=True,
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
+        )
+
+
+class Stages:
+    """The data stages as plain functions, with no Prefect. Each call runs those before it too."""
+
+    def __init__(self, recipe):
+        checked = preflight(recipe)
+        self.recipe, self.store, self.target, self.template = recipe, checked.store, checked.target, checked.template
+        self.engine = TransformersEngine(self.target, recipe.engine)
+
+    def tokenize(self, name="sums"):
+        dataset = next(dataset for dataset in self.recipe.datasets if dataset.name == name)
+        return tokenize(self.store, dataset, self.target, self.template)
+
+    def generate(self, name="sums"):
+        return generate(self.store, self.recipe.generation, self.target, self.engine, self.tokenize(name), name)
+
+    def extract(self, name="sums"):
+        return extract(self.store, self.recipe.extraction, self.target, self.engine, self.generate(name), name)
+
+    def validate(self, name="sums"):
+        return validate(self.store, self.recipe.validation, self.target, self.generate(name), self.extract(name), name)
+
+    def corpus(self):
+        names = [dataset.name for dataset in self.recipe.datasets]
+        return Corpus([DatasetArtifacts(n, self.generate(n), self.extract(n), self.validate(n)) for n in names])
+
+
+def write_times(folder, pattern="*"):
+    """A file that is written again gets another time, even with the same bytes."""
+    return {path: path.stat().st_mtime_ns for path in Path(folder).rglob(pattern) if path.is_file()}

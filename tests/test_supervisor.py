@@ -1,0 +1,43 @@
+import subprocess
+import sys
+import time
+
+import psutil
+
+from draftmill.supervisor import SupervisedProcess
+
+OWNER = """
+import pathlib, sys, time
+from draftmill.supervisor import SupervisedProcess
+process = SupervisedProcess(["sh", "-c", "sleep 300 & sleep 300"], pathlib.Path(sys.argv[1]))
+time.sleep(300)
+"""
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_nothing_outlives_an_owner_that_is_killed(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", OWNER, tmp_path / "log"]) as owner:
+        family = psutil.Process(owner.pid)
+        wait_for(lambda: [child.name() for child in family.children(recursive=True)].count("sleep") == 2)
+        descendants = family.children(recursive=True)
+        owner.kill()
+    wait_for(lambda: not any(map(is_running, descendants)))
+
+
+def test_a_commands_exit_code_and_last_words_are_kept(tmp_path):
+    with SupervisedProcess(["sh", "-c", "echo last words; exit 3"], tmp_path / "log") as process:
+        wait_for(lambda: process.exit_code is not None)
+    assert (process.exit_code, process.log_tail()) == (3, "last words")
