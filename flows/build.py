@@ -1,6 +1,7 @@
 """The whole pipeline."""
 
 import logging
+import signal
 from typing import Any
 
 from prefect import flow
@@ -23,6 +24,8 @@ _RUNNER: Any = ThreadPoolTaskRunner()
 @flow(name="build-drafter", task_runner=_RUNNER, persist_result=False)
 def build_drafter(recipe: Recipe, until: StageName = "evaluate") -> RunResult:
     """Take each dataset from prompts to validated hidden states, then train, export and evaluate a drafter."""
+    # polars installs a SIGINT handler that restarts system calls, so Ctrl-C would not end the wait for a task.
+    signal.siginterrupt(signal.SIGINT, True)
     job = Job(recipe, until)
     try:
         with stop_on_exit():

@@ -1,0 +1,34 @@
+"""A fingerprint that moves makes every user's store run again from that stage."""
+
+from draftmill.hashing import checksum
+from draftmill.stages.export import export
+from draftmill.stages.train import train
+from tests.support.models import SMOLLM
+from tests.support.project import write_jsonl
+
+COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+
+
+def test_they_stay_as_released(project):
+    source = write_jsonl(project.folder / "sums.jsonl", ["Add 1 and 2.", "Add 3 and 4."])
+    stages = project.stages(
+        f"target.model={SMOLLM}",
+        f"datasets=[{{name: sums, source: {source}}}]",
+        "generation={max_new_tokens: 3}",
+        "extraction={}",
+        "training={epochs: 1}",
+    )
+    assert stages.target.revision == COMMIT, "the model has a new commit, so these need pinning again"
+    trained = train(stages.store, stages.recipe.training, stages.target, stages.corpus())
+    artifacts = [stages.generate(), stages.extract(), stages.validate(), trained]
+    assert [artifact.path for artifact in [*artifacts, export(stages.store, stages.target, trained)]] == [
+        "generate/sums/4d5b727878181848e778",
+        "extract/sums/b3a6fa74c97b31dc2fef",
+        "validate/sums/de127861bac3a1a85f60",
+        "train/731ef48cbe3df048130b",
+        "export/be4bd112a832f874d4f2",
+    ]
+
+
+def test_so_does_the_checksum():
+    assert checksum(b"") == "99aa06d3014798d86001c324468d497f"
