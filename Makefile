@@ -1,15 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
+SGLANG_VENV ?= .venv-sglang
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint format install install-dev
+.PHONY: demo test test-sglang lint format install install-dev
 
 demo: install
 	$(BIN)/draftmill run demo
 
 test: install-dev
 	$(BIN)/pytest
+
+test-sglang: install-dev $(SGLANG_VENV)/.installed
+	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m sglang
 
 # mypy and import-linter can't follow setuptools' package-dir, so they read the layout that the wheel has.
 lint: install-dev
@@ -38,4 +42,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) --editable '.[dev]'
 	$(PIP) --no-deps specforge
+	touch $@
+
+$(SGLANG_VENV)/.installed: tests/sglang/rig/requirements.txt
+	$(PYTHON) -m venv $(SGLANG_VENV)
+	$(SGLANG_VENV)/bin/python -m pip install --quiet --no-deps --requirement $<
 	touch $@

@@ -18,7 +18,7 @@ class RunResult(BaseModel):
     acceptance: dict[str, float] = {}
     """Held-out τ of each drafter."""
     evaluation: dict[str, Any] = {}
-    """The report's content: for each drafter, τ by dataset and by position, and the live check."""
+    """The report's content: for each drafter, τ by dataset and by position, and the live and served checks."""
 
 
 def summarise(job: Job, stages: list[StageResult]) -> RunResult:
@@ -26,7 +26,9 @@ def summarise(job: Job, stages: list[StageResult]) -> RunResult:
     for stage in stages:
         if stage.stage == "export":
             result.drafter = stage.uri
-            result.serve_command = serve_command(job.target, stage.uri, job.recipe.evaluation.draft_length)
+            launch = job.recipe.engine.launch
+            flags = ["--tp-size", str(launch.tp), *launch.args] if launch else []
+            result.serve_command = serve_command(job.target, stage.uri, job.recipe.evaluation.draft_length, flags)
         elif stage.stage == "evaluate":
             result.report = f"{stage.uri}/{REPORT_FILE}"
             result.evaluation = job.open(stage).manifest.stats

@@ -2,11 +2,12 @@
 
 from pydantic import BaseModel
 
-from draftmill.engines.embedded import TransformersEngine
-from draftmill.recipe import Recipe, StageName
+from draftmill.engines.factory import make_engine
+from draftmill.recipe import Recipe, StageName, reaches
 from draftmill.stages.corpus import Corpus, DatasetArtifacts
 from draftmill.stages.preflight import preflight
 from draftmill.store import Artifact
+from draftmill.target import defaults
 
 
 class StageResult(BaseModel):
@@ -34,7 +35,8 @@ class Job:
         checked = preflight(recipe, until)
         self.recipe = recipe
         self.store, self.target, self.template = checked.store, checked.target, checked.template
-        self.engine = TransformersEngine(self.target, recipe.engine)
+        layers = defaults.layers(recipe.extraction, self.target.shape) if reaches(until, "extract") else None
+        self.engine = make_engine(self.target, recipe.engine, layers)
 
     def open(self, result: StageResult) -> Artifact:
         return self.store.open(result.path)

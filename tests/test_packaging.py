@@ -15,13 +15,19 @@ PACKAGES = {
 }
 
 
-def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path, prefect_url):
-    source, expected = tmp_path / "source", set()
+def copy_source(source):
+    """Building in a copy leaves the checkout clean. Returns the files that a wheel should hold."""
+    files = set()
     for folder, package in PACKAGES.items():
         copy = shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
-        expected |= {f"{package}/{file.relative_to(copy)}" for file in copy.rglob("*") if file.is_file()}
+        files |= {f"{package}/{file.relative_to(copy)}" for file in copy.rglob("*") if file.is_file()}
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
+    return files
+
+
+def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path, prefect_url):
+    expected = copy_source(source := tmp_path / "source")
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, source], check=True, capture_output=True)
 
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:

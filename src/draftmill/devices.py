@@ -1,5 +1,7 @@
 """Where tensors are computed, and in which precision."""
 
+import gc
+
 import torch
 
 
@@ -14,3 +16,9 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 def mixed_precision(device: torch.device) -> torch.autocast:
     """Matrix products in `compute_dtype`, over fp32 master weights."""
     return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda")
+
+
+def release_memory() -> None:
+    """Hand back the GPU memory that nothing here uses any more, for another process to take."""
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -29,6 +29,10 @@ class TrainingError(DraftmillError):
     """Training can't go on."""
 
 
+class ServingGateError(DraftmillError):
+    """SGLang does not get from the export what the trained drafter gives."""
+
+
 class StoppedError(DraftmillError):
     """The run was interrupted, so this piece of work gave up."""
 

@@ -44,6 +44,8 @@ def refusal(project, capsys, monkeypatch):
         ("target.model=.", "target.model: "),
         ("target.model=not a model id", "target.model: not a model id is neither"),
         ("target.revision=main", "target.revision: a folder has no revisions"),
+        ("engine={kind: sglang, launch: {python: ./gone}}", "engine.launch.python: no such program"),
+        ("engine={kind: sglang, urls: ['http://127.0.0.1:1']}", "engine.spool: "),
         ("store=sums.jsonl/store", "store: can't write to"),
     ],
 )

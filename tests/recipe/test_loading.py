@@ -68,6 +68,11 @@ def test_a_recipe_saved_on_windows_is_the_same(load, encoding):
         ("datasets.chat.limit=1", "datasets.chat.limit: the list has no entry chat"),
         ("target.model.size=1", "target.model.size: size is not inside a mapping"),
         ("training.epochs", "training.epochs: an override has the form KEY=VALUE"),
+        ("engine.kind=sglang", "engine: kind sglang takes either `urls` or `launch`"),
+        ("engine.launch.tp=8", "engine: `urls` and `launch` need `kind: sglang`"),
+        ("engine.launch.pt=8", "engine.launch.pt: unknown key"),
+        ("engine.urls=['http://me:secret@host']", "engine.urls: each is like http://host:30000, with no password"),
+        ("engine.launch.args=--api-key=secret", "engine.launch.args: leave out --api-key;"),
         ("store=gs://bucket", "store: use a folder or s3://bucket/prefix"),
     ],
 )

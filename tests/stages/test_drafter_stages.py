@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from transformers import AutoConfig, DeepseekV3Config, Qwen3Config
+from transformers import AutoConfig, Qwen3Config
 
 from draftmill.errors import DamagedShardError, DataError
 from draftmill.progress import watching
@@ -15,7 +15,7 @@ from draftmill.stages.export import export
 from draftmill.stages.train import WEIGHTS, train
 from draftmill.store.tables import read_rows
 from draftmill.store.tensors import decode_tensors
-from tests.support.models import TINY, save_tiny_model
+from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model
 
 ON_GPU = torch.cuda.is_available()
 
@@ -139,15 +139,7 @@ def test_d2t_gives_the_commonest_tokens_of_the_training_side(project):
     assert counts[chosen].min() >= counts[~weights["t2d"]].max()
 
 
-YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "original_max_position_embeddings": 128}
-MLA = {"q_lora_rank": 32, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
-TARGETS = {
-    "llama": None,
-    "qwen3": Qwen3Config(**TINY, head_dim=32),
-    "deepseek": DeepseekV3Config(
-        **TINY | {"num_key_value_heads": 4}, **MLA, first_k_dense_replace=8, rope_parameters=YARN
-    ),
-}
+TARGETS = {"llama": None, "qwen3": Qwen3Config(**TINY, head_dim=32), "deepseek": TINY_DEEPSEEK}
 
 
 @pytest.mark.parametrize(("family", "temperature"), [("llama", 0), ("llama", 0.3), ("qwen3", 0), ("deepseek", 0)])

@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, DeepseekV3Config, LlamaConfig, PreTrainedTokenizerFast
 
 from draftmill.recipe import TargetSettings
 from draftmill.target.resolve import resolve_target
@@ -27,6 +27,24 @@ TINY = {
     "eos_token_id": 1,
     "initializer_range": 0.04,
 }
+# Kimi-K2.5's code path: MLA and YaRN. Every layer is dense.
+TINY_DEEPSEEK = DeepseekV3Config(
+    **TINY | {"num_key_value_heads": 4},
+    q_lora_rank=32,
+    kv_lora_rank=16,
+    qk_nope_head_dim=16,
+    qk_rope_head_dim=8,
+    v_head_dim=16,
+    first_k_dense_replace=8,
+    rope_parameters={
+        "rope_type": "yarn",
+        "rope_theta": 5e4,
+        "factor": 4.0,
+        "original_max_position_embeddings": 128,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+)
 
 
 def tiny_tokenizer(template=TEMPLATE):

@@ -29,6 +29,13 @@ def print_summary(result: RunResult) -> None:
                 f"Live check: {live['identical_outputs']} of {live['samples']} outputs equal plain decoding; "
                 f"tau {_number(live['tau'])} live, {_number(live['replay_tau'])} replayed."
             )
+        if served := report["served"]:
+            line(
+                f"Served by SGLang: tau {_number(served['tau'])}, against {_number(served['offline_tau'])} offline; "
+                f"{served['identical_outputs']} of {served['samples']} outputs equal plain decoding; "
+                f"{served['tokens_per_second']:,.0f} tokens/s with the drafter and "
+                f"{served['tokens_per_second_without_drafter']:,.0f} without, {served['concurrency']} at a time."
+            )
     line()
     if result.drafter is None:
         last = result.stages[-1].stage

@@ -1,6 +1,5 @@
 """The target in this process, run by transformers."""
 
-import gc
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from draftmill.devices import compute_dtype, default_device
+from draftmill.devices import compute_dtype, default_device, release_memory
 from draftmill.engines.grouped_attention import use_grouped_attention
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.sampling import choose_tokens
@@ -62,8 +61,7 @@ class TransformersEngine:
         with self._lock:
             if self._model is not None:
                 self._model = None
-                gc.collect()
-                torch.cuda.empty_cache()
+                release_memory()
 
     @contextmanager
     def _running(self) -> Iterator[Any]:

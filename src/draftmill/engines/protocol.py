@@ -34,7 +34,22 @@ class Completion:
     """Exactly as produced: with the stop token if there was one, and never with one that there wasn't."""
     finish_reason: Literal["stop", "length"]
     logprobs: list[float]
-    """Of each output token, under the model's own distribution: before temperature and top-p."""
+    """Of each output token, under the model's own distribution: before temperature and top-p. Empty if unknown."""
+    verification_steps: int | None = None
+    """If the engine ran a drafter."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The engine can't take this sample. The others go on."""
+
+    sample_id: str
+    reason: str
+
+
+class OfSample(Protocol):
+    @property
+    def sample_id(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -48,16 +63,20 @@ class ExtractionRequest:
 class Engine(Protocol):
     """Safe to share between threads. It takes no resources until it is first used.
 
-    Requests come in groups, one for each shard, and are read lazily. Every request gets one result, in any order.
-    An engine may work across groups, but finishes early ones early, so that they can be committed.
+    Requests come in groups, one for each shard, and are read lazily. Each gets one result or refusal, in any
+    order. An engine may work across groups, but finishes early ones early, so that they can be committed.
     """
 
     @property
     def kind(self) -> str: ...
 
-    def generate(self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling) -> Iterator[Completion]: ...
+    def generate(
+        self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling
+    ) -> Iterator[Completion | Refusal]: ...
 
-    def extract(self, groups: Iterable[Sequence[ExtractionRequest]], layers: Sequence[int]) -> Iterator["SampleStates"]:
+    def extract(
+        self, groups: Iterable[Sequence[ExtractionRequest]], layers: Sequence[int]
+    ) -> Iterator["SampleStates | Refusal"]:
         """States on the CPU, in the precision that they were computed in. The final one is after the final norm."""
 
     def release(self) -> None:

@@ -92,6 +92,11 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
 
     anchor(fields, "store")
     anchor(fields.get("target"), "model", may_be_hub_id=True)
+    if isinstance(engine := fields.get("engine"), dict):
+        anchor(engine, "spool")
+        # A bare name is looked up on the PATH.
+        if isinstance(launch := engine.get("launch"), dict) and "/" in str(launch.get("python")):
+            anchor(launch, "python")
     if isinstance(datasets := fields.get("datasets"), list):
         for dataset in datasets:
             anchor(dataset, "source")

@@ -1,9 +1,11 @@
 """Every key of a recipe. A key that defaults to None takes a value that suits the target's size."""
 
 import re
-from typing import Any, Literal
+import shlex
+import sys
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 MAX_SEED = 2**31 - 1
 
@@ -33,14 +35,82 @@ class TargetSettings(Settings):
     """Allow Python code that ships with the model to run."""
 
 
+# The launcher sets these itself. A key would also end up in the process list and in Prefect's parameters.
+_RESERVED_FLAGS = re.compile(
+    r"--(host|port|model|model-path|revision|tp|tp-size|tensor-parallel-size|trust-remote-code|(admin-)?api-key"
+    r"|speculative-(algorithm|draft-model(-path)?|num-steps|eagle-topk|num-draft-tokens)|.*aux-hidden-state.*)"
+)
+
+
+class LaunchSettings(Settings):
+    """An SGLang server that the run starts and stops."""
+
+    tp: int = Field(1, ge=1)
+    """The tensor-parallel size: how many GPUs it takes."""
+    args: tuple[str, ...] = ()
+    """More flags for SGLang, as a list of words or as one line."""
+    python: str = Field(default_factory=lambda: sys.executable, min_length=1)
+    """The Python of SGLang's environment."""
+    startup_minutes: float = Field(45, gt=0)
+    restarts: int = Field(5, ge=0)
+    """How often it is started again after a crash."""
+
+    @field_validator("args", mode="before")
+    @classmethod
+    def _words(cls, args: Any) -> Any:
+        return shlex.split(args) if isinstance(args, str) else args
+
+    @field_validator("args")
+    @classmethod
+    def _not_reserved(cls, args: tuple[str, ...]) -> tuple[str, ...]:
+        for word in args:
+            if _RESERVED_FLAGS.fullmatch(flag := re.split(r"[= ]", word)[0]):
+                raise ValueError(f"leave out {flag}; draftmill sets it, or has no use for it")
+        return args
+
+
 class EngineSettings(Settings):
     """What runs the target."""
 
-    kind: Literal["transformers"] = "transformers"
+    kind: Literal["transformers", "sglang"] = "transformers"
     batch_size: int = Field(64, ge=1)
     """The most samples in one batch of the transformers engine."""
     batch_tokens: int = Field(32_768, ge=1)
     """The most tokens in one batch of the transformers engine, padding and new tokens included."""
+    urls: tuple[str, ...] = ()
+    """SGLang servers that are already running."""
+    launch: LaunchSettings | None = None
+    spool: str | None = Field(None, min_length=1)
+    """The folder where the servers' capture plugin writes, as this machine sees it."""
+    concurrency: int = Field(256, ge=1, le=4096)
+    """Requests in flight on each server."""
+    timeout_minutes: float = Field(120, gt=0)
+    """For one answer, its wait in the server's queue included."""
+    outage_minutes: float = Field(30, ge=0)
+    """How long to wait when every server is down."""
+    api_key_variable: str = Field("SGLANG_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
+    """The name of the environment variable that holds the servers' API key."""
+    served_model: str | None = None
+    """The servers' path for the target, where that is not `target.model`."""
+    allow_untested_version: bool = False
+    """Capture from a version of SGLang that the plugin was not tested on."""
+
+    @field_validator("urls")
+    @classmethod
+    def _plain_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        for url in urls:
+            if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", url):
+                raise ValueError("each is like http://host:30000, with no password; the key comes from the environment")
+        return tuple(dict.fromkeys(url.rstrip("/") for url in urls))
+
+    @model_validator(mode="after")
+    def _one_way_to_a_server(self) -> Self:
+        ways = bool(self.urls) + (self.launch is not None)
+        if self.kind == "sglang" and ways != 1:
+            raise ValueError("kind sglang takes either `urls` or `launch`")
+        if self.kind != "sglang" and ways:
+            raise ValueError("`urls` and `launch` need `kind: sglang`")
+        return self
 
 
 class DatasetSettings(Settings):
@@ -72,6 +142,8 @@ class GenerationSettings(Settings):
     seed: int = Field(0, ge=0, le=MAX_SEED)
     shard_rows: int = Field(128, ge=1)
     """Samples in a shard: the unit that is committed, and redone after a kill."""
+    max_refused: float = Field(0.01, ge=0, lt=1)
+    """A dataset fails if the engine can't take a larger share of its prompts."""
 
 
 class ExtractionSettings(Settings):
@@ -82,6 +154,8 @@ class ExtractionSettings(Settings):
     codec: Literal["bf16"] = "bf16"
     shard_mb: float | None = Field(None, gt=0)
     """The largest shard, in MB. A sample that is larger gets a shard of its own."""
+    max_refused: float = Field(0.01, ge=0, lt=1)
+    """A dataset fails if the engine can't take a larger share of its samples."""
 
     @field_validator("layers")
     @classmethod
@@ -129,7 +203,13 @@ class EvaluationSettings(Settings):
     draft_length: int = Field(3, ge=1, le=16)
     """Tokens drafted for each verification step."""
     live_samples: int = Field(8, ge=0)
-    """Held-out prompts that also go through a real draft-and-verify loop."""
+    """Held-out prompts that also go through a real draft-and-verify loop, on the transformers engine."""
+    served_samples: int = Field(32, ge=0)
+    """Held-out prompts that a launched SGLang serves with the drafter. 0 turns the serving gate off."""
+    served_concurrency: int = Field(8, ge=1, le=4096)
+    """Requests in flight while the serving speed is measured."""
+    max_served_gap: float = Field(0.05, gt=0)
+    """The run fails if served and offline acceptance differ by a larger share."""
 
 
 class Recipe(Settings):

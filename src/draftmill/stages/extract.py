@@ -8,7 +8,7 @@ import numpy as np
 from draftmill.engines import Engine, ExtractionRequest
 from draftmill.hashing import digest
 from draftmill.recipe import ExtractionSettings
-from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum
+from draftmill.stages.shards import PlannedShard, check_refusals, fill_shards, ids_checksum
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import SampleStates, StatesHeader, encode_states, stored_size
 from draftmill.store.tables import decode_rows
@@ -32,13 +32,16 @@ def extract(
     )
 
     def build(writer: ArtifactWriter) -> Artifact:
-        def commit(planned: PlannedShard[ExtractionRequest], samples: list[SampleStates]) -> Shard:
-            stats = {"sample_ids": [request.sample_id for request in planned.requests]}
+        def commit(
+            planned: PlannedShard[ExtractionRequest], samples: list[SampleStates], refused: dict[str, str]
+        ) -> Shard:
+            stats = {"sample_ids": [request.sample_id for request in planned.requests], "refused": refused}
             data = encode_states(header, samples)
             return writer.commit(planned.name, planned.inputs, data, suffix=PT, rows=len(samples), stats=stats)
 
         plan = list(_plan(generations, shard_bytes, target.shape.hidden_size))
         shards = fill_shards(writer, plan, lambda groups: engine.extract(groups, header.layers), commit)
+        check_refusals(writer, shards, settings.max_refused, "extraction.max_refused")
         return writer.finish(shards, rows=sum(shard.rows for shard in shards))
 
     return store.obtain(spec, build)

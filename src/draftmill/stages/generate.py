@@ -8,7 +8,7 @@ import pyarrow as pa
 from draftmill.engines import Completion, Engine, GenerationRequest, Sampling
 from draftmill.hashing import digest
 from draftmill.recipe import GenerationSettings
-from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum
+from draftmill.stages.shards import PlannedShard, check_refusals, fill_shards, ids_checksum, refusals
 from draftmill.stages.tokenize import PROMPTS
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, encode_rows, read_rows
@@ -71,9 +71,11 @@ def generate(
             writer,
             plan,
             lambda groups: engine.generate(groups, sampling),
-            lambda planned, completions: _commit(writer, planned, completions, split_keys),
+            lambda planned, completions, refused: _commit(writer, planned, completions, refused, split_keys),
         )
-        stats = {key: sum(shard.stats[key] for shard in shards) for key in shards[0].stats}
+        check_refusals(writer, shards, settings.max_refused, "generation.max_refused")
+        counts = ("prompt_tokens", "output_tokens", "stopped", "cut_off")
+        stats = {key: sum(shard.stats[key] for shard in shards) for key in counts} | {"refused": len(refusals(shards))}
         return writer.finish(shards, rows=sum(shard.rows for shard in shards), stats=stats)
 
     return store.obtain(spec, build)
@@ -83,8 +85,10 @@ def _commit(
     writer: ArtifactWriter,
     planned: PlannedShard[GenerationRequest],
     completions: list[Completion],
+    refused: dict[str, str],
     split_keys: dict[str, float],
 ) -> Shard:
+    answered = [request for request in planned.requests if request.sample_id not in refused]
     rows = [
         {
             "sample_id": request.sample_id,
@@ -94,7 +98,7 @@ def _commit(
             "output_logprobs": completion.logprobs,
             "finish_reason": completion.finish_reason,
         }
-        for request, completion in zip(planned.requests, completions, strict=True)
+        for request, completion in zip(answered, completions, strict=True)
     ]
     reasons = Counter(completion.finish_reason for completion in completions)
     return writer.commit(
@@ -105,9 +109,10 @@ def _commit(
         rows=len(rows),
         content=digest([(completion.sample_id, ids_checksum(completion.output_ids)) for completion in completions]),
         stats={
-            "prompt_tokens": sum(len(request.prompt_ids) for request in planned.requests),
+            "prompt_tokens": sum(len(request.prompt_ids) for request in answered),
             "output_tokens": sum(len(completion.output_ids) for completion in completions),
             "stopped": reasons["stop"],
             "cut_off": reasons["length"],
+            "refused": refused,
         },
     )

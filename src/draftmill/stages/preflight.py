@@ -1,5 +1,6 @@
 """Finding a recipe's mistakes before any heavy work."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from draftmill.errors import DataError, RecipeError, StoreError
 from draftmill.prompts.prompt import Reject
 from draftmill.prompts.reader import read_prompts
 from draftmill.prompts.templating import ChatTemplate
-from draftmill.recipe import DatasetSettings, Recipe, StageName, reaches
+from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, StageName, reaches
 from draftmill.store import Store
 from draftmill.target import Target, defaults
 
@@ -25,6 +26,7 @@ class Checked:
 def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
     for dataset in recipe.datasets:
         _check_source(dataset)
+    _check_engine(recipe.engine, until)
 
     # transformers takes seconds to import, and a missing file should not wait for that.
     from draftmill.target.resolve import resolve_target
@@ -34,7 +36,7 @@ def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
         layers = defaults.layers(recipe.extraction, target.shape)
         if reaches(until, "train"):
             defaults.draft_vocab_size(recipe.training, target.shape)
-        if reaches(until, "export"):
+        if reaches(until, "export") or recipe.engine.kind == "sglang":
             sglang_layer_ids(target.architecture, layers)
 
     store = Store(recipe.store)
@@ -43,6 +45,14 @@ def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
     except StoreError as error:
         raise RecipeError(f"store: {error}") from None
     return Checked(store, target, ChatTemplate(tokenizer))
+
+
+def _check_engine(engine: EngineSettings, until: StageName) -> None:
+    """Servers are checked when they are first needed, so that a cached run needs none."""
+    if engine.launch and not shutil.which(engine.launch.python):
+        raise RecipeError(f"engine.launch.python: no such program: {engine.launch.python}")
+    if engine.urls and not engine.spool and reaches(until, "extract"):
+        raise RecipeError("engine.spool: to extract from running servers, name the folder that their plugin writes to")
 
 
 def _check_source(dataset: DatasetSettings) -> None:

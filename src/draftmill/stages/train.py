@@ -64,6 +64,13 @@ def train(store: Store, settings: TrainingSettings, target: Target, corpus: Corp
         ) from error
 
 
+def load_trained(trained: Artifact) -> Eagle3Model:
+    stored = decode_tensors(trained.read(trained.shard(WEIGHTS)))
+    model = Eagle3Model(Eagle3Config(**stored["config"]))
+    model.load_state_dict(stored["model"])
+    return model
+
+
 def _build(
     writer: ArtifactWriter, settings: TrainingSettings, target: Target, corpus: Corpus, config: Eagle3Config
 ) -> Artifact:

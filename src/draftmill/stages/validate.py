@@ -82,8 +82,8 @@ def _build(writer: ArtifactWriter, target: Target, generations: Artifact, states
                     rows += _verdicts(states, source, generated, target)
                 except DamagedShardError as error:
                     damaged.append(error)  # Go on, so that one more run rebuilds them all.
-                meter.advance(source.rows)
-            if len(rows) == sum(source.rows for source in group):
+                meter.advance(len(source.stats["sample_ids"]))
+            if len(rows) == sum(len(source.stats["sample_ids"]) for source in group):
                 data = encode_rows(rows, SCHEMA)
                 shards.append(writer.commit(name, inputs, data, suffix=PARQUET, rows=len(rows), content=digest(rows)))
     if damaged:
@@ -104,7 +104,10 @@ def _verdicts(
     expected = states.manifest.spec.settings["header"]
     for sample_id in source.stats["sample_ids"]:
         row = generated[sample_id]
-        findings = list(check_sample(by_id.get(sample_id), row["prompt_ids"], row["output_ids"], target.shape))
+        if reason := source.stats.get("refused", {}).get(sample_id):
+            findings = [Finding("refused", f"The engine could not extract it: {reason}.")]
+        else:
+            findings = list(check_sample(by_id.get(sample_id), row["prompt_ids"], row["output_ids"], target.shape))
         if asdict(header) != expected:
             findings.append(Finding("wrong_header", f"The shard says it holds {asdict(header)}, not {expected}."))
         yield {

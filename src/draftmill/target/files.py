@@ -1,12 +1,12 @@
 """The target's files, on the hub or in a folder."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 
+from draftmill.folders import cache_folder
 from draftmill.hashing import digest, file_checksum
 from draftmill.progress import track
 
@@ -30,7 +30,7 @@ def folder_revision(folder: Path) -> str:
 
 def _remembered_checksums(files: list[Path]) -> list[str]:
     """Half a terabyte is read once on a machine, and not on every run."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "draftmill", "checksums")
+    cache = cache_folder("checksums")
     notes = {}
     for file in files:
         status = file.stat()

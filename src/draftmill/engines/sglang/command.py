@@ -1,6 +1,7 @@
-"""The command line that serves a drafter."""
+"""SGLang's command line."""
 
 import shlex
+from collections.abc import Sequence
 
 from draftmill.target import Target
 
@@ -16,10 +17,22 @@ def speculative_flags(drafter_path: str, draft_length: int) -> list[str]:
     ]
 
 
-def serve_command(target: Target, drafter_path: str, draft_length: int) -> str:
-    words = ["python", "-m", "sglang.launch_server", "--model-path", target.model]
+def capture_flags(layer_ids: Sequence[int]) -> list[str]:
+    """No drafter runs: the algorithm only names the way in which states are captured."""
+    return [
+        "--enable-return-aux-hidden-states",
+        *("--speculative-algorithm", "EAGLE3"),
+        *("--return-aux-hidden-state-layer-ids", *map(str, layer_ids)),
+    ]
+
+
+def model_flags(target: Target) -> list[str]:
+    flags = ["--model-path", target.model]
     if target.hub_revision:
-        words += ["--revision", target.hub_revision]
-    if target.trust_remote_code:
-        words.append("--trust-remote-code")
-    return shlex.join(words + speculative_flags(drafter_path, draft_length))
+        flags += ["--revision", target.hub_revision]
+    return [*flags, "--trust-remote-code"] if target.trust_remote_code else flags
+
+
+def serve_command(target: Target, drafter_path: str, draft_length: int, extra_flags: Sequence[str] = ()) -> str:
+    flags = [*model_flags(target), *extra_flags, *speculative_flags(drafter_path, draft_length)]
+    return shlex.join(["python", "-m", "sglang.launch_server", *flags])

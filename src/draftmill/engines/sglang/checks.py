@@ -1,0 +1,113 @@
+"""Confirming, before it gets any work, that a server is what the recipe means."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+
+from draftmill.engines.protocol import ExtractionRequest
+from draftmill.engines.sglang.capture import SPOOL_VARIABLE
+from draftmill.engines.sglang.command import capture_flags
+from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, blocking_client, parse_reply
+from draftmill.engines.sglang.layers import sglang_layer_ids
+from draftmill.engines.sglang.payloads import capture_payload
+from draftmill.engines.sglang.spool import Spool
+from draftmill.errors import EngineError, first_line
+from draftmill.progress import raise_if_stopped
+from draftmill.recipe import EngineSettings
+from draftmill.target import Target
+
+TESTED_VERSIONS = ("1.0.1",)
+CHECK_SECONDS = 300
+# A network file system can take this long to show a new file.
+SPOOL_WAIT_SECONDS = 70.0
+
+
+@dataclass(frozen=True)
+class ServerLimits:
+    max_tokens: int
+    """The longest sample, prompt and output, that it can both generate and extract."""
+    has_full_context: bool
+
+
+@dataclass(frozen=True)
+class Capture:
+    layers: Sequence[int]
+    spool: Spool
+
+
+def check_server(
+    url: str, target: Target, settings: EngineSettings, credentials: Credentials, capture: Capture | None
+) -> ServerLimits:
+    try:
+        with blocking_client(url, credentials, CHECK_SECONDS) as client:
+            if not (health := client.get("/health")).is_success:
+                parse_reply(health, credentials)
+            model, info = (parse_reply(client.get(path), credentials) for path in ("/model_info", "/server_info"))
+            _check_model(url, model, info, target, settings)
+            if capture:
+                _check_capture_settings(url, info, target, settings, capture.layers)
+                _check_spool(url, client, credentials, target, capture.spool)
+    except httpx.RequestError as error:
+        raise ServerFaultError(first_line(error)) from None
+    except RefusedError as error:
+        raise EngineError(f"{url} refused a first request, with {error}") from None
+    longest = min(info["max_req_len"], info["max_req_input_len"])
+    return ServerLimits(longest, has_full_context=info["max_req_len"] >= target.shape.context_length)
+
+
+def _check_model(
+    url: str, model: dict[str, Any], info: dict[str, Any], target: Target, settings: EngineSettings
+) -> None:
+    if "model_path" not in model or not {"max_req_len", "max_req_input_len"} <= info.keys():
+        raise EngineError(f"engine.urls: {url} does not describe itself as SGLang does; name its servers, not a router")
+    served = str(model["model_path"])
+    names = {served, str(model.get("served_model_name"))}
+    snapshot = re.search(rf"/models--{re.escape(target.model.replace('/', '--'))}/snapshots/(\w+)/?$", served)
+    same_folder = target.is_local and Path(served).resolve() == Path(target.model).resolve()
+    if not (names & {target.model, settings.served_model} or snapshot or same_folder):
+        raise EngineError(
+            f"{url} serves {served}, not {target.model}; if those are the same weights, set engine.served_model"
+        )
+    if target.architecture not in (model.get("architectures") or [target.architecture]):
+        raise EngineError(f"{url} serves a {model['architectures'][0]}, and {target.model} is a {target.architecture}")
+    revision = snapshot[1] if snapshot else info.get("revision") or ""
+    if target.hub_revision and re.fullmatch(r"[0-9a-f]{40}", revision) and revision != target.hub_revision:
+        raise EngineError(f"{url} serves revision {revision} of {target.model}, not {target.hub_revision}")
+
+
+def _check_capture_settings(
+    url: str, info: dict[str, Any], target: Target, settings: EngineSettings, layers: Sequence[int]
+) -> None:
+    if info.get("version") not in TESTED_VERSIONS and not settings.allow_untested_version:
+        raise EngineError(
+            f"{url} runs SGLang {info.get('version')}, and capture, which hooks its internals, is tested on "
+            f"{', '.join(TESTED_VERSIONS)}; use that, or set engine.allow_untested_version"
+        )
+    ids = sglang_layer_ids(target.architecture, layers)
+    if info.get("aux_hidden_state_capture") != "eagle3" or info.get("return_aux_hidden_state_layer_ids") != ids:
+        flags = " ".join(capture_flags(ids))
+        raise EngineError(f"{url} is not set up to capture layers {list(layers)}; start it with {flags}")
+
+
+def _check_spool(url: str, client: httpx.Client, credentials: Credentials, target: Target, spool: Spool) -> None:
+    """Capture a few tokens, the way that real samples will be."""
+    probe = ExtractionRequest("probe", np.arange(1, 9, dtype=np.int32), prompt_length=4)
+    payload = capture_payload(probe)
+    parse_reply(client.post("/generate", json=payload), credentials)
+    deadline = time.monotonic() + SPOOL_WAIT_SECONDS
+    while not spool.has_answer(payload["rid"]):
+        raise_if_stopped()
+        if time.monotonic() > deadline:
+            client.get("/health")  # If it has died meanwhile, that is the cause.
+            raise EngineError(
+                f"engine.spool: {url} took a request, but no states came to {spool.folder}. Either draftmill's plugin "
+                f"is not installed in SGLang's environment, or its {SPOOL_VARIABLE} is not this folder on a shared disk"
+            )
+        time.sleep(0.02)
+    spool.take(payload["rid"], probe, target.shape.hidden_size)

@@ -1,0 +1,200 @@
+"""The target on SGLang servers: ones that are running, or one that we launch."""
+
+import asyncio
+import math
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from draftmill.devices import release_memory
+from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Refusal, Sampling, TokenIds
+from draftmill.engines.sglang import checks
+from draftmill.engines.sglang.checks import Capture, ServerLimits, check_server
+from draftmill.engines.sglang.command import capture_flags, speculative_flags
+from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, TransientError
+from draftmill.engines.sglang.launcher import LaunchedServer
+from draftmill.engines.sglang.layers import sglang_layer_ids
+from draftmill.engines.sglang.payloads import capture_payload, generation_payload
+from draftmill.engines.sglang.pool import ServerPool, Slot
+from draftmill.engines.sglang.spool import Spool
+from draftmill.errors import EngineError
+from draftmill.progress import raise_if_stopped
+from draftmill.recipe import EngineSettings
+from draftmill.store.states import SampleStates
+from draftmill.target import Target
+
+# For each server and dataset. A few prefills fill a server, and each can leave hundreds of MB in the spool.
+EXTRACTIONS_AHEAD = 16
+
+
+@dataclass(frozen=True)
+class ServedDrafter:
+    folder: Path
+    draft_length: int
+
+
+@dataclass(frozen=True)
+class _Connection:
+    pool: ServerPool
+    capture: Capture | None
+
+
+class SGLangEngine:
+    """`layers` are those that `extract` will be asked for, if it will be. A `drafter` needs a launched server."""
+
+    kind = "sglang"
+
+    def __init__(
+        self,
+        target: Target,
+        settings: EngineSettings,
+        layers: Sequence[int] | None = None,
+        drafter: ServedDrafter | None = None,
+    ) -> None:
+        self._target = target
+        self.settings = settings
+        self._layers = layers
+        self._drafter = drafter
+        self._lock = threading.Lock()
+        self._resources = ExitStack()
+        self._connection: _Connection | EngineError | None = None
+
+    def connect(self) -> None:
+        """Launch and check the servers now, and not at the first request."""
+        self._connected()
+
+    def generate(
+        self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling, *, logprobs: bool = True
+    ) -> Iterator[Completion | Refusal]:
+        # Unless it was started with SGLANG_RETURN_ORIGINAL_LOGPROB, a server gives them after temperature.
+        logprobs = logprobs and (self.settings.launch is not None or sampling.temperature in (0, 1))
+        stops = list(self._target.stop_token_ids)
+
+        async def answer(slot: Slot, request: GenerationRequest) -> Completion:
+            limits, wanted = self._checked_limits(slot, request.prompt_ids), request.max_new_tokens
+            room = limits.max_tokens - len(request.prompt_ids)
+            # A smaller server must not decide where an answer ends: the fingerprint doesn't know of it.
+            if room < (1 if limits.has_full_context else wanted):
+                raise RefusedError(_too_long(len(request.prompt_ids) + wanted, limits))
+            wanted = min(wanted, room)
+            reply = await slot.generate(generation_payload(request, sampling, wanted, stops, logprobs=logprobs))
+
+            output, meta = reply["output_ids"], reply["meta_info"]
+            if (
+                not output
+                or len(output) != meta["completion_tokens"]
+                or meta["prompt_tokens"] != len(request.prompt_ids)
+            ):
+                raise TransientError("the reply's token counts don't match its ids or the prompt")
+            stopped = output[-1] in stops or meta["finish_reason"]["type"] == "stop"
+            if not stopped and len(output) < wanted:
+                raise RefusedError(f"the server cut the answer at {len(output)} of {wanted} tokens, by its own limit")
+            scores = [math.nan if score is None else score for score, *_ in meta.get("output_token_logprobs") or ()]
+            return Completion(
+                request.sample_id, output, "stop" if stopped else "length", scores, meta.get("spec_verify_ct")
+            )
+
+        pool = self._connected().pool
+        # Twice the slots, so that none waits while the caller is busy with a shard.
+        yield from pool.map(chain.from_iterable(groups), answer, ahead=2 * pool.capacity)
+
+    def extract(
+        self, groups: Iterable[Sequence[ExtractionRequest]], layers: Sequence[int]
+    ) -> Iterator[SampleStates | Refusal]:
+        connection = self._connected()
+        if connection.capture is None or list(layers) != list(connection.capture.layers):
+            raise EngineError(f"this engine was not set up to capture layers {list(layers)}")
+        spool = connection.capture.spool
+        unread: set[str] = set()
+
+        async def capture(slot: Slot, request: ExtractionRequest) -> tuple[str, ExtractionRequest]:
+            limits = self._checked_limits(slot, request.token_ids)
+            if len(request.token_ids) > limits.max_tokens:
+                raise RefusedError(_too_long(len(request.token_ids), limits))
+            payload = capture_payload(request)
+            unread.add(rid := payload["rid"])
+            await slot.generate(payload)
+            deadline = time.monotonic() + checks.SPOOL_WAIT_SECONDS
+            while not spool.has_answer(rid):
+                # The reply comes before the file, and the server can die between the two.
+                if time.monotonic() > deadline or slot.server.limits is not limits:
+                    raise ServerFaultError(f"the server answered, but no states came to {spool.folder}")
+                await asyncio.sleep(0.02)
+            return rid, request
+
+        ahead = EXTRACTIONS_AHEAD * max(1, len(self.settings.urls))
+        try:
+            for result in connection.pool.map(chain.from_iterable(groups), capture, ahead):
+                if isinstance(result, Refusal):
+                    yield result
+                else:
+                    unread.discard(result[0])
+                    yield spool.take(*result, self._target.shape.hidden_size)
+        finally:
+            for rid in list(unread):
+                spool.discard(rid)
+
+    def release(self) -> None:
+        with self._lock:
+            self._connection = None
+            self._resources.close()
+
+    def _checked_limits(self, slot: Slot, token_ids: TokenIds) -> ServerLimits:
+        """An id outside the vocabulary would kill the server."""
+        if not len(token_ids):
+            raise RefusedError("it has no tokens")
+        if token_ids.min() < 0 or token_ids.max() >= self._target.shape.vocab_size:
+            raise RefusedError(f"it has a token outside the vocabulary of {self._target.shape.vocab_size}")
+        if slot.server.limits is None:
+            raise TransientError("the server is down")
+        return slot.server.limits
+
+    def _connected(self) -> _Connection:
+        with self._lock:
+            raise_if_stopped()
+            if self._connection is None:
+                try:
+                    self._connection = self._open()
+                except EngineError as error:
+                    self._connection = error  # Or each dataset would wait through a launch of its own.
+                finally:
+                    if not isinstance(self._connection, _Connection):
+                        self._resources.close()
+            if isinstance(self._connection, EngineError):
+                raise self._connection
+            return self._connection
+
+    def _open(self) -> _Connection:
+        settings, urls, launched = self.settings, self.settings.urls, None
+        folder = Path(settings.spool) if settings.spool else None
+        if settings.launch is not None:
+            release_memory()
+            launched = LaunchedServer(self._target, settings.launch, self._flags(), folder)
+            self._resources.callback(launched.stop)
+            urls, folder = (launched.url,), launched.spool
+        capture = Capture(self._layers, Spool(folder)) if self._layers and folder else None
+        if capture:
+            capture.spool.remove_stale()
+        credentials = Credentials(settings.api_key_variable)
+
+        def admit(url: str) -> ServerLimits:
+            if launched:
+                launched.ensure_running()
+            return check_server(url, self._target, settings, credentials, capture)
+
+        pool = ServerPool(urls, settings, credentials, admit)
+        self._resources.callback(pool.close)
+        return _Connection(pool, capture)
+
+    def _flags(self) -> list[str]:
+        if self._drafter:
+            return speculative_flags(str(self._drafter.folder), self._drafter.draft_length)
+        return capture_flags(sglang_layer_ids(self._target.architecture, self._layers)) if self._layers else []
+
+
+def _too_long(tokens: int, limits: ServerLimits) -> str:
+    return f"it needs room for {tokens:,} tokens, and the server has {limits.max_tokens:,}; see its --context-length"

@@ -1,0 +1,123 @@
+"""Starting SGLang, and starting it again after a crash."""
+
+import logging
+import os
+import random
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+
+from draftmill import __version__
+from draftmill.engines.sglang import capture
+from draftmill.engines.sglang.command import model_flags
+from draftmill.errors import EngineError, StoppedError
+from draftmill.folders import cache_folder
+from draftmill.progress import raise_if_stopped
+from draftmill.recipe import LaunchSettings
+from draftmill.supervisor import SupervisedProcess
+from draftmill.target import Target
+
+logger = logging.getLogger(__name__)
+
+# Below the ports that the kernel hands to outgoing connections, so none takes ours while the weights load.
+_PORTS = range(20_000, 30_000)
+
+
+class LaunchedServer:
+    """A server on loopback that ends with this process, however that ends."""
+
+    def __init__(self, target: Target, settings: LaunchSettings, flags: Sequence[str], spool: Path | None) -> None:
+        self._settings = settings
+        self._scratch = tempfile.TemporaryDirectory(prefix="draftmill-sglang-")
+        self.spool = spool or Path(self._scratch.name, "spool")
+        port = _free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self._command = [settings.python, "-m", "sglang.launch_server", *model_flags(target)]
+        self._command += ["--host", "127.0.0.1", "--port", str(port), "--tp-size", str(settings.tp)]
+        self._command += [*flags, *settings.args]
+        logs = cache_folder("logs")
+        logs.mkdir(parents=True, exist_ok=True)
+        self.log = logs / f"sglang-{time.strftime('%Y%m%d-%H%M%S')}-{port}.log"
+        self._process: SupervisedProcess | None = None
+        self._starts = 0
+        self._stopped = False
+        self._lock = threading.Lock()
+
+    def ensure_running(self) -> None:
+        """Start it if it has not been started, or has died, and wait until it is healthy."""
+        with self._lock:
+            if self._stopped:
+                raise StoppedError("SGLang was stopped")
+            if self._process and self._process.exit_code is None:
+                return
+            if self._process:
+                self._process.stop()
+                if self._starts > self._settings.restarts:
+                    raise self._failure(self._process, f"died {self._starts} times, past engine.launch.restarts")
+                logger.warning("SGLang died with exit code %s, and is started again", self._process.exit_code)
+            else:
+                logger.info("Starting SGLang; its log is %s", self.log)
+            self._starts += 1
+            process = self._process = SupervisedProcess(self._command, self.log, self._environment())
+        self._wait_until_healthy(process)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            if self._process:
+                self._process.stop()
+            self._scratch.cleanup()
+
+    def _wait_until_healthy(self, process: SupervisedProcess) -> None:
+        deadline = time.monotonic() + 60 * self._settings.startup_minutes
+        with httpx.Client(trust_env=False, timeout=10) as client:
+            while process.exit_code is None:
+                raise_if_stopped()
+                if time.monotonic() > deadline:
+                    raise self._failure(process, "was not ready within engine.launch.startup_minutes")
+                with suppress(httpx.RequestError):
+                    if client.get(f"{self.url}/health").is_success:
+                        return
+                time.sleep(0.5)
+        raise self._failure(process, f"ended with exit code {process.exit_code} before it was ready")
+
+    def _failure(self, process: SupervisedProcess, what: str) -> EngineError:
+        return EngineError(f"SGLang {what}. {self.log} ends:\n{process.log_tail()}")
+
+    def _environment(self) -> dict[str, str]:
+        paths = [str(_install_plugin(Path(self._scratch.name, "plugin"))), os.environ.get("PYTHONPATH", "")]
+        # As if its environment were activated: SGLang compiles kernels with the ninja that lies beside its Python.
+        programs = [str(Path(shutil.which(self._settings.python) or "").parent), os.environ.get("PATH", "")]
+        return {
+            **os.environ,
+            "PATH": os.pathsep.join(programs),
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+            "PYTHONUNBUFFERED": "1",
+            "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",
+            capture.SPOOL_VARIABLE: str(self.spool),
+        }
+
+
+def _install_plugin(folder: Path) -> Path:
+    """The plugin as a distribution of one file, so that SGLang's environment needs nothing installed."""
+    metadata = folder / f"draftmill_capture-{__version__}.dist-info"
+    metadata.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(capture.__file__, folder / "draftmill_capture.py")
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: draftmill-capture\nVersion: {__version__}\n")
+    # Under the name that pyproject.toml uses. SGLang runs one plugin of each name, should both be there.
+    (metadata / "entry_points.txt").write_text("[sglang.srt.plugins]\ndraftmill = draftmill_capture:register\n")
+    return folder
+
+
+def _free_port() -> int:
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise EngineError(f"no free port between {_PORTS.start} and {_PORTS.stop} for SGLang")

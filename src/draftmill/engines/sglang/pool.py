@@ -1,0 +1,253 @@
+"""Keeping several servers full, and going on when one fails."""
+
+import asyncio
+import contextvars
+import logging
+import queue
+import random
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, TypeVar
+
+import httpx
+
+from draftmill.engines.protocol import OfSample, Refusal
+from draftmill.engines.sglang.checks import ServerLimits
+from draftmill.engines.sglang.http import (
+    BusyError,
+    Credentials,
+    RefusedError,
+    ServerFaultError,
+    TransientError,
+    async_client,
+    parse_reply,
+)
+from draftmill.errors import DraftmillError, EngineError, StoppedError, first_line
+from draftmill.progress import raise_if_stopped
+from draftmill.recipe import EngineSettings
+
+logger = logging.getLogger(__name__)
+
+Request = TypeVar("Request", bound=OfSample)
+Result = TypeVar("Result")
+
+MAX_ATTEMPTS = 8
+FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30
+RECHECK_SECONDS = 2
+ABORT_SECONDS = 3
+
+
+@dataclass(eq=False)
+class Server:
+    url: str
+    limits: ServerLimits | None = None
+    """None while it is down."""
+    answered: int = 0
+    given_up: bool = False
+    parked: list["Slot"] = field(default_factory=list)
+
+
+class Slot:
+    """Room for one request on one server. Each has its own client: httpx's pool slows down with its size."""
+
+    def __init__(self, server: Server, credentials: Credentials, timeout: float) -> None:
+        self.server = server
+        self._credentials = credentials
+        self._client = async_client(server.url, credentials, timeout)
+
+    async def generate(self, payload: dict[str, Any]) -> dict[str, Any]:
+        try:
+            response = await self._client.post("/generate", json=payload)
+        except (asyncio.CancelledError, httpx.RequestError) as error:
+            if isinstance(error, asyncio.CancelledError | httpx.ReadTimeout):
+                with suppress(httpx.RequestError):
+                    await self._client.post("/abort_request", json={"rid": payload["rid"]}, timeout=ABORT_SECONDS)
+            if isinstance(error, asyncio.CancelledError):
+                raise
+            timed_out = isinstance(error, httpx.ReadTimeout)
+            raise ServerFaultError(
+                "no answer within engine.timeout_minutes" if timed_out else first_line(error)
+            ) from None
+        reply = parse_reply(response, self._credentials)
+        try:
+            finish = reply["meta_info"]["finish_reason"]
+            aborted = finish["type"] == "abort"
+        except (KeyError, TypeError):
+            raise ServerFaultError("the reply has no finish reason") from None
+        if aborted:  # It comes as HTTP 200, with a part of the answer.
+            raise TransientError(f"the server aborted the request: {finish.get('message')}")
+        return reply
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+
+class ServerPool:
+    """`admit` checks the server at a URL, at the start and after each fault.
+
+    It raises a `TransientError` while the server is down, and a `DraftmillError` if it will never do.
+    """
+
+    def __init__(
+        self,
+        urls: Sequence[str],
+        settings: EngineSettings,
+        credentials: Credentials,
+        admit: Callable[[str], ServerLimits],
+    ) -> None:
+        self._admit = admit
+        self._outage_seconds = 60 * settings.outage_minutes
+        self._servers = [Server(url) for url in urls]
+        faults = {}
+        for server in self._servers:
+            try:
+                server.limits = admit(server.url)
+            except TransientError as error:
+                faults[server] = error
+        if len(faults) == len(urls):
+            raise EngineError(f"engine.urls: can't reach {urls[0]}: {faults[self._servers[0]]}")
+
+        self._failure: DraftmillError | None = None
+        self._closed = threading.Event()
+        self._last_fault = time.monotonic()
+        # The loop's thread starts others, which log to the same run and stop with it.
+        self._context = contextvars.copy_context()
+        timeout = 60 * settings.timeout_minutes
+        self._slots = [
+            Slot(server, credentials, timeout) for _ in range(settings.concurrency) for server in self._servers
+        ]
+        self._free: asyncio.Queue[Slot] = asyncio.Queue()
+        for slot in self._slots:
+            self._free.put_nowait(slot)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="sglang-client", daemon=True)
+        self._thread.start()
+        for server, fault in faults.items():
+            self._start_recovery(server, fault)
+
+    @property
+    def capacity(self) -> int:
+        return len(self._slots)
+
+    def map(
+        self, requests: Iterable[Request], work: Callable[[Slot, Request], Awaitable[Result]], ahead: int
+    ) -> Iterator[Result | Refusal]:
+        """Results as they come, with at most `ahead` requests started and not yet handed over."""
+        waiting = iter(requests)
+        pending: set[Future[Result | Refusal]] = set()
+        done: queue.SimpleQueue[Future[Result | Refusal]] = queue.SimpleQueue()
+        try:
+            while True:
+                raise_if_stopped()
+                if self._failure:
+                    raise self._failure
+                for request in islice(waiting, ahead - len(pending)):
+                    future = asyncio.run_coroutine_threadsafe(self._with_retries(request, work), self._loop)
+                    future.add_done_callback(done.put)
+                    pending.add(future)
+                if not pending:
+                    return
+                try:
+                    future = done.get(timeout=0.2)
+                except queue.Empty:
+                    continue
+                pending.remove(future)
+                if not future.cancelled():  # Only `close` cancels, and it has set the failure.
+                    yield future.result()
+        finally:
+            if not self._closed.is_set():
+                for future in pending:
+                    future.cancel()
+
+    def close(self) -> None:
+        """Aborts what is in flight."""
+        self._failure = self._failure or StoppedError("the engine was released")
+        self._closed.set()
+        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _shut_down(self) -> None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            if task and not task.cancelling():  # A second cancel would cut its abort short.
+                task.cancel()
+        await asyncio.gather(*filter(None, tasks), return_exceptions=True)
+        for slot in self._slots:
+            await slot.close()
+
+    async def _with_retries(
+        self, request: Request, work: Callable[[Slot, Request], Awaitable[Result]]
+    ) -> Result | Refusal:
+        answered_before = {server: server.answered for server in self._servers}
+        attempt = 0
+        while True:
+            slot = await self._acquire()
+            server = slot.server
+            try:
+                result = await work(slot, request)
+            except RefusedError as error:
+                return Refusal(request.sample_id, str(error))
+            except TransientError as error:
+                attempt += 1
+                if isinstance(error, ServerFaultError) and server.limits is not None:
+                    self._start_recovery(server, error)
+                serves_others = server.answered > answered_before[server]
+                if attempt >= MAX_ATTEMPTS:
+                    if not serves_others:
+                        raise EngineError(f"{server.url} failed {attempt} times in a row: {error}") from None
+                    if not isinstance(error, BusyError):
+                        return Refusal(request.sample_id, f"it failed {attempt} times while others passed: {error}")
+                    attempt, answered_before[server] = 1, server.answered  # Busy, but working: wait on.
+                backoff = min(FIRST_BACKOFF_SECONDS * 2 ** (attempt - 1), MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+                # With the slot held, so that a server that fails fast doesn't draw all the work.
+                await asyncio.sleep(max(backoff, error.retry_after if isinstance(error, BusyError) else 0))
+            else:
+                server.answered += 1
+                return result
+            finally:
+                self._free.put_nowait(slot)
+
+    async def _acquire(self) -> Slot:
+        while (slot := await self._free.get()).server.limits is None:
+            slot.server.parked.append(slot)
+        return slot
+
+    def _start_recovery(self, server: Server, fault: Exception) -> None:
+        server.limits, self._last_fault = None, time.monotonic()
+        # A daemon thread, since a launched server can take half an hour to come back.
+        threading.Thread(target=self._context.copy().run, args=(self._recover, server, fault), daemon=True).start()
+
+    def _recover(self, server: Server, fault: Exception) -> None:
+        logger.warning("%s gets no work until it answers again: %s", server.url, fault)
+        while not self._closed.is_set():
+            try:
+                limits = self._admit(server.url)
+            except TransientError as error:
+                all_down = all(other.limits is None for other in self._servers)
+                if all_down and time.monotonic() - self._last_fault > self._outage_seconds:
+                    self._failure = EngineError(f"no server answered for engine.outage_minutes; {server.url}: {error}")
+                    return
+                self._closed.wait(RECHECK_SECONDS)
+            except Exception as error:  # Unreported, it would leave every request waiting for this server.
+                server.given_up = True
+                if all(other.given_up for other in self._servers):
+                    self._failure = error if isinstance(error, DraftmillError) else EngineError(repr(error))
+                else:
+                    logger.warning("Going on without %s: %s", server.url, error)
+                return
+            else:
+                with suppress(RuntimeError):  # The loop has just closed.
+                    self._loop.call_soon_threadsafe(self._readmit, server, limits)
+                return
+
+    def _readmit(self, server: Server, limits: ServerLimits) -> None:
+        server.limits = limits
+        while server.parked:
+            self._free.put_nowait(server.parked.pop())

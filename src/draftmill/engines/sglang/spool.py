@@ -1,0 +1,64 @@
+"""The worker's side of the spool folder."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from draftmill.engines.protocol import ExtractionRequest
+from draftmill.engines.sglang.capture import ERROR_SUFFIX, REQUEST_ID, STATES_SUFFIX
+from draftmill.errors import EngineError
+from draftmill.store.states import SampleStates
+
+STALE_SECONDS = 24 * 3600
+
+
+class Spool:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def has_answer(self, request_id: str) -> bool:
+        return any(path.exists() for path in self._files(request_id))
+
+    def take(self, request_id: str, request: ExtractionRequest, hidden_size: int) -> SampleStates:
+        """Read a request's states, and delete them from the spool."""
+        states_file, error_file = self._files(request_id)
+        failed = f"SGLang could not capture sample {request.sample_id}"
+        try:
+            if not states_file.exists():
+                raise EngineError(f"{failed}: {error_file.read_text(errors='replace')[:500]}")
+            tensors = safetensors.torch.load(states_file.read_bytes())
+        except (OSError, SafetensorError) as error:
+            raise EngineError(f"{failed}: {error}") from error
+        finally:
+            self.discard(request_id)
+
+        rows = len(request.token_ids) - 1
+        if not np.array_equal(tensors["token_ids"].numpy(), request.token_ids[:-1]):
+            raise EngineError(f"{failed}: the states are of other tokens than were sent")
+        expected = (rows, 3 * hidden_size), (rows - request.prompt_length + 1, hidden_size)
+        if (shapes := (tuple(tensors["aux"].shape), tuple(tensors["final"].shape))) != expected:
+            raise EngineError(f"{failed}: the states have the shapes {shapes}, not {expected}")
+        token_ids = torch.tensor(request.token_ids, dtype=torch.long)
+        return SampleStates(request.sample_id, request.prompt_length, token_ids, tensors["aux"], tensors["final"])
+
+    def discard(self, request_id: str) -> None:
+        try:
+            for path in self._files(request_id):
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            raise EngineError(f"engine.spool: can't delete from {self.folder}, so it would fill up: {error}") from error
+
+    def remove_stale(self) -> None:
+        """What a killed run left. Another run may share the folder, so only old files go."""
+        for path in self.folder.glob("*"):
+            with suppress(OSError):
+                if REQUEST_ID.fullmatch(path.name.split(".")[0]) and time.time() - path.stat().st_mtime > STALE_SECONDS:
+                    path.unlink()
+
+    def _files(self, request_id: str) -> tuple[Path, Path]:
+        return self.folder / (request_id + STATES_SUFFIX), self.folder / (request_id + ERROR_SUFFIX)

@@ -1,0 +1,68 @@
+"""Held-out prompts for a real decoding loop, and the replay of what that loop produced."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from draftmill.drafters import Acceptance
+from draftmill.drafters.eagle3.batch import MIN_OUTPUT_TOKENS
+from draftmill.drafters.eagle3.drafter import Eagle3Drafter
+from draftmill.drafters.eagle3.loader import SampleRef, by_shard
+from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal
+from draftmill.errors import EngineError
+from draftmill.stages.corpus import Corpus
+from draftmill.store.states import SampleStates
+from draftmill.target import Target
+
+
+@dataclass(frozen=True)
+class HeldOutPrompt:
+    request: GenerationRequest
+    stored: SampleStates
+    was_greedy: bool
+
+    @property
+    def stored_output(self) -> list[int]:
+        return self.stored.token_ids[self.stored.prompt_length :].tolist()
+
+
+def draw_prompts(corpus: Corpus, held_out: Sequence[SampleRef], target: Target, count: int) -> list[HeldOutPrompt]:
+    """Ids are hashes, so the lowest are a fair draw from all datasets."""
+    by_id = {sample.sample_id: sample for sample in held_out}
+    generation = corpus.datasets[0].generations.manifest.spec.settings
+    prompts = []
+    for shard, members in by_shard([by_id[sample_id] for sample_id in sorted(by_id)[:count]]).items():
+        stored = shard.read()
+        for states in (stored[member.sample_id] for member in members):
+            room = min(generation["max_new_tokens"], target.shape.context_length - states.prompt_length)
+            request = GenerationRequest(states.sample_id, states.token_ids[: states.prompt_length].numpy(), room)
+            prompts.append(HeldOutPrompt(request, states, was_greedy=not generation["temperature"]))
+    return prompts
+
+
+def states_of(
+    prompts: Sequence[HeldOutPrompt], outputs: Mapping[str, list[int]], engine: Engine, layers: Sequence[int]
+) -> list[SampleStates]:
+    """The stored states where an output is the stored one, so that those are tested too, and else new ones."""
+    states, requests = [], []
+    for prompt in prompts:
+        sample_id, prompt_ids = prompt.request.sample_id, prompt.request.prompt_ids
+        if outputs[sample_id] == prompt.stored_output:
+            states.append(prompt.stored)
+        else:
+            tokens = np.concatenate([prompt_ids, outputs[sample_id]], dtype=np.int32)
+            requests.append(ExtractionRequest(sample_id, tokens, len(prompt_ids)))
+    for result in engine.extract([requests], layers) if requests else ():
+        if isinstance(result, Refusal):
+            raise EngineError(f"can't extract held-out sample {result.sample_id}: {result.reason}")
+        states.append(result)
+    return states
+
+
+def replayed(drafter: Eagle3Drafter, samples: Iterable[SampleStates], draft_length: int) -> Acceptance:
+    total = Acceptance(draft_length)
+    for sample in samples:
+        if len(sample.final) >= MIN_OUTPUT_TOKENS:
+            total.add(drafter.replay([sample], draft_length)[0])
+    return total

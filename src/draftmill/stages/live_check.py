@@ -1,0 +1,56 @@
+"""A real draft-and-verify loop on the embedded engine, beside plain decoding and the replay."""
+
+import logging
+from typing import Any
+
+from draftmill.drafters import Acceptance, speculate
+from draftmill.drafters.eagle3.drafter import Eagle3Drafter
+from draftmill.engines import Sampling
+from draftmill.engines.embedded import TransformersEngine
+from draftmill.progress import track
+from draftmill.stages.held_out import HeldOutPrompt, replayed, states_of
+from draftmill.target import Target
+
+logger = logging.getLogger(__name__)
+
+TOLERANCE = 0.05
+
+
+def live_check(
+    drafter: Eagle3Drafter, engine: TransformersEngine, target: Target, prompts: list[HeldOutPrompt], draft_length: int
+) -> dict[str, Any]:
+    live, outputs = Acceptance(draft_length), {}
+    with track("evaluate live", "samples", len(prompts)) as meter:
+        for prompt in prompts:
+            outputs[prompt.request.sample_id], acceptance = speculate(
+                engine.verifier(drafter.layers),
+                drafter,
+                prompt.request.prompt_ids.tolist(),
+                max_new_tokens=prompt.request.max_new_tokens,
+                stop_token_ids=target.stop_token_ids,
+                draft_length=draft_length,
+            )
+            live.add(acceptance)
+            meter.advance()
+
+    plain = {prompt.request.sample_id: prompt.stored_output for prompt in prompts}
+    sampled = [prompt.request for prompt in prompts if not prompt.was_greedy]
+    plain |= {completion.sample_id: completion.output_ids for completion in engine.generate([sampled], Sampling())}
+    return {
+        **live.summary(),
+        "identical_outputs": sum(output == plain[sample_id] for sample_id, output in outputs.items()),
+        "replay_tau": replayed(drafter, states_of(prompts, plain, engine, drafter.layers), draft_length).tau,
+    }
+
+
+def warn_of_disagreement(live: dict[str, Any]) -> None:
+    """Not an error: in bf16, passes of different shapes round differently, and a near tie can go either way."""
+    if differing := live["samples"] - live["identical_outputs"]:
+        logger.warning(
+            "%d of %d draft-and-verify outputs differ from plain decoding. In bf16 near ties cause that; "
+            "in fp32 it points to a fault",
+            differing,
+            live["samples"],
+        )
+    if live["tau"] and live["replay_tau"] and abs(live["tau"] / live["replay_tau"] - 1) > TOLERANCE:
+        logger.warning("Live τ is %.2f, but the replay of the same prompts gives %.2f", live["tau"], live["replay_tau"])

@@ -1,0 +1,97 @@
+"""Proof that the export serves: SGLang's own acceptance with it, beside ours.
+
+SGLang skips a weight that it doesn't know and falls back on defaults without a word, so a drafter that loads proves
+nothing. Our side of the comparison is the trained model and not the export, or a fault in the export would cancel out.
+"""
+
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from draftmill.devices import default_device
+from draftmill.drafters.eagle3.drafter import Eagle3Drafter
+from draftmill.engines import Completion, Refusal, Sampling
+from draftmill.engines.sglang.engine import ServedDrafter, SGLangEngine
+from draftmill.errors import EngineError, ServingGateError
+from draftmill.progress import track
+from draftmill.recipe import EngineSettings, EvaluationSettings
+from draftmill.stages.held_out import HeldOutPrompt, replayed, states_of
+from draftmill.stages.train import load_trained
+from draftmill.store import Artifact
+from draftmill.target import Target
+from draftmill.target.weights import read_embedding
+
+
+def measure_serving(
+    settings: EvaluationSettings,
+    engine_settings: EngineSettings,
+    target: Target,
+    prompts: Sequence[HeldOutPrompt],
+    trained: Artifact,
+    exported: Artifact,
+) -> dict[str, Any]:
+    """Launches SGLang twice, one after the other: with the drafter, and without."""
+    engine_settings = engine_settings.model_copy(update={"concurrency": settings.served_concurrency})
+    model = load_trained(trained)
+
+    with tempfile.TemporaryDirectory(prefix="draftmill-drafter-") as folder:
+        for shard in exported.shards():  # A verified copy, since the store may be on S3.
+            Path(folder, shard.file).write_bytes(exported.read(shard))
+        engine = SGLangEngine(target, engine_settings, drafter=ServedDrafter(Path(folder), settings.draft_length))
+        try:
+            served, served_speed = _timed(engine, prompts, "serve with the drafter")
+        finally:
+            engine.release()
+
+    engine = SGLangEngine(target, engine_settings, model.config.layers)
+    try:
+        plain, plain_speed = _timed(engine, prompts, "serve without it")
+        outputs = {sample_id: completion.output_ids for sample_id, completion in served.items()}
+        states = states_of(prompts, outputs, engine, model.config.layers)
+    finally:
+        engine.release()
+
+    # SGLang's own figure counts the prefill's token too. Ours doesn't, on either side.
+    tokens = sum(len(output) - 1 for output in outputs.values())
+    steps = sum(completion.verification_steps or 0 for completion in served.values())
+    offline = replayed(Eagle3Drafter(model, read_embedding(target), default_device()), states, settings.draft_length)
+    return {
+        "samples": len(prompts),
+        "tau": tokens / steps if steps else None,
+        "offline_tau": offline.tau,
+        "identical_outputs": sum(output == plain[sample_id].output_ids for sample_id, output in outputs.items()),
+        "concurrency": settings.served_concurrency,
+        "tokens_per_second": served_speed,
+        "tokens_per_second_without_drafter": plain_speed,
+    }
+
+
+def _timed(engine: SGLangEngine, prompts: Sequence[HeldOutPrompt], label: str) -> tuple[dict[str, Completion], float]:
+    engine.connect()
+    completions, started = {}, time.perf_counter()
+    with track(label, "samples", len(prompts)) as meter:
+        for result in engine.generate([[prompt.request for prompt in prompts]], Sampling(), logprobs=False):
+            if isinstance(result, Refusal):
+                raise EngineError(f"SGLang can't serve held-out sample {result.sample_id}: {result.reason}")
+            completions[result.sample_id] = result
+            meter.advance()
+    tokens = sum(len(completion.output_ids) for completion in completions.values())
+    return completions, tokens / (time.perf_counter() - started)
+
+
+def enforce_gate(served: dict[str, Any], tolerance: float, exported: Artifact) -> None:
+    tau, offline = served["tau"], served["offline_tau"]
+    if tau is None or offline is None:
+        raise ServingGateError(f"SGLang reported no verification steps, so nothing shows that {exported.uri} serves")
+    if (gap := abs(tau / offline - 1)) > tolerance:
+        raise ServingGateError(
+            f"SGLang serves the drafter at τ {tau:.2f}, and the trained model gives {offline:.2f} on the same outputs: "
+            f"a gap of {gap:.1%}, past evaluation.max_served_gap. The export is {exported.uri}. Likely causes:\n"
+            "- the layers: SGLang reads eagle_config's ids otherwise for this model class or version\n"
+            "- the vocabulary: d2t is not the map that the head was trained with\n"
+            "- a weight or an option (fc_norm, norm_output, rope) that this SGLang skips without a word\n"
+            "- engine.launch.args: another attention back end, a draft window or quantization for the drafter\n"
+            "- the target: other weights or another precision than the states were extracted with"
+        )

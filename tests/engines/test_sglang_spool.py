@@ -1,0 +1,112 @@
+"""The plugin's writer and the worker's reader, fed the chunks that a scheduler can produce."""
+
+import os
+import tempfile
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftmill.engines import ExtractionRequest
+from draftmill.engines.sglang.capture import Chunk, SpoolWriter, capture_forward, request_id
+from draftmill.engines.sglang.spool import Spool
+from draftmill.errors import EngineError
+
+ROWS, PROMPT, HIDDEN = 20, 6, 4
+TOKENS = torch.arange(100, 100 + ROWS + 4)
+AUX, FINAL = torch.arange((ROWS + 4) * 12.0).view(-1, 12), -torch.arange((ROWS + 4) * 4.0).view(-1, 4)
+REQUEST = ExtractionRequest("sample", TOKENS[: ROWS + 1].numpy().astype(np.int32), PROMPT)
+
+
+def chunk(rid, start, end):
+    return Chunk(rid, start, TOKENS[start:end], AUX[start:end], FINAL[start:end])
+
+
+def captured(folder, spans, request=REQUEST):
+    writer, rid = SpoolWriter(folder), request_id(PROMPT, ROWS)
+    for span in spans:
+        writer.put(chunk(rid, *span))
+    writer.flush()
+    return Spool(folder).take(rid, request, HIDDEN)
+
+
+def assert_whole(states):
+    assert torch.equal(states.aux, AUX[:ROWS])
+    assert torch.equal(states.final, FINAL[PROMPT - 1 : ROWS])
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(1, 9)), max_size=12), st.integers(0, 1))
+def test_any_chunks_with_any_retractions_give_the_whole_sample(moves, overrun):
+    spans, end = [], 0
+    for back, length in moves:
+        start = max(0, end - back) if back > 6 else end
+        if start + length < ROWS:
+            spans.append((start, end := start + length))
+    with tempfile.TemporaryDirectory() as folder:
+        assert_whole(captured(Path(folder), [*spans, (end, ROWS + overrun), (ROWS, ROWS + 1)]))
+        assert list(Path(folder).iterdir()) == []
+
+
+@pytest.mark.parametrize(("spans", "missing"), [([(15, 20)], "0 to 14"), ([(0, 8), (9, 20)], "8 to 8")])
+def test_a_missing_row_is_an_error(tmp_path, spans, missing):
+    with pytest.raises(EngineError, match=f"rows {missing} were never computed"):
+        captured(tmp_path, spans)
+
+
+def test_states_of_other_tokens_are_an_error(tmp_path):
+    with pytest.raises(EngineError, match="other tokens"):
+        captured(tmp_path, [(0, ROWS)], ExtractionRequest("sample", REQUEST.token_ids + 1, PROMPT))
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_only_marked_requests_are_written_and_a_reused_buffer_does_no_harm(tmp_path, device):
+    marked = request_id(PROMPT, ROWS)
+    rids = ["plain", f"../{marked}", marked, f"{marked}/../../escaped", f"{marked}\n"]
+    aux, final, tokens = (torch.cat([tensor[:ROWS]] * 5).to(device) for tensor in (AUX, FINAL, TOKENS))
+    batch = SimpleNamespace(rids=rids, extend_prefix_lens_cpu=[0] * 5, extend_seq_lens_cpu=[ROWS] * 5, input_ids=tokens)
+    writer = SpoolWriter(tmp_path / "spool")
+    capture_forward(writer, SimpleNamespace(hidden_states=aux, last_hidden_states=final), batch)
+    aux.zero_()
+    writer.flush()
+
+    assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [f"{marked}.safetensors"]
+    assert_whole(Spool(tmp_path / "spool").take(marked, REQUEST, HIDDEN))
+
+
+def test_a_slow_disk_holds_the_scheduler_back_and_a_full_one_is_reported(tmp_path, monkeypatch):
+    disk_answers, second_taken = threading.Event(), threading.Event()
+
+    def full(*_):
+        disk_answers.wait(60)
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(safetensors.torch, "save_file", full)
+    first, second = (chunk(request_id(PROMPT, ROWS), 0, ROWS) for _ in range(2))
+    writer = SpoolWriter(tmp_path, max_queued_bytes=first.size)
+    writer.put(first)
+    threading.Thread(target=lambda: (writer.put(second), second_taken.set())).start()
+    assert not second_taken.wait(0.2)
+    disk_answers.set()
+    assert second_taken.wait(60)
+    writer.flush()
+    with pytest.raises(EngineError, match="No space left"):
+        Spool(tmp_path).take(second.request_id, REQUEST, HIDDEN)
+
+
+def test_only_our_own_old_files_are_cleared(tmp_path):
+    old, fresh, foreign = (tmp_path / f"{name}.safetensors" for name in (request_id(1, 2), request_id(1, 2), "model"))
+    for path in (old, fresh, foreign):
+        path.touch()
+    for path in (old, foreign):
+        os.utime(path, (0, 0))
+    Spool(tmp_path).remove_stale()
+    assert set(tmp_path.iterdir()) == {fresh, foreign}

@@ -1,0 +1,70 @@
+import json
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import httpx
+import psutil
+
+PYTHON = str(Path(__file__).parent / "rig" / "python")
+API_KEY = "dummy-key-for-tests"
+HANG_UP = object()
+
+
+def sglang_processes(owner=None):
+    """Those that descend from `owner`, by default this process. Each server's first process comes first."""
+    found = []
+    for child in psutil.Process(owner).children(recursive=True):
+        with suppress(psutil.Error):
+            words = " ".join(child.cmdline())
+            if "supervisor.py" not in words and ("serve_cpu.py" in words or "sglang::" in words):
+                found.append(child)
+    return found
+
+
+class FaultyProxy(ThreadingHTTPServer):
+    """`fault(path, body)` gives None, HANG_UP, (status, reply), or a function that edits the real reply."""
+
+    request_queue_size = 128
+
+    def __init__(self, upstream, fault):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream = httpx.Client(base_url=upstream, trust_env=False, timeout=120)
+        self.fault, self.seen = fault, []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def bodies(self, path="/generate"):
+        return [body for seen_path, body in self.seen if seen_path == path]
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """Clients hang up on purpose here."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        self.server.seen.append((self.path, body))
+        fault = self.server.fault(self.path, body)
+        if fault is HANG_UP:
+            return
+        if isinstance(fault, tuple):
+            status, content = fault[0], json.dumps(fault[1]).encode()
+        else:
+            headers = {"Authorization": self.headers.get("Authorization", "")}
+            reply = self.server.upstream.request(self.command, self.path, json=body, headers=headers)
+            status, content = reply.status_code, json.dumps(fault(reply.json())).encode() if fault else reply.content
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
