@@ -67,7 +67,7 @@ def attempts(stand_in):
 def test_greedy_answers_and_their_logprobs_equal_the_embedded_engines(server, connect, expected, tiny_model):
     engine = connect(server, concurrency=12)
     assert answers(engine) == expected
-    assert "Retract" in server.log.read_text()
+    assert "#retracted_reqs: 1" in server.log.read_text()
 
     (ours,) = engine.generate([[VICTIM]], Sampling())
     (theirs,) = TransformersEngine(target_of(tiny_model), EngineSettings()).generate([[VICTIM]], Sampling())

@@ -36,6 +36,7 @@ TINY_DEEPSEEK = DeepseekV3Config(
     qk_rope_head_dim=8,
     v_head_dim=16,
     first_k_dense_replace=8,
+    moe_layer_freq=1,
     rope_parameters={
         "rope_type": "yarn",
         "rope_theta": 5e4,

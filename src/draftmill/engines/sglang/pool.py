@@ -5,6 +5,7 @@ import contextvars
 import logging
 import queue
 import random
+import resource
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
@@ -40,6 +41,7 @@ MAX_ATTEMPTS = 8
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30
 RECHECK_SECONDS = 2
 ABORT_SECONDS = 3
+OTHER_OPEN_FILES = 512
 
 
 @dataclass(eq=False)
@@ -100,6 +102,7 @@ class ServerPool:
         credentials: Credentials,
         admit: Callable[[str], ServerLimits],
     ) -> None:
+        _allow_connections(len(urls) * settings.concurrency)
         self._admit = admit
         self._outage_seconds = 60 * settings.outage_minutes
         self._servers = [Server(url) for url in urls]
@@ -251,3 +254,15 @@ class ServerPool:
         server.limits = limits
         while server.parked:
             self._free.put_nowait(server.parked.pop())
+
+
+def _allow_connections(count: int) -> None:
+    """The usual limit of 1,024 open files is too few for four servers."""
+    needed = count + OTHER_OPEN_FILES
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        raise EngineError(
+            f"engine.concurrency: {count:,} connections need {needed:,} open files; the limit is {hard:,}"
+        )
+    if 0 <= soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
