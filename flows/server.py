@@ -8,7 +8,6 @@ import logging
 import os
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from filelock import FileLock
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
 from draftmill.errors import DraftmillError, first_line
+from draftmill.folders import scratch_folder
 from draftmill.supervisor import SupervisedProcess
 
 logger = logging.getLogger(__name__)
@@ -63,9 +63,9 @@ def embedded_server(home: Path) -> Iterator[str]:
     # Two servers that migrate one new database at once both fail.
     starting = FileLock(home / "draftmill-server.lock")
     with (
-        tempfile.TemporaryDirectory(prefix="draftmill-") as logs,
+        scratch_folder() as logs,
         starting.acquire(),
-        SupervisedProcess(command, Path(logs, "prefect.log"), env) as server,
+        SupervisedProcess(command, logs / "prefect.log", env) as server,
     ):
         _wait_until_healthy(server, url)
         starting.release()

@@ -17,6 +17,10 @@ class StoreError(DraftmillError):
     """The store can't be read or written."""
 
 
+class StoreUnreachableError(StoreError, ConnectionError):
+    """A fault that may pass, so the task is retried."""
+
+
 class DamagedShardError(StoreError):
     """A shard is not what its manifest says."""
 

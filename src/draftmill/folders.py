@@ -1,8 +1,32 @@
 """Where draftmill keeps what belongs to a machine and not to a store."""
 
 import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
+
+_SCRATCH_PREFIX, _IN_USE = "draftmill-scratch-", "in-use"
 
 
 def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "draftmill", name)
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. If its process is killed, the next call on this machine deletes it."""
+    for content in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*/content"):
+        # A lock that is held times out, and that is an OSError too.
+        with suppress(OSError), FileLock(content.with_name(_IN_USE), timeout=0):
+            shutil.rmtree(content.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, ignore_cleanup_errors=True) as folder,
+        FileLock(Path(folder, _IN_USE), thread_local=False),
+    ):
+        content = Path(folder, "content")
+        content.mkdir()  # After the lock, so that nobody takes a new folder for an abandoned one.
+        yield content

@@ -64,6 +64,12 @@ def test_a_model_that_sglang_may_number_otherwise(refusal, project):
     assert line.startswith("target.model: SGLang's layer numbers are not known for GemmaForCausalLM")
 
 
+def test_weights_that_were_cut_short(refusal, project, tiny_model):
+    weights = shutil.copytree(tiny_model, project.folder / "cut") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:50_000])
+    assert "are damaged" in refusal(f"target.model={weights.parent}")
+
+
 def test_a_models_own_code_does_not_run_unasked(refusal, project, tiny_model):
     folder = shutil.copytree(tiny_model, project.folder / "custom")
     (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")

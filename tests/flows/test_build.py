@@ -46,7 +46,7 @@ def test_an_unchanged_rerun_is_all_cached_and_loads_no_model(project, monkeypatc
     files = write_times(project.store)
 
     monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", lambda *_, **__: pytest.fail("loaded"))
-    monkeypatch.setattr("draftmill.target.weights.safe_open", lambda *_: pytest.fail("read weights"))
+    monkeypatch.setattr("draftmill.target.weights._read", lambda *_: pytest.fail("read weights"))
     state = build_drafter(project.recipe(), return_state=True)
 
     assert task_states(state, 11) == dict.fromkeys(built(first), "Cached")

@@ -36,7 +36,8 @@ class FaultyProxy(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def bodies(self, path="/generate"):
-        return [body for seen_path, body in self.seen if seen_path == path]
+        """Without the client's trial requests."""
+        return [body for seen, body in self.seen if seen == path and body.get("input_ids") != list(range(1, 9))]
 
     def stop(self):
         self.shutdown()

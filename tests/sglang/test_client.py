@@ -29,7 +29,6 @@ VICTIM = REQUESTS[4]
 def short_waits(monkeypatch):
     monkeypatch.setattr("draftmill.engines.sglang.pool.FIRST_BACKOFF_SECONDS", 0.01)
     monkeypatch.setattr("draftmill.engines.sglang.pool.RECHECK_SECONDS", 0.05)
-    monkeypatch.setattr("draftmill.engines.sglang.pool.MAX_ATTEMPTS", 4)
 
 
 @pytest.fixture
@@ -111,7 +110,7 @@ def test_a_passing_fault_is_retried(proxy, connect, expected, fault):
     assert attempts(stand_in) == 3
 
 
-@pytest.mark.parametrize(("status", "tries"), [(400, 1), (422, 1), (500, 4)])
+@pytest.mark.parametrize(("status", "tries"), [(400, 1), (422, 1), (500, 6)])
 def test_a_sample_that_the_server_cannot_take_is_set_aside(proxy, connect, expected, status, tries):
     stand_in = proxy(
         lambda *request: (status, {"error": {"message": f"no {API_KEY}"}}) if is_victim(*request) else None
@@ -122,12 +121,55 @@ def test_a_sample_that_the_server_cannot_take_is_set_aside(proxy, connect, expec
     assert attempts(stand_in) == tries
 
 
-@pytest.mark.parametrize(
-    ("status", "message"), [(404, "HTTP 404"), (429, "4 times in a row"), (500, "4 times in a row")]
-)
+def once_connected(proxy, connect, status, *others, **settings):
+    """An engine with a server that passes its checks, and from then on is healthy but fails every request."""
+    sick = threading.Event()
+    stand_in = proxy(lambda path, _: (status, {}) if path == "/generate" and sick.is_set() else None)
+    engine = connect(stand_in, *others, **settings)
+    engine.connect()
+    sick.set()
+    return engine
+
+
+@pytest.mark.parametrize(("status", "message"), [(404, "HTTP 404"), (429, "stayed busy"), (500, "no server answered")])
 def test_a_server_that_takes_nothing_fails_the_work_and_blames_no_sample(proxy, connect, status, message):
     with pytest.raises(EngineError, match=message):
-        answers(connect(proxy(lambda path, _: (status, {}) if path == "/generate" else None)), [VICTIM])
+        answers(once_connected(proxy, connect, status, outage_minutes=0.01), [VICTIM])
+
+
+@pytest.mark.parametrize("status", [429, 500])
+def test_a_sick_server_beside_a_sound_one_costs_no_sample(server, proxy, connect, expected, status):
+    assert answers(once_connected(proxy, connect, status, server, concurrency=1)) == expected
+
+
+def test_sglangs_full_queue_is_waited_for(proxy, connect, expected, monkeypatch):
+    monkeypatch.setattr("draftmill.engines.sglang.pool.MAX_BACKOFF_SECONDS", 0.02)
+    faults = [(503, {"error": {"message": "The request queue is full."}})] * 20
+    stand_in = proxy(lambda *request: faults.pop() if faults and is_victim(*request) else None)
+    assert answers(connect(stand_in)) == expected
+    assert not faults
+
+
+def test_a_sample_that_crashes_the_server_takes_no_other_with_it(proxy, connect, expected):
+    crashes, poison_is_gone = [], threading.Event()
+
+    def crash(path, body):
+        if is_victim(path, body):
+            time.sleep(0.1)
+            crashes.append(1)
+            if len(crashes) == 6:
+                poison_is_gone.set()
+            return HANG_UP
+        if path == "/generate" and body["sampling_params"]["max_new_tokens"] > 1:
+            # Each other answer is long enough to be in flight at any crash that could come.
+            before = len(crashes)
+            poison_is_gone.wait(0.3)
+            return HANG_UP if len(crashes) > before else None
+        return None
+
+    results = answers(connect(proxy(crash), concurrency=12))
+    assert "failed 6 times" in results.pop(VICTIM.sample_id).reason
+    assert results.items() < expected.items()
 
 
 def test_work_is_spread_and_goes_on_when_a_server_dies(proxy, connect, expected):
@@ -181,7 +223,9 @@ def test_a_slow_answer_holds_up_no_later_shard_and_concurrency_stays_bounded(pro
 
 def test_releasing_aborts_what_is_in_flight(proxy, connect):
     end = threading.Event()
-    engine = connect(stand_in := proxy(lambda path, _: end.wait(120) and HANG_UP if path == "/generate" else None))
+    engine = connect(stand_in := proxy())
+    engine.connect()
+    stand_in.fault = lambda path, _: end.wait(120) and HANG_UP if path == "/generate" else None
     with ThreadPoolExecutor(1) as thread:
         work = thread.submit(answers, engine)
         while len(stand_in.bodies()) < 4:
@@ -221,6 +265,8 @@ ELSEWHERE = editing("/model_info", model_path="/models/m", served_model_name="m"
     [
         (ELSEWHERE, None, "serves /models/m, not "),
         (editing("/model_info", architectures=["Qwen3ForCausalLM"]), None, "serves a Qwen3ForCausalLM"),
+        (editing("/server_info", load_format="dummy"), None, "random weights"),
+        (editing("/server_info", json_model_override_args='{"num_hidden_layers": 2}'), None, "override-args"),
         (editing("/server_info", version="1.1.0"), [2, 4, 5], "runs SGLang 1.1.0"),
         (editing("/server_info", aux_hidden_state_capture=None), [2, 4, 5], "--enable-return-aux-hidden-states"),
         (lambda *_: None, [2, 4, 6], "--return-aux-hidden-state-layer-ids 1 3 5"),
@@ -240,7 +286,7 @@ def test_a_recipe_can_vouch_for_a_server(server, proxy, connect, expected):
 
 
 def test_a_spool_that_is_not_the_servers_is_explained(server, connect, tmp_path, monkeypatch):
-    monkeypatch.setattr("draftmill.engines.sglang.checks.SPOOL_WAIT_SECONDS", 1)
+    monkeypatch.setattr("draftmill.engines.sglang.spool.SILENCE_SECONDS", 1)
     with pytest.raises(EngineError, match=r"engine\.spool: .* no states came to .*DRAFTMILL_SPOOL"):
         connect(server, layers=[2, 4, 5], spool=str(tmp_path)).connect()
     for stray in server.spool.iterdir():

@@ -46,7 +46,7 @@ def test_the_flow_runs_on_a_server_that_is_already_running_and_keeps_its_key_to_
 
 def test_a_prompt_that_the_server_has_no_room_for_is_set_aside_up_to_a_ceiling(project, server):
     write_jsonl(project.folder / "sums.jsonl", ["one", "~" * 300, "two", "three"])
-    with pytest.raises(EngineError, match=r"1 of 4 samples, more than generation\.max_refused .*--context-length"):
+    with pytest.raises(EngineError, match=r"1 of 4 samples; .*--context-length.* generation\.max_refused"):
         build_drafter(project.recipe(attach(server)), "validate")
 
     result = build_drafter(project.recipe(attach(server), "generation.max_refused=0.3"), "validate")

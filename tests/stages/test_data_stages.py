@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 import torch
 
+from draftmill.engines import Refusal
 from draftmill.errors import DamagedShardError, DataError, EngineError
 from draftmill.store.states import decode_states
 from draftmill.store.tables import read_rows
@@ -109,6 +110,32 @@ def test_a_generation_that_comes_out_otherwise_takes_only_its_own_states_with_it
 def test_an_engine_that_loses_or_repeats_a_sample_is_caught(project, change, message):
     with pytest.raises(EngineError, match=message):
         with_fault(project.stages(), "generate", change).generate()
+
+
+def refusing(sample_ids, asked):
+    def change(results):
+        for result in results:
+            asked.append(result.sample_id)
+            yield Refusal(result.sample_id, "no room") if result.sample_id in sample_ids else result
+
+    return change
+
+
+@pytest.mark.parametrize(("stage", "section"), [("generate", "generation"), ("extract", "extraction")])
+def test_refused_samples_stay_aside_until_the_ceiling_is_lowered_and_then_only_they_are_asked(project, stage, section):
+    clean = project.stages(f"store={project.folder / 'clean'}")
+    ids = [row["sample_id"] for row in read_rows(clean.tokenize())]
+    refused = {ids[1], ids[20]}
+    lenient = (f"{section}.max_refused=0.1", "validation.max_quarantined=0.1")
+    assert with_fault(project.stages(*lenient), stage, refusing(refused, [])).validate().manifest.rows == 22
+    assert getattr(project.stages(*lenient), stage)().cached
+
+    with pytest.raises(EngineError, match=f"no room. That is more than {section}.max_refused"):
+        with_fault(project.stages(), stage, refusing(refused, [])).validate()
+    repaired = with_fault(project.stages(), stage, refusing(set(), asked := []))
+    assert repaired.validate().manifest.rows == 24
+    assert set(asked) == refused
+    assert repaired.generate().manifest.content == clean.generate().manifest.content
 
 
 def damage_first(**changes):

@@ -3,8 +3,11 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from draftmill.errors import EngineError
+from draftmill.target.files import fetch
 from draftmill.target.weights import read_embedding, read_head
 from tests.support.models import SMOLLM, TINY, save_tiny_model, target_of
 
@@ -39,3 +42,16 @@ def test_the_embedding_and_head_are_read_without_the_other_weight_files(tmp_path
 
     assert torch.equal(read_embedding(target), model.model.embed_tokens.weight)
     assert torch.equal(read_head(target), model.lm_head.weight)
+
+
+def test_a_file_that_a_hub_model_lacks_is_none():
+    assert fetch(SMOLLM, target_of(SMOLLM).revision, "model.safetensors.index.json") is None
+
+
+def test_a_hub_that_is_down_is_not_taken_for_a_missing_file(monkeypatch):
+    def down(*_, **__):
+        raise LocalEntryNotFoundError("no connection")
+
+    monkeypatch.setattr("draftmill.target.files.hf_hub_download", down)
+    with pytest.raises(EngineError, match="can't reach the hub"):
+        fetch("org/never-cached", "0" * 40, "generation_config.json")

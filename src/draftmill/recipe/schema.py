@@ -52,8 +52,8 @@ class LaunchSettings(Settings):
     python: str = Field(default_factory=lambda: sys.executable, min_length=1)
     """The Python of SGLang's environment."""
     startup_minutes: float = Field(45, gt=0)
-    restarts: int = Field(5, ge=0)
-    """How often it is started again after a crash."""
+    restarts: int = Field(10, ge=0)
+    """How many crashes in a row it is started again after."""
 
     @field_validator("args", mode="before")
     @classmethod
@@ -87,7 +87,7 @@ class EngineSettings(Settings):
     timeout_minutes: float = Field(120, gt=0)
     """For one answer, its wait in the server's queue included."""
     outage_minutes: float = Field(30, ge=0)
-    """How long to wait when every server is down."""
+    """How long to wait when every server is down or busy."""
     api_key_variable: str = Field("SGLANG_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
     """The name of the environment variable that holds the servers' API key."""
     served_model: str | None = None

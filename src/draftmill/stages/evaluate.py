@@ -11,7 +11,7 @@ from draftmill.engines import Engine
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.progress import track
-from draftmill.recipe import EvaluationSettings
+from draftmill.recipe import EvaluationSettings, LaunchSettings
 from draftmill.stages.corpus import Corpus
 from draftmill.stages.export import load_export
 from draftmill.stages.held_out import draw_prompts
@@ -46,9 +46,7 @@ def evaluate(
         settings={
             "draft_length": settings.draft_length,
             "live_samples": settings.live_samples if embedded else 0,
-            "served": {"samples": settings.served_samples, "concurrency": settings.served_concurrency}
-            if launched
-            else None,
+            "served": _gate_settings(settings, launched.settings.launch) if launched else None,
             "datasets": [dataset.name for dataset in corpus.datasets],
         },
         upstream=(exported.link(), *corpus.links()),
@@ -81,6 +79,12 @@ def evaluate(
     if report["served"]:
         enforce_gate(report["served"], settings.max_served_gap, exported)
     return evaluation
+
+
+def _gate_settings(settings: EvaluationSettings, launch: LaunchSettings | None) -> dict[str, Any]:
+    """The gate vouches for one way of serving, so other flags measure again."""
+    flags = launch.model_dump(mode="json", include={"tp", "args"}) if launch else {}
+    return {"samples": settings.served_samples, "concurrency": settings.served_concurrency, **flags}
 
 
 def _replay(drafter: Eagle3Drafter, corpus: Corpus, held_out: list[SampleRef], draft_length: int) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import numpy as np
 from draftmill.engines import Engine, ExtractionRequest
 from draftmill.hashing import digest
 from draftmill.recipe import ExtractionSettings
-from draftmill.stages.shards import PlannedShard, check_refusals, fill_shards, ids_checksum
+from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum, obtain_within_ceiling
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
-from draftmill.store.states import SampleStates, StatesHeader, encode_states, stored_size
+from draftmill.store.states import SampleStates, StatesHeader, decode_states, encode_states, stored_size
 from draftmill.store.tables import decode_rows
 from draftmill.store.tensors import PT
 from draftmill.target import Target, defaults
@@ -40,11 +40,18 @@ def extract(
             return writer.commit(planned.name, planned.inputs, data, suffix=PT, rows=len(samples), stats=stats)
 
         plan = list(_plan(generations, shard_bytes, target.shape.hidden_size))
-        shards = fill_shards(writer, plan, lambda groups: engine.extract(groups, header.layers), commit)
-        check_refusals(writer, shards, settings.max_refused, "extraction.max_refused")
+        shards = fill_shards(
+            writer,
+            plan,
+            settings.max_refused,
+            ceiling_key="extraction.max_refused",
+            run=lambda groups: engine.extract(groups, header.layers),
+            commit=commit,
+            decode=lambda data: decode_states(data)[1],
+        )
         return writer.finish(shards, rows=sum(shard.rows for shard in shards))
 
-    return store.obtain(spec, build)
+    return obtain_within_ceiling(store, spec, settings.max_refused, build)
 
 
 def _plan(generations: Artifact, shard_bytes: int, hidden_size: int) -> Iterator[PlannedShard[ExtractionRequest]]:

@@ -8,10 +8,10 @@ import pyarrow as pa
 from draftmill.engines import Completion, Engine, GenerationRequest, Sampling
 from draftmill.hashing import digest
 from draftmill.recipe import GenerationSettings
-from draftmill.stages.shards import PlannedShard, check_refusals, fill_shards, ids_checksum, refusals
+from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum, obtain_within_ceiling, refusals
 from draftmill.stages.tokenize import PROMPTS
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
-from draftmill.store.tables import PARQUET, encode_rows, read_rows
+from draftmill.store.tables import PARQUET, decode_rows, encode_rows, read_rows
 from draftmill.target import Target, defaults
 
 STAGE_VERSION = 1
@@ -70,15 +70,24 @@ def generate(
         shards = fill_shards(
             writer,
             plan,
-            lambda groups: engine.generate(groups, sampling),
-            lambda planned, completions, refused: _commit(writer, planned, completions, refused, split_keys),
+            settings.max_refused,
+            ceiling_key="generation.max_refused",
+            run=lambda groups: engine.generate(groups, sampling),
+            commit=lambda planned, completions, refused: _commit(writer, planned, completions, refused, split_keys),
+            decode=_decode,
         )
-        check_refusals(writer, shards, settings.max_refused, "generation.max_refused")
         counts = ("prompt_tokens", "output_tokens", "stopped", "cut_off")
         stats = {key: sum(shard.stats[key] for shard in shards) for key in counts} | {"refused": len(refusals(shards))}
         return writer.finish(shards, rows=sum(shard.rows for shard in shards), stats=stats)
 
-    return store.obtain(spec, build)
+    return obtain_within_ceiling(store, spec, settings.max_refused, build)
+
+
+def _decode(data: bytes) -> list[Completion]:
+    return [
+        Completion(row["sample_id"], row["output_ids"].tolist(), row["finish_reason"], row["output_logprobs"].tolist())
+        for row in decode_rows(data)
+    ]
 
 
 def _commit(

@@ -30,12 +30,14 @@ def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
 
     # transformers takes seconds to import, and a missing file should not wait for that.
     from draftmill.target.resolve import resolve_target
+    from draftmill.target.weights import check_tensor_names
 
     target, tokenizer = resolve_target(recipe.target)
     if reaches(until, "extract"):
         layers = defaults.layers(recipe.extraction, target.shape)
         if reaches(until, "train"):
             defaults.draft_vocab_size(recipe.training, target.shape)
+            check_tensor_names(target)
         if reaches(until, "export") or recipe.engine.kind == "sglang":
             sglang_layer_ids(target.architecture, layers)
 

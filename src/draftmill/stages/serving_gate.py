@@ -4,10 +4,8 @@ SGLang skips a weight that it doesn't know and falls back on defaults without a 
 nothing. Our side of the comparison is the trained model and not the export, or a fault in the export would cancel out.
 """
 
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from draftmill.devices import default_device
@@ -15,6 +13,7 @@ from draftmill.drafters.eagle3.drafter import Eagle3Drafter
 from draftmill.engines import Completion, Refusal, Sampling
 from draftmill.engines.sglang.engine import ServedDrafter, SGLangEngine
 from draftmill.errors import EngineError, ServingGateError
+from draftmill.folders import scratch_folder
 from draftmill.progress import track
 from draftmill.recipe import EngineSettings, EvaluationSettings
 from draftmill.stages.held_out import HeldOutPrompt, replayed, states_of
@@ -36,10 +35,10 @@ def measure_serving(
     engine_settings = engine_settings.model_copy(update={"concurrency": settings.served_concurrency})
     model = load_trained(trained)
 
-    with tempfile.TemporaryDirectory(prefix="draftmill-drafter-") as folder:
+    with scratch_folder() as folder:
         for shard in exported.shards():  # A verified copy, since the store may be on S3.
-            Path(folder, shard.file).write_bytes(exported.read(shard))
-        engine = SGLangEngine(target, engine_settings, drafter=ServedDrafter(Path(folder), settings.draft_length))
+            (folder / shard.file).write_bytes(exported.read(shard))
+        engine = SGLangEngine(target, engine_settings, drafter=ServedDrafter(folder, settings.draft_length))
         try:
             served, served_speed = _timed(engine, prompts, "serve with the drafter")
         finally:

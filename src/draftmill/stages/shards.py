@@ -13,7 +13,7 @@ from draftmill.engines.protocol import OfSample, Refusal
 from draftmill.errors import EngineError
 from draftmill.hashing import checksum
 from draftmill.progress import track
-from draftmill.store import ArtifactWriter, Shard
+from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 
 logger = logging.getLogger(__name__)
 
@@ -32,55 +32,83 @@ def ids_checksum(token_ids: ArrayLike) -> str:
     return checksum(np.asarray(token_ids, dtype="<i4").tobytes())
 
 
+def refusals(shards: Sequence[Shard]) -> dict[str, str]:
+    """The reason for each sample that the engine refused, by its id."""
+    return {sample: reason for shard in shards for sample, reason in shard.stats.get("refused", {}).items()}
+
+
+def obtain_within_ceiling(
+    store: Store, spec: Spec, max_refused: float, build: Callable[[ArtifactWriter], Artifact]
+) -> Artifact:
+    """An artifact that lacks more samples than the recipe allows doesn't count as cached."""
+    artifact = store.find(spec)
+    if artifact is None or (count := len(refusals(artifact.shards()))) > max_refused * (count + artifact.manifest.rows):
+        artifact = build(store.writer(spec))
+    if refused := refusals(artifact.shards()):
+        logger.warning(
+            "%s %s: %s. They are set aside; a max_refused of 0 asks for them again",
+            spec.stage,
+            spec.dataset,
+            _describe(refused, len(refused) + artifact.manifest.rows),
+        )
+    return artifact
+
+
 def fill_shards(
     writer: ArtifactWriter,
     plan: Sequence[PlannedShard[Request]],
+    max_refused: float,
+    *,
+    ceiling_key: str,
     run: Callable[[list[Sequence[Request]]], Iterator[Result | Refusal]],
     commit: Callable[[PlannedShard[Request], list[Result], dict[str, str]], Shard],
+    decode: Callable[[bytes], Sequence[Result]],
 ) -> list[Shard]:
-    """Run the requests of the shards that are not yet committed, and commit each as its last result arrives.
+    """Run the requests that have no stored result, and commit each shard as its last result arrives.
 
     `commit` gets the results in the order of the requests, and the reason for each sample that was refused.
+    `decode` gives a committed shard's results back, for when its refused samples are asked for again.
     """
+    total = sum(len(planned.requests) for planned in plan)
     shards = {planned.name: shard for planned in plan if (shard := writer.committed(planned.name, planned.inputs))}
-    missing = [planned for planned in plan if planned.name not in shards]
-    awaited = {request.sample_id: planned for planned in missing for request in planned.requests}
+    refused = refusals(list(shards.values()))
+    asked_again: set[str] = set()
+    if len(refused) > max_refused * total:  # The likely cause is the server, which may have been put right since.
+        asked_again, refused = set(refused), {}
+    asked = {
+        planned.name: [r for r in planned.requests if planned.name not in shards or r.sample_id in asked_again]
+        for planned in plan
+    }
+    awaited = {request.sample_id: planned for planned in plan for request in asked[planned.name]}
     arrived: dict[str, dict[str, Result | Refusal]] = defaultdict(dict)
 
-    total = sum(len(planned.requests) for planned in plan)
+    def complete(planned: PlannedShard[Request]) -> None:
+        by_id = arrived.pop(planned.name)
+        if earlier := shards.get(planned.name):
+            by_id |= {result.sample_id: result for result in decode(writer.read(earlier))}
+            writer.discard(earlier)
+        ordered = [by_id[request.sample_id] for request in planned.requests]
+        reasons = {item.sample_id: item.reason for item in ordered if isinstance(item, Refusal)}
+        shards[planned.name] = commit(planned, [item for item in ordered if not isinstance(item, Refusal)], reasons)
+
     with track(f"{writer.spec.stage} {writer.spec.dataset}", "samples", total, resumed=total - len(awaited)) as meter:
-        for result in run([planned.requests for planned in missing]) if missing else ():
+        for result in run([group for group in asked.values() if group]) if awaited else ():
             planned = awaited.pop(result.sample_id, None)
             if planned is None:
                 raise EngineError(f"the engine answered sample {result.sample_id} twice, or unasked")
             arrived[planned.name][result.sample_id] = result
-            if len(arrived[planned.name]) == len(planned.requests):
-                by_id = arrived.pop(planned.name)
-                ordered = [by_id[request.sample_id] for request in planned.requests]
-                refused = {item.sample_id: item.reason for item in ordered if isinstance(item, Refusal)}
-                results = [item for item in ordered if not isinstance(item, Refusal)]
-                shards[planned.name] = commit(planned, results, refused)
+            if len(arrived[planned.name]) == len(asked[planned.name]):
+                complete(planned)
+            if isinstance(result, Refusal):
+                refused[result.sample_id] = result.reason
+                if len(refused) > max_refused * total:
+                    raise EngineError(f"{_describe(refused, total)}. That is more than {ceiling_key} allows")
             meter.advance()
     if awaited:
         raise EngineError(f"the engine left {len(awaited)} samples unanswered, such as {next(iter(awaited))}")
     return [shards[planned.name] for planned in plan]
 
 
-def refusals(shards: Sequence[Shard]) -> dict[str, str]:
-    """The reason for each sample that the engine refused, by its id."""
-    return {sample: reason for shard in shards for sample, reason in shard.stats.get("refused", {}).items()}
-
-
-def check_refusals(writer: ArtifactWriter, shards: Sequence[Shard], ceiling: float, key: str) -> None:
-    """Past the ceiling, the likely cause is the server. So the shards with gaps are dropped, to be tried again."""
-    if not (refused := refusals(shards)):
-        return
-    total = sum(shard.rows for shard in shards) + len(refused)
+def _describe(refused: dict[str, str], total: int) -> str:
     sample, reason = next(iter(refused.items()))
-    found = f"the engine can't take {len(refused)} of {total} samples"
-    if len(refused) / total > ceiling:
-        for shard in shards:
-            if shard.stats.get("refused"):
-                writer.discard(shard)
-        raise EngineError(f"{found}, more than {key} allows; for {sample}, {reason}")
-    logger.warning("%s: %s, which are set aside; for %s, %s", writer.spec.dataset, found, sample, reason)
+    return f"the engine can't take {len(refused)} of {total} samples; for {sample}, {reason}"

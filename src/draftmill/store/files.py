@@ -1,5 +1,6 @@
 """The one wrapper over fsspec. A reader sees a whole file or none."""
 
+import errno
 import os
 import posixpath
 import uuid
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import fsspec
 
-from draftmill.errors import StoreError, first_line
+from draftmill.errors import StoreError, StoreUnreachableError, first_line
 
 S3_SCHEME = "s3://"
 
@@ -111,7 +112,21 @@ class Files:
     def _explained(self, action: str, path: str) -> Iterator[None]:
         try:
             yield
-        except (ConnectionError, TimeoutError):
-            raise  # Transient, so the task retries.
-        except OSError as error:
-            raise StoreError(f"can't {action} {self.uri(path)}: {error.strerror or first_line(error)}") from error
+        except Exception as error:
+            # botocore's errors share no base class with the file system's.
+            if self._local and not isinstance(error, OSError):
+                raise
+            kind = StoreUnreachableError if self._may_pass(error) else StoreError
+            reason = getattr(error, "strerror", None) or first_line(error)
+            raise kind(f"can't {action} {self.uri(path)}: {reason}") from error
+
+    def _may_pass(self, error: Exception) -> bool:
+        if isinstance(error, ConnectionError | TimeoutError):
+            return True
+        if self._local:
+            return False
+        from botocore import exceptions  # It comes with s3fs, which a GPU host may lack.
+
+        # s3fs gives S3's "slow down" and "internal error" these numbers.
+        overloaded = getattr(error, "errno", None) in (errno.EBUSY, errno.EREMOTEIO)
+        return overloaded or isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)

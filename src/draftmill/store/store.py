@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable
 
-from draftmill.errors import StoreError, first_line
+from draftmill.errors import StoreError
 from draftmill.store.artifact import Artifact
 from draftmill.store.files import Files
 from draftmill.store.manifest import MANIFEST_FILE, Manifest, Spec, parse_manifest
@@ -19,10 +19,8 @@ class Store:
         try:
             self.files.write(probe, b"probe")
             self.files.remove(probe)
-        except Exception as error:  # botocore's errors share no base class with the file system's.
-            cause = error.__cause__ if isinstance(error, StoreError) and error.__cause__ else error
-            reason = getattr(cause, "strerror", None) or first_line(cause)
-            raise StoreError(f"can't write to {self.files.uri()}: {reason}") from error
+        except StoreError as error:
+            raise StoreError(str(error).replace(f" {self.files.uri(probe)}", f" to {self.files.uri()}")) from error
 
     def open(self, path: str) -> Artifact:
         manifest = self._manifest(path)

@@ -3,9 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+from draftmill.errors import EngineError, first_line
 from draftmill.folders import cache_folder
 from draftmill.hashing import digest, file_checksum
 from draftmill.progress import track
@@ -18,8 +19,27 @@ def fetch(model: str, revision: str | None, name: str) -> Path | None:
         return path if path.is_file() else None
     try:
         return Path(hf_hub_download(model, name, revision=revision))
+    except LocalEntryNotFoundError as error:
+        response = getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", None) == 404:  # A mirror's 404 lacks the hub's header for a missing file.
+            return None
+        # Not cached, and the hub didn't answer. Taking that for "no such file" could drop stop tokens silently.
+        if constants.HF_HUB_OFFLINE or try_to_load_from_cache(model, name, revision=revision) is _CACHED_NO_EXIST:
+            return None
+        raise EngineError(
+            f"can't reach the hub for {name} of {model}; set HF_HUB_OFFLINE=1 to trust the cache"
+        ) from error
     except EntryNotFoundError:
         return None
+    except OSError as error:
+        raise EngineError(f"can't download {name} of {model}: {first_line(error)}") from error
+
+
+def is_at_hand(model: str, revision: str | None, name: str) -> bool:
+    """Whether the file can be read without the hub."""
+    if Path(model).is_absolute():
+        return Path(model, name).is_file()
+    return isinstance(try_to_load_from_cache(model, name, revision=revision), str)
 
 
 def folder_revision(folder: Path) -> str:

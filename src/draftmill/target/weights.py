@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
-from draftmill.errors import RecipeError
+from draftmill.errors import RecipeError, first_line
 from draftmill.target.description import Target
-from draftmill.target.files import fetch
+from draftmill.target.files import fetch, is_at_hand
 
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 # Whole names, because a vision tower has look-alikes.
 EMBEDDING_NAMES = (
     "model.embed_tokens.weight",
@@ -27,14 +28,31 @@ def read_embedding(target: Target) -> torch.Tensor:
 
 def read_head(target: Target) -> torch.Tensor:
     """[vocabulary, hidden]"""
-    return _read(target, HEAD_NAMES + EMBEDDING_NAMES if target.tied_head else HEAD_NAMES)
+    return _read(target, _head_names(target))
+
+
+def check_tensor_names(target: Target) -> None:
+    """So that training doesn't find them missing after days of generation. It downloads no weights."""
+    if target.is_local or _index(target):
+        files = _files_by_tensor(target)
+        for names in (EMBEDDING_NAMES, _head_names(target)):
+            _first_present(target, names, files)
+
+
+def _head_names(target: Target) -> tuple[str, ...]:
+    return HEAD_NAMES + EMBEDDING_NAMES if target.tied_head else HEAD_NAMES
+
+
+def _first_present(target: Target, names: Sequence[str], files: dict[str, str]) -> str:
+    name = next((name for name in names if name in files), None)
+    if name is None:
+        raise RecipeError(f"target.model: {target.model} has none of the tensors {', '.join(names)}")
+    return name
 
 
 def _read(target: Target, names: Sequence[str]) -> torch.Tensor:
     files = _files_by_tensor(target)
-    name = next((name for name in names if name in files), None)
-    if name is None:
-        raise RecipeError(f"target.model: {target.model} has none of the tensors {', '.join(names)}")
+    name = _first_present(target, names, files)
     with safe_open(_required(target, files[name]), "pt") as weights:
         tensor: torch.Tensor = weights.get_tensor(name)
     expected = (target.shape.vocab_size, target.shape.hidden_size)
@@ -47,10 +65,19 @@ def _read(target: Target, names: Sequence[str]) -> torch.Tensor:
 
 
 def _files_by_tensor(target: Target) -> dict[str, str]:
-    if index := fetch(target.model, target.hub_revision, "model.safetensors.index.json"):
-        return dict(json.loads(index.read_bytes())["weight_map"])
-    with safe_open(_required(target, "model.safetensors"), "pt") as weights:
-        return dict.fromkeys(weights.keys(), "model.safetensors")
+    try:
+        if index := _index(target):
+            return dict(json.loads(index.read_bytes())["weight_map"])
+        with safe_open(_required(target, SINGLE_FILE), "pt") as weights:
+            return dict.fromkeys(weights.keys(), SINGLE_FILE)
+    except (ValueError, KeyError, SafetensorError) as error:
+        raise RecipeError(f"target.model: the weights of {target.model} are damaged: {first_line(error)}") from None
+
+
+def _index(target: Target) -> Path | None:
+    if is_at_hand(target.model, target.hub_revision, SINGLE_FILE):  # transformers prefers it too.
+        return None
+    return fetch(target.model, target.hub_revision, INDEX_FILE)
 
 
 def _required(target: Target, name: str) -> Path:

@@ -10,12 +10,12 @@ from typing import Any
 import httpx
 import numpy as np
 
-from draftmill.engines.protocol import ExtractionRequest
+from draftmill.engines.protocol import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.sglang.capture import SPOOL_VARIABLE
 from draftmill.engines.sglang.command import capture_flags
 from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, blocking_client, parse_reply
 from draftmill.engines.sglang.layers import sglang_layer_ids
-from draftmill.engines.sglang.payloads import capture_payload
+from draftmill.engines.sglang.payloads import capture_payload, generation_payload
 from draftmill.engines.sglang.spool import Spool
 from draftmill.errors import EngineError, first_line
 from draftmill.progress import raise_if_stopped
@@ -24,8 +24,11 @@ from draftmill.target import Target
 
 TESTED_VERSIONS = ("1.0.1",)
 CHECK_SECONDS = 300
-# A network file system can take this long to show a new file.
-SPOOL_WAIT_SECONDS = 70.0
+_TRIAL_TOKENS = np.arange(1, 9, dtype=np.int32)
+
+
+class SilentSpoolError(EngineError):
+    """A trial request's states never arrived."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,11 @@ def check_server(
             if capture:
                 _check_capture_settings(url, info, target, settings, capture.layers)
                 _check_spool(url, client, credentials, target, capture.spool)
+            else:
+                trial = generation_payload(
+                    GenerationRequest("trial", _TRIAL_TOKENS, 1), Sampling(), 1, [], logprobs=False
+                )
+                parse_reply(client.post("/generate", json=trial), credentials)
     except httpx.RequestError as error:
         raise ServerFaultError(first_line(error)) from None
     except RefusedError as error:
@@ -76,6 +84,11 @@ def _check_model(
         )
     if target.architecture not in (model.get("architectures") or [target.architecture]):
         raise EngineError(f"{url} serves a {model['architectures'][0]}, and {target.model} is a {target.architecture}")
+    # Its output would be stored under the target's revision.
+    if info.get("load_format") == "dummy":
+        raise EngineError(f"{url} has random weights: it was started with --load-format dummy")
+    if info.get("json_model_override_args") not in (None, "{}"):
+        raise EngineError(f"{url} was started with --json-model-override-args; put those in the model's config.json")
     revision = snapshot[1] if snapshot else info.get("revision") or ""
     if target.hub_revision and re.fullmatch(r"[0-9a-f]{40}", revision) and revision != target.hub_revision:
         raise EngineError(f"{url} serves revision {revision} of {target.model}, not {target.hub_revision}")
@@ -97,15 +110,15 @@ def _check_capture_settings(
 
 def _check_spool(url: str, client: httpx.Client, credentials: Credentials, target: Target, spool: Spool) -> None:
     """Capture a few tokens, the way that real samples will be."""
-    probe = ExtractionRequest("probe", np.arange(1, 9, dtype=np.int32), prompt_length=4)
+    probe = ExtractionRequest("trial", _TRIAL_TOKENS, prompt_length=4)
     payload = capture_payload(probe)
     parse_reply(client.post("/generate", json=payload), credentials)
-    deadline = time.monotonic() + SPOOL_WAIT_SECONDS
+    replied = time.monotonic()
     while not spool.has_answer(payload["rid"]):
         raise_if_stopped()
-        if time.monotonic() > deadline:
+        if spool.is_silent_since(replied):
             client.get("/health")  # If it has died meanwhile, that is the cause.
-            raise EngineError(
+            raise SilentSpoolError(
                 f"engine.spool: {url} took a request, but no states came to {spool.folder}. Either draftmill's plugin "
                 f"is not installed in SGLang's environment, or its {SPOOL_VARIABLE} is not this folder on a shared disk"
             )

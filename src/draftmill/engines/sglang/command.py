@@ -3,10 +3,13 @@
 import shlex
 from collections.abc import Sequence
 
+from draftmill.engines.sglang.layers import DEEPSEEK_CLASSES
 from draftmill.target import Target
 
 
-def speculative_flags(drafter_path: str, draft_length: int) -> list[str]:
+def speculative_flags(target: Target, drafter_path: str, draft_length: int) -> list[str]:
+    # The drafter would inherit the target's back end, and on some GPUs an MLA target's takes nothing but MLA.
+    uses_mla = target.architecture in DEEPSEEK_CLASSES
     return [
         *("--speculative-algorithm", "EAGLE3"),
         *("--speculative-draft-model-path", drafter_path),
@@ -14,6 +17,7 @@ def speculative_flags(drafter_path: str, draft_length: int) -> list[str]:
         *("--speculative-eagle-topk", "1"),
         # SGLang counts the token that the target has just produced.
         *("--speculative-num-draft-tokens", str(draft_length + 1)),
+        *(("--speculative-draft-attention-backend", "flashinfer") if uses_mla else ()),
     ]
 
 
@@ -34,5 +38,5 @@ def model_flags(target: Target) -> list[str]:
 
 
 def serve_command(target: Target, drafter_path: str, draft_length: int, extra_flags: Sequence[str] = ()) -> str:
-    flags = [*model_flags(target), *extra_flags, *speculative_flags(drafter_path, draft_length)]
+    flags = [*model_flags(target), *speculative_flags(target, drafter_path, draft_length), *extra_flags]
     return shlex.join(["python", "-m", "sglang.launch_server", *flags])

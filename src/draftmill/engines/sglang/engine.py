@@ -12,8 +12,7 @@ from pathlib import Path
 
 from draftmill.devices import release_memory
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Refusal, Sampling, TokenIds
-from draftmill.engines.sglang import checks
-from draftmill.engines.sglang.checks import Capture, ServerLimits, check_server
+from draftmill.engines.sglang.checks import Capture, ServerLimits, SilentSpoolError, check_server
 from draftmill.engines.sglang.command import capture_flags, speculative_flags
 from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, TransientError
 from draftmill.engines.sglang.launcher import LaunchedServer
@@ -118,10 +117,10 @@ class SGLangEngine:
             payload = capture_payload(request)
             unread.add(rid := payload["rid"])
             await slot.generate(payload)
-            deadline = time.monotonic() + checks.SPOOL_WAIT_SECONDS
+            replied = time.monotonic()
             while not spool.has_answer(rid):
                 # The reply comes before the file, and the server can die between the two.
-                if time.monotonic() > deadline or slot.server.limits is not limits:
+                if spool.is_silent_since(replied) or slot.server.limits is not limits:
                     raise ServerFaultError(f"the server answered, but no states came to {spool.folder}")
                 await asyncio.sleep(0.02)
             return rid, request
@@ -180,11 +179,19 @@ class SGLangEngine:
         if capture:
             capture.spool.remove_stale()
         credentials = Credentials(settings.api_key_variable)
+        admitted: set[str] = set()
 
         def admit(url: str) -> ServerLimits:
             if launched:
                 launched.ensure_running()
-            return check_server(url, self._target, settings, credentials, capture)
+            try:
+                limits = check_server(url, self._target, settings, credentials, capture)
+            except SilentSpoolError:
+                if url in admitted:  # Its plugin and spool worked before, so the disk may only be slow.
+                    raise ServerFaultError("its states don't reach the spool") from None
+                raise
+            admitted.add(url)
+            return limits
 
         pool = ServerPool(urls, settings, credentials, admit)
         self._resources.callback(pool.close)
@@ -192,7 +199,7 @@ class SGLangEngine:
 
     def _flags(self) -> list[str]:
         if self._drafter:
-            return speculative_flags(str(self._drafter.folder), self._drafter.draft_length)
+            return speculative_flags(self._target, str(self._drafter.folder), self._drafter.draft_length)
         return capture_flags(sglang_layer_ids(self._target.architecture, self._layers)) if self._layers else []
 
 

@@ -93,7 +93,8 @@ def parse_reply(response: httpx.Response, credentials: Credentials) -> dict[str,
     detail = body.get("error", body) if isinstance(body, dict) else response.text
     detail = detail.get("message", detail) if isinstance(detail, dict) else detail
     message = f"HTTP {status}: {' '.join(credentials.redact(str(detail)).split())[:300]}"
-    if status == 429:
+    # The second is how SGLang itself says so, past --max-queued-requests.
+    if status == 429 or (status == 503 and "queue is full" in message):
         wait = response.headers.get("Retry-After", "")
         raise BusyError(message, min(float(wait), 300) if wait.isdecimal() else 0)
     if status >= 500:

@@ -5,11 +5,10 @@ import os
 import random
 import shutil
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
@@ -18,7 +17,7 @@ from draftmill import __version__
 from draftmill.engines.sglang import capture
 from draftmill.engines.sglang.command import model_flags
 from draftmill.errors import EngineError, StoppedError
-from draftmill.folders import cache_folder
+from draftmill.folders import cache_folder, scratch_folder
 from draftmill.progress import raise_if_stopped
 from draftmill.recipe import LaunchSettings
 from draftmill.supervisor import SupervisedProcess
@@ -28,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 # Below the ports that the kernel hands to outgoing connections, so none takes ours while the weights load.
 _PORTS = range(20_000, 30_000)
+# A server that has run this long was sound, and earlier crashes are forgotten.
+STABLE_SECONDS = 2 * 3600
 
 
 class LaunchedServer:
@@ -35,8 +36,9 @@ class LaunchedServer:
 
     def __init__(self, target: Target, settings: LaunchSettings, flags: Sequence[str], spool: Path | None) -> None:
         self._settings = settings
-        self._scratch = tempfile.TemporaryDirectory(prefix="draftmill-sglang-")
-        self.spool = spool or Path(self._scratch.name, "spool")
+        self._cleanup = ExitStack()
+        self._scratch = self._cleanup.enter_context(scratch_folder())
+        self.spool = spool or self._scratch / "spool"
         port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._command = [settings.python, "-m", "sglang.launch_server", *model_flags(target)]
@@ -46,7 +48,7 @@ class LaunchedServer:
         logs.mkdir(parents=True, exist_ok=True)
         self.log = logs / f"sglang-{time.strftime('%Y%m%d-%H%M%S')}-{port}.log"
         self._process: SupervisedProcess | None = None
-        self._starts = 0
+        self._recent_starts: list[float] = []
         self._stopped = False
         self._lock = threading.Lock()
 
@@ -59,12 +61,14 @@ class LaunchedServer:
                 return
             if self._process:
                 self._process.stop()
-                if self._starts > self._settings.restarts:
-                    raise self._failure(self._process, f"died {self._starts} times, past engine.launch.restarts")
+                if time.monotonic() - self._recent_starts[-1] > STABLE_SECONDS:
+                    del self._recent_starts[:-1]
+                if (crashes := len(self._recent_starts)) > self._settings.restarts:
+                    raise self._failure(self._process, f"died {crashes} times in a row, past engine.launch.restarts")
                 logger.warning("SGLang died with exit code %s, and is started again", self._process.exit_code)
             else:
                 logger.info("Starting SGLang; its log is %s", self.log)
-            self._starts += 1
+            self._recent_starts.append(time.monotonic())
             process = self._process = SupervisedProcess(self._command, self.log, self._environment())
         self._wait_until_healthy(process)
 
@@ -73,7 +77,7 @@ class LaunchedServer:
             self._stopped = True
             if self._process:
                 self._process.stop()
-            self._scratch.cleanup()
+            self._cleanup.close()
 
     def _wait_until_healthy(self, process: SupervisedProcess) -> None:
         deadline = time.monotonic() + 60 * self._settings.startup_minutes
@@ -92,7 +96,7 @@ class LaunchedServer:
         return EngineError(f"SGLang {what}. {self.log} ends:\n{process.log_tail()}")
 
     def _environment(self) -> dict[str, str]:
-        paths = [str(_install_plugin(Path(self._scratch.name, "plugin"))), os.environ.get("PYTHONPATH", "")]
+        paths = [str(_install_plugin(self._scratch / "plugin")), os.environ.get("PYTHONPATH", "")]
         # As if its environment were activated: SGLang compiles kernels with the ninja that lies beside its Python.
         programs = [str(Path(shutil.which(self._settings.python) or "").parent), os.environ.get("PATH", "")]
         return {

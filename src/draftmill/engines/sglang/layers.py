@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from draftmill.errors import RecipeError
 
 # Id i is the output of layer i, which is our layer i + 1.
-_BY_OUTPUT = (
+LLAMA_CLASSES = (
     "LlamaForCausalLM",
     "MistralForCausalLM",
     "Qwen2ForCausalLM",
@@ -17,7 +17,7 @@ _BY_OUTPUT = (
     "Qwen3MoeForCausalLM",
 )
 # Id i is our layer i, unless the first id is 1: then all three are taken as outputs.
-_BY_INPUT = (
+DEEPSEEK_CLASSES = (
     "DeepseekV2ForCausalLM",
     "DeepseekV3ForCausalLM",
     "DeepseekV32ForCausalLM",
@@ -26,12 +26,12 @@ _BY_INPUT = (
 
 
 def sglang_layer_ids(architecture: str, layers: Sequence[int]) -> list[int]:
-    if architecture not in _BY_OUTPUT + _BY_INPUT:
+    if architecture not in LLAMA_CLASSES + DEEPSEEK_CLASSES:
         raise RecipeError(
             f"target.model: SGLang's layer numbers are not known for {architecture}, so its drafter could be served "
-            f"the wrong states; they are known for {', '.join(_BY_OUTPUT + _BY_INPUT)}"
+            f"the wrong states; they are known for {', '.join(LLAMA_CLASSES + DEEPSEEK_CLASSES)}"
         )
-    lowest, offset = (1, 1) if architecture in _BY_OUTPUT else (2, 0)
+    lowest, offset = (1, 1) if architecture in LLAMA_CLASSES else (2, 0)
     if layers[0] < lowest:
         raise RecipeError(f"extraction.layers: SGLang serves {architecture} from layer {lowest} up, not {layers[0]}")
     return [layer - offset for layer in layers]

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
@@ -37,7 +37,10 @@ logger = logging.getLogger(__name__)
 Request = TypeVar("Request", bound=OfSample)
 Result = TypeVar("Result")
 
-MAX_ATTEMPTS = 8
+MAX_FAULTS = 6
+# A sample that crashes a server fails all that run beside it. So the more faults a sample has had, the fewer such
+# suspects run with it, until it runs as the only one and can be blamed.
+SUSPECTS_AT_ONCE = {3: 32, 4: 4, 5: 1}
 FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30
 RECHECK_SECONDS = 2
 ABORT_SECONDS = 3
@@ -49,7 +52,6 @@ class Server:
     url: str
     limits: ServerLimits | None = None
     """None while it is down."""
-    answered: int = 0
     given_up: bool = False
     parked: list["Slot"] = field(default_factory=list)
 
@@ -117,7 +119,8 @@ class ServerPool:
 
         self._failure: DraftmillError | None = None
         self._closed = threading.Event()
-        self._last_fault = time.monotonic()
+        self._last_fault = self._last_answer = time.monotonic()
+        self._suspects = {faults: asyncio.Semaphore(count) for faults, count in SUSPECTS_AT_ONCE.items()}
         # The loop's thread starts others, which log to the same run and stop with it.
         self._context = contextvars.copy_context()
         timeout = 60 * settings.timeout_minutes
@@ -188,34 +191,34 @@ class ServerPool:
     async def _with_retries(
         self, request: Request, work: Callable[[Slot, Request], Awaitable[Result]]
     ) -> Result | Refusal:
-        answered_before = {server: server.answered for server in self._servers}
-        attempt = 0
+        attempt = faults = 0
+        first_try = 0.0
         while True:
-            slot = await self._acquire()
-            server = slot.server
-            try:
-                result = await work(slot, request)
-            except RefusedError as error:
-                return Refusal(request.sample_id, str(error))
-            except TransientError as error:
-                attempt += 1
-                if isinstance(error, ServerFaultError) and server.limits is not None:
-                    self._start_recovery(server, error)
-                serves_others = server.answered > answered_before[server]
-                if attempt >= MAX_ATTEMPTS:
-                    if not serves_others:
-                        raise EngineError(f"{server.url} failed {attempt} times in a row: {error}") from None
-                    if not isinstance(error, BusyError):
-                        return Refusal(request.sample_id, f"it failed {attempt} times while others passed: {error}")
-                    attempt, answered_before[server] = 1, server.answered  # Busy, but working: wait on.
-                backoff = min(FIRST_BACKOFF_SECONDS * 2 ** (attempt - 1), MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
-                # With the slot held, so that a server that fails fast doesn't draw all the work.
-                await asyncio.sleep(max(backoff, error.retry_after if isinstance(error, BusyError) else 0))
-            else:
-                server.answered += 1
-                return result
-            finally:
-                self._free.put_nowait(slot)
+            attempt += 1
+            async with self._suspects.get(faults) or nullcontext():
+                slot = await self._acquire()
+                first_try = first_try or time.monotonic()
+                try:
+                    result = await work(slot, request)
+                except RefusedError as error:
+                    return Refusal(request.sample_id, str(error))
+                except BusyError as error:  # No fault of the sample's, so only time bounds it.
+                    if time.monotonic() - max(first_try, self._last_answer) > self._outage_seconds:
+                        raise EngineError(f"the servers stayed busy for engine.outage_minutes: {error}") from None
+                    await _back_off(attempt, at_least=error.retry_after)
+                except TransientError as error:
+                    if isinstance(error, ServerFaultError) and slot.server.limits is not None:
+                        self._start_recovery(slot.server, error)
+                    # A server is readmitted only after it has answered a trial request, so this points at the sample.
+                    if (faults := faults + 1) >= MAX_FAULTS:
+                        return Refusal(request.sample_id, f"it failed {faults} times, last with: {error}")
+                    await _back_off(attempt)
+                else:
+                    self._last_answer = time.monotonic()
+                    return result
+                finally:
+                    # After the backoff, so that a server that fails fast doesn't draw all the work.
+                    self._free.put_nowait(slot)
 
     async def _acquire(self) -> Slot:
         while (slot := await self._free.get()).server.limits is None:
@@ -254,6 +257,11 @@ class ServerPool:
         server.limits = limits
         while server.parked:
             self._free.put_nowait(server.parked.pop())
+
+
+async def _back_off(attempt: int, at_least: float = 0) -> None:
+    longest = min(FIRST_BACKOFF_SECONDS * 2 ** min(attempt - 1, 20), MAX_BACKOFF_SECONDS)
+    await asyncio.sleep(max(longest * random.uniform(0.5, 1), at_least))
 
 
 def _allow_connections(count: int) -> None:

@@ -14,15 +14,28 @@ from draftmill.engines.sglang.capture import ERROR_SUFFIX, REQUEST_ID, STATES_SU
 from draftmill.errors import EngineError
 from draftmill.store.states import SampleStates
 
+# A network file system can take this long to show a new file.
+SILENCE_SECONDS = 70.0
 STALE_SECONDS = 24 * 3600
 
 
 class Spool:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._last_arrival = 0.0
 
     def has_answer(self, request_id: str) -> bool:
-        return any(path.exists() for path in self._files(request_id))
+        try:
+            arrived = any(path.exists() for path in self._files(request_id))
+        except OSError as error:
+            raise EngineError(f"engine.spool: can't read {self.folder}: {error.strerror}") from error
+        if arrived:
+            self._last_arrival = time.monotonic()
+        return arrived
+
+    def is_silent_since(self, moment: float) -> bool:
+        """While other files keep arriving, the plugin is only behind."""
+        return time.monotonic() - max(moment, self._last_arrival) > SILENCE_SECONDS
 
     def take(self, request_id: str, request: ExtractionRequest, hidden_size: int) -> SampleStates:
         """Read a request's states, and delete them from the spool."""
@@ -55,8 +68,8 @@ class Spool:
 
     def remove_stale(self) -> None:
         """What a killed run left. Another run may share the folder, so only old files go."""
-        for path in self.folder.glob("*"):
-            with suppress(OSError):
+        with suppress(OSError):
+            for path in self.folder.iterdir():
                 if REQUEST_ID.fullmatch(path.name.split(".")[0]) and time.time() - path.stat().st_mtime > STALE_SECONDS:
                     path.unlink()
 
