@@ -53,7 +53,10 @@ class SimulatedServer:
         await send({"type": "http.response.body", "body": json.dumps(reply).encode()})
 
     async def _generate(self, request: dict[str, Any]) -> dict[str, Any]:
-        generator = np.random.default_rng(request["sampling_params"]["sampling_seed"])
+        sampling = request["sampling_params"]
+        if sampling["max_new_tokens"] == 1:  # The client's trial request, before any work.
+            return {}
+        generator = np.random.default_rng(sampling["sampling_seed"])
         length = int(np.clip(generator.lognormal(np.log(MEDIAN_TOKENS), SIGMA), 1, MAX_TOKENS))
         async with self._slots:
             start = time.monotonic()

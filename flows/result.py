@@ -1,11 +1,13 @@
 """What a run hands back."""
 
+import shlex
 from typing import Any
 
 from pydantic import BaseModel
 
 from draftmill.engines.sglang.command import serve_command
 from draftmill.stages.evaluate import REPORT_FILE
+from draftmill.store.files import S3_SCHEME
 from draftmill.tasks.job import Job, StageResult
 
 
@@ -26,11 +28,19 @@ def summarise(job: Job, stages: list[StageResult]) -> RunResult:
     for stage in stages:
         if stage.stage == "export":
             result.drafter = stage.uri
-            launch = job.recipe.engine.launch
-            flags = ["--tp-size", str(launch.tp), *launch.args] if launch else []
-            result.serve_command = serve_command(job.target, stage.uri, job.recipe.evaluation.draft_length, flags)
+            result.serve_command = _serve_command(job, stage.uri)
         elif stage.stage == "evaluate":
             result.report = f"{stage.uri}/{REPORT_FILE}"
             result.evaluation = job.open(stage).manifest.stats
             result.acceptance = {drafter: report["tau"] for drafter, report in result.evaluation.items()}
     return result
+
+
+def _serve_command(job: Job, drafter: str) -> str:
+    launch, draft_length = job.recipe.engine.launch, job.recipe.evaluation.draft_length
+    flags = ["--tp-size", str(launch.tp), *launch.args] if launch else []
+    if not drafter.startswith(S3_SCHEME):
+        return serve_command(job.target, drafter, draft_length, flags)
+    folder = f"./drafter-{drafter.rsplit('/', 1)[1]}"
+    download = shlex.join(["aws", "s3", "sync", drafter, folder])
+    return f"{download} && {serve_command(job.target, folder, draft_length, flags)}"
