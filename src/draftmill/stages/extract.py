@@ -6,6 +6,7 @@ from dataclasses import asdict
 import numpy as np
 
 from draftmill.engines import Engine, ExtractionRequest
+from draftmill.grouping import group_within
 from draftmill.hashing import digest
 from draftmill.recipe import ExtractionSettings
 from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum, obtain_within_ceiling
@@ -56,17 +57,17 @@ def extract(
 
 def _plan(generations: Artifact, shard_bytes: int, hidden_size: int) -> Iterator[PlannedShard[ExtractionRequest]]:
     """No shard spans two of the generations', so one that is generated again disturbs only its own states."""
+
+    def size(request: ExtractionRequest) -> int:
+        return stored_size(request.prompt_length, len(request.token_ids) - request.prompt_length, hidden_size)
+
     for number, source in enumerate(generations.shards()):
-        groups: list[list[ExtractionRequest]] = []
-        room = 0
-        for row in decode_rows(generations.read(source), ["sample_id", "prompt_ids", "output_ids"]):
-            prompt, output = row["prompt_ids"], row["output_ids"]
-            size = stored_size(len(prompt), len(output), hidden_size)
-            if size > room:
-                groups.append([])
-                room = shard_bytes
-            groups[-1].append(ExtractionRequest(row["sample_id"], np.concatenate([prompt, output]), len(prompt)))
-            room -= size
-        for part, group in enumerate(groups):
+        requests = [
+            ExtractionRequest(
+                row["sample_id"], np.concatenate([row["prompt_ids"], row["output_ids"]]), len(row["prompt_ids"])
+            )
+            for row in decode_rows(generations.read(source), ["sample_id", "prompt_ids", "output_ids"])
+        ]
+        for part, group in enumerate(group_within(requests, shard_bytes, size)):
             inputs = digest([(request.sample_id, ids_checksum(request.token_ids)) for request in group])
             yield PlannedShard(f"states-{number:05d}-{part:03d}", inputs, group)

@@ -13,6 +13,7 @@ from draftmill.hashing import digest
 from draftmill.progress import track
 from draftmill.recipe import ValidationSettings
 from draftmill.stages.checks import Finding, check_sample
+from draftmill.stages.shards import refusals
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import decode_states
 from draftmill.store.tables import PARQUET, encode_rows, read_rows
@@ -101,10 +102,11 @@ def _verdicts(
 ) -> Iterator[dict[str, Any]]:
     header, samples = decode_states(states.read(source))
     by_id = {sample.sample_id: sample for sample in samples}
+    refused = refusals([source])
     expected = states.manifest.spec.settings["header"]
     for sample_id in source.stats["sample_ids"]:
         row = generated[sample_id]
-        if reason := source.stats.get("refused", {}).get(sample_id):
+        if reason := refused.get(sample_id):
             findings = [Finding("refused", f"The engine could not extract it: {reason}.")]
         else:
             findings = list(check_sample(by_id.get(sample_id), row["prompt_ids"], row["output_ids"], target.shape))

@@ -12,6 +12,7 @@ from itertools import groupby
 
 import numpy as np
 
+from draftmill.grouping import group_within
 from draftmill.store import Artifact, Shard
 from draftmill.store.states import SampleStates, decode_states
 
@@ -51,31 +52,20 @@ def by_shard(samples: Sequence[SampleRef]) -> dict[StatesShard, list[SampleRef]]
 
 
 def fill_batches(samples: Sequence[SampleRef], batch_tokens: int) -> list[list[SampleRef]]:
-    batches: list[list[SampleRef]] = []
-    room = 0
-    for sample in samples:
-        if sample.tokens > room:
-            batches.append([])
-            room = batch_tokens
-        batches[-1].append(sample)
-        room -= sample.tokens
-    return batches
+    return group_within(samples, batch_tokens, lambda sample: sample.tokens)
 
 
 def plan_epoch(
     samples: Sequence[SampleRef], batch_tokens: int, seed: int, epoch: int, window_bytes: int = WINDOW_BYTES
 ) -> list[PlannedBatch]:
     generator = np.random.default_rng([seed, epoch])
-    shards = list(by_shard(samples).items())
-    windows: list[list[SampleRef]] = []
-    room = 0
-    for index in generator.permutation(len(shards)):
-        source, members = shards[index]
-        if source.shard.size > room:
-            windows.append([])
-            room = window_bytes
-        windows[-1] += members
-        room -= source.shard.size
+    members = by_shard(samples)
+    shards = list(members)
+    shuffled = [shards[index] for index in generator.permutation(len(shards))]
+    windows = [
+        [sample for source in sources for sample in members[source]]
+        for sources in group_within(shuffled, window_bytes, lambda source: source.shard.size)
+    ]
     return [
         PlannedBatch(number, batch)
         for number, window in enumerate(windows)
