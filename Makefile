@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 SGLANG_VENV ?= .venv-sglang
+TOOLS ?= .tools
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -9,8 +10,8 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: install
 	$(BIN)/draftmill run demo
 
-test: install-dev
-	$(BIN)/pytest
+test: install-dev $(TOOLS)/bin/weed
+	PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest
 
 test-sglang: install-dev $(SGLANG_VENV)/.installed
 	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m sglang
@@ -48,3 +49,7 @@ $(SGLANG_VENV)/.installed: tests/sglang/rig/requirements.txt
 	$(PYTHON) -m venv $(SGLANG_VENV)
 	$(SGLANG_VENV)/bin/python -m pip install --quiet --no-deps --requirement $<
 	touch $@
+
+# SeaweedFS is the tests' S3 server. Without it they skip, and say so.
+$(TOOLS)/bin/weed:
+	if command -v micromamba >/dev/null; then micromamba create -y -q -p $(abspath $(TOOLS)) -c conda-forge seaweedfs; fi

@@ -33,8 +33,8 @@ def build_drafter(recipe: Recipe, until: StageName = "evaluate") -> RunResult:
             stages = [result for chain in chains.values() for result in chain]
             if reaches(until, "train"):
                 datasets = {
-                    name: DatasetResults(generations=generations, states=states, verdicts=verdicts)
-                    for name, (_, generations, states, verdicts) in chains.items()
+                    name: DatasetResults(prompts=prompts, generations=generations, states=states, verdicts=verdicts)
+                    for name, (prompts, generations, states, verdicts) in chains.items()
                 }
                 stages.append(trained := tasks.train_task.submit(job, datasets).result())
                 if reaches(until, "export"):

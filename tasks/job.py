@@ -23,6 +23,7 @@ class StageResult(BaseModel):
 
 
 class DatasetResults(BaseModel):
+    prompts: StageResult
     generations: StageResult
     states: StageResult
     verdicts: StageResult
@@ -35,6 +36,7 @@ class Job:
         checked = preflight(recipe, until)
         self.recipe = recipe
         self.store, self.target, self.template = checked.store, checked.target, checked.template
+        self._benchmarks = checked.benchmarks
         layers = defaults.layers(recipe.extraction, self.target.shape) if reaches(until, "extract") else None
         self.engine = make_engine(self.target, recipe.engine, layers)
 
@@ -42,9 +44,8 @@ class Job:
         return self.store.open(result.path)
 
     def corpus(self, datasets: dict[str, DatasetResults]) -> Corpus:
-        return Corpus(
-            [
-                DatasetArtifacts(name, self.open(data.generations), self.open(data.states), self.open(data.verdicts))
-                for name, data in datasets.items()
-            ]
-        )
+        opened = [
+            DatasetArtifacts(name, **{kind: self.open(result) for kind, result in results})
+            for name, results in datasets.items()
+        ]
+        return Corpus(opened, self._benchmarks)

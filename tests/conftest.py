@@ -1,4 +1,5 @@
 import os
+import uuid
 
 import pytest
 from hypothesis import settings
@@ -25,6 +26,7 @@ def private_homes(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", HF_HOME)
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect-home")))
         for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE"):
@@ -56,3 +58,40 @@ def project(tmp_path, tiny_model):
     from tests.support.project import Project
 
     return Project(tmp_path, tiny_model)
+
+
+@pytest.fixture(scope="session")
+def tiny_kimi(tmp_path_factory):
+    from tests.support.kimi import save_tiny_kimi
+
+    return save_tiny_kimi(tmp_path_factory.mktemp("tiny-kimi"))
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from tests.support.s3 import running_s3
+
+    with running_s3(tmp_path_factory.mktemp("s3")) as environment:
+        yield environment
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """The URL of a new prefix on a real S3 server, with the environment set up to reach it."""
+    from tests.support.s3 import BUCKET, use_environment
+
+    use_environment(monkeypatch, s3_server)
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from tests.support.hub import Hub
+
+    with Hub(tmp_path / "hub") as server:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setenv("HF_TOKEN", "dummy")
+        yield server
+        server.shutdown()

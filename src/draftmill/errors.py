@@ -13,6 +13,10 @@ class DataError(DraftmillError):
     """The prompts, or the samples made from them, can't be used."""
 
 
+class SourceUnreachableError(DataError, ConnectionError):
+    """A fault of S3 or the hub that may pass, so the task is retried."""
+
+
 class StoreError(DraftmillError):
     """The store can't be read or written."""
 

@@ -35,7 +35,7 @@ def refusal(project, capsys, monkeypatch):
     [
         ("training.epoch=1", "training.epoch: unknown key"),
         ("datasets.stories.source=gone.jsonl", "datasets.stories.source: no such file"),
-        ("datasets.stories.source=.", "datasets.stories.source: not a file"),
+        ("datasets.stories.source=a*.csv", "datasets.stories.source: nothing matches"),
         ("datasets.stories.source=recipe.yaml", "datasets.stories.source: "),
         ("extraction.layers=[2, 4, 8]", "extraction.layers: 8 is out of range; the target has layers 0 to 7"),
         ("extraction.layers=[-1, 4, 5]", "extraction.layers: -1 is out of range"),
@@ -46,6 +46,10 @@ def refusal(project, capsys, monkeypatch):
         ("target.revision=main", "target.revision: a folder has no revisions"),
         ("engine={kind: sglang, launch: {python: ./gone}}", "engine.launch.python: no such program"),
         ("engine={kind: sglang, urls: ['http://127.0.0.1:1']}", "engine.spool: "),
+        ("training.exclude=recipe.yaml", "training.exclude: "),
+        ("datasets=[B1_glaiv]", "datasets.B1_glaiv.source: this key is required, unless the name is one of B1_glaive"),
+        ("target.thinking=true", "target.thinking: the chat template has no switch"),
+        ("store=s3://YOUR_BUCKET/a", "store: name a bucket of your own"),
         ("store=sums.jsonl/store", "store: can't write to"),
     ],
 )

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftmill.errors import RecipeError
-from draftmill.recipe import Recipe, load_recipe
+from draftmill.recipe import Recipe, load_dataset_settings, load_recipe
 
 SMALLEST = "target: {model: org/model}\ndatasets:\n  - {name: math.v2, source: data/math.jsonl}\n"
 
@@ -126,3 +126,19 @@ def test_every_key_is_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
     sections = Recipe.model_json_schema()["$defs"].values()
     assert [key for section in sections for key in section["properties"] if f"{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("source", "on_the_hub"),
+    [
+        ("openai/gsm8k", True),
+        ("a/ShareGPT_V4.3", True),
+        ("data/math.jsonl", False),
+        ("here/gone", False),
+        ("./a/b", False),
+    ],
+)
+def test_a_source_is_on_the_hub_if_it_can_be_no_path(tmp_path, monkeypatch, source, on_the_hub):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    assert load_dataset_settings(source).source == (f"hf://{source}" if on_the_hub else str(tmp_path / source))

@@ -1,6 +1,7 @@
 """Training, export and evaluation."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -83,11 +84,29 @@ def test_the_order_and_names_of_datasets_do_not_cost_a_training(project):
     assert trained(project.stages(swapped % sources)).cached
 
 
-def test_one_prompt_in_two_datasets_is_on_one_side(project):
+def test_a_prompt_in_two_datasets_counts_once_and_leaves_their_artifacts_alone(project):
+    project.stages().validate("sums")
     stages = project.stages(f"datasets.stories.source={project.folder / 'sums.jsonl'}", "datasets.stories.limit=20")
-    training, held_out = stages.corpus().split(0.3)
-    assert {sample.dataset for sample in held_out} == {"sums", "stories"}
-    assert not {sample.sample_id for sample in training} & {sample.sample_id for sample in held_out}
+    assert stages.validate("sums").cached
+    corpus = stages.corpus()
+    ids = [sample.sample_id for side in corpus.split(0.3) for sample in side]
+    assert len(ids) == len(set(ids))
+    left_out = sum(corpus.left_out.values(), Counter())
+    assert (len(ids) + left_out.total(), left_out["duplicate"] > 15) == (44, True)
+
+
+def test_a_benchmarks_prompts_are_on_neither_side_and_cost_only_the_training(project):
+    first = project.stages()
+    trained(first)
+    leaked = list(read_rows(first.tokenize()))[:6]
+    (project.folder / "exam.txt").write_text(
+        "\n".join(json.loads(row["messages"])[0]["content"].upper() for row in leaked)
+    )
+
+    stages = project.stages(f"training.exclude={project.folder / 'exam.txt'}")
+    assert (stages.validate().cached, trained(stages).cached) == (True, False)
+    assert stages.corpus().left_out["sums"]["benchmark"] == 6
+    assert not {s.sample_id for side in stages.corpus().split(0.3) for s in side} & {r["sample_id"] for r in leaked}
 
 
 def test_each_side_gets_a_prompt_and_a_single_prompt_is_explained(project):

@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from draftmill.errors import DataError
-from draftmill.stages.tokenize import PROMPTS, REJECTS
+from draftmill.stages.prompt_table import PROMPTS, REJECTS
 from draftmill.store.tables import read_rows
 from tests.support.models import SMOLLM
 from tests.support.project import write_jsonl
@@ -40,3 +40,19 @@ def test_too_many_bad_rows_fail_the_dataset_on_every_run(project):
     for _ in range(2):
         with pytest.raises(DataError, match=r"4 of 7 rows .* datasets\.sums\.max_rejected .* line 2: "):
             project.stages().tokenize()
+
+
+def test_a_sample_meets_its_quota_though_long_prompts_are_set_aside(project):
+    write_jsonl(project.folder / "sums.jsonl", [f"{n} {'~' * (n % 2 * 100)}" for n in range(60)])
+    keys = ("limit=20", "shuffle=true", "max_prompt_tokens=50")
+    prompts = project.stages(*(f"datasets.sums.{key}" for key in keys)).tokenize()
+    rejects = list(read_rows(prompts, prefix=REJECTS))
+    assert (prompts.manifest.rows, {row["kind"] for row in rejects}) == (20, {"filtered"})
+    assert prompts.manifest.stats["rows_read"] == 20 + len(rejects)
+
+
+def test_a_run_says_when_the_tools_go_in_another_way(project, caplog):
+    write_jsonl(project.folder / "sums.jsonl", [{"prompt": "Hi", "tools": [{"name": "clock"}]}, "Bye"])
+    stages = project.stages()
+    assert "clock" in stages.template.decode(next(read_rows(stages.tokenize()))["prompt_ids"].tolist())
+    assert "in 1 prompts, the chat template has no place for tools" in caplog.text

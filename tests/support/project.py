@@ -68,6 +68,7 @@ class Stages:
     def __init__(self, recipe):
         checked = preflight(recipe)
         self.recipe, self.store, self.target, self.template = recipe, checked.store, checked.target, checked.template
+        self.benchmarks = checked.benchmarks
         self.engine = TransformersEngine(self.target, recipe.engine)
 
     def tokenize(self, name="sums"):
@@ -85,7 +86,8 @@ class Stages:
 
     def corpus(self):
         names = [dataset.name for dataset in self.recipe.datasets]
-        return Corpus([DatasetArtifacts(n, self.generate(n), self.extract(n), self.validate(n)) for n in names])
+        stages = self.tokenize, self.generate, self.extract, self.validate
+        return Corpus([DatasetArtifacts(name, *(stage(name) for stage in stages)) for name in names], self.benchmarks)
 
 
 def write_times(folder, pattern="*"):

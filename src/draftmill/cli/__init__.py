@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -34,32 +35,58 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"draftmill {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    summary = "take prompts to a trained, exported and evaluated drafter, reusing what the store has"
-    run = commands.add_parser("run", help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
-    run.add_argument("recipe", metavar="RECIPE", help="a YAML file, or the name of a bundled recipe, such as demo")
-    run.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        dest="overrides",
-        metavar="KEY=VALUE",
-        help="change one key, as in training.epochs=2 or datasets.math.limit=64; may be repeated",
-    )
+    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        added = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        added.add_argument(
+            "--set",
+            action="append",
+            default=[],
+            dest="overrides",
+            metavar="KEY=VALUE",
+            help=f"change one key, as in {example}; may be repeated",
+        )
+        added.add_argument("--json", action="store_true", help="print JSON, and nothing else, on stdout")
+        return added
+
+    def recipe_command(name: str, summary: str) -> argparse.ArgumentParser:
+        added = command(name, summary, "training.epochs=2 or datasets.math.limit=64")
+        added.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a bundled recipe: demo or kimi-k2.5")
+        return added
+
+    run = recipe_command("run", "take prompts to a trained, exported and evaluated drafter, reusing what the store has")
     run.add_argument(
         "--until", choices=STAGES, default=STAGES[-1], metavar="STAGE", help=f"stop after one of: {', '.join(STAGES)}"
     )
-    run.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else, on stdout")
+
+    prompts = command("prompts", "show how a source is read, and what is set aside", "columns.prompt=Task or limit=10")
+    prompts.add_argument("source", metavar="FILE", help="a file, folder, glob, s3:// or hf:// URL, or a catalog name")
     return parser
+
+
+def _dispatch(arguments: argparse.Namespace) -> None:
+    match arguments.command:
+        case "run":
+            from draftmill.cli.run import run
+
+            run(arguments.recipe, arguments.overrides, arguments.until, as_json=arguments.json)
+        case "prompts":
+            from draftmill.cli.prompts import show_prompts
+
+            show_prompts(arguments.source, arguments.overrides, as_json=arguments.json)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text must not fail on a terminal that lacks its letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from draftmill.cli.run import run
-
-        run(arguments.recipe, arguments.overrides, arguments.until, as_json=arguments.json)
+        _dispatch(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except DraftmillError as error:
         print(f"draftmill: {printable(str(error))}", file=sys.stderr)
         return EXIT_BAD_RECIPE if isinstance(error, RecipeError) else EXIT_FAILED

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
 from draftmill.devices import compute_dtype, default_device, release_memory
 from draftmill.engines.grouped_attention import use_grouped_attention
@@ -79,8 +79,10 @@ class TransformersEngine:
     def _load(self) -> Any:
         dtype = compute_dtype(self._device)
         logger.info("Loading %s on %s in %s", self._target.model, self._device, str(dtype).removeprefix("torch."))
+        # Kimi-K2.5's language model comes inside a model that also sees.
+        sees = self._target.architecture.endswith("ForConditionalGeneration")
         try:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
                 self._target.model,
                 dtype=dtype,
                 use_safetensors=True,

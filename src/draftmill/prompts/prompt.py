@@ -1,15 +1,13 @@
-"""A prompt, and a row that gave none."""
+"""A conversation, and the prompts that it holds."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from draftmill.hashing import DIGEST_LENGTH, digest
 
 Message = dict[str, Any]
-
-
-class UnusableRowError(ValueError):
-    """This row gives no prompt. The message is the reason."""
+Tool = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -17,9 +15,11 @@ class Prompt:
     """A conversation in OpenAI's form, up to a turn that the assistant answers."""
 
     messages: list[Message]
-    tools: list[dict[str, Any]] = field(default_factory=list)
+    tools: list[Tool] = field(default_factory=list)
+    group: str | None = None
+    """What the source calls its conversation or problem."""
 
-    @property
+    @cached_property
     def id(self) -> str:
         return digest(self.messages, self.tools)
 
@@ -27,14 +27,32 @@ class Prompt:
     def split_key(self) -> float:
         """A number in [0, 1] that decides between training and held-out.
 
-        It comes from the first user turn alone, so all turns of a conversation, and one problem under several system
-        prompts, spacings or datasets, fall on one side.
+        It comes from the group, or else the first user turn alone. So all turns of a conversation, and one problem
+        under several system prompts, spacings or datasets, fall on one side.
         """
-        problem = next(message["content"] for message in self.messages if message["role"] == "user")
+        problem = self.group or self.texts("user")[0]
         return int(digest(" ".join(problem.casefold().split())), 16) / float(16**DIGEST_LENGTH)
+
+    def texts(self, role: str) -> list[str]:
+        return [message["content"] for message in self.messages if message["role"] == role]
 
 
 @dataclass(frozen=True)
-class Reject:
-    line: int
-    reason: str
+class Conversation:
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    fault: str | None = None
+    """What was wrong with the turn after the last of `messages`. The turns before it are sound."""
+    last_only: bool = False
+    """The row names its question, and the turns before that are only its history."""
+
+    def prompt_lengths(self) -> list[int]:
+        """For each turn that the assistant answers, how many messages come before its answer."""
+        lengths, awaited = [], False
+        for index, message in enumerate(self.messages):
+            if message["role"] == "assistant" and awaited and not self.last_only:
+                lengths.append(index)
+            if message["role"] != "system":
+                awaited = message["role"] != "assistant"
+        # The faulty turn may have been part of the question.
+        return [*lengths, len(self.messages)] if awaited and not self.fault else lengths

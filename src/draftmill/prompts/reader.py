@@ -1,22 +1,174 @@
-"""A source file as a stream of prompts."""
+"""A dataset as a stream of prompts, with every row accounted for."""
 
-from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, Generic, Self, TypeVar
 
-from draftmill.prompts.formats import to_prompt
-from draftmill.prompts.jsonl import read_jsonl
-from draftmill.prompts.prompt import Prompt, Reject, UnusableRowError
+from draftmill.hashing import digest
+from draftmill.prompts.drawing import draw_rows
+from draftmill.prompts.formats.shapes import RowFormat
+from draftmill.prompts.prompt import Conversation, Prompt
+from draftmill.prompts.rows import (
+    DuplicateError,
+    FilteredError,
+    Place,
+    RejectKind,
+    Row,
+    UnusableRowError,
+    column_name,
+)
+from draftmill.prompts.sources.files import Source
+from draftmill.recipe import DatasetSettings
+
+Prepared = TypeVar("Prepared")
 
 
-def read_prompts(path: Path, limit: int | None = None) -> Iterator[tuple[int, Prompt] | Reject]:
-    """One item for each of the first `limit` rows: its line number and prompt, or why it has none."""
-    for item in islice(read_jsonl(path), limit):
-        if isinstance(item, Reject):
-            yield item
-            continue
-        line, row = item
+@dataclass(frozen=True)
+class Kept(Generic[Prepared]):
+    place: Place
+    turn: int
+    """Which of the row's answered turns it is, from 1."""
+    prompt: Prompt
+    prepared: Prepared
+
+
+@dataclass(frozen=True)
+class Reject:
+    place: Place
+    turn: int
+    kind: RejectKind
+    reason: str
+    row_kept: bool = False
+    """Only this turn is set aside: another of its row became a prompt."""
+
+
+@dataclass
+class Tally:
+    """`rows_read` is `rows_kept` plus all of `rows_set_aside`."""
+
+    rows_read: int = 0
+    rows_kept: int = 0
+    rows_set_aside: Counter[RejectKind] = field(default_factory=Counter)
+    prompts: int = 0
+    turns_set_aside: Counter[RejectKind] = field(default_factory=Counter)
+    """Of rows that were kept."""
+
+    @classmethod
+    def from_stats(cls, stats: Mapping[str, Any]) -> Self:
+        rows, turns = Counter(stats["rows_set_aside"]), Counter(stats["turns_set_aside"])
+        return cls(stats["rows_read"], stats["rows_kept"], rows, stats["prompts"], turns)
+
+    def describe(self) -> str:
+        def by_kind(counts: Counter[RejectKind]) -> str:
+            kinds = ", ".join(f"{count:,} {kind}" for kind, count in sorted(counts.items()))
+            return f"{counts.total():,} set aside" + (f" ({kinds})" if kinds else "")
+
+        rows = f"{self.rows_read:,} rows read = {self.rows_kept:,} kept + {by_kind(self.rows_set_aside)}"
+        turns = f", and of their other turns {by_kind(self.turns_set_aside)}" if self.turns_set_aside else ""
+        return f"{rows}; those kept gave {self.prompts:,} prompts{turns}"
+
+    @property
+    def unusable_share(self) -> float:
+        wanted = self.rows_read - self.rows_set_aside["filtered"]
+        return self.rows_set_aside["unusable"] / wanted if wanted else 0
+
+
+class PromptReader(Generic[Prepared]):
+    """`prepare` sees each new prompt, and raises `UnusableRowError` to set it aside."""
+
+    def __init__(self, dataset: DatasetSettings, source: Source, prepare: Callable[[Prompt], Prepared]) -> None:
+        self._dataset, self._source, self._prepare = dataset, source, prepare
+        self._format = RowFormat(dataset)
+        self._where = {column_name(name): {*map(_plain, values)} for name, values in dataset.where.items()}
+        self._quota = dataset.limit if dataset.is_sampled else None
+        self._first_places: dict[str, Place] = {}
+        self.tally = Tally()
+
+    def __iter__(self) -> Iterator[Kept[Prepared] | Reject]:
+        with closing(draw_rows(self._source, self._dataset)) as rows:
+            for row in rows:
+                yield from self._account(row.place, list(self._outcomes(row)))
+                if self.tally.prompts == self._quota:
+                    return
+
+    def _account(
+        self, place: Place, outcomes: list[Kept[Prepared] | tuple[int, UnusableRowError]]
+    ) -> Iterator[Kept[Prepared] | Reject]:
+        kept = [outcome for outcome in outcomes if isinstance(outcome, Kept)]
+        failed = [outcome for outcome in outcomes if isinstance(outcome, tuple)]
+        self.tally.rows_read += 1
+        self.tally.rows_kept += bool(kept)
+        yield from kept
+        for turn, error in failed if kept else failed[:1]:
+            (self.tally.turns_set_aside if kept else self.tally.rows_set_aside)[error.kind] += 1
+            # A reason may quote the row, and must be storable whatever that holds.
+            yield Reject(place, turn, error.kind, str(error).encode(errors="backslashreplace").decode(), bool(kept))
+
+    def _outcomes(self, row: Row) -> Iterator[Kept[Prepared] | tuple[int, UnusableRowError]]:
         try:
-            yield line, to_prompt(row)
+            if row.fault:
+                raise UnusableRowError(row.fault)
+            columns = {column_name(k): v for k, v in row.value.items()} if isinstance(row.value, dict) else {}
+            self._filter(columns)
+            group, conversation = self._group(columns), self._format.conversation(row.value)
         except UnusableRowError as error:
-            yield Reject(line, str(error))
+            yield 1, error
+            return
+        lengths = conversation.prompt_lengths()
+        for turn in self._turns(conversation, len(lengths)):
+            if self.tally.prompts == self._quota:
+                return
+            prompt = Prompt(conversation.messages[: lengths[turn - 1]], conversation.tools, group)
+            try:
+                yield Kept(row.place, turn, prompt, self._admit(prompt, row.place))
+            except UnusableRowError as error:
+                yield turn, error
+        if conversation.fault and self._dataset.later_turns:
+            yield len(lengths) + 1, UnusableRowError(conversation.fault)
+
+    def _filter(self, columns: dict[str, Any]) -> None:
+        for name, values in self._where.items():
+            if name not in columns:
+                raise UnusableRowError(f"the row has no column {name}, which `where` names")
+            if _plain(columns[name]) not in values:
+                raise FilteredError(f"{name} is {str(columns[name])[:40]!r}")
+
+    def _group(self, columns: dict[str, Any]) -> str | None:
+        if not self._dataset.group_by:
+            return None
+        if (name := column_name(self._dataset.group_by)) not in columns:
+            raise UnusableRowError(f"the row has no column {name}, which `group_by` names")
+        value = "" if columns[name] is None else str(columns[name])
+        return (re.sub(r"_\d+$", "", value) if self._dataset.numbered_pieces else value) or None
+
+    def _turns(self, conversation: Conversation, count: int) -> list[int]:
+        if count == 1 or not self._dataset.later_turns:
+            return [1]
+        # Rollouts of one problem begin alike, so the draw goes by their ends too.
+        salt = digest(self._dataset.seed, conversation.messages[0], conversation.messages[-1], count)
+        later = sorted(range(2, count + 1), key=lambda turn: digest(salt, turn))[: self._dataset.later_turns]
+        return [1, *sorted(later)]
+
+    def _admit(self, prompt: Prompt, place: Place) -> Prepared:
+        try:
+            json.dumps([prompt.messages, prompt.tools], ensure_ascii=False, allow_nan=False).encode()
+        except UnicodeEncodeError:
+            raise UnusableRowError(
+                "the text is not UTF-8; save it as that, or set `encoding`, such as cp1252"
+            ) from None
+        except (TypeError, ValueError):
+            raise UnusableRowError("a tool or a call holds a value that JSON can't") from None
+        if first := self._first_places.get(prompt.id):
+            raise DuplicateError(f"the same prompt as {first}")
+        prepared = self._prepare(prompt)
+        self._first_places[prompt.id] = place
+        self.tally.prompts += 1
+        return prepared
+
+
+def _plain(value: Any) -> str:
+    return str(value).strip().casefold()

@@ -1,43 +1,148 @@
-"""The target's own chat template, applied once."""
+"""The target's own chat template, applied once, with nothing lost on the way."""
 
 import json
+import logging
 import re
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-from draftmill.errors import first_line
+from draftmill.errors import RecipeError, first_line
 from draftmill.hashing import digest
-from draftmill.prompts.prompt import Prompt, UnusableRowError
+from draftmill.prompts.adapting import adapted, lost_parts
+from draftmill.prompts.prompt import Message, Prompt
+from draftmill.prompts.rows import UnusableRowError
+from draftmill.target.profiles import Profile
+from draftmill.target.tokenizing import decode_ids, encode_text, render, template_source
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+logger = logging.getLogger(__name__)
+
+_PART_NAMES = {"system": "the system text", "tools": "the tools", "tool": "a tool's result"}
+
+_SYSTEM, _USER = {"role": "system", "content": "PROBESYSTEM"}, {"role": "user", "content": "PROBEQUESTION"}
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A text"}}, "required": ["a"]}
+_TOOL = {"type": "function", "function": {"name": "probe", "description": "PROBETOOL", "parameters": _PARAMETERS}}
+_CALL = {"id": "functions.probe:0", "type": "function", "function": {"name": "probe", "arguments": {"a": "PROBECALL"}}}
+_EXCHANGE: list[Message] = [
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "PROBERESULT", "tool_call_id": _CALL["id"]},
+]
+
+
+@dataclass(frozen=True)
+class Rendering:
+    text: str
+    adaptations: list[str]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: Any, profile: Profile) -> None:
         self._tokenizer = tokenizer
+        self.profile = profile
         # A fast tokenizer changes its own settings as it encodes, so threads take turns.
         self._lock = threading.Lock()
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self._control_text = re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
+        vocabulary: dict[str, int] = tokenizer.get_vocab()
+        self.control_tokens = {vocabulary[t]: t for t in _control_texts(tokenizer, profile) if t in vocabulary}
+        """By their ids."""
+        self._control_text = re.compile("|".join(map(re.escape, sorted(self.control_tokens.values()))) or "(?!)")
+        self.longest_token = max(map(len, vocabulary))
+        """In characters, or in the bytes that stand for them."""
+
+        self._adaptations = self._needed_adaptations()
+        self._tools_marker = self._working_tools_marker()
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self.fingerprint = digest(
             type(tokenizer).__name__,
             tokenizer.chat_template,
             tokenizer.special_tokens_map,
-            backend.to_str() if backend else tokenizer.get_vocab(),
+            backend.to_str() if backend else vocabulary,
+            dict(profile.template_args),
+            sorted(self.control_tokens),
+            # A model's own code can render tools otherwise from one revision to the next.
+            self._try(Prompt([_USER], [_TOOL]), self._adaptations),
         )
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        texts = [message["content"] for message in prompt.messages] + [json.dumps(prompt.tools, ensure_ascii=False)]
-        if found := self._control_text.search("\n".join(texts)):
+    def render(self, prompt: Prompt) -> Rendering:
+        if found := self._control_text.search(json.dumps([prompt.messages, prompt.tools], ensure_ascii=False)):
             raise UnusableRowError(f"the text holds {found.group()}, which the model would read as a control token")
+        rendering = self._render(prompt, self._adaptations)
+        lost = set(lost_parts(prompt, rendering.text))
+        if "system" in lost:  # Some templates drop it only after a tool's result, or after the first turn.
+            rendering = self._render(prompt, {*self._adaptations, "system_in_user"})
+            lost = set(lost_parts(prompt, rendering.text))
+        if lost:
+            raise UnusableRowError(f"the chat template dropped {_PART_NAMES.get(min(lost), f'a {min(lost)} turn')}")
+        if prompt.tools and self._tools_marker and self._tools_marker not in rendering.text:
+            raise UnusableRowError("the tokenizer could not render the tools, and fell back on JSON")
+        return rendering
+
+    def encode(self, text: str) -> list[int]:
+        with self._lock:
+            return encode_text(self._tokenizer, text)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        with self._lock:
+            return decode_ids(self._tokenizer, token_ids)
+
+    @cached_property
+    def generation_prompts(self) -> dict[str, str]:
+        """What the template adds to ask for an answer, after a `user` turn and after a `tool` result."""
+        endings = {}
+        for role, messages in (("user", [_USER]), ("tool", [_USER, *_EXCHANGE])):
+            prompt, _ = adapted(Prompt(messages), self._adaptations)
+            try:
+                bare = render(self._tokenizer, prompt.messages, [], self.profile, add_generation_prompt=False)
+                whole = render(self._tokenizer, prompt.messages, [], self.profile)
+            except Exception:  # A template is a program, and can raise anything.
+                bare = whole = ""
+            endings[role] = whole.removeprefix(bare) if whole.startswith(bare) else ""
+        return endings
+
+    def _render(self, prompt: Prompt, adaptations: Collection[str]) -> Rendering:
+        given, applied = adapted(prompt, adaptations)
         try:
-            text = self._tokenizer.apply_chat_template(
-                prompt.messages, tools=list(prompt.tools) or None, add_generation_prompt=True, tokenize=False
-            )
+            return Rendering(render(self._tokenizer, given.messages, given.tools, self.profile), applied)
         except Exception as error:  # A template is a program, and can raise anything.
             raise UnusableRowError(f"the chat template refused the row: {first_line(error)}") from None
-        with self._lock:
-            # The template has written the BOS, if the model has one.
-            return list(self._tokenizer.encode(str(text), add_special_tokens=False, verbose=False))
+
+    def _try(self, prompt: Prompt, adaptations: Collection[str]) -> str:
+        try:
+            return self._render(prompt, adaptations).text
+        except UnusableRowError:
+            return ""
+
+    def _needed_adaptations(self) -> set[str]:
+        """Found by rendering words that can't be there by chance."""
+        try:
+            if "PROBEQUESTION" not in self._render(Prompt([_USER]), ()).text:
+                raise UnusableRowError("the chat template drops the user's turn")
+        except UnusableRowError as error:
+            raise RecipeError(f"target.model: on a plain question, {error}") from None
+        needed: set[str] = set()
+        if "PROBESYSTEM" not in self._try(Prompt([_SYSTEM, _USER]), needed):
+            needed.add("system_in_user")
+        if "PROBETOOL" not in self._try(Prompt([_USER], [_TOOL]), needed):
+            needed.add("tools_in_system")
+        for way in ((), ("short_call_ids",), ("arguments_as_text",)):
+            text = self._try(Prompt([_USER, *_EXCHANGE], [_TOOL]), {*needed, *way})
+            if "PROBECALL" in text and "PROBERESULT" in text:
+                return {*needed, *way}
+        return {*needed, "calls_as_text"}
+
+    def _working_tools_marker(self) -> str | None:
+        marker = self.profile.tools_marker
+        if marker is None or marker in self._try(Prompt([_USER], [_TOOL]), self._adaptations):
+            return marker
+        if "tools_ts_str" in template_source(self._tokenizer):
+            logger.warning("This tokenizer doesn't render tools as TypeScript, which Kimi-K2.5 was trained on")
+        return None
+
+
+def _control_texts(tokenizer: Any, profile: Profile) -> set[str]:
+    """Not only the special tokens: `<think>` and its like are often plain added ones."""
+    source = template_source(tokenizer)
+    added = tokenizer.added_tokens_decoder.values()
+    marks = {t.content for t in added if t.special or (t.content.startswith(("<", "[")) and t.content in source)}
+    return marks | {*profile.tokens, *(text for text in tokenizer.get_vocab() if re.fullmatch(r"<\|\w+\|>", text))}

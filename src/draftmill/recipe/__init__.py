@@ -1,8 +1,8 @@
 """Recipes: their keys, and how they are read. See docs/recipes.md."""
 
-from draftmill.recipe.loading import load_recipe, parse_recipe
+from draftmill.recipe.datasets import ColumnSettings, DatasetSettings
+from draftmill.recipe.loading import load_dataset_settings, load_recipe, parse_recipe
 from draftmill.recipe.schema import (
-    DatasetSettings,
     EngineSettings,
     EvaluationSettings,
     ExtractionSettings,
@@ -17,6 +17,7 @@ from draftmill.recipe.stage_names import STAGES, StageName, reaches
 
 __all__ = [
     "STAGES",
+    "ColumnSettings",
     "DatasetSettings",
     "EngineSettings",
     "EvaluationSettings",
@@ -28,6 +29,7 @@ __all__ = [
     "TargetSettings",
     "TrainingSettings",
     "ValidationSettings",
+    "load_dataset_settings",
     "load_recipe",
     "parse_recipe",
     "reaches",

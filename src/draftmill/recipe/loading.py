@@ -1,6 +1,7 @@
 """From a YAML file and `--set` overrides to a checked recipe."""
 
 import difflib
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -11,10 +12,15 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from draftmill.errors import RecipeError, first_line
+from draftmill.recipe.base import as_list
+from draftmill.recipe.catalog import CATALOG
+from draftmill.recipe.datasets import HUB_SCHEME, DatasetSettings
 from draftmill.recipe.overrides import apply_override
 from draftmill.recipe.schema import Recipe
 
 MAX_RECIPE_BYTES = 1_000_000
+# owner/name, where the name doesn't end like a file's. Names such as ShareGPT_V4.3 do hold dots.
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.[a-z]{2})(?<!\.[a-z]{3})(?<!\.json)(?<!\.jsonl)(?<!\.parquet)")
 
 
 def load_recipe(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -22,11 +28,27 @@ def load_recipe(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Reci
     path = _find(str(name_or_path))
     fields = _read_yaml(path)
     _anchor_paths(fields, path.absolute().parent)
+    if isinstance(datasets := fields.get("datasets"), list):  # So that an override finds a bare name.
+        fields["datasets"] = [{"name": entry} if isinstance(entry, str) else entry for entry in datasets]
     for override in overrides:
         apply_override(fields, override)
     fields.setdefault("store", Recipe.model_fields["store"].default)
     _anchor_paths(fields, Path.cwd())
     return parse_recipe(fields)
+
+
+def load_dataset_settings(source_or_name: str, overrides: Sequence[str] = ()) -> DatasetSettings:
+    """One dataset with no recipe around it: a source, or a name from the catalog."""
+    in_catalog = source_or_name in CATALOG and not Path(source_or_name).exists()
+    dataset = {"name": source_or_name} if in_catalog else {"name": "prompts", "source": source_or_name}
+    for override in overrides:
+        apply_override(dataset, override)
+    fields = {"target": {"model": "unused"}, "datasets": [dataset]}
+    _anchor_paths(fields, Path.cwd())
+    try:
+        return parse_recipe(fields).datasets[0]
+    except RecipeError as error:
+        raise RecipeError(str(error).removeprefix(f"datasets.{dataset['name']}.")) from None
 
 
 def parse_recipe(fields: Mapping[str, Any]) -> Recipe:
@@ -99,14 +121,29 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
             anchor(launch, "python")
     if isinstance(datasets := fields.get("datasets"), list):
         for dataset in datasets:
-            anchor(dataset, "source")
+            if isinstance(dataset, dict) and "source" in dataset:
+                dataset["source"] = _anchored_source(dataset["source"], folder)
+    if isinstance(training := fields.get("training"), dict) and "exclude" in training:
+        training["exclude"] = [_anchored_source(source, folder) for source in as_list(training["exclude"])]
+
+
+def _anchored_source(source: Any, folder: Path) -> Any:
+    if not isinstance(source, str) or not source or "://" in source:
+        return source
+    try:
+        if _HUB_ID.fullmatch(source) and not (folder / source).parent.exists():
+            return HUB_SCHEME + source
+        return str(folder / Path(source).expanduser())
+    except (OSError, RuntimeError) as error:
+        raise RecipeError(f"source: not usable as a path: {first_line(error)}") from None
 
 
 def _describe(problem: ErrorDetails, fields: Mapping[str, Any]) -> str:
     location = problem["loc"]
     parts = [str(part) for part in location]
     if location[0] == "datasets" and len(location) > 2 and location[2] != "name":
-        parts[1] = str(fields["datasets"][location[1]].get("name", location[1]))
+        entry = fields["datasets"][location[1]]
+        parts[1] = str(entry if isinstance(entry, str) else entry.get("name", location[1]))
     key = ".".join(parts)
     match problem["type"]:
         case "extra_forbidden":
@@ -114,6 +151,8 @@ def _describe(problem: ErrorDetails, fields: Mapping[str, Any]) -> str:
             close = difflib.get_close_matches(parts[-1], known, n=1)
             hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
             return f"{key}: unknown key; {hint}"
+        case "missing" if parts[-1] == "source":
+            return f"{key}: this key is required, unless the name is one of {', '.join(CATALOG)}"
         case "missing":
             return f"{key}: this key is required"
         case "model_type":

@@ -3,25 +3,12 @@
 import re
 import shlex
 import sys
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-MAX_SEED = 2**31 - 1
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
-    )
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _no_truth_value_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        # YAML reads `no` and `off` as False, which pydantic would take for 0.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
-            raise ValueError("this key takes no true or false; put quotes around text such as `no` or `on`")
-        return value
+from draftmill.recipe.base import MAX_SEED, Settings, as_list
+from draftmill.recipe.datasets import DatasetSettings, checked_source
 
 
 class TargetSettings(Settings):
@@ -33,6 +20,12 @@ class TargetSettings(Settings):
     """A branch, tag or commit on the hub."""
     trust_remote_code: bool = False
     """Allow Python code that ships with the model to run."""
+    profile: Literal["kimi-k2.5", "qwen3", "llama3", "generic"] | None = None
+    """The model's family. By default it is recognised from the config and the tokenizer."""
+    thinking: bool | None = None
+    """Turn reasoning on or off, by the template's own switch."""
+    template_args: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    """More variables for the chat template."""
 
 
 # The launcher sets these itself. A key would also end up in the process list and in Prefect's parameters.
@@ -113,25 +106,6 @@ class EngineSettings(Settings):
         return self
 
 
-class DatasetSettings(Settings):
-    """One source of prompts."""
-
-    name: str
-    source: str = Field(min_length=1)
-    """A JSONL file."""
-    limit: int | None = Field(None, ge=1)
-    """Read only this many rows, from the top."""
-    max_rejected: float = Field(0.05, ge=0, le=1)
-    """The dataset fails if a larger share of its rows can't be used. Duplicates don't count."""
-
-    @field_validator("name")
-    @classmethod
-    def _usable_as_a_folder(cls, name: str) -> str:
-        if not re.fullmatch(r"\w[\w.-]{0,63}", name):
-            raise ValueError("use 1 to 64 letters, digits, '_', '.' or '-', and don't start with '.' or '-'")
-        return name
-
-
 class GenerationSettings(Settings):
     """How the target answers the prompts."""
 
@@ -192,9 +166,16 @@ class TrainingSettings(Settings):
     """Feed the normed state to the next step (EAGLE 3.1)."""
     held_out: float | None = Field(None, gt=0, lt=1)
     """The share of conversations that is kept for evaluation."""
+    exclude: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """Benchmark files. A prompt that overlaps one of theirs is neither trained on nor held out."""
     seed: int = Field(0, ge=0, le=MAX_SEED)
     checkpoint_minutes: float = Field(15, ge=0)
     """Time between checkpoints. The end of an epoch always gets one."""
+
+    @field_validator("exclude")
+    @classmethod
+    def _known_schemes(cls, sources: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(checked_source, sources))
 
 
 class EvaluationSettings(Settings):

@@ -8,8 +8,8 @@ import pyarrow as pa
 from draftmill.engines import Completion, Engine, GenerationRequest, Sampling
 from draftmill.hashing import digest
 from draftmill.recipe import GenerationSettings
+from draftmill.stages.prompt_table import PROMPTS
 from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum, obtain_within_ceiling, refusals
-from draftmill.stages.tokenize import PROMPTS
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, decode_rows, encode_rows, read_rows
 from draftmill.target import Target, defaults

@@ -2,12 +2,13 @@
 
 import shutil
 from dataclasses import dataclass
-from pathlib import Path
 
 from draftmill.engines.sglang.layers import sglang_layer_ids
-from draftmill.errors import DataError, RecipeError, StoreError
-from draftmill.prompts.prompt import Reject
-from draftmill.prompts.reader import read_prompts
+from draftmill.errors import DataError, RecipeError, SourceUnreachableError, StoreError
+from draftmill.prompts.benchmark_files import read_benchmarks
+from draftmill.prompts.overlap import Benchmarks
+from draftmill.prompts.reader import PromptReader, Reject
+from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.prompts.templating import ChatTemplate
 from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, StageName, reaches
 from draftmill.store import Store
@@ -21,18 +22,23 @@ class Checked:
     store: Store
     target: Target
     template: ChatTemplate
+    benchmarks: Benchmarks | None
 
 
 def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
+    if "YOUR_BUCKET" in recipe.store:
+        raise RecipeError("store: name a bucket of your own, as in --set store=s3://BUCKET/PREFIX")
     for dataset in recipe.datasets:
         _check_source(dataset)
     _check_engine(recipe.engine, until)
+    benchmarks = _read_benchmarks(recipe.training.exclude) if reaches(until, "train") else None
 
     # transformers takes seconds to import, and a missing file should not wait for that.
     from draftmill.target.resolve import resolve_target
     from draftmill.target.weights import check_tensor_names
 
     target, tokenizer = resolve_target(recipe.target)
+    template = ChatTemplate(tokenizer, target.profile)
     if reaches(until, "extract"):
         layers = defaults.layers(recipe.extraction, target.shape)
         if reaches(until, "train"):
@@ -46,7 +52,7 @@ def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
         store.check_writable()
     except StoreError as error:
         raise RecipeError(f"store: {error}") from None
-    return Checked(store, target, ChatTemplate(tokenizer))
+    return Checked(store, target, template, benchmarks)
 
 
 def _check_engine(engine: EngineSettings, until: StageName) -> None:
@@ -58,19 +64,27 @@ def _check_engine(engine: EngineSettings, until: StageName) -> None:
 
 
 def _check_source(dataset: DatasetSettings) -> None:
-    key, path = f"datasets.{dataset.name}.source", Path(dataset.source)
-    if "://" in dataset.source:
-        raise RecipeError(f"{key}: only a local file can be read")
     try:
-        if not path.is_file():
-            raise RecipeError(f"{key}: {'not a file' if path.exists() else 'no such file'}: {path}")
-        rows = list(read_prompts(path, min(dataset.limit or SAMPLED_ROWS, SAMPLED_ROWS)))
-    except OSError as error:
-        raise RecipeError(f"{key}: can't read {path}: {error.strerror}") from None
+        source = resolve_source(dataset)
+        if source.is_remote:  # Its rows are read within a minute anyway, and would be fetched twice.
+            return
+        top = dataset.model_copy(update={"limit": min(dataset.limit or SAMPLED_ROWS, SAMPLED_ROWS), "shuffle": False})
+        reader = PromptReader(top, source, lambda prompt: None)
+        first = next((item for item in list(reader) if isinstance(item, Reject)), None)
+        if not reader.tally.rows_read:
+            raise DataError(f"{dataset.source} is empty")
+        if first and reader.tally.rows_set_aside["unusable"] == reader.tally.rows_read and dataset.max_rejected < 1:
+            raise DataError(f"{dataset.source} does not start with prompts; {first.place}: {first.reason}")
+    except SourceUnreachableError:
+        raise
     except DataError as error:
-        raise RecipeError(f"{key}: {error}") from None
-    rejects = [row for row in rows if isinstance(row, Reject)]
-    if not rows:
-        raise RecipeError(f"{key}: {path} is empty")
-    if len(rejects) == len(rows) and dataset.max_rejected < 1:
-        raise RecipeError(f"{key}: {path} does not start with prompts; line {rejects[0].line}: {rejects[0].reason}")
+        raise RecipeError(f"datasets.{dataset.name}.source: {error}") from None
+
+
+def _read_benchmarks(sources: tuple[str, ...]) -> Benchmarks | None:
+    try:
+        return read_benchmarks(sources) if sources else None
+    except SourceUnreachableError:
+        raise
+    except DataError as error:
+        raise RecipeError(f"training.exclude: {error}") from None

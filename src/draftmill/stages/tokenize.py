@@ -2,23 +2,30 @@
 
 import json
 import logging
-from pathlib import Path
+from collections import Counter
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from draftmill.engines import TokenIds
 from draftmill.errors import DataError
-from draftmill.hashing import digest, file_checksum
+from draftmill.hashing import digest
 from draftmill.progress import track
-from draftmill.prompts.prompt import Prompt, Reject, UnusableRowError
-from draftmill.prompts.reader import read_prompts
+from draftmill.prompts.adapting import NOTICES
+from draftmill.prompts.prompt import Prompt
+from draftmill.prompts.reader import Kept, PromptReader, Reject, Tally
+from draftmill.prompts.rows import FilteredError, UnusableRowError
+from draftmill.prompts.sources.files import Source
+from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.prompts.templating import ChatTemplate
 from draftmill.recipe import DatasetSettings
+from draftmill.stages.prompt_table import PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA
 from draftmill.stages.shards import ids_checksum
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, encode_rows
-from draftmill.target import Target
+from draftmill.target import Shape, Target
 
 logger = logging.getLogger(__name__)
 
@@ -26,119 +33,137 @@ STAGE_VERSION = 1
 SHARD_ROWS = 4096
 MIN_ROOM_FOR_OUTPUT = 16
 
-PROMPTS = "prompts-"
-PROMPTS_SCHEMA = pa.schema(
-    {
-        "sample_id": pa.string(),
-        "line": pa.int64(),
-        "split_key": pa.float64(),
-        "prompt_ids": pa.list_(pa.int32()),
-        "messages": pa.string(),
-        "tools": pa.string(),
-    }
-)
-REJECTS = "rejects/rows"
-REJECTS_SCHEMA = pa.schema({"line": pa.int64(), "duplicate": pa.bool_(), "reason": pa.string()})
+# The source's identity stands for where it is.
+_NOT_IN_THE_FINGERPRINT = {"name", "source", "revision", "config", "split", "files", "shuffle", "max_rejected"}
+
+
+@dataclass(frozen=True)
+class _Encoded:
+    token_ids: TokenIds
+    adaptations: list[str]
 
 
 def tokenize(store: Store, dataset: DatasetSettings, target: Target, template: ChatTemplate) -> Artifact:
+    source = resolve_source(dataset)
     spec = Spec(
         stage="tokenize",
         stage_version=STAGE_VERSION,
         dataset=dataset.name,
         settings={
-            "source": file_checksum(Path(dataset.source)),
-            "limit": dataset.limit,
+            "source": source.identity(),
+            "reading": dataset.model_dump(mode="json", exclude=_NOT_IN_THE_FINGERPRINT, exclude_defaults=True),
+            "sampled": dataset.is_sampled,
             "tokenizer": template.fingerprint,
             "context_length": target.shape.context_length,
             "vocab_size": target.shape.vocab_size,
         },
     )
-    prompts = store.obtain(spec, lambda writer: _build(writer, dataset, target, template))
+    prompts = store.obtain(spec, lambda writer: _build(writer, dataset, source, target, template))
     _enforce_ceiling(prompts, dataset)
+    _warn_of_surprises(prompts, dataset)
     return prompts
 
 
-def _build(writer: ArtifactWriter, dataset: DatasetSettings, target: Target, template: ChatTemplate) -> Artifact:
+def _build(
+    writer: ArtifactWriter, dataset: DatasetSettings, source: Source, target: Target, template: ChatTemplate
+) -> Artifact:
     shards: list[Shard] = []
     rows: list[dict[str, Any]] = []
-    rejects: list[dict[str, Any]] = []
-    first_lines: dict[str, int] = {}
+    rejects: list[Reject] = []
+    adaptations: Counter[str] = Counter()
 
     def commit_rows() -> None:
-        content = digest([(row["sample_id"], ids_checksum(row["prompt_ids"])) for row in rows])
+        content = digest([(row["sample_id"], ids_checksum(row["prompt_ids"]), row["split_key"]) for row in rows])
         name, data = f"{PROMPTS}{len(shards):05d}", encode_rows(rows, PROMPTS_SCHEMA)
         shards.append(writer.commit(name, content, data, suffix=PARQUET, rows=len(rows), content=content))
         rows.clear()
 
-    with track(f"tokenize {dataset.name}", "rows", dataset.limit) as meter:
-        for item in read_prompts(Path(dataset.source), dataset.limit):
-            meter.advance()
+    reader = PromptReader(dataset, source, partial(_encode, template, target.shape, dataset.max_prompt_tokens))
+    with track(f"tokenize {dataset.name}", "prompts", dataset.limit if dataset.is_sampled else None) as meter:
+        for item in reader:
+            meter.advance(isinstance(item, Kept))
             if isinstance(item, Reject):
-                rejects.append({"line": item.line, "duplicate": False, "reason": item.reason})
+                rejects.append(item)
                 continue
-            line, prompt = item
-            if first := first_lines.get(prompt.id):
-                rejects.append({"line": line, "duplicate": True, "reason": f"the same prompt as line {first}"})
-                continue
-            try:
-                rows.append(_row(line, prompt, target, template))
-            except UnusableRowError as error:
-                rejects.append({"line": line, "duplicate": False, "reason": str(error)})
-                continue
-            first_lines[prompt.id] = line
+            rows.append(_row(item))
+            adaptations.update(item.prepared.adaptations)
             if len(rows) == SHARD_ROWS:
                 commit_rows()
     if rows:
         commit_rows()
-    if file_checksum(Path(dataset.source)) != writer.spec.settings["source"]:
+    if source.identity() != writer.spec.settings["source"]:
         raise DataError(f"{dataset.source} changed while it was read; run again")
 
     # Only the prompts count as content, so a file that was merely saved again keeps its generations.
     content = digest([shard.content for shard in shards])
     if rejects:
-        data = encode_rows(rejects, REJECTS_SCHEMA)
-        shards.append(writer.commit(REJECTS, digest(rejects), data, suffix=PARQUET, rows=len(rejects)))
-    unusable = [reject for reject in rejects if not reject["duplicate"]]
+        table = [{**asdict(reject), **asdict(reject.place)} for reject in rejects]
+        data = encode_rows(table, REJECTS_SCHEMA)
+        shards.append(writer.commit(REJECTS, digest(table), data, suffix=PARQUET, rows=len(table)))
+    first = min(rejects, key=lambda reject: (reject.kind != "unusable", reject.row_kept), default=None)
     stats = {
-        "rows_read": meter.done,
-        "duplicates": len(rejects) - len(unusable),
-        "rejected": len(unusable),
-        "first_reject": f"line {unusable[0]['line']}: {unusable[0]['reason']}" if unusable else None,
+        **vars(reader.tally),
+        "first_reject": f"{first.place}: {first.reason}" if first else None,
+        "adaptations": adaptations,
     }
-    return writer.finish(shards, rows=len(first_lines), content=content, stats=stats)
+    return writer.finish(shards, rows=reader.tally.prompts, content=content, stats=stats)
 
 
-def _row(line: int, prompt: Prompt, target: Target, template: ChatTemplate) -> dict[str, Any]:
-    ids, shape = template.encode(prompt), target.shape
-    if not ids:
-        raise UnusableRowError("the chat template gave no tokens")
-    if len(ids) > shape.context_length - MIN_ROOM_FOR_OUTPUT:
-        raise UnusableRowError(f"the prompt has {len(ids):,} tokens, and the context is {shape.context_length:,}")
+def _encode(template: ChatTemplate, shape: Shape, max_tokens: int | None, prompt: Prompt) -> _Encoded:
+    def check_length(tokens: int, about: str = "") -> None:
+        if max_tokens is not None and tokens > max_tokens:
+            raise FilteredError(f"the prompt has {about}{tokens:,} tokens, more than max_prompt_tokens")
+        if tokens > shape.context_length - MIN_ROOM_FOR_OUTPUT:
+            raise UnusableRowError(
+                f"the prompt has {about}{tokens:,} tokens, and the context is {shape.context_length:,}"
+            )
+
+    rendering = template.render(prompt)
+    check_length(len(rendering.text) // template.longest_token, "at least ")  # Megabytes take seconds to encode.
+    ids = template.encode(rendering.text)
+    check_length(len(ids))
     if max(ids) >= shape.vocab_size:
         raise UnusableRowError(f"token {max(ids)} is outside the model's vocabulary of {shape.vocab_size}")
+    return _Encoded(np.array(ids, dtype=np.int32), rendering.adaptations)
+
+
+def _row(kept: Kept[_Encoded]) -> dict[str, Any]:
     return {
-        "sample_id": prompt.id,
-        "line": line,
-        "split_key": prompt.split_key,
-        "prompt_ids": np.array(ids, dtype=np.int32),
-        "messages": json.dumps(prompt.messages, ensure_ascii=False),
-        "tools": json.dumps(prompt.tools, ensure_ascii=False),
+        "sample_id": kept.prompt.id,
+        **asdict(kept.place),
+        "turn": kept.turn,
+        "split_key": kept.prompt.split_key,
+        "prompt_ids": kept.prepared.token_ids,
+        "messages": json.dumps(kept.prompt.messages, ensure_ascii=False),
+        "tools": json.dumps(kept.prompt.tools, ensure_ascii=False),
     }
 
 
 def _enforce_ceiling(prompts: Artifact, dataset: DatasetSettings) -> None:
     """After the commit, so that the rejects can be read, and on cached artifacts too."""
     stats = prompts.manifest.stats
-    if not stats["rows_read"]:
+    tally = Tally.from_stats(stats)
+    if not tally.rows_read:
         raise DataError(f"{dataset.source} is empty")
-    if stats["rejected"]:
-        found = f"{stats['rejected']} of {stats['rows_read']} rows can't be used"
-        where = f"{stats['first_reject']}. All are in {prompts.shard_uri(prompts.shard(REJECTS))}"
-        if not prompts.manifest.rows:
-            raise DataError(f"{found}; {where}")
-        if stats["rejected"] / stats["rows_read"] > dataset.max_rejected:
-            raise DataError(f"{found}, more than datasets.{dataset.name}.max_rejected allows; {where}")
-        logger.warning("%s: %s, and are set aside; %s", dataset.name, found, where)
-    if stats["duplicates"] and not prompts.cached:
-        logger.info("%s: %d of %d rows repeat an earlier prompt", dataset.name, stats["duplicates"], stats["rows_read"])
+    if not stats["first_reject"]:
+        return
+    where = f"{stats['first_reject']}. All are in {prompts.shard_uri(prompts.shard(REJECTS))}"
+    found = f"{tally.rows_set_aside['unusable']} of {tally.rows_read} rows can't be used"
+    if not tally.prompts:
+        raise DataError(f"none of {tally.rows_read} rows gave a prompt; {where}")
+    if tally.unusable_share > dataset.max_rejected:
+        raise DataError(f"{found}, more than datasets.{dataset.name}.max_rejected allows; {where}")
+    if tally.rows_set_aside["unusable"] or tally.turns_set_aside["unusable"]:
+        logger.warning("%s: %s; %s", dataset.name, tally.describe(), where)
+    elif not prompts.cached:
+        logger.info("%s: %s", dataset.name, tally.describe())
+
+
+def _warn_of_surprises(prompts: Artifact, dataset: DatasetSettings) -> None:
+    if dataset.is_sampled and prompts.manifest.rows != dataset.limit:
+        logger.warning("%s has only %d of the %d prompts asked for", dataset.name, prompts.manifest.rows, dataset.limit)
+    for name, count in prompts.manifest.stats["adaptations"].items():
+        if name in NOTICES:
+            logger.warning(
+                "%s: in %d prompts, the chat template has no place for %s", dataset.name, count, NOTICES[name]
+            )

@@ -53,6 +53,7 @@ def train(store: Store, settings: TrainingSettings, target: Target, corpus: Corp
             "unroll_steps": settings.unroll_steps,
             "held_out": defaults.held_out(settings, target.shape),
             "seed": settings.seed,
+            **({"exclude": corpus.benchmarks.fingerprint} if corpus.benchmarks else {}),
         },
         upstream=corpus.links(),
     )
@@ -76,6 +77,9 @@ def _build(
 ) -> Artifact:
     resolved, inputs = writer.spec.settings, writer.spec.upstream_content
     samples, held_out = corpus.split(resolved["held_out"])
+    for name, counts in corpus.left_out.items():
+        if counts:
+            logger.info("%s: left out of training: %s", name, ", ".join(f"{n} {why}" for why, n in counts.items()))
     weights = writer.committed(WEIGHTS, inputs)
     if weights is None:
         epochs = [plan_epoch(samples, resolved["batch_tokens"], settings.seed, n) for n in range(settings.epochs)]

@@ -7,12 +7,30 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import fsspec
 
 from draftmill.errors import StoreError, StoreUnreachableError, first_line
 
 S3_SCHEME = "s3://"
+
+
+def s3_filesystem() -> Any:
+    # A cached listing would hide what other processes write.
+    return fsspec.filesystem("s3", use_listings_cache=False)
+
+
+def may_pass(error: Exception, *, on_s3: bool = True) -> bool:
+    if isinstance(error, ConnectionError | TimeoutError):
+        return True
+    if not on_s3:
+        return False
+    from botocore import exceptions  # It comes with s3fs, which a GPU host may lack.
+
+    # s3fs gives S3's "slow down" and "internal error" these numbers.
+    overloaded = getattr(error, "errno", None) in (errno.EBUSY, errno.EREMOTEIO)
+    return overloaded or isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)
 
 
 class Files:
@@ -25,8 +43,7 @@ class Files:
             self._fs = fsspec.filesystem("file", auto_mkdir=True)
         else:
             self._root = location.removeprefix(S3_SCHEME).rstrip("/")
-            # A cached listing would hide what other processes write.
-            self._fs = fsspec.filesystem("s3", use_listings_cache=False)
+            self._fs = s3_filesystem()
 
     def uri(self, path: str = "") -> str:
         return ("" if self._local else S3_SCHEME) + self._full(path)
@@ -116,17 +133,6 @@ class Files:
             # botocore's errors share no base class with the file system's.
             if self._local and not isinstance(error, OSError):
                 raise
-            kind = StoreUnreachableError if self._may_pass(error) else StoreError
+            kind = StoreUnreachableError if may_pass(error, on_s3=not self._local) else StoreError
             reason = getattr(error, "strerror", None) or first_line(error)
             raise kind(f"can't {action} {self.uri(path)}: {reason}") from error
-
-    def _may_pass(self, error: Exception) -> bool:
-        if isinstance(error, ConnectionError | TimeoutError):
-            return True
-        if self._local:
-            return False
-        from botocore import exceptions  # It comes with s3fs, which a GPU host may lack.
-
-        # s3fs gives S3's "slow down" and "internal error" these numbers.
-        overloaded = getattr(error, "errno", None) in (errno.EBUSY, errno.EREMOTEIO)
-        return overloaded or isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from draftmill.target.profiles import GENERIC, Profile
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -32,6 +34,7 @@ class Target:
     tied_head: bool
     stop_token_ids: tuple[int, ...]
     trust_remote_code: bool = False
+    profile: Profile = GENERIC
 
     @property
     def is_local(self) -> bool:

@@ -12,6 +12,7 @@ from draftmill.errors import RecipeError, first_line
 from draftmill.recipe import TargetSettings
 from draftmill.target.description import Shape, Target
 from draftmill.target.files import fetch, folder_revision
+from draftmill.target.fitting import fit_profile
 
 
 def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenizerBase]:
@@ -22,6 +23,10 @@ def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenize
     else:
         model, commit = settings.model, _hub_commit(settings)
 
+    tokenizer_config = _json_file(model, commit, "tokenizer_config.json")
+    # For some model types, transformers would load a generic tokenizer in its place, and only the tokens would show it.
+    if "auto_map" in tokenizer_config and not settings.trust_remote_code:
+        raise RecipeError(f"target.trust_remote_code: {model} has a tokenizer of its own; set this to allow its code")
     options: dict[str, Any] = {"revision": commit, "trust_remote_code": settings.trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(model, **options)
@@ -34,13 +39,20 @@ def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenize
         raise RecipeError(f"target.model: {model} has no chat template; use the model's chat or instruct version")
 
     text = config.get_text_config()
+    shape = _shape(text, model)
+    declared = {token["content"]: int(i) for i, token in tokenizer_config.get("added_tokens_decoder", {}).items()}
+    profile = fit_profile(settings, config.model_type, shape.vocab_size, tokenizer, declared)
+    named_stops = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
+    named_stops += [_json_file(model, commit, "generation_config.json").get("eos_token_id")]
+    named_stops += [profile.token_ids[token] for token in profile.end_of_turn]
     target = Target(
         model=model,
         architecture=(config.architectures or [config.model_type])[0],
         dtype=str(text.dtype or config.dtype or "bfloat16").removeprefix("torch."),
-        shape=_shape(text, model),
-        tied_head=bool(getattr(text, "tie_word_embeddings", False) or getattr(config, "tie_word_embeddings", False)),
-        stop_token_ids=_stop_token_ids(model, commit, text, tokenizer),
+        shape=shape,
+        tied_head=bool(getattr(text, "tie_word_embeddings", getattr(config, "tie_word_embeddings", False))),
+        stop_token_ids=_stop_token_ids(named_stops),
+        profile=profile,
         trust_remote_code=settings.trust_remote_code,
         revision=commit or folder_revision(folder),
     )
@@ -97,13 +109,15 @@ def _shape(config: Any, model: str) -> Shape:
         raise RecipeError(f"target.model: {model} is no Llama-like decoder: {first_line(error)}") from None
 
 
-def _stop_token_ids(model: str, commit: str | None, config: Any, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
+def _json_file(model: str, commit: str | None, name: str) -> dict[str, Any]:
+    file = fetch(model, commit, name)
+    try:
+        return dict(json.loads(file.read_bytes())) if file else {}
+    except (ValueError, TypeError) as error:
+        raise RecipeError(f"target.model: {file} is not a JSON object: {error}") from None
+
+
+def _stop_token_ids(named: list[int | list[int] | None]) -> tuple[int, ...]:
     """A model's files often disagree on its end token, so stop on every one that they name."""
-    named = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
-    if file := fetch(model, commit, "generation_config.json"):
-        try:
-            named.append(json.loads(file.read_bytes()).get("eos_token_id"))
-        except ValueError as error:
-            raise RecipeError(f"target.model: {file} is not JSON: {error}") from None
     ids = {token for entry in named for token in (entry if isinstance(entry, list) else [entry])}
     return tuple(sorted(token for token in ids if token is not None))

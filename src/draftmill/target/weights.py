@@ -12,18 +12,11 @@ from draftmill.target.description import Target
 from draftmill.target.files import fetch, is_at_hand
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-# Whole names, because a vision tower has look-alikes.
-EMBEDDING_NAMES = (
-    "model.embed_tokens.weight",
-    "language_model.model.embed_tokens.weight",
-    "model.language_model.embed_tokens.weight",
-)
-HEAD_NAMES = ("lm_head.weight", "language_model.lm_head.weight")
 
 
 def read_embedding(target: Target) -> torch.Tensor:
     """[vocabulary, hidden]"""
-    return _read(target, EMBEDDING_NAMES)
+    return _read(target, target.profile.embedding_names)
 
 
 def read_head(target: Target) -> torch.Tensor:
@@ -35,12 +28,12 @@ def check_tensor_names(target: Target) -> None:
     """So that training doesn't find them missing after days of generation. It downloads no weights."""
     if target.is_local or _index(target):
         files = _files_by_tensor(target)
-        for names in (EMBEDDING_NAMES, _head_names(target)):
+        for names in (target.profile.embedding_names, _head_names(target)):
             _first_present(target, names, files)
 
 
 def _head_names(target: Target) -> tuple[str, ...]:
-    return HEAD_NAMES + EMBEDDING_NAMES if target.tied_head else HEAD_NAMES
+    return target.profile.head_names + (target.profile.embedding_names if target.tied_head else ())
 
 
 def _first_present(target: Target, names: Sequence[str], files: dict[str, str]) -> str:

@@ -1,0 +1,24 @@
+# A drafter for Kimi-K2.5 on one host with eight GPUs, from 88,000 prompts. It has not run on real hardware.
+#
+#   draftmill run kimi-k2.5 --set store=s3://BUCKET/PREFIX --set engine.launch.python=/opt/sglang/bin/python
+#
+# States take 57 kB a token: about 10 TB if samples average 2,048 tokens. --until tokenize needs no GPU.
+store: s3://YOUR_BUCKET/draftmill/kimi-k2.5
+target:
+  model: moonshotai/Kimi-K2.5
+  trust_remote_code: true    # Its tokenizer is Python code, which also renders the tools.
+  thinking: true
+engine:
+  kind: sglang
+  launch: {tp: 8}
+datasets:    # With the longest answer, a sample stays within 32,768 tokens.
+  - {name: B1_glaive, max_prompt_tokens: 16384}
+  - {name: B2_opencodeinstruct, max_prompt_tokens: 16384}
+  - {name: B3_magicoder, max_prompt_tokens: 16384}
+  - {name: B4_mixturethoughts, max_prompt_tokens: 16384}
+  - {name: B5_openthoughts, max_prompt_tokens: 16384}
+  - {name: B6_ultrachat, max_prompt_tokens: 16384}
+  - {name: B7_sharegpt, max_prompt_tokens: 16384}
+  - {name: B8_sweagent, max_prompt_tokens: 16384}
+generation: {max_new_tokens: 16384, temperature: 1.0, top_p: 0.95}
+extraction: {layers: [3, 31, 59]}

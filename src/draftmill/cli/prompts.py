@@ -1,0 +1,59 @@
+"""`draftmill prompts`: how a source is read. It needs no model, and starts no flow."""
+
+import json
+import sys
+from collections.abc import Sequence
+
+from draftmill.cli.text import printable, shortened
+from draftmill.errors import DataError
+from draftmill.prompts.reader import Kept, PromptReader, Reject
+from draftmill.prompts.sources.resolve import resolve_source
+from draftmill.recipe import load_dataset_settings
+
+SHOWN_PROMPTS, SHOWN_REJECTS, SHOWN_CHARACTERS = 5, 20, 300
+
+
+def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> None:
+    dataset = load_dataset_settings(source, overrides)
+    reader = PromptReader(dataset, resolve_source(dataset), lambda prompt: None)
+    notes = sys.stderr if as_json else sys.stdout
+    shown = 0
+    rejects: dict[str, list[Reject]] = {"unusable": [], "duplicate": [], "filtered": []}
+    for item in reader:
+        if isinstance(item, Reject):
+            rejects[item.kind].append(item)
+        elif as_json:
+            print(json.dumps({"id": item.prompt.id, "messages": item.prompt.messages, "tools": item.prompt.tools}))
+        elif (shown := shown + 1) <= SHOWN_PROMPTS:
+            print(printable(_described(item)), end="\n\n")
+    if shown > SHOWN_PROMPTS:
+        print(f"... and {shown - SHOWN_PROMPTS:,} more prompts; --json prints all\n")
+
+    for kind, found in rejects.items():
+        listed = found if as_json else found[: SHOWN_REJECTS if kind == "unusable" else 3]
+        for reject in listed:
+            turn = f", turn {reject.turn}" if reject.row_kept else ""
+            print(printable(f"set aside: {reject.place}{turn}: {reject.reason}"), file=notes)
+        if len(found) > len(listed):
+            print(f"... and {len(found) - len(listed):,} more {kind}; --json lists all", file=notes)
+
+    tally = reader.tally
+    if not tally.rows_read:
+        raise DataError(f"{dataset.source} is empty")
+    print(tally.describe(), file=notes)
+    if not tally.prompts:
+        raise DataError(f"none of the rows of {dataset.source} gave a prompt")
+    if tally.unusable_share > dataset.max_rejected:
+        print(
+            f"A run would fail: more rows can't be used than max_rejected, {dataset.max_rejected}, allows", file=notes
+        )
+
+
+def _described(kept: Kept[None]) -> str:
+    prompt = kept.prompt
+    parts = [("tools", ", ".join(tool["function"]["name"] for tool in prompt.tools))]
+    for message in prompt.messages:
+        parts.append((message["role"], message["content"]))
+        parts += [("call", json.dumps(call["function"], ensure_ascii=False)) for call in message.get("tool_calls", ())]
+    lines = [f"  {label:>9}: {shortened(text, SHOWN_CHARACTERS)}".replace("\n", "\\n") for label, text in parts if text]
+    return "\n".join([f"{prompt.id}  {kept.place}, turn {kept.turn}", *lines])

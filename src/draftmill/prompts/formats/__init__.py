@@ -1,0 +1,1 @@
+"""From a row, whatever its shape, to a conversation in OpenAI's form."""

@@ -1,0 +1,41 @@
+"""Whether a prompt overlaps a benchmark's."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from draftmill.hashing import digest
+
+RUN_WORDS = 13
+SHORTEST_RUN = 8
+# A run that more of a benchmark's prompts share is its instructions, and no sign of a leak.
+MAX_SHARED = 3
+
+# Chinese and Japanese have no spaces, so there each character is a word.
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+
+Words = tuple[str, ...]
+
+
+class Benchmarks:
+    def __init__(self, texts: Iterable[str]) -> None:
+        self._whole = {words for text in texts if (words := _words(text))}
+        shared = Counter(run for words in self._whole for run in set(_runs(words, min(len(words), RUN_WORDS))))
+        self._runs: dict[int, set[Words]] = defaultdict(set)
+        for run, count in shared.items():
+            if count <= MAX_SHARED and len(run) >= SHORTEST_RUN:
+                self._runs[len(run)].add(run)
+        self.fingerprint = digest(sorted(self._whole))
+
+    def overlap(self, text: str) -> bool:
+        words = _words(text)
+        return words in self._whole or any(not runs.isdisjoint(_runs(words, n)) for n, runs in self._runs.items())
+
+
+def _words(text: str) -> Words:
+    return tuple(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
+
+
+def _runs(words: Words, length: int) -> Iterator[Words]:
+    return zip(*(words[start:] for start in range(length)), strict=False)

@@ -1,0 +1,1 @@
+"""Where a dataset's files are: on disk, on S3 or on the hub."""

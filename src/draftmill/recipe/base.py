@@ -1,0 +1,26 @@
+"""What all sections of a recipe have in common."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+MAX_SEED = 2**31 - 1
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_value_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        # YAML reads `no` and `off` as False, which pydantic would take for 0.
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
+            raise ValueError("this key takes no true or false; put quotes around text such as `no` or `on`")
+        return value
+
+
+def as_list(value: Any) -> Any:
+    """Lets a key that takes a list take one item too."""
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]

@@ -1,0 +1,108 @@
+"""The keys of one entry of `datasets`."""
+
+import codecs
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from draftmill.recipe.base import MAX_SEED, Settings, as_list
+from draftmill.recipe.catalog import CATALOG
+
+HUB_SCHEME = "hf://"
+
+Container = Literal["jsonl", "json", "parquet", "csv", "tsv", "text"]
+Format = Literal["openai", "sharegpt", "trajectory", "alpaca", "glaive", "column"]
+
+
+class ColumnSettings(Settings):
+    """Which columns hold what, where their names don't say."""
+
+    prompt: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """The user's turn. Several columns are joined by a blank line."""
+    messages: str | None = None
+    """A conversation."""
+    system: str | None = None
+    tools: str | None = None
+
+
+class DatasetSettings(Settings):
+    """One source of prompts."""
+
+    name: str
+    """A name from the catalog, such as B1_glaive, brings the other keys with it."""
+    source: str = Field(min_length=1)
+    """A file, folder or glob; an s3:// URL; or a set on the hub, as hf://owner/name."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub set."""
+    config: str | None = None
+    """One of the configs that the set's card lists."""
+    split: str | None = None
+    files: str | None = None
+    """A glob within the folder or hub set, in place of `config` and `split`."""
+    container: Container | None = None
+    encoding: str | None = None
+    """For text that is not UTF-8, -16 or -32, such as cp1252."""
+    format: Format | None = None
+    columns: ColumnSettings = ColumnSettings()
+    where: dict[str, Annotated[tuple[str | bool, ...], BeforeValidator(as_list)]] = Field(default_factory=dict)
+    """Keep only rows whose column has this value, or one of these."""
+    limit: int | None = Field(None, ge=1)
+    """This many rows from the top; or, with `shuffle`, a sample of this many prompts."""
+    shuffle: bool | None = None
+    """Draw rows in a seeded order. By default, only those of a hub set."""
+    seed: int = Field(0, ge=0, le=MAX_SEED)
+    later_turns: int = Field(0, ge=0)
+    """How many of a conversation's later turns become prompts too."""
+    group_by: str | None = None
+    """A column whose equal values mark one conversation or problem, which stays on one side of the split."""
+    numbered_pieces: bool = False
+    """The values of `group_by` are like abc_0 and abc_7, and only the part before the number counts."""
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    """Longer prompts are set aside."""
+    max_rejected: float = Field(0.05, ge=0, le=1)
+    """The dataset fails if a larger share of its rows can't be used. Duplicates and filtered rows don't count."""
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.limit is not None and (self.source.startswith(HUB_SCHEME) if self.shuffle is None else self.shuffle)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_the_catalog(cls, fields: Any) -> Any:
+        fields = {"name": fields} if isinstance(fields, str) else fields
+        if not isinstance(fields, dict) or (entry := CATALOG.get(str(fields.get("name")))) is None:
+            return fields
+        # A quota is for a sample, also from a local copy of the set.
+        return entry | ({} if "limit" in fields else {"shuffle": True}) | fields
+
+    @field_validator("name")
+    @classmethod
+    def _usable_as_a_folder(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+            raise ValueError("use 1 to 64 letters, digits, '_', '.' or '-', and don't start with '.' or '-'")
+        return name
+
+    @field_validator("source")
+    @classmethod
+    def _known_scheme(cls, source: str) -> str:
+        return checked_source(source)
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("no such text encoding; try cp1252, shift_jis or gb18030") from None
+        return encoding and codecs.lookup(encoding).name
+
+
+def checked_source(source: str) -> str:
+    if source.startswith(HUB_SCHEME):
+        if not (found := re.fullmatch(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)/?", source)):
+            raise ValueError("a hub set is hf://owner/name; `revision`, `config`, `split` and `files` choose within it")
+        return HUB_SCHEME + found[1]
+    if "://" in source and not re.fullmatch(r"s3://[\w.-]+(/.*)?", source):
+        raise ValueError("use a path, s3://bucket/key or hf://owner/name; credentials come from the environment")
+    return source

@@ -1,0 +1,37 @@
+import json
+import subprocess
+import sys
+
+from tests.support.project import write_jsonl
+
+ROWS = ["One \x1b[2J", {"a": 1, "b": 2}, "One \x1b[2J", {"prompt": "Two", "tools": [{"name": "f"}]}]
+
+
+def prompts(*arguments, options=()):
+    command = [sys.executable, *options, "-m", "draftmill", "prompts", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_it_shows_what_was_read_and_what_was_set_aside(tmp_path):
+    done = prompts(write_jsonl(tmp_path / "p.jsonl", ROWS))
+    assert done.returncode == 0
+    for words in ("user: One \\x1b[2J", "tools: f", "line 2: no prompt among", "line 3: the same prompt as line 1"):
+        assert words in done.stdout
+    assert "4 rows read = 2 kept + 2 set aside (1 duplicate, 1 unusable)" in done.stdout
+    assert "A run would fail" in done.stdout
+
+
+def test_json_has_one_line_a_prompt_and_nothing_heavy_is_imported(tmp_path):
+    done = prompts(write_jsonl(tmp_path / "p.jsonl", ROWS), "--json", options=["-X", "importtime"])
+    first, second = map(json.loads, done.stdout.splitlines())
+    assert (list(first), second["messages"]) == (["id", "messages", "tools"], [{"role": "user", "content": "Two"}])
+    assert "set aside: line 2" in done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "yaml" in imported
+    assert not imported & {"torch", "transformers", "prefect", "polars", "pyarrow"}
+
+
+def test_keys_can_be_set_and_a_file_with_no_prompt_fails(tmp_path):
+    file = write_jsonl(tmp_path / "p.jsonl", ROWS[1:2])
+    assert [prompts(file, *more).returncode for more in ([], ["--set", "columns.prompt=a"])] == [1, 0]
+    assert prompts(file, "--set", "colums.prompt=a").stderr == "draftmill: colums: unknown key; did you mean columns?\n"

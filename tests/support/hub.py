@@ -1,0 +1,60 @@
+"""A folder of datasets behind the two routes of the hub's API that draftmill uses, for the real client to call."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import yaml
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
+        self.bytes_sent, self.requests = {}, 0
+        self.failure = None
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def files(self, repo):
+        root = self.folder / repo
+        return {str(path.relative_to(root)): path for path in sorted(root.rglob("*")) if path.is_file()}
+
+    def commit(self, repo):
+        return hashlib.sha1(b"".join(path.read_bytes() for path in self.files(repo).values())).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests += 1
+        info = re.fullmatch(r"/api/datasets/([^/]+/[^/]+)(?:/revision/(.+))?", path)
+        route = info or re.fullmatch(r"/datasets/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        if hub.failure:
+            return self.reply(hub.failure[0], b"", {"X-Error-Code": hub.failure[1]})
+        if not route or not (files := hub.files(route[1])):
+            return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if route[2] not in (None, "main", commit := hub.commit(route[1])):
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if info:
+            card = yaml.safe_load(files["README.md"].read_text().split("---")[1]) if "README.md" in files else None
+            siblings = [{"rfilename": name, "size": file.stat().st_size} for name, file in files.items()]
+            body = {"id": route[1], "sha": commit, "siblings": siblings, "cardData": card}
+            return self.reply(200, json.dumps(body).encode(), {})
+        assert route[2] == commit, "files are fetched at the resolved commit"
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        data = files[route[3]].read_bytes()[first : last + 1]
+        hub.bytes_sent[route[3]] = hub.bytes_sent.get(route[3], 0) + len(data)
+        return self.reply(206, data, {})
+
+    def reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
