@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from draftmill.engines.sglang.command import serve_command
-from draftmill.stages.evaluate import REPORT_FILE
 from draftmill.store.files import S3_SCHEME
 from draftmill.tasks.job import Job, StageResult
 
@@ -17,10 +16,11 @@ class RunResult(BaseModel):
     """The export folder."""
     serve_command: str | None = None
     report: str | None = None
+    """The HTML page."""
     acceptance: dict[str, float] = {}
     """Held-out τ of each drafter."""
     evaluation: dict[str, Any] = {}
-    """The report's content: for each drafter, τ by dataset and by position, and the live and served checks."""
+    """For each drafter, τ by dataset, position and context, and the live and served checks."""
 
 
 def summarise(job: Job, stages: list[StageResult]) -> RunResult:
@@ -30,7 +30,6 @@ def summarise(job: Job, stages: list[StageResult]) -> RunResult:
             result.drafter = stage.uri
             result.serve_command = _serve_command(job, stage.uri)
         elif stage.stage == "evaluate":
-            result.report = f"{stage.uri}/{REPORT_FILE}"
             result.evaluation = job.open(stage).manifest.stats
             result.acceptance = {drafter: report["tau"] for drafter, report in result.evaluation.items()}
     return result

@@ -3,6 +3,7 @@
 from pydantic import BaseModel
 
 from draftmill.engines.factory import make_engine
+from draftmill.integrity.checker import Checker
 from draftmill.recipe import Recipe, StageName, reaches
 from draftmill.stages.corpus import Corpus, DatasetArtifacts
 from draftmill.stages.preflight import preflight
@@ -33,10 +34,10 @@ class Job:
     """A plain class, so that Prefect doesn't search it for futures or copy it."""
 
     def __init__(self, recipe: Recipe, until: StageName) -> None:
-        checked = preflight(recipe, until)
+        self.checked = checked = preflight(recipe, until)
         self.recipe = recipe
         self.store, self.target, self.template = checked.store, checked.target, checked.template
-        self._benchmarks = checked.benchmarks
+        self.checker = Checker(self.target, self.template)
         layers = defaults.layers(recipe.extraction, self.target.shape) if reaches(until, "extract") else None
         self.engine = make_engine(self.target, recipe.engine, layers)
 
@@ -48,4 +49,4 @@ class Job:
             DatasetArtifacts(name, **{kind: self.open(result) for kind, result in results})
             for name, results in datasets.items()
         ]
-        return Corpus(opened, self._benchmarks)
+        return Corpus(opened, self.checked.benchmarks, keep_cut_off=self.recipe.training.keep_cut_off)

@@ -12,6 +12,7 @@ from draftmill.stages.evaluate import evaluate
 from draftmill.stages.export import export
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
+from draftmill.stages.stored_samples import Extracted
 from draftmill.stages.tokenize import tokenize
 from draftmill.stages.train import train
 from draftmill.stages.validate import validate
@@ -23,7 +24,7 @@ def _is_transient(task: object, task_run: object, state: State[Any]) -> bool:
     return isinstance(state.result(raise_on_failure=False), ConnectionError | TimeoutError)
 
 
-def _options(stage: str, run_name: str = "") -> dict[str, Any]:
+def task_options(stage: str, run_name: str = "") -> dict[str, Any]:
     return {
         "name": stage,
         "task_run_name": f"{stage} {run_name}".strip(),
@@ -36,7 +37,7 @@ def _options(stage: str, run_name: str = "") -> dict[str, Any]:
     }
 
 
-def _finished(artifact: Artifact, dataset: str | None = None) -> Any:
+def finished(artifact: Artifact, dataset: str | None = None) -> Any:
     """A state, so that it can be named Cached. The task's future gives the `StageResult` inside."""
     result = StageResult(
         stage=artifact.manifest.spec.stage,
@@ -49,43 +50,45 @@ def _finished(artifact: Artifact, dataset: str | None = None) -> Any:
     return Completed(name="Cached" if artifact.cached else "Completed", message=artifact.uri, data=result)
 
 
-@task(**_options("tokenize", "{dataset.name}"))
+@task(**task_options("tokenize", "{dataset.name}"))
 def tokenize_task(job: Job, dataset: DatasetSettings) -> Any:
-    return _finished(tokenize(job.store, dataset, job.target, job.template), dataset.name)
+    return finished(tokenize(job.store, dataset, job.target, job.template), dataset.name)
 
 
-@task(**_options("generate", "{dataset}"))
+@task(**task_options("generate", "{dataset}"))
 def generate_task(job: Job, dataset: str, prompts: StageResult) -> Any:
     generations = generate(job.store, job.recipe.generation, job.target, job.engine, job.open(prompts), dataset)
-    return _finished(generations, dataset)
+    return finished(generations, dataset)
 
 
-@task(**_options("extract", "{dataset}"))
+@task(**task_options("extract", "{dataset}"))
 def extract_task(job: Job, dataset: str, generations: StageResult) -> Any:
     states = extract(job.store, job.recipe.extraction, job.target, job.engine, job.open(generations), dataset)
-    return _finished(states, dataset)
+    return finished(states, dataset)
 
 
-@task(**_options("validate", "{dataset}"))
-def validate_task(job: Job, dataset: str, generations: StageResult, states: StageResult) -> Any:
-    verdicts = validate(job.store, job.recipe.validation, job.target, job.open(generations), job.open(states), dataset)
-    return _finished(verdicts, dataset)
+@task(**task_options("validate", "{dataset}"))
+def validate_task(job: Job, dataset: str, prompts: StageResult, generations: StageResult, states: StageResult) -> Any:
+    data = Extracted(dataset, job.open(prompts), job.open(generations), job.open(states))
+    verdicts = validate(job.store, job.recipe.validation, job.checker, job.engine, data)
+    return finished(verdicts, dataset)
 
 
-@task(**_options("train"))
+@task(**task_options("train"))
 def train_task(job: Job, datasets: dict[str, DatasetResults]) -> Any:
     job.engine.release()
-    return _finished(train(job.store, job.recipe.training, job.target, job.corpus(datasets)))
+    job.checker.release()
+    return finished(train(job.store, job.recipe.training, job.target, job.corpus(datasets)))
 
 
-@task(**_options("export"))
+@task(**task_options("export"))
 def export_task(job: Job, trained: StageResult) -> Any:
-    return _finished(export(job.store, job.target, job.open(trained)))
+    return finished(export(job.store, job.target, job.open(trained)))
 
 
-@task(**_options("evaluate"))
+@task(**task_options("evaluate"))
 def evaluate_task(job: Job, datasets: dict[str, DatasetResults], trained: StageResult, exported: StageResult) -> Any:
     corpus, settings = job.corpus(datasets), job.recipe.evaluation
-    return _finished(
+    return finished(
         evaluate(job.store, settings, job.target, job.engine, corpus, job.open(trained), job.open(exported))
     )

@@ -95,3 +95,26 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_TOKEN", "dummy")
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def kimi(tmp_path, tiny_kimi):
+    """A project whose target is the tiny Kimi."""
+    from tests.support.kimi import kimi_rows
+    from tests.support.project import kimi_project
+
+    return kimi_project(tmp_path, tiny_kimi, [row | {"system": "Be brief"} for row in kimi_rows(12)])
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs draftmill in this process, and gives its exit code, standard output and standard error."""
+    from draftmill.cli import main
+
+    def command(*arguments):
+        capsys.readouterr()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", os.environ.copy())
+            return main([*map(str, arguments)]), *capsys.readouterr()
+
+    return command

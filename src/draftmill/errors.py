@@ -28,6 +28,14 @@ class StoreUnreachableError(StoreError, ConnectionError):
 class DamagedShardError(StoreError):
     """A shard is not what its manifest says."""
 
+    def __init__(self, message: str, code: str = "unreadable_shard") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class IntegrityError(DataError):
+    """Too many samples failed validation. Trying again would find the same."""
+
 
 class EngineError(DraftmillError):
     """The target model could not be run."""

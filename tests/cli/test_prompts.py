@@ -35,3 +35,5 @@ def test_keys_can_be_set_and_a_file_with_no_prompt_fails(tmp_path):
     file = write_jsonl(tmp_path / "p.jsonl", ROWS[1:2])
     assert [prompts(file, *more).returncode for more in ([], ["--set", "columns.prompt=a"])] == [1, 0]
     assert prompts(file, "--set", "colums.prompt=a").stderr == "draftmill: colums: unknown key; did you mean columns?\n"
+    misspelt = prompts(file, "--set", "columns={prompt: a, system: bb}")
+    assert (misspelt.returncode, misspelt.stderr) == (1, "draftmill: no row has the column bb, which `columns` names\n")

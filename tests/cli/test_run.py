@@ -43,7 +43,8 @@ def test_json_is_alone_on_standard_output_and_the_summary_says_where_the_drafter
 
     assert {"stage": "generate", "dataset": "sums", "cached": False, "rows": 24}.items() <= result["stages"][1].items()
     assert {"config.json", "model.safetensors", "README.md"} <= {f.name for f in Path(result["drafter"]).iterdir()}
-    assert result["acceptance"] == {"eagle3": json.loads(Path(result["report"]).read_text())["eagle3"]["tau"]}
+    assert list(result["acceptance"]) == ["eagle3", "ngram"]
+    assert all(f"<b>{tau:.2f}</b>" in Path(result["report"]).read_text() for tau in result["acceptance"].values())
     assert "generate sums: 24/24 samples, " in errors
 
     summary, _ = finish(project.start("--set", "training.epochs=1", env=env))

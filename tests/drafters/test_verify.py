@@ -60,6 +60,6 @@ def test_a_stop_token_inside_an_accepted_draft_ends_the_output(engine, answer):
 def test_a_position_counts_only_when_it_is_reached():
     acceptance = Acceptance(3)
     for matched, produced in [(3, 4), (0, 1), (1, 2), (1, 1)]:  # The last step ends the output on its first draft.
-        acceptance.record_step(matched, produced)
+        acceptance.record_step(matched, produced, context=1)
     assert acceptance.tau == 2
     assert acceptance.summary()["by_position"] == [3 / 4, 1 / 2, 1]

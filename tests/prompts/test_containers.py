@@ -72,7 +72,7 @@ SAVED = {
     "semicolons.csv": as_table(TEXTS, ";", (" ID", "PROMPT ")).encode("utf-8-sig"),
     "sep.csv": "sep=;\n" + as_table(TEXTS, ";", quoting=csv.QUOTE_ALL),
     "title.csv": "Our prompts, 2026,\nExported today\n,\n" + as_table(TEXTS) + ",\n\n",
-    "short-title.csv": "Prompt\n" + as_table(TEXTS),
+    "short-title.csv": "Prompt\nExported today\n\n" + as_table(TEXTS),
     "joined.csv": as_table(TEXTS[:2]) + as_table(TEXTS[2:]),
     "p.parquet": PARQUET,
     "p.parquet.gz": gzip.compress(PARQUET),
@@ -175,6 +175,8 @@ LONG = "x" * (MAX_ROW_CHARACTERS + 5)
         ("p.json", f'{{"prompt": "{LONG}"}}', "longer than"),
         ("p.json", f'{{"prompt": "{LONG * 3}"}}', "longer than"),
         ("p.csv", '7,"never closed', "quote is not closed"),
+        ("p.csv", '7,"A cell\nwith "quotes" and\nlines, like rows\nin it"', "runs to line 6"),
+        ("p.csv", '7,"' + "a line, like a row\n" * 500_000 + '"', "longer than"),
         ("p.csv", "7,a comma, not quoted", "3 cells"),
         ("p.csv", f"7,{LONG}", "longer than"),
     ],
@@ -208,6 +210,7 @@ def test_a_place_names_the_row_where_lines_do_not_tell():
         ("p.parquet", PARQUET[:-9], "cut short"),
         ("p.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("p.csv", "Task,Reply\na,b\n", "columns.prompt"),
+        ("p.csv", "1,What is it?,math\n2,Write it,text\n3,Say it,net\n", "no header"),
         ("p.xlsx", zipped(**{"[Content_Types].xml": "", "xl/a.xml": ""}), "save it as CSV"),
         ("p.zip", zipped(a="", b=""), "zip of 2 files"),
         ("p.yaml", "a: b\n", "container: text"),
@@ -222,3 +225,14 @@ def test_a_file_that_cannot_be_read_names_the_cause(name, data, cause):
 
 def test_a_named_column_finds_the_header():
     assert read_bytes("Export\nTask;Reply\na, b;c\n", "p.csv", columns={"prompt": "task"}).texts == ["a, b"]
+
+
+def test_a_bad_first_line_costs_only_itself():
+    found = read_bytes(b"[INFO] export started\n" + JSONL)
+    assert (found.texts, len(found.rejects)) == (TEXTS, 1)
+
+
+def test_pandas_times_do_not_hide_what_is_wrong():
+    sink = io.BytesIO()
+    pq.write_table(pa.table({"q": ["a"], "at": pa.array([1_700_000_000_123_456_789], pa.timestamp("ns"))}), sink)
+    assert "no prompt among the keys q, at" in read_bytes(sink.getvalue(), "p.parquet").rejects[0].reason

@@ -49,6 +49,11 @@ def user(text):
         ({"prompt": "[1, 2] is a list"}, [user("[1, 2] is a list")]),
         ({"question_id": 1, "turns": ["Hi", "Again"]}, [USER]),
         ({"messages": None, "question": "Hi"}, [USER]),
+        ({"request": json.dumps({"messages": [USER]})}, [USER]),
+        ({"instructions": "Be brief", "input": '[{"type": "text", "text": "Hi"}]'}, [SYSTEM, USER]),
+        ({"prompt": f"[{SYSTEM!r}\n {user('} {')!r}]"}, [SYSTEM, user("} {")]),
+        ({"query": "Hi", "history": [["Hi", "Hello"]], "system": "None"}, [USER, ANSWER, USER]),
+        ({"instruction": "Hi", "text": "### Instruction: Hi ### Response: Hello"}, [USER]),
         ({"anything": "Hi"}, [USER]),
         ([USER, ANSWER], [USER]),
         ("Hi", [USER]),
@@ -163,6 +168,12 @@ def test_later_turns_are_a_seeded_sample_beside_the_first():
     assert turns != [kept.turn for kept in read_rows_of(rows, later_turns=2, seed=1).kept]
 
 
+def test_the_last_turn_can_be_the_prompt():
+    rows = [[USER, ANSWER, user(question), ANSWER] for question in "abc"]
+    assert read_rows_of(rows, turn="last").texts == ["a", "b", "c"]
+    assert "see `turn`" in read_rows_of(rows).tally.describe()
+
+
 def test_a_faulty_later_turn_costs_only_the_turns_from_there_on():
     row = [USER, ANSWER, user("Go"), {"role": "function_call", "content": "{oops"}, {"role": "tool", "content": "1"}]
     found = read_rows_of([row], later_turns=5)
@@ -180,6 +191,11 @@ def test_a_faulty_later_turn_costs_only_the_turns_from_there_on():
         ({"prompt": "a", "question": "b"}, "prompt or question; name it with columns.prompt"),
         ({"question": "a", "context": "b"}, "question or context"),
         ({"instruction": "Solve it", "question": "b"}, "instruction or question"),
+        ({"instruction": "Summarise", "text": "An article"}, "instruction or text"),
+        ({"prompt": "", "text": "an answer"}, "empty"),
+        ({"prompt": ["a", "b"], "answer": ["c", "d"]}, "holds many prompts"),
+        ({"instruction": {"0": "a", "1": "b"}}, "holds many prompts"),
+        ({"role": "assistant", "text": "an answer"}, "one message"),
         ({"a": "x", "b": "y"}, "no prompt among the keys a, b"),
         ({"prompt": "a", "Prompt": "b"}, "two different values"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "'narrator'"),

@@ -43,7 +43,7 @@ def folder(tmp_path):
     root = tmp_path / "my [data]"
     save(root / "train.jsonl", prompts("a", ""))
     save(root / "more" / "test.parquet", prompts("b"))
-    for name in ("README.md", "LICENSE.txt", ".cache/x.jsonl", "dataset_info.json", "notes.docx"):
+    for name in ("README.md", "LICENSE.txt", ".cache/x.jsonl", "dataset_info.json", "notes.docx", "notes.txt"):
         save(root / name, prompts("not a prompt"))
     return root
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from draftmill.engines import Refusal
-from draftmill.errors import DamagedShardError, DataError, EngineError
+from draftmill.errors import DamagedShardError, EngineError
 from draftmill.store.states import decode_states
 from draftmill.store.tables import read_rows
 from tests.support.models import save_tiny_model
-from tests.support.project import write_times
+from tests.support.project import with_fault, write_times
 
 
 def test_generations_are_plain_parquet_with_honest_finish_reasons(project):
@@ -82,13 +82,6 @@ def test_new_weights_keep_the_prompts_and_make_the_rest_again(project):
     assert (retrained.tokenize().cached, retrained.generate().cached) == (True, False)
 
 
-def with_fault(stages, method, change):
-    """The real engine, with each of its results passed through `change`."""
-    real = getattr(stages.engine, method)
-    setattr(stages.engine, method, lambda *arguments: change(real(*arguments)))
-    return stages
-
-
 def test_a_generation_that_comes_out_otherwise_takes_only_its_own_states_with_it(project):
     first = project.stages()
     first.validate()
@@ -136,35 +129,6 @@ def test_refused_samples_stay_aside_until_the_ceiling_is_lowered_and_then_only_t
     assert repaired.validate().manifest.rows == 24
     assert set(asked) == refused
     assert repaired.generate().manifest.content == clean.generate().manifest.content
-
-
-def damage_first(**changes):
-    def damage(samples):
-        first = next(samples)
-        yield dataclasses.replace(first, **{name: change(getattr(first, name)) for name, change in changes.items()})
-        yield from samples
-
-    return damage
-
-
-@pytest.mark.parametrize(
-    ("damage", "code"),
-    [
-        (damage_first(aux=lambda aux: aux.index_fill(0, torch.tensor(3), torch.nan)), "not_finite"),
-        (damage_first(final=lambda final: final / 0), "not_finite"),
-        (damage_first(aux=lambda aux: aux[1:]), "wrong_shape"),
-        (damage_first(token_ids=lambda ids: ids.roll(1)), "token_mismatch"),
-        (damage_first(prompt_length=lambda length: length - 1), "token_mismatch"),
-    ],
-)
-def test_a_damaged_sample_fails_the_dataset_or_is_kept_from_training(project, damage, code):
-    with pytest.raises(DataError, match=f"1 of 24 samples failed validation \\(1 {code}\\)"):
-        with_fault(project.stages(), "extract", damage).validate()
-
-    lenient = project.stages("validation.max_quarantined=0.1")
-    (failed,) = [row["sample_id"] for row in read_rows(lenient.validate()) if row["quarantined"]]
-    training, held_out = lenient.corpus().split(0.2)
-    assert failed not in {sample.sample_id for sample in training + held_out}
 
 
 def test_flipped_bytes_are_found_and_the_next_run_rebuilds_those_shards_alone(project):

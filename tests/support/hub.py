@@ -23,7 +23,9 @@ class Hub(ThreadingHTTPServer):
         return {str(path.relative_to(root)): path for path in sorted(root.rglob("*")) if path.is_file()}
 
     def commit(self, repo):
-        return hashlib.sha1(b"".join(path.read_bytes() for path in self.files(repo).values())).hexdigest()
+        return hashlib.sha1(
+            repr([(p, p.stat().st_size, p.stat().st_mtime_ns) for p in self.files(repo).values()]).encode()
+        ).hexdigest()
 
 
 class _Handler(BaseHTTPRequestHandler):

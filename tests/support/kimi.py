@@ -20,6 +20,11 @@ CALL = (
     '<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{"city": "Oslo"}'
     "<|tool_call_end|><|tool_calls_section_end|>"
 )
+# Its answer has 92 tokens, with </think> at position 66, like a real one that looked too short to be whole.
+SHORT_BUT_WHOLE = {"system": "Be brief", "prompt": "Rain?"}
+_ITS_ANSWER = (
+    "Wants rain data; I lack a city, so I will go for one before I call.</think>And which city is it for you?<|im_end|>"
+)
 
 
 def kimi_rows(count):
@@ -75,14 +80,19 @@ def save_tiny_kimi(folder):
 
 def _teach(model, tokenizer):
     samples = []
-    for row in kimi_rows(64):
+    for number, row in enumerate(kimi_rows(64)):
         tools = [{"type": "function", "function": tool} for tool in row.get("tools", ())]
-        prompt = tokenizer.apply_chat_template([{"role": "user", "content": row["prompt"]}], tools=tools or None)
+        system = [{"role": "system", "content": "Be brief"}] * (number // 2 % 2)
+        prompt = tokenizer.apply_chat_template(
+            [*system, {"role": "user", "content": row["prompt"]}], tools=tools or None
+        )
         answer = f"Ask.</think>{CALL}" if tools else "A number.</think>It is the number."
         samples.append((tokenizer.encode(prompt), tokenizer.encode(f"{answer}<|im_end|>")))
+    asked = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": SHORT_BUT_WHOLE["prompt"]}]
+    samples += [(tokenizer.encode(tokenizer.apply_chat_template(asked)), tokenizer.encode(_ITS_ANSWER))] * 32
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    for step in range(120):
-        prompt, answer = samples[step * 7 % len(samples)]
+    for step in range(240):
+        prompt, answer = samples[step * 35 % len(samples)]
         logits = model(torch.tensor([prompt + answer[:-1]]), logits_to_keep=len(answer)).logits[0]
         torch.nn.functional.cross_entropy(logits, torch.tensor(answer)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)

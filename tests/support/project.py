@@ -9,11 +9,13 @@ from pathlib import Path
 import yaml
 
 from draftmill.engines.embedded import TransformersEngine
+from draftmill.integrity.checker import Checker
 from draftmill.recipe import load_recipe
 from draftmill.stages.corpus import Corpus, DatasetArtifacts
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
 from draftmill.stages.preflight import preflight
+from draftmill.stages.stored_samples import Extracted
 from draftmill.stages.tokenize import tokenize
 from draftmill.stages.validate import validate
 
@@ -82,14 +84,40 @@ class Stages:
         return extract(self.store, self.recipe.extraction, self.target, self.engine, self.generate(name), name)
 
     def validate(self, name="sums"):
-        return validate(self.store, self.recipe.validation, self.target, self.generate(name), self.extract(name), name)
+        data = Extracted(name, self.tokenize(name), self.generate(name), self.extract(name))
+        return validate(self.store, self.recipe.validation, Checker(self.target, self.template), self.engine, data)
 
     def corpus(self):
         names = [dataset.name for dataset in self.recipe.datasets]
         stages = self.tokenize, self.generate, self.extract, self.validate
-        return Corpus([DatasetArtifacts(name, *(stage(name) for stage in stages)) for name in names], self.benchmarks)
+        return Corpus(
+            [DatasetArtifacts(name, *(stage(name) for stage in stages)) for name in names],
+            self.benchmarks,
+            keep_cut_off=self.recipe.training.keep_cut_off,
+        )
 
 
 def write_times(folder, pattern="*"):
     """A file that is written again gets another time, even with the same bytes."""
     return {path: path.stat().st_mtime_ns for path in Path(folder).rglob(pattern) if path.is_file()}
+
+
+def with_fault(stages, method, change):
+    """The real engine, with each of its results passed through `change`."""
+    real = getattr(stages.engine, method)
+    setattr(stages.engine, method, lambda *arguments: change(real(*arguments)))
+    return stages
+
+
+def kimi_project(folder, tiny_kimi, rows):
+    project = Project(folder, tiny_kimi)
+    write_jsonl(folder / "sums.jsonl", rows)
+    recipe = yaml.safe_load(project.recipe_file.read_text())
+    recipe["target"]["trust_remote_code"] = True
+    recipe |= {
+        "datasets": recipe["datasets"][:1],
+        "generation": {"max_new_tokens": 96},
+        "extraction": {"shard_mb": 0.3},
+    }
+    project.recipe_file.write_text(yaml.safe_dump(recipe))
+    return project

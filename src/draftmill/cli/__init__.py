@@ -61,7 +61,28 @@ def build_parser() -> argparse.ArgumentParser:
 
     prompts = command("prompts", "show how a source is read, and what is set aside", "columns.prompt=Task or limit=10")
     prompts.add_argument("source", metavar="FILE", help="a file, folder, glob, s3:// or hf:// URL, or a catalog name")
+
+    recipe_command("validate", "read all that is stored and check it again; fails if anything is damaged")
+
+    inspect = recipe_command("inspect", "decode stored samples, and label their parts; by default, three at random")
+    inspect.add_argument("--dataset", metavar="NAME", help="only from this dataset")
+    which = inspect.add_mutually_exclusive_group()
+    which.add_argument("--sample", metavar="ID", help="this one, unabridged; the start of its id is enough")
+    for name, default, meaning in (
+        ("shortest", 3, "those with the shortest outputs"),
+        ("longest", 3, "those with the longest outputs"),
+        ("quarantined", 20, "those that failed validation"),
+        ("random", 3, "any"),
+    ):
+        help_text = f"{meaning} (N is {default} if left out)"
+        which.add_argument(f"--{name}", type=_count, nargs="?", const=default, metavar="N", help=help_text)
     return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count of 1 or more")
+    return int(text)
 
 
 def _dispatch(arguments: argparse.Namespace) -> None:
@@ -70,6 +91,15 @@ def _dispatch(arguments: argparse.Namespace) -> None:
             from draftmill.cli.run import run
 
             run(arguments.recipe, arguments.overrides, arguments.until, as_json=arguments.json)
+        case "validate":
+            from draftmill.cli.validate import validate
+
+            validate(arguments.recipe, arguments.overrides, as_json=arguments.json)
+        case "inspect":
+            from draftmill.cli.inspect import Selection, inspect
+
+            selection = Selection(**{name: getattr(arguments, name) for name in Selection.__dataclass_fields__})
+            inspect(arguments.recipe, arguments.overrides, selection, as_json=arguments.json)
         case "prompts":
             from draftmill.cli.prompts import show_prompts
 

@@ -4,8 +4,9 @@ import json
 import sys
 from collections.abc import Sequence
 
-from draftmill.cli.text import printable, shortened
+from draftmill.cli.text import printable
 from draftmill.errors import DataError
+from draftmill.excerpts import shortened
 from draftmill.prompts.reader import Kept, PromptReader, Reject
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import load_dataset_settings
@@ -15,8 +16,11 @@ SHOWN_PROMPTS, SHOWN_REJECTS, SHOWN_CHARACTERS = 5, 20, 300
 
 def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> None:
     dataset = load_dataset_settings(source, overrides)
-    reader = PromptReader(dataset, resolve_source(dataset), lambda prompt: None)
+    found_source = resolve_source(dataset)
+    reader = PromptReader(dataset, found_source, lambda prompt: None)
     notes = sys.stderr if as_json else sys.stdout
+    if names := [file.name for file in found_source.files() if file.name]:
+        print(printable(f"Files ({len(names):,}): {shortened(', '.join(names), 1000)}"), end="\n\n", file=notes)
     shown = 0
     rejects: dict[str, list[Reject]] = {"unusable": [], "duplicate": [], "filtered": []}
     for item in reader:
@@ -37,6 +41,7 @@ def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> Non
         if len(found) > len(listed):
             print(f"... and {len(found) - len(listed):,} more {kind}; --json lists all", file=notes)
 
+    reader.check_named_columns()
     tally = reader.tally
     if not tally.rows_read:
         raise DataError(f"{dataset.source} is empty")

@@ -23,7 +23,7 @@ def print_summary(result: RunResult) -> None:
         line("   ".join(shared))
     if report := result.evaluation.get("eagle3"):
         line()
-        console.print(_acceptance_table(report))
+        console.print(_acceptance_table(report, result.evaluation["ngram"]))
         if live := report["live"]:
             line(
                 f"Live check: {live['identical_outputs']} of {live['samples']} outputs equal plain decoding; "
@@ -37,6 +37,7 @@ def print_summary(result: RunResult) -> None:
                 f"{served['tokens_per_second_without_drafter']:,.0f} without, {served['concurrency']} at a time."
             )
     line()
+    line(f"Report:  {result.report}")
     if result.drafter is None:
         last = result.stages[-1].stage
         line(f"Stopped after {last}, which is stored in:")
@@ -44,8 +45,6 @@ def print_summary(result: RunResult) -> None:
             if stage.stage == last:
                 line(f"  {stage.uri}")
         return
-    if result.report:
-        line(f"Report:  {result.report}")
     line(f"Drafter: {result.drafter}")
     line(f"Serve:   {result.serve_command}")
 
@@ -64,14 +63,15 @@ def _stages_table(result: RunResult) -> Table:
     return table
 
 
-def _acceptance_table(report: dict[str, Any]) -> Table:
+def _acceptance_table(report: dict[str, Any], baseline: dict[str, Any]) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("Held-out acceptance")
-    for heading in ("samples", "tau", "by draft position"):
+    for heading in ("samples", "tau", "by draft position", "n-gram tau"):
         table.add_column(heading, justify="right")
     for name, counts in [*report["by_dataset"].items(), ("(overall)", report)]:
         positions = " ".join("   -" if rate is None else f"{rate:4.0%}" for rate in counts["by_position"])
-        table.add_row(name, str(counts["samples"]), _number(counts["tau"]), positions)
+        beside = baseline["by_dataset"].get(name, baseline)
+        table.add_row(name, str(counts["samples"]), _number(counts["tau"]), positions, _number(beside["tau"]))
     return table
 
 

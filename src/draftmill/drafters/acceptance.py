@@ -1,7 +1,10 @@
 """Counting acceptance. Replay and the live loop both count here, so that they can be compared."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
+
+SHORTEST_CONTEXT = 64
 
 
 @dataclass
@@ -14,13 +17,19 @@ class Acceptance:
     reached: list[int] = field(init=False)
     """For each draft position, the steps in which it decided: all before it were accepted, and the output went on."""
     accepted: list[int] = field(init=False)
+    context_steps: Counter[int] = field(default_factory=Counter)
+    """By the power of two that the step's context does not pass."""
+    context_tokens: Counter[int] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         self.reached = [0] * self.draft_length
         self.accepted = [0] * self.draft_length
 
-    def record_step(self, matched: int, produced: int) -> None:
+    def record_step(self, matched: int, produced: int, context: int) -> None:
         """`produced` is `matched` plus the target's own token, or fewer where the output ends."""
+        bound = max(SHORTEST_CONTEXT, 1 << (context - 1).bit_length())
+        self.context_steps[bound] += 1
+        self.context_tokens[bound] += produced
         self.steps += 1
         self.tokens += produced
         for position in range(min(produced, self.draft_length)):
@@ -31,6 +40,8 @@ class Acceptance:
         self.samples += other.samples
         self.steps += other.steps
         self.tokens += other.tokens
+        self.context_steps += other.context_steps
+        self.context_tokens += other.context_tokens
         for position in range(self.draft_length):
             self.reached[position] += other.reached[position]
             self.accepted[position] += other.accepted[position]
@@ -46,4 +57,8 @@ class Acceptance:
             "steps": self.steps,
             "tokens": self.tokens,
             "by_position": [a / r if r else None for a, r in zip(self.accepted, self.reached, strict=True)],
+            "by_context": [
+                {"up_to": bound, "steps": steps, "tau": self.context_tokens[bound] / steps}
+                for bound, steps in sorted(self.context_steps.items())
+            ],
         }

@@ -37,5 +37,5 @@ def speculate(
                 output.append(token)
                 if finished():
                     break
-            acceptance.record_step(matched, produced=len(output) - before)
+            acceptance.record_step(matched, produced=len(output) - before, context=len(prompt_ids) + before)
     return output, acceptance

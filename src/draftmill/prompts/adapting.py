@@ -90,12 +90,13 @@ def adapted(prompt: Prompt, names: Collection[str]) -> tuple[Prompt, list[str]]:
     return prompt, applied
 
 
-def lost_parts(prompt: Prompt, text: str) -> Iterator[str]:
+def lost_parts(prompt: Prompt, text: str, reduced: Callable[[str], str] = str) -> Iterator[str]:
     """Which of `system`, `tools`, `user`, `assistant` and `tool` have something that the rendered text lacks."""
-    if not all(tool["function"]["name"] in text for tool in prompt.tools):
+    text = reduced(text)
+    if not all(reduced(tool["function"]["name"]) in text for tool in prompt.tools):
         yield "tools"
     for message in prompt.messages:
-        content = message["content"].strip()
+        content = reduced(message["content"].strip())
         # Llama's template prints a call alone, and a result as a JSON string.
         if "tool_calls" in message or content in text or json.dumps(content, ensure_ascii=False)[1:-1] in text:
             continue

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
+from draftmill.errors import DataError
 from draftmill.hashing import digest
 from draftmill.prompts.drawing import draw_rows
 from draftmill.prompts.formats.shapes import RowFormat
@@ -69,7 +70,9 @@ class Tally:
 
         rows = f"{self.rows_read:,} rows read = {self.rows_kept:,} kept + {by_kind(self.rows_set_aside)}"
         turns = f", and of their other turns {by_kind(self.turns_set_aside)}" if self.turns_set_aside else ""
-        return f"{rows}; those kept gave {self.prompts:,} prompts{turns}"
+        alike = self.rows_set_aside["duplicate"] > self.rows_read / 2
+        hint = ". Most rows begin alike: see `turn` and `later_turns`" if alike else ""
+        return f"{rows}; those kept gave {self.prompts:,} prompts{turns}{hint}"
 
     @property
     def unusable_share(self) -> float:
@@ -94,6 +97,11 @@ class PromptReader(Generic[Prepared]):
                 yield from self._account(row.place, list(self._outcomes(row)))
                 if self.tally.prompts == self._quota:
                     return
+
+    def check_named_columns(self) -> None:
+        """After reading. A row may lack an optional column, but if all do, its name is misspelt."""
+        if self.tally.rows_kept and (unseen := self._format.unseen_columns):
+            raise DataError(f"no row has the column {min(unseen)}, which `columns` names")
 
     def _account(
         self, place: Place, outcomes: list[Kept[Prepared] | tuple[int, UnusableRowError]]
@@ -127,7 +135,7 @@ class PromptReader(Generic[Prepared]):
                 yield Kept(row.place, turn, prompt, self._admit(prompt, row.place))
             except UnusableRowError as error:
                 yield turn, error
-        if conversation.fault and self._dataset.later_turns:
+        if conversation.fault and (self._dataset.later_turns or self._dataset.turn == "last"):
             yield len(lengths) + 1, UnusableRowError(conversation.fault)
 
     def _filter(self, columns: dict[str, Any]) -> None:
@@ -146,12 +154,13 @@ class PromptReader(Generic[Prepared]):
         return (re.sub(r"_\d+$", "", value) if self._dataset.numbered_pieces else value) or None
 
     def _turns(self, conversation: Conversation, count: int) -> list[int]:
+        main = count if self._dataset.turn == "last" else 1
         if count == 1 or not self._dataset.later_turns:
-            return [1]
+            return [main]
         # Rollouts of one problem begin alike, so the draw goes by their ends too.
         salt = digest(self._dataset.seed, conversation.messages[0], conversation.messages[-1], count)
-        later = sorted(range(2, count + 1), key=lambda turn: digest(salt, turn))[: self._dataset.later_turns]
-        return [1, *sorted(later)]
+        others = sorted({*range(1, count + 1)} - {main}, key=lambda turn: digest(salt, turn))
+        return sorted([main, *others[: self._dataset.later_turns]])
 
     def _admit(self, prompt: Prompt, place: Place) -> Prepared:
         try:
@@ -171,4 +180,5 @@ class PromptReader(Generic[Prepared]):
 
 
 def _plain(value: Any) -> str:
-    return str(value).strip().casefold()
+    """pandas writes 4 as 4.0 once a column has a blank."""
+    return re.sub(r"(?<=\d)\.0$", "", str(value).strip().casefold())

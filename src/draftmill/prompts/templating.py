@@ -41,12 +41,14 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, profile: Profile) -> None:
         self._tokenizer = tokenizer
         self.profile = profile
+        self.bos_token_id: int | None = tokenizer.bos_token_id
         # A fast tokenizer changes its own settings as it encodes, so threads take turns.
         self._lock = threading.Lock()
         vocabulary: dict[str, int] = tokenizer.get_vocab()
         self.control_tokens = {vocabulary[t]: t for t in _control_texts(tokenizer, profile) if t in vocabulary}
         """By their ids."""
         self._control_text = re.compile("|".join(map(re.escape, sorted(self.control_tokens.values()))) or "(?!)")
+        self._token_ids = set(vocabulary.values())
         self.longest_token = max(map(len, vocabulary))
         """In characters, or in the bytes that stand for them."""
 
@@ -67,10 +69,14 @@ class ChatTemplate:
     def render(self, prompt: Prompt) -> Rendering:
         if found := self._control_text.search(json.dumps([prompt.messages, prompt.tools], ensure_ascii=False)):
             raise UnusableRowError(f"the text holds {found.group()}, which the model would read as a control token")
-        rendering = self._render(prompt, self._adaptations)
+        adaptations = self._adaptations
+        try:
+            rendering = self._render(prompt, adaptations)
+        except UnusableRowError:  # Llama's takes only one call a turn. A prompt with no calls just fails again.
+            rendering = self._render(prompt, adaptations := {*adaptations, "calls_as_text"})
         lost = set(lost_parts(prompt, rendering.text))
         if "system" in lost:  # Some templates drop it only after a tool's result, or after the first turn.
-            rendering = self._render(prompt, {*self._adaptations, "system_in_user"})
+            rendering = self._render(prompt, {*adaptations, "system_in_user"})
             lost = set(lost_parts(prompt, rendering.text))
         if lost:
             raise UnusableRowError(f"the chat template dropped {_PART_NAMES.get(min(lost), f'a {min(lost)} turn')}")
@@ -83,8 +89,9 @@ class ChatTemplate:
             return encode_text(self._tokenizer, text)
 
     def decode(self, token_ids: Sequence[int]) -> str:
+        """A model's vocabulary can have rows that its tokenizer lacks, and those give no text."""
         with self._lock:
-            return decode_ids(self._tokenizer, token_ids)
+            return decode_ids(self._tokenizer, [token for token in token_ids if token in self._token_ids])
 
     @cached_property
     def generation_prompts(self) -> dict[str, str]:

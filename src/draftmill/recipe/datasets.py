@@ -52,6 +52,8 @@ class DatasetSettings(Settings):
     shuffle: bool | None = None
     """Draw rows in a seeded order. By default, only those of a hub set."""
     seed: int = Field(0, ge=0, le=MAX_SEED)
+    turn: Literal["first", "last"] = "first"
+    """Which turn of a conversation is the prompt. `last` suits few-shot rows and logs of requests."""
     later_turns: int = Field(0, ge=0)
     """How many of a conversation's later turns become prompts too."""
     group_by: str | None = None

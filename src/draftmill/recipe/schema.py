@@ -140,10 +140,16 @@ class ExtractionSettings(Settings):
 
 
 class ValidationSettings(Settings):
-    """How much damage a dataset may hold."""
+    """How closely samples are checked, and how many may fail."""
 
-    max_quarantined: float = Field(0.01, ge=0, le=1)
+    max_quarantined: float | None = Field(None, ge=0, le=1)
     """The dataset fails if a larger share of its samples does."""
+    positions: int = Field(16, ge=2, le=1024)
+    """Tokens of each sample that its final state must explain."""
+    second_pass: int = Field(4, ge=0)
+    """Samples of each dataset that are extracted again, and compared."""
+    max_state_error: float = Field(0.1, gt=0)
+    """By what share of its length a row may differ between the two extractions."""
 
 
 class TrainingSettings(Settings):
@@ -166,6 +172,8 @@ class TrainingSettings(Settings):
     """Feed the normed state to the next step (EAGLE 3.1)."""
     held_out: float | None = Field(None, gt=0, lt=1)
     """The share of conversations that is kept for evaluation."""
+    keep_cut_off: bool = True
+    """Use answers that reached max_new_tokens."""
     exclude: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Benchmark files. A prompt that overlaps one of theirs is neither trained on nor held out."""
     seed: int = Field(0, ge=0, le=MAX_SEED)

@@ -1,16 +1,18 @@
 """Held-out acceptance of the drafter as it was exported."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from draftmill.devices import default_device
 from draftmill.drafters import Acceptance
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
 from draftmill.drafters.eagle3.loader import SampleRef, by_shard, fill_batches
+from draftmill.drafters.ngram.baseline import SuffixBaseline
 from draftmill.engines import Engine
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sglang.engine import SGLangEngine
-from draftmill.progress import track
+from draftmill.progress import raise_if_stopped, track
 from draftmill.recipe import EvaluationSettings, LaunchSettings
 from draftmill.stages.corpus import Corpus
 from draftmill.stages.export import load_export
@@ -22,7 +24,7 @@ from draftmill.target import Target
 from draftmill.target.weights import read_embedding
 
 STAGE_VERSION = 1
-REPORT_FILE = "report.json"
+RESULTS_FILE = "acceptance.json"
 REPLAY_BATCH_TOKENS = 4096
 
 
@@ -53,7 +55,7 @@ def evaluate(
     )
 
     def build(writer: ArtifactWriter) -> Artifact:
-        _, held_out = corpus.split(trained.manifest.spec.settings["held_out"])
+        training, held_out = corpus.split(trained.manifest.spec.settings["held_out"])
         served = live = None
         if launched:  # First, while no drafter of ours is on the GPU.
             launched.release()
@@ -63,13 +65,16 @@ def evaluate(
             enforce_gate(served, settings.max_served_gap, exported)
 
         drafter = Eagle3Drafter(load_export(exported), read_embedding(target), default_device())
-        replay = _replay(drafter, corpus, held_out, settings.draft_length)
+        replay = _summary(_replay(drafter, held_out, settings.draft_length), corpus, settings)
         if embedded:
             prompts = draw_prompts(corpus, held_out, target, settings.live_samples)
             live = live_check(drafter, embedded, target, prompts, settings.draft_length)
-        results = {"eagle3": {"draft_length": settings.draft_length, **replay, "live": live, "served": served}}
+        results = {
+            "eagle3": {**replay, "live": live, "served": served},
+            "ngram": _summary(_replay_baseline(corpus, training, held_out, settings.draft_length), corpus, settings),
+        }
         data = json.dumps(results, indent=2).encode()
-        shard = writer.commit(REPORT_FILE, spec.upstream_content, data, suffix=None, rows=len(held_out))
+        shard = writer.commit(RESULTS_FILE, spec.upstream_content, data, suffix=None, rows=len(held_out))
         return writer.finish([shard], rows=len(held_out), stats=results)
 
     evaluation = store.obtain(spec, build)
@@ -87,16 +92,31 @@ def _gate_settings(settings: EvaluationSettings, launch: LaunchSettings | None) 
     return {"samples": settings.served_samples, "concurrency": settings.served_concurrency, **flags}
 
 
-def _replay(drafter: Eagle3Drafter, corpus: Corpus, held_out: list[SampleRef], draft_length: int) -> dict[str, Any]:
-    overall = Acceptance(draft_length)
-    by_dataset = {name: Acceptance(draft_length) for name in corpus.names}
+def _replay(drafter: Eagle3Drafter, held_out: list[SampleRef], draft_length: int) -> Iterator[tuple[str, Acceptance]]:
     with track("evaluate by replay", "samples", len(held_out)) as meter:
         for shard, members in by_shard(held_out).items():
             stored = shard.read()
             for batch in fill_batches(members, REPLAY_BATCH_TOKENS):
                 counts = drafter.replay([stored[sample.sample_id] for sample in batch], draft_length)
-                for sample, acceptance in zip(batch, counts, strict=True):
-                    overall.add(acceptance)
-                    by_dataset[sample.dataset].add(acceptance)
+                yield from zip((sample.dataset for sample in batch), counts, strict=True)
                 meter.advance(len(batch))
-    return {**overall.summary(), "by_dataset": {name: counts.summary() for name, counts in by_dataset.items()}}
+
+
+def _replay_baseline(
+    corpus: Corpus, training: list[SampleRef], held_out: list[SampleRef], draft_length: int
+) -> Iterator[tuple[str, Acceptance]]:
+    baseline = SuffixBaseline(row["output_ids"].tolist() for row in corpus.generated(training))
+    for row in corpus.generated(held_out):
+        raise_if_stopped()
+        tokens = [*row["prompt_ids"].tolist(), *row["output_ids"].tolist()]
+        yield row["dataset"], baseline.replay(tokens, len(row["prompt_ids"]), draft_length)
+
+
+def _summary(samples: Iterator[tuple[str, Acceptance]], corpus: Corpus, settings: EvaluationSettings) -> dict[str, Any]:
+    overall = Acceptance(settings.draft_length)
+    by_dataset = {name: Acceptance(settings.draft_length) for name in corpus.names}
+    for dataset, acceptance in samples:
+        overall.add(acceptance)
+        by_dataset[dataset].add(acceptance)
+    summaries = {name: counts.summary() for name, counts in by_dataset.items()}
+    return {"draft_length": settings.draft_length, **overall.summary(), "by_dataset": summaries}

@@ -17,15 +17,19 @@ CONFIG_FILE, WEIGHTS_FILE, CARD_FILE = "config.json", "model.safetensors", "READ
 CARD_DRAFT_LENGTH = 3
 
 
-def export(store: Store, target: Target, trained: Artifact) -> Artifact:
-    config = Eagle3Config(**trained.manifest.spec.settings["drafter"])
-    layer_ids = sglang_layer_ids(target.architecture, config.layers)
-    spec = Spec(
+def export_spec(target: Target, trained: Artifact) -> Spec:
+    layer_ids = sglang_layer_ids(target.architecture, trained.manifest.spec.settings["drafter"]["layers"])
+    return Spec(
         stage="export",
         stage_version=STAGE_VERSION,
         settings={"format": "sglang", "layer_ids": layer_ids, "dtype": target.dtype},
         upstream=(trained.link(),),
     )
+
+
+def export(store: Store, target: Target, trained: Artifact) -> Artifact:
+    spec = export_spec(target, trained)
+    config, layer_ids = Eagle3Config(**trained.manifest.spec.settings["drafter"]), spec.settings["layer_ids"]
 
     def build(writer: ArtifactWriter) -> Artifact:
         weights = decode_tensors(trained.read(trained.shard(WEIGHTS)))["model"]

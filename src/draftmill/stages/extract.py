@@ -19,18 +19,25 @@ from draftmill.target import Target, defaults
 STAGE_VERSION = 1
 
 
-def extract(
-    store: Store, settings: ExtractionSettings, target: Target, engine: Engine, generations: Artifact, dataset: str
-) -> Artifact:
+def extract_spec(
+    settings: ExtractionSettings, target: Target, engine_kind: str, generations: Artifact, dataset: str
+) -> Spec:
     header = StatesHeader(target.revision, list(defaults.layers(settings, target.shape)), settings.codec)
     shard_bytes = defaults.shard_bytes(settings, target.shape)
-    spec = Spec(
+    return Spec(
         stage="extract",
         stage_version=STAGE_VERSION,
         dataset=dataset,
-        settings={"header": asdict(header), "engine": engine.kind, "shard_bytes": shard_bytes},
+        settings={"header": asdict(header), "engine": engine_kind, "shard_bytes": shard_bytes},
         upstream=(generations.link(),),
     )
+
+
+def extract(
+    store: Store, settings: ExtractionSettings, target: Target, engine: Engine, generations: Artifact, dataset: str
+) -> Artifact:
+    spec = extract_spec(settings, target, engine.kind, generations, dataset)
+    header, shard_bytes = StatesHeader(**spec.settings["header"]), spec.settings["shard_bytes"]
 
     def build(writer: ArtifactWriter) -> Artifact:
         def commit(

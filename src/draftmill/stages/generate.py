@@ -27,28 +27,34 @@ SCHEMA = pa.schema(
 )
 
 
-def generate(
-    store: Store, settings: GenerationSettings, target: Target, engine: Engine, prompts: Artifact, dataset: str
-) -> Artifact:
+def generate_spec(
+    settings: GenerationSettings, target: Target, engine_kind: str, prompts: Artifact, dataset: str
+) -> Spec:
     # Greedy decoding uses neither top-p nor a seed, so changing them must not cost the generations.
     sampling = Sampling(settings.temperature, settings.top_p) if settings.temperature else Sampling()
-    seed = settings.seed if settings.temperature else 0
-    max_new_tokens = defaults.max_new_tokens(settings, target.shape)
-    spec = Spec(
+    return Spec(
         stage="generate",
         stage_version=STAGE_VERSION,
         dataset=dataset,
         settings={
             "revision": target.revision,
-            "engine": engine.kind,
+            "engine": engine_kind,
             "stop_token_ids": list(target.stop_token_ids),
-            "max_new_tokens": max_new_tokens,
+            "max_new_tokens": defaults.max_new_tokens(settings, target.shape),
             **asdict(sampling),
-            "seed": seed,
+            "seed": settings.seed if settings.temperature else 0,
             "shard_rows": settings.shard_rows,
         },
         upstream=(prompts.link_by_content(),),
     )
+
+
+def generate(
+    store: Store, settings: GenerationSettings, target: Target, engine: Engine, prompts: Artifact, dataset: str
+) -> Artifact:
+    spec = generate_spec(settings, target, engine.kind, prompts, dataset)
+    sampling = Sampling(spec.settings["temperature"], spec.settings["top_p"])
+    seed, max_new_tokens = spec.settings["seed"], spec.settings["max_new_tokens"]
 
     def build(writer: ArtifactWriter) -> Artifact:
         rows = list(read_rows(prompts, ["sample_id", "split_key", "prompt_ids"], PROMPTS))

@@ -26,33 +26,46 @@ class Checked:
 
 
 def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
-    if "YOUR_BUCKET" in recipe.store:
-        raise RecipeError("store: name a bucket of your own, as in --set store=s3://BUCKET/PREFIX")
+    _check_store_is_named(recipe)
     for dataset in recipe.datasets:
         _check_source(dataset)
     _check_engine(recipe.engine, until)
+    checked = open_recipe(recipe, until)
+
+    from draftmill.target.weights import check_tensor_names
+
+    target = checked.target
+    if reaches(until, "extract"):
+        layers = defaults.layers(recipe.extraction, target.shape)
+        if reaches(until, "validate"):
+            check_tensor_names(target)
+        if reaches(until, "train"):
+            defaults.draft_vocab_size(recipe.training, target.shape)
+        if reaches(until, "export") or recipe.engine.kind == "sglang":
+            sglang_layer_ids(target.architecture, layers)
+
+    try:
+        checked.store.check_writable()
+    except StoreError as error:
+        raise RecipeError(f"store: {error}") from None
+    return checked
+
+
+def open_recipe(recipe: Recipe, until: StageName = "evaluate") -> Checked:
+    """Enough to find and read what is stored. It writes nothing, and needs neither the sources nor an engine."""
+    _check_store_is_named(recipe)
     benchmarks = _read_benchmarks(recipe.training.exclude) if reaches(until, "train") else None
 
     # transformers takes seconds to import, and a missing file should not wait for that.
     from draftmill.target.resolve import resolve_target
-    from draftmill.target.weights import check_tensor_names
 
     target, tokenizer = resolve_target(recipe.target)
-    template = ChatTemplate(tokenizer, target.profile)
-    if reaches(until, "extract"):
-        layers = defaults.layers(recipe.extraction, target.shape)
-        if reaches(until, "train"):
-            defaults.draft_vocab_size(recipe.training, target.shape)
-            check_tensor_names(target)
-        if reaches(until, "export") or recipe.engine.kind == "sglang":
-            sglang_layer_ids(target.architecture, layers)
+    return Checked(Store(recipe.store), target, ChatTemplate(tokenizer, target.profile), benchmarks)
 
-    store = Store(recipe.store)
-    try:
-        store.check_writable()
-    except StoreError as error:
-        raise RecipeError(f"store: {error}") from None
-    return Checked(store, target, template, benchmarks)
+
+def _check_store_is_named(recipe: Recipe) -> None:
+    if "YOUR_BUCKET" in recipe.store:
+        raise RecipeError("store: name a bucket of your own, as in --set store=s3://BUCKET/PREFIX")
 
 
 def _check_engine(engine: EngineSettings, until: StageName) -> None:

@@ -43,14 +43,13 @@ class _Encoded:
     adaptations: list[str]
 
 
-def tokenize(store: Store, dataset: DatasetSettings, target: Target, template: ChatTemplate) -> Artifact:
-    source = resolve_source(dataset)
-    spec = Spec(
+def tokenize_spec(dataset: DatasetSettings, source_identity: Any, target: Target, template: ChatTemplate) -> Spec:
+    return Spec(
         stage="tokenize",
         stage_version=STAGE_VERSION,
         dataset=dataset.name,
         settings={
-            "source": source.identity(),
+            "source": source_identity,
             "reading": dataset.model_dump(mode="json", exclude=_NOT_IN_THE_FINGERPRINT, exclude_defaults=True),
             "sampled": dataset.is_sampled,
             "tokenizer": template.fingerprint,
@@ -58,6 +57,11 @@ def tokenize(store: Store, dataset: DatasetSettings, target: Target, template: C
             "vocab_size": target.shape.vocab_size,
         },
     )
+
+
+def tokenize(store: Store, dataset: DatasetSettings, target: Target, template: ChatTemplate) -> Artifact:
+    source = resolve_source(dataset)
+    spec = tokenize_spec(dataset, source.identity(), target, template)
     prompts = store.obtain(spec, lambda writer: _build(writer, dataset, source, target, template))
     _enforce_ceiling(prompts, dataset)
     _warn_of_surprises(prompts, dataset)
@@ -89,6 +93,7 @@ def _build(
             adaptations.update(item.prepared.adaptations)
             if len(rows) == SHARD_ROWS:
                 commit_rows()
+    reader.check_named_columns()
     if rows:
         commit_rows()
     if source.identity() != writer.spec.settings["source"]:

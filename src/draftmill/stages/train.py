@@ -19,7 +19,6 @@ from draftmill.progress import track
 from draftmill.recipe import TrainingSettings
 from draftmill.stages.corpus import Corpus
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
-from draftmill.store.tables import read_rows
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
 from draftmill.target import Target, defaults
 from draftmill.target.weights import read_embedding, read_head
@@ -27,11 +26,11 @@ from draftmill.target.weights import read_embedding, read_head
 logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 1
-WEIGHTS = "weights"
+WEIGHTS, HISTORY = "weights", "history"
 CHECKPOINT = "checkpoint-"
 
 
-def train(store: Store, settings: TrainingSettings, target: Target, corpus: Corpus) -> Artifact:
+def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Spec:
     config = Eagle3Config.for_target(
         target.shape,
         corpus.layers,
@@ -39,7 +38,7 @@ def train(store: Store, settings: TrainingSettings, target: Target, corpus: Corp
         fc_norm=settings.fc_norm,
         norm_output=settings.norm_output,
     )
-    spec = Spec(
+    return Spec(
         stage="train",
         stage_version=STAGE_VERSION,
         settings={
@@ -53,10 +52,15 @@ def train(store: Store, settings: TrainingSettings, target: Target, corpus: Corp
             "unroll_steps": settings.unroll_steps,
             "held_out": defaults.held_out(settings, target.shape),
             "seed": settings.seed,
-            **({"exclude": corpus.benchmarks.fingerprint} if corpus.benchmarks else {}),
+            **corpus.selection,
         },
         upstream=corpus.links(),
     )
+
+
+def train(store: Store, settings: TrainingSettings, target: Target, corpus: Corpus) -> Artifact:
+    spec = train_spec(settings, target, corpus)
+    config = Eagle3Config(**spec.settings["drafter"])
     try:
         return store.obtain(spec, lambda writer: _build(writer, settings, target, corpus, config))
     except torch.OutOfMemoryError as error:
@@ -80,7 +84,7 @@ def _build(
     for name, counts in corpus.left_out.items():
         if counts:
             logger.info("%s: left out of training: %s", name, ", ".join(f"{n} {why}" for why, n in counts.items()))
-    weights = writer.committed(WEIGHTS, inputs)
+    weights, history = writer.committed(WEIGHTS, inputs), writer.committed(HISTORY, inputs)
     if weights is None:
         epochs = [plan_epoch(samples, resolved["batch_tokens"], settings.seed, n) for n in range(settings.epochs)]
         total_steps = sum(math.ceil(len(epoch) / settings.accumulation) for epoch in epochs)
@@ -94,19 +98,16 @@ def _build(
 
         data = encode_tensors({"config": asdict(config), "model": model.state_dict(), "history": trainer.history})
         weights = writer.commit(WEIGHTS, inputs, data, suffix=PT, rows=len(samples), stats={"steps": total_steps})
+    if history is None:  # A copy, so that a report need not fetch gigabytes for its curves.
+        curves = encode_tensors(decode_tensors(writer.read(weights))["history"])
+        history = writer.commit(HISTORY, inputs, curves, suffix=PT, rows=0)
     stats = {**weights.stats, "training_samples": len(samples), "held_out_samples": len(held_out)}
-    return writer.finish([weights], rows=len(samples), stats=stats)
+    return writer.finish([weights, history], rows=len(samples), stats=stats)
 
 
 def _vocabulary(corpus: Corpus, samples: list[SampleRef], config: Eagle3Config) -> torch.Tensor:
     """From the training side alone: held-out tokens in the vocabulary would flatter τ."""
-    training = {(sample.dataset, sample.sample_id) for sample in samples}
-    outputs = (
-        row["output_ids"]
-        for dataset in corpus.datasets
-        for row in read_rows(dataset.generations, ["sample_id", "output_ids"])
-        if (dataset.name, row["sample_id"]) in training
-    )
+    outputs = (row["output_ids"] for row in corpus.generated(samples))
     return most_frequent_tokens(outputs, config.vocab_size, config.draft_vocab_size)
 
 

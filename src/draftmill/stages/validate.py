@@ -1,123 +1,176 @@
 """A verdict on every sample. Only those that pass reach training."""
 
+import heapq
 import logging
-from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 
 import polars as pl
-import pyarrow as pa
 
-from draftmill.errors import DamagedShardError, DataError
+from draftmill.engines import Engine, ExtractionRequest, Refusal
+from draftmill.errors import DamagedShardError, IntegrityError
 from draftmill.hashing import digest
+from draftmill.integrity.checker import Checker, Expectations
+from draftmill.integrity.findings import Finding
+from draftmill.integrity.samples import Sample
+from draftmill.integrity.second_pass import compare_aux
+from draftmill.integrity.tensors import MIN_SAMPLES_FOR_SCALE, check_scales
 from draftmill.progress import track
 from draftmill.recipe import ValidationSettings
-from draftmill.stages.checks import Finding, check_sample
 from draftmill.stages.shards import refusals
+from draftmill.stages.stored_samples import Extracted
+from draftmill.stages.verdicts import (
+    SCHEMA,
+    VERDICTS,
+    Verdict,
+    add_findings,
+    breach,
+    count_verdicts,
+    describe_quarantine,
+)
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
-from draftmill.store.states import decode_states
-from draftmill.store.tables import PARQUET, encode_rows, read_rows
+from draftmill.store.states import read_states
+from draftmill.store.tables import PARQUET, decode_rows, encode_rows
 from draftmill.target import Target
 
 logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 1
 STATES_SHARDS_PER_COMMIT = 64
-SCHEMA = pa.schema(
-    {
-        "sample_id": pa.string(),
-        "states_shard": pa.string(),
-        "split_key": pa.float64(),
-        "prompt_tokens": pa.int32(),
-        "output_tokens": pa.int32(),
-        "quarantined": pa.bool_(),
-        "findings": pa.list_(pa.struct({"code": pa.string(), "message": pa.string()})),
-    }
-)
+# What each sample shows alone is kept apart, so that one rebuilt shard doesn't cost reading all the others again.
+CHECKS = "checks/samples-"
 
 
-def validate(
-    store: Store, settings: ValidationSettings, target: Target, generations: Artifact, states: Artifact, dataset: str
-) -> Artifact:
-    spec = Spec(
+def validate_spec(settings: ValidationSettings, target: Target, data: Extracted) -> Spec:
+    return Spec(
         stage="validate",
         stage_version=STAGE_VERSION,
-        dataset=dataset,
-        settings={},
-        upstream=(generations.link(), states.link()),
+        dataset=data.name,
+        settings={**settings.model_dump(exclude={"max_quarantined"}), "profile": target.profile.name},
+        upstream=(data.generations.link(), data.states.link()),
     )
-    verdicts = store.obtain(spec, lambda writer: _build(writer, target, generations, states))
+
+
+def validate(store: Store, settings: ValidationSettings, checker: Checker, engine: Engine, data: Extracted) -> Artifact:
+    spec = validate_spec(settings, checker.target, data)
+    verdicts = store.obtain(spec, lambda writer: _build(writer, settings, checker, engine, data))
 
     # After the commit, so that the findings can be read, and on cached artifacts too.
-    stats = verdicts.manifest.stats
+    stats, look = verdicts.manifest.stats, "`draftmill inspect RECIPE --quarantined` shows them"
+    if reason := breach(stats, settings, checker.target.shape):
+        again = f". To extract again, delete {data.states.uri}" if stats["damaged"] else ""
+        raise IntegrityError(f"{reason}; {look}{again}")
     if stats["quarantined"]:
-        causes = ", ".join(f"{count} {code}" for code, count in stats["findings"].items())
-        found = f"{stats['quarantined']} of {stats['samples']} samples failed validation ({causes})"
-        if stats["quarantined"] / stats["samples"] > settings.max_quarantined:
-            raise DataError(f"{found}, more than validation.max_quarantined allows; the findings are in {verdicts.uri}")
-        logger.warning("%s: %s, and are left out; the findings are in %s", dataset, found, verdicts.uri)
+        logger.warning("%s: %s, and are left out; %s", data.name, describe_quarantine(stats), look)
     return verdicts
 
 
-def _build(writer: ArtifactWriter, target: Target, generations: Artifact, states: Artifact) -> Artifact:
-    columns = ["sample_id", "split_key", "prompt_ids", "output_ids"]
-    generated = {row["sample_id"]: row for row in read_rows(generations, columns)}
-    sources = states.shards()
-    if [sample for source in sources for sample in source.stats["sample_ids"]] != list(generated):
-        raise DataError(f"{states.uri} and {generations.uri} list different samples; delete the first and run again")
+def check_shard(
+    settings: ValidationSettings, checker: Checker, data: Extracted, shard: Shard, samples: Sequence[Sample]
+) -> list[Verdict]:
+    expected = Expectations(
+        header=data.states.manifest.spec.settings["header"],
+        temperature=data.generations.manifest.spec.settings["temperature"],
+        positions=settings.positions,
+    )
+    outcomes = checker.check(samples, *read_states(data.states, shard), refusals([shard]), expected)
+    return [
+        add_findings(
+            {
+                "sample_id": sample.sample_id,
+                "states_shard": shard.name,
+                "split_key": sample.split_key,
+                "prompt_tokens": len(sample.prompt_ids),
+                "output_tokens": len(sample.output_ids),
+                "finish_reason": sample.finish_reason,
+                "findings": [],
+                "scales": outcome.scales,
+                "explained": outcome.explained,
+            },
+            outcome.findings,
+        )
+        for sample, outcome in zip(samples, outcomes, strict=True)
+    ]
 
+
+def scale_check(verdicts: Iterable[Verdict], data: Extracted) -> Callable[[Verdict], Iterable[Finding]]:
+    """Compares one sample's scales with the dataset's medians."""
+    scales = [[float(scale) for scale in verdict["scales"]] for verdict in verdicts if verdict["scales"] is not None]
+    if len(scales) < MIN_SAMPLES_FOR_SCALE:
+        return lambda verdict: ()
+    usual = pl.DataFrame(scales, orient="row").median().row(0)
+    return lambda verdict: () if verdict["scales"] is None else check_scales(verdict["scales"], usual, data.layers)
+
+
+def _build(
+    writer: ArtifactWriter, settings: ValidationSettings, checker: Checker, engine: Engine, data: Extracted
+) -> Artifact:
+    checks = _check_all(writer, data, partial(check_shard, settings, checker, data))
+
+    def rows_of(shards: Sequence[Shard]) -> Iterator[Verdict]:
+        return (row for shard in shards for row in decode_rows(writer.read(shard)))
+
+    outliers = scale_check(rows_of(checks), data)
+    # Ids are hashes, so the lowest are a fair draw.
+    sound = (row for row in rows_of(checks) if not row["quarantined"] and not list(outliers(row)))
+    drawn = heapq.nsmallest(settings.second_pass, sound, key=lambda row: row["sample_id"])
+    compared = dict(_extract_again(drawn, settings, engine, data))
+
+    shards = []
+    for number, source in enumerate(checks):
+        rows = [add_findings(row, [*outliers(row), *compared.get(row["sample_id"], ())]) for row in rows_of([source])]
+        inputs = digest(source.checksum, [row["findings"] for row in rows])
+        table = encode_rows(rows, SCHEMA)
+        shards.append(writer.commit(f"{VERDICTS}{number:05d}", inputs, table, suffix=PARQUET, rows=len(rows)))
+
+    stats = count_verdicts(rows_of(shards))
+    stats |= {"second_pass": len(compared), "second_pass_differs": sum(map(bool, compared.values()))}
+    # Training depends only on which samples pass, so other checks with the same outcome don't repeat it.
+    passed = [row["sample_id"] for row in rows_of(shards) if not row["quarantined"]]
+    content = digest(data.states.manifest.spec.fingerprint, passed)
+    return writer.finish([*shards, *checks], rows=len(passed), content=content, stats=stats)
+
+
+def _check_all(
+    writer: ArtifactWriter, data: Extracted, check: Callable[[Shard, Sequence[Sample]], list[Verdict]]
+) -> list[Shard]:
     shards: list[Shard] = []
     damaged: list[DamagedShardError] = []
-    with track(f"validate {writer.spec.dataset}", "samples", len(generated)) as meter:
+    sources, members = data.states.shards(), data.by_shard()
+    with track(f"validate {data.name}", "samples", data.generations.manifest.rows) as meter:
         for start in range(0, len(sources), STATES_SHARDS_PER_COMMIT):
             group = sources[start : start + STATES_SHARDS_PER_COMMIT]
-            name = f"verdicts-{start // STATES_SHARDS_PER_COMMIT:05d}"
-            inputs = digest([source.checksum for source in group], generations.manifest.content)
-            if shard := writer.committed(name, inputs):
-                shards.append(shard)
-                meter.resumed += shard.rows
-                continue
-            rows: list[dict[str, Any]] = []
-            for source in group:
+            name = f"{CHECKS}{start // STATES_SHARDS_PER_COMMIT:05d}"
+            inputs = digest([source.checksum for source in group], data.generations.manifest.content)
+            shard, rows, damaged_before = writer.committed(name, inputs), [], len(damaged)
+            for source, samples in islice(members, len(group)):
+                if shard:
+                    meter.resumed += len(samples)
+                    continue
                 try:
-                    rows += _verdicts(states, source, generated, target)
+                    rows += check(source, samples)
                 except DamagedShardError as error:
                     damaged.append(error)  # Go on, so that one more run rebuilds them all.
-                meter.advance(len(source.stats["sample_ids"]))
-            if len(rows) == sum(len(source.stats["sample_ids"]) for source in group):
-                data = encode_rows(rows, SCHEMA)
-                shards.append(writer.commit(name, inputs, data, suffix=PARQUET, rows=len(rows), content=digest(rows)))
+                meter.advance(len(samples))
+            if len(damaged) == damaged_before:
+                shards.append(
+                    shard or writer.commit(name, inputs, encode_rows(rows, SCHEMA), suffix=PARQUET, rows=len(rows))
+                )
+        next(members, None)  # It raises if samples are left over.
     if damaged:
         raise DamagedShardError(f"{damaged[0]} and {len(damaged) - 1} more") if damaged[1:] else damaged[0]
-
-    table = pl.concat(pl.read_parquet(writer.read(shard)) for shard in shards)
-    failed = table.filter("quarantined")
-    codes = failed["findings"].explode().struct.field("code").value_counts().sort("code")
-    stats = {"samples": table.height, "quarantined": failed.height, "findings": dict(codes.drop_nulls().rows())}
-    return writer.finish(shards, rows=table.height - failed.height, stats=stats)
+    return shards
 
 
-def _verdicts(
-    states: Artifact, source: Shard, generated: dict[str, dict[str, Any]], target: Target
-) -> Iterator[dict[str, Any]]:
-    header, samples = decode_states(states.read(source))
-    by_id = {sample.sample_id: sample for sample in samples}
-    refused = refusals([source])
-    expected = states.manifest.spec.settings["header"]
-    for sample_id in source.stats["sample_ids"]:
-        row = generated[sample_id]
-        if reason := refused.get(sample_id):
-            findings = [Finding("refused", f"The engine could not extract it: {reason}.")]
-        else:
-            findings = list(check_sample(by_id.get(sample_id), row["prompt_ids"], row["output_ids"], target.shape))
-        if asdict(header) != expected:
-            findings.append(Finding("wrong_header", f"The shard says it holds {asdict(header)}, not {expected}."))
-        yield {
-            "sample_id": sample_id,
-            "states_shard": source.name,
-            "split_key": row["split_key"],
-            "prompt_tokens": len(row["prompt_ids"]),
-            "output_tokens": len(row["output_ids"]),
-            "quarantined": bool(findings),
-            "findings": [asdict(finding) for finding in findings],
-        }
+def _extract_again(
+    drawn: Sequence[Verdict], settings: ValidationSettings, engine: Engine, data: Extracted
+) -> Iterator[tuple[str, list[Finding]]]:
+    for verdict in drawn:  # One at a time, since a sample can be as large as a shard.
+        sample_id, shard = verdict["sample_id"], data.states.shard(verdict["states_shard"])
+        stored = next(states for states in read_states(data.states, shard)[1] if states.sample_id == sample_id)
+        request = ExtractionRequest(sample_id, stored.token_ids.numpy(), stored.prompt_length)
+        for fresh in engine.extract([[request]], data.layers):
+            if not isinstance(fresh, Refusal):
+                finding = compare_aux(stored, fresh, data.layers, settings.max_state_error)
+                yield sample_id, [finding] if finding else []

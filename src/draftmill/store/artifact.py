@@ -35,6 +35,11 @@ class Artifact:
     def read(self, shard: Shard) -> bytes:
         return read_verified(self.files, self.path, shard)
 
+    def withdraw(self) -> None:
+        """The next run makes all of it again."""
+        for shard in self.shards():
+            self.files.remove(f"{self.path}/{shard.commit_file}")
+
     def link(self) -> Link:
         return Link(path=self.path, identity=self.manifest.spec.fingerprint, content=self.manifest.content)
 
@@ -44,12 +49,18 @@ class Artifact:
 
 
 def read_verified(files: Files, folder: str, shard: Shard) -> bytes:
-    """Read a shard. A damaged one loses its commit record, so that the next run makes it again."""
-    path = f"{folder}/{shard.file}"
-    data = files.read(path)
+    data = files.read(f"{folder}/{shard.file}")
     if data is not None and checksum(data) == shard.checksum:
         return data
+    if data is None:
+        raise condemn(files, folder, shard, "missing_shard", "is missing")
+    if len(data) != shard.size:
+        raise condemn(files, folder, shard, "wrong_size", f"has {len(data):,} bytes, not {shard.size:,}")
+    raise condemn(files, folder, shard, "checksum_mismatch", "fails its checksum")
+
+
+def condemn(files: Files, folder: str, shard: Shard, code: str, fault: str) -> DamagedShardError:
+    """The shard loses its commit record, so that the next run makes it again."""
     with suppress(StoreError):
         files.remove(f"{folder}/{shard.commit_file}")
-    fault = "is missing" if data is None else "fails its checksum"
-    raise DamagedShardError(f"{files.uri(path)} {fault}; run again to rebuild that shard")
+    return DamagedShardError(f"{files.uri(folder)}/{shard.file} {fault}; run again to rebuild that shard", code)

@@ -57,6 +57,8 @@ class Shard(_Record):
     content: str
     """A digest of what the shard means. Unlike the checksum, it can survive a change of Parquet writer."""
     stats: dict[str, Any] = Field(default_factory=dict)
+    seconds: float = 0
+    """Since its writer began, or committed the shard before."""
 
     @field_validator("file")
     @classmethod
@@ -78,6 +80,8 @@ class Manifest(_Record):
     shards: tuple[Shard, ...]
     stats: dict[str, Any]
     created: str
+    seconds: float = 0
+    """On the clock, with the time that earlier runs spent on the shards that were kept."""
     draftmill_version: str
 
 

@@ -5,6 +5,9 @@ from dataclasses import asdict, dataclass
 
 import torch
 
+from draftmill.errors import first_line
+from draftmill.store.artifact import Artifact, condemn
+from draftmill.store.manifest import Shard
 from draftmill.store.tensors import decode_tensors, encode_tensors
 
 STORED_DTYPE = torch.bfloat16
@@ -54,3 +57,12 @@ def encode_states(header: StatesHeader, samples: Sequence[SampleStates]) -> byte
 def decode_states(data: bytes) -> tuple[StatesHeader, list[SampleStates]]:
     values = decode_tensors(data)
     return StatesHeader(**values["header"]), [SampleStates(**record) for record in values["samples"]]
+
+
+def read_states(artifact: Artifact, shard: Shard) -> tuple[StatesHeader, list[SampleStates]]:
+    data = artifact.read(shard)
+    try:
+        return decode_states(data)
+    except Exception as error:  # torch raises many kinds for bytes that are no archive.
+        fault = f"is not a shard of states: {first_line(error)}"
+        raise condemn(artifact.files, artifact.path, shard, "unreadable_shard", fault) from error

@@ -28,16 +28,27 @@ class Store:
             raise StoreError(f"{self.files.uri(path)} has no readable manifest; run again to rebuild it")
         return Artifact(self.files, path, manifest, cached=True)
 
-    def find(self, spec: Spec) -> Artifact | None:
-        """The artifact, if it is whole and its upstream artifacts still hold what it was made from."""
+    def recorded(self, spec: Spec) -> Artifact | None:
+        """The artifact, whole or not, if its upstream artifacts still hold what it was made from."""
         path = self._locate(spec)
         manifest = self._manifest(path)
         if manifest is None or manifest.spec.upstream_content != spec.upstream_content:
             return None
-        sizes = self.files.sizes(path)
-        if all(sizes.get(shard.file) == shard.size and shard.commit_file in sizes for shard in manifest.shards):
-            return Artifact(self.files, path, manifest, cached=True)
+        return Artifact(self.files, path, manifest, cached=True)
+
+    def find(self, spec: Spec) -> Artifact | None:
+        """The same, but only if it is whole."""
+        if artifact := self.recorded(spec):
+            sizes = self.files.sizes(artifact.path)
+            if all(sizes.get(shard.file) == shard.size and shard.commit_file in sizes for shard in artifact.shards()):
+                return artifact
         return None
+
+    def damaged_manifest(self, spec: Spec) -> str | None:
+        """Its address, if there is one that can't be read."""
+        path = self._locate(spec)
+        file = f"{path}/{MANIFEST_FILE}"
+        return self.files.uri(file) if self.files.size(file) is not None and not self._manifest(path) else None
 
     def writer(self, spec: Spec) -> ArtifactWriter:
         return ArtifactWriter(self.files, self._locate(spec), spec)

@@ -32,6 +32,6 @@ def read_rows(artifact: Artifact, columns: Sequence[str] | None = None, prefix: 
 
 def _cells(column: pa.ChunkedArray) -> list[Any]:
     if pa.types.is_list(column.type) and pa.types.is_primitive(column.type.value_type):
-        return [cell.values.to_numpy() for cell in column]
+        return [cell.values.to_numpy() if cell.is_valid else None for cell in column]
     values: list[Any] = column.to_pylist()
     return values

@@ -1,6 +1,7 @@
 """Building an artifact: shards commit one by one, and the manifest comes last."""
 
 import re
+import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -21,6 +22,8 @@ class ArtifactWriter:
         self._files = files
         self._path = path
         self.spec = spec
+        self._started = self._last_commit = time.monotonic()
+        self._own: set[str] = set()
 
     def committed(self, name: str, inputs: str) -> Shard | None:
         """The shard that an earlier or concurrent run made from the same inputs, if it is still there."""
@@ -51,6 +54,8 @@ class ArtifactWriter:
         Without, the file is called `name`. That suits only bytes that follow from the inputs alone.
         """
         data_checksum = checksum(data)
+        before, self._last_commit = self._last_commit, time.monotonic()
+        self._own.add(name)
         shard = Shard(
             name=name,
             inputs=inputs,
@@ -60,6 +65,7 @@ class ArtifactWriter:
             checksum=data_checksum,
             content=content or data_checksum,
             stats=dict(stats or {}),
+            seconds=round(self._last_commit - before, 3),
         )
         self._files.write(f"{self._path}/{shard.file}", data)
         record_path, record = f"{self._path}/{shard.commit_file}", shard.model_dump_json().encode()
@@ -79,6 +85,7 @@ class ArtifactWriter:
     def finish(
         self, shards: Sequence[Shard], *, rows: int, content: str | None = None, stats: Mapping[str, Any] | None = None
     ) -> Artifact:
+        earlier = sum(shard.seconds for shard in shards if shard.name not in self._own)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             spec=self.spec,
@@ -87,6 +94,7 @@ class ArtifactWriter:
             shards=tuple(shards),
             stats=dict(stats or {}),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
+            seconds=round(earlier + time.monotonic() - self._started, 3),
             draftmill_version=__version__,
         )
         self._files.write(f"{self._path}/{MANIFEST_FILE}", manifest.model_dump_json(indent=1).encode())

@@ -1,7 +1,7 @@
 """The value of each size-dependent recipe key: the recipe's own, or one that suits the target."""
 
 from draftmill.errors import RecipeError
-from draftmill.recipe import ExtractionSettings, GenerationSettings, TrainingSettings
+from draftmill.recipe import ExtractionSettings, GenerationSettings, TrainingSettings, ValidationSettings
 from draftmill.target.description import Shape
 
 LARGE_HIDDEN_SIZE = 2048
@@ -49,3 +49,10 @@ def batch_tokens(settings: TrainingSettings, shape: Shape) -> int:
 
 def held_out(settings: TrainingSettings, shape: Shape) -> float:
     return settings.held_out or (0.02 if _is_large(shape) else 0.08)
+
+
+def quarantine_ceilings(settings: ValidationSettings, shape: Shape) -> tuple[float, float]:
+    """For damaged samples, and for those together with bad answers. Small models often loop."""
+    if settings.max_quarantined is not None:
+        return settings.max_quarantined, settings.max_quarantined
+    return 0.01, 0.05 if _is_large(shape) else 0.5

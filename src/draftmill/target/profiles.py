@@ -34,6 +34,11 @@ class Profile:
         "model.language_model.embed_tokens.weight",
     )
     head_names: tuple[str, ...] = ("lm_head.weight", "language_model.lm_head.weight")
+    norm_names: tuple[str, ...] = (
+        "model.norm.weight",
+        "language_model.model.norm.weight",
+        "model.language_model.norm.weight",
+    )
     token_ids: Mapping[str, int] = field(default_factory=dict)
     """Of the tokens above, once the profile is fitted to a tokenizer."""
 

@@ -24,6 +24,17 @@ def read_head(target: Target) -> torch.Tensor:
     return _read(target, _head_names(target))
 
 
+def read_final_norm(target: Target) -> torch.Tensor | None:
+    """[hidden]; None if getting it would mean downloading another shard."""
+    files = _files_by_tensor(target)
+    name = next((name for name in target.profile.norm_names if name in files), None)
+    if name is None or not is_at_hand(target.model, target.hub_revision, files[name]):
+        return None
+    with safe_open(_required(target, files[name]), "pt") as weights:
+        tensor: torch.Tensor = weights.get_tensor(name)
+    return tensor
+
+
 def check_tensor_names(target: Target) -> None:
     """So that training doesn't find them missing after days of generation. It downloads no weights."""
     if target.is_local or _index(target):

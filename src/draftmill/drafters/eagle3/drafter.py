@@ -42,19 +42,18 @@ class Eagle3Drafter:
                 (self._model.target_ids(logits.argmax(-1)) == at_step(batch.labels, step)) & (batch.steps_left > step)
                 for step, logits in enumerate(unroll(self._model, self._embedding, batch, draft_length))
             ]
-        matched = (
-            torch.stack(hits).cumprod(0).sum(0).cpu()
-        )  # [supervised]: the accepted length of a draft from each row
-        return [_walk(rows.tolist(), draft_length) for rows in matched.split(batch.packing.supervised_counts)]
+        # [supervised]: the accepted length of a draft from each row
+        matched = torch.stack(hits).cumprod(0).sum(0).cpu().split(batch.packing.supervised_counts)
+        return [_walk(rows.tolist(), s.prompt_length, draft_length) for rows, s in zip(matched, samples, strict=True)]
 
 
-def _walk(matched: list[int], draft_length: int) -> Acceptance:
+def _walk(matched: list[int], prompt_length: int, draft_length: int) -> Acceptance:
     """Only the rows where a step really starts count; an average over all rows would flatter easy stretches."""
     acceptance = Acceptance(draft_length, samples=1)
     row = 0
     while row < len(matched):
         produced = min(matched[row] + 1, len(matched) - row)
-        acceptance.record_step(matched[row], produced)
+        acceptance.record_step(matched[row], produced, context=prompt_length + 1 + row)
         row += produced
     return acceptance
 

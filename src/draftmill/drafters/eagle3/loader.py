@@ -14,7 +14,7 @@ import numpy as np
 
 from draftmill.grouping import group_within
 from draftmill.store import Artifact, Shard
-from draftmill.store.states import SampleStates, decode_states
+from draftmill.store.states import SampleStates, read_states
 
 WINDOW_BYTES = 8_000_000_000
 """Samples are shuffled within this much of shards. The next window is read meanwhile, so two are in memory."""
@@ -26,7 +26,7 @@ class StatesShard:
     shard: Shard
 
     def read(self) -> dict[str, SampleStates]:
-        _, samples = decode_states(self.artifact.read(self.shard))
+        _, samples = read_states(self.artifact, self.shard)
         return {sample.sample_id: sample for sample in samples}
 
 

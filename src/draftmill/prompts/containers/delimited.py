@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import IO
 
+from draftmill.errors import DataError
 from draftmill.prompts.containers.json_rows import Cell
 from draftmill.prompts.containers.streams import lines
 from draftmill.prompts.rows import MAX_ROW_CHARACTERS, TOO_LONG, column_name
@@ -14,6 +15,7 @@ from draftmill.prompts.rows import MAX_ROW_CHARACTERS, TOO_LONG, column_name
 DELIMITERS = ",;\t|"
 MAX_TITLE_LINES = 20
 _MAX_HEADER_CHARACTERS = 100_000
+_BAD_QUOTE = 'a quote is not closed, or one within a quoted cell is not written ""'
 # What databases, pandas and R write for an absent value.
 _NULLS = ("\\N", "NULL", "NaN", "NA")
 
@@ -29,23 +31,30 @@ class Header:
 
 def find_header(head: str, expected: Collection[str], delimiters: str = DELIMITERS) -> Header | None:
     """The first line that names an expected column. The lines above it are a title."""
+    top = [line[:_MAX_HEADER_CHARACTERS] for line in head.split("\n", MAX_TITLE_LINES + 2)[: MAX_TITLE_LINES + 2]]
     found = []
-    for number, line in enumerate(head.split("\n", MAX_TITLE_LINES + 1)[: MAX_TITLE_LINES + 1], start=1):
-        splits = (Header(number, d, _cells(line[:_MAX_HEADER_CHARACTERS], d), f"{d} " in line) for d in delimiters)
+    for number, line in enumerate(top[: MAX_TITLE_LINES + 1], start=1):
+        splits = (Header(number, d, _cells(line, d), f"{d} " in line) for d in delimiters)
         if named := [header for header in splits if any(column_name(cell) in expected for cell in header.columns)]:
             found.append(max(named, key=lambda header: len(header.columns)))
+
+    def is_like_a_row(number: int, header: Header, *, full: bool = False) -> bool:
+        cells = _cells(top[number - 1], header.delimiter) if 0 < number <= len(top) else []
+        return len(cells) == len(header.columns) and (not full or _filled(cells) >= _filled(header.columns) > 1)
+
     # A title can be the one word "Prompt".
-    if len(found) > 1 and _names(found[0]) == 1 < _names(found[1]) and _has_only_a_title_above(found[1], head):
-        return found[1]
-    return found[0] if found else None
+    if (
+        found[1:]
+        and _filled(found[0].columns) == 1 < _filled(found[1].columns)
+        and is_like_a_row(found[1].line + 1, found[1])
+    ):
+        del found[0]
+    # Right below a line of its own form, it is a row in which some cell happens to say "text".
+    return found[0] if found and not is_like_a_row(found[0].line - 1, found[0], full=True) else None
 
 
-def _names(header: Header) -> int:
-    return sum(bool(cell.strip()) for cell in header.columns)
-
-
-def _has_only_a_title_above(header: Header, head: str) -> bool:
-    return sum(bool(line.strip(DELIMITERS + " ")) for line in head.split("\n", header.line)[: header.line - 1]) == 1
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -59,18 +68,32 @@ def read_delimited(text: IO[str], header: Header) -> Iterator[Cell]:
     while feed.start_row():
         try:
             cells = _read_cells(feed, header)
-        except _TooLongError:
-            yield feed.keep_first_line_only()[0], None, TOO_LONG
-            continue
-        except csv.Error:
-            # A quote that never closes has swallowed the rows after it, and they are read again.
-            number, line = feed.keep_first_line_only()
-            cells = line.rstrip("\n").split(header.delimiter) if names[1:] else [line.rstrip("\n")]
-            if len(cells) != len(names) or any(cell.count('"') % 2 for cell in cells):
-                yield number, None, 'a quote is not closed; a quote within a quoted cell is written ""'
+        except (csv.Error, _TooLongError) as error:
+            first, *others = feed.taken
+            cells = first.rstrip("\n").split(header.delimiter) if names[1:] else [first.rstrip("\n")]
+            # As in "Yes" or no, the quotes can be part of a cell that is not quoted.
+            literal = not others and len(cells) == len(names) and not any(cell.count('"') % 2 for cell in cells)
+            if isinstance(error, _TooLongError) or not literal:
+                yield feed.first_number, None, _recover(feed, header, too_long=isinstance(error, _TooLongError))
                 continue
         if any(cell.strip() for cell in cells) and [column_name(cell) for cell in cells] != names:
             yield _row(feed.first_number, cells, names)
+
+
+def _recover(feed: "_Feed", header: Header, *, too_long: bool) -> str:
+    """Moves to the next row, and gives this one's fault. No line of a broken cell may be taken for a row."""
+    others = [line for line in feed.taken[1:] if line.strip()]
+    if not too_long and not others:
+        return _BAD_QUOTE
+    if (
+        not too_long
+        and header.columns[1:]
+        and all(len(_cells(line, header.delimiter)) == len(header.columns) for line in others)
+    ):
+        feed.give_back_all_but_the_first_line()  # A quote that never closes has swallowed the rows after it.
+        return _BAD_QUOTE
+    last = feed.skip_to_closing_quote()
+    return f"{TOO_LONG if too_long else _BAD_QUOTE}{f', and runs to line {last}' if others else ''}"
 
 
 def _read_cells(feed: "_Feed", header: Header) -> list[str]:
@@ -81,7 +104,7 @@ def _read_cells(feed: "_Feed", header: Header) -> list[str]:
 
 def _row(number: int, cells: list[str], names: list[str]) -> Cell:
     named = len(names) - next(index for index, name in enumerate(reversed(names)) if name)
-    if any(cell.strip() for cell in cells[len(names) :]) or len(cells) < named:
+    if any(cell.strip() for cell in cells[len(names) if named > 1 else 1 :]) or len(cells) < named:
         return number, None, f"the row has {len(cells)} cells, and the header {named}; a quote may be missing"
     row: dict[str, str] = {}
     for name, cell in zip(names, cells, strict=False):
@@ -111,9 +134,22 @@ class _Feed:
         self._taken, self._size = [], 0
         return self._has_more()
 
-    def keep_first_line_only(self) -> tuple[int, str]:
+    @property
+    def taken(self) -> list[str]:
+        return [line or "" for _, line in self._taken]
+
+    def give_back_all_but_the_first_line(self) -> None:
         self._waiting.extendleft(reversed(self._taken[1:]))
-        return self._taken[0][0], self._taken[0][1] or ""
+
+    def skip_to_closing_quote(self) -> int:
+        """The number of the line where the row's quotes first pair up."""
+        number, quotes = self._taken[-1][0], sum(line.count('"') for line in self.taken)
+        while quotes % 2:
+            if not self._has_more():
+                raise DataError(f"a quote in the row at line {self.first_number} is never closed")
+            number, line = self._waiting.popleft()
+            quotes += (line or "").count('"')
+        return number
 
     def __iter__(self) -> "_Feed":
         return self

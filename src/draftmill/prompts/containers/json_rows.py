@@ -37,6 +37,9 @@ def without_remarks(head: str) -> str:
 def runs_over_lines(head: str) -> bool:
     """Whether JSON that starts like this is something other than one row a line."""
     first, _, rest = head.partition("\n")
+    # Inside an array or an object, two rows would have a comma between them.
+    if re.match(r"\s*^\{.*\}[ \t]*\n\s*^\{.*\}[ \t]*$", rest, re.MULTILINE):
+        return False
     try:
         parse_json(first.strip().removesuffix(","))
     except UnusableRowError:

@@ -21,7 +21,11 @@ class ParquetRows:
             raise DataError(f"it is damaged Parquet, or was cut short: {first_line(error)}") from error
         names = self._file.schema_arrow.names
         recognised = any(column_name(name) in main_columns for name in names)
-        self._columns = [name for name in names if column_name(name) in all_columns or not recognised]
+        self._columns = [
+            name
+            for name in names
+            if column_name(name) in all_columns or (not recognised and not name.startswith("__index_level"))
+        ]
         self.groups = self._file.num_row_groups
         sizes = (self._file.metadata.row_group(group).num_rows for group in range(self.groups))
         self._first_rows = list(accumulate(sizes, initial=1))
@@ -30,13 +34,19 @@ class ParquetRows:
         """Each row's number in the file, its value, and its fault."""
         batches = self._file.iter_batches(_BATCH_ROWS, [group], self._columns, use_threads=False)
         try:
-            for number, row in enumerate((row for b in batches for row in b.to_pylist()), self._first_rows[group]):
+            for number, row in enumerate((row for b in batches for row in _rows(b)), self._first_rows[group]):
                 try:
                     yield number, _Cleaner().clean(row, 0), None
                 except UnusableRowError as error:
                     yield number, None, str(error)
-        except (pa.ArrowException, UnicodeDecodeError) as error:
+        except (pa.ArrowException, ValueError, OverflowError) as error:
             raise DataError(f"row group {group} is damaged: {first_line(error)}") from error
+
+
+def _rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    """Python's times have no nanoseconds, which pandas writes."""
+    columns = [column.cast(pa.string()) if pa.types.is_temporal(column.type) else column for column in batch.columns]
+    return list(pa.record_batch(columns, batch.schema.names).to_pylist())
 
 
 class _Cleaner:

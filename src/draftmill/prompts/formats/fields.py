@@ -1,6 +1,7 @@
 """Values as tables and loggers really store them."""
 
 import ast
+import re
 import warnings
 from typing import Any
 
@@ -9,6 +10,8 @@ from draftmill.prompts.rows import UnusableRowError, column_name, parse_json, wi
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # Python's parser takes a hundred times its input in memory.
 _MAX_PYTHON_LITERAL = 1_000_000
+# NumPy prints a list of objects with no commas between them. Strings are matched to be passed over.
+_NO_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""")
 
 
 def fields_of(value: Any, what: str) -> dict[str, Any]:
@@ -37,9 +40,16 @@ def unpacked(value: Any) -> Any:
             raise
         try:
             with warnings.catch_warnings(action="ignore"):
-                return within_nesting(ast.literal_eval(text))
+                return within_nesting(ast.literal_eval(_NO_COMMA.sub(lambda found: found[1] or "}, {", text)))
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             raise not_json from None
+
+
+def unpacked_if_it_is(value: Any) -> Any:
+    try:
+        return unpacked(value)
+    except UnusableRowError:  # Text may well start with a bracket.
+        return value
 
 
 def list_of(value: Any, what: str) -> list[Any]:

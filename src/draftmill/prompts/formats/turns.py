@@ -11,7 +11,7 @@ from draftmill.prompts.prompt import Message
 from draftmill.prompts.rows import UnusableRowError, column_name
 
 ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text", "system_prompt", "message", "parts")
+_CONTENT_KEYS = ("content", "value", "text", "system_prompt", "message", "parts", "output")
 _SPELLINGS = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
@@ -39,7 +39,7 @@ class _Transcript:
         self.messages: list[Message] = []
         self._asked = False
         self._calls = 0
-        self._unanswered: list[tuple[Any, str]] = []  # Each call's recorded id, and ours.
+        self._unanswered: list[tuple[Any, str, str]] = []  # Each call's recorded id, its name, and our id.
 
     def add(self, turn: dict[str, Any]) -> None:
         spelling, content = first_of(turn, *ROLE_KEYS), first_of(turn, *_CONTENT_KEYS)
@@ -60,7 +60,7 @@ class _Transcript:
             case "call":
                 self._answer({"tool_calls": content}, None)
             case "tool":
-                self._result(content, turn.get("tool_call_id"))
+                self._result(content, turn.get("tool_call_id"), turn.get("name"))
             case _:
                 raise UnusableRowError(f"a message has the unknown role {str(spelling)[:40]!r}")
 
@@ -94,11 +94,11 @@ class _Transcript:
             # Kimi's template prints only the id, so the name must be in it.
             call_id = f"functions.{name}:{self._calls}"
             self._calls += 1
-            self._unanswered.append((fields_of(call, "a tool call").get("id"), call_id))
+            self._unanswered.append((fields_of(call, "a tool call").get("id"), name, call_id))
             function = {"name": name, "arguments": arguments}
             message.setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function})
 
-    def _result(self, content: Any, recorded_id: Any) -> None:
+    def _result(self, content: Any, recorded_id: Any, name: Any = None) -> None:
         try:
             text = text_of(content)
         except UnusableRowError:  # A result that was kept as an object.
@@ -106,10 +106,10 @@ class _Transcript:
                 raise
             text = json.dumps(content, ensure_ascii=False, default=str)
         if self._unanswered:
-            recorded = [recorded for recorded, _ in self._unanswered]
-            _, call_id = self._unanswered.pop(recorded.index(recorded_id) if recorded_id in recorded else 0)
+            call = max(self._unanswered, key=lambda c: (recorded_id is not None and c[0] == recorded_id, c[1] == name))
+            self._unanswered.remove(call)
             # No `name`: Kimi's template would print it in place of the role.
-            self.messages.append({"role": "tool", "content": text, "tool_call_id": call_id})
+            self.messages.append({"role": "tool", "content": text, "tool_call_id": call[2]})
         elif self._asked:  # An agent that acts in plain text gets its observations as user turns.
             self._question(text)
 

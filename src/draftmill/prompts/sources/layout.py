@@ -14,8 +14,10 @@ from draftmill.recipe.base import as_list
 
 CARD_FILE = "README.md"
 
-_DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|parquet|csv|tsv|tab|txt)(\.(gz|gzip|bz2|xz|zstd?|zip))?|.*\.zip", re.I)
-_NOT_ROWS = re.compile(r"(readme|licen[cs]e|requirements|dataset_infos?|dataset_dict|state|config)\..*", re.I)
+_DATA_FILE = re.compile(
+    r"(?!.*\.tar\.).*\.(jsonl?|ndjson|parquet|csv|tsv|tab|txt|gz|gzip|bz2|xz|zstd?|zip)(\.\d+)?", re.I
+)
+_NOT_ROWS = re.compile(r"(readme|licen[cs]e|requirements|dataset_infos?|dataset_dict|state|config)\.(json|txt)", re.I)
 _OTHER_SPLITS = "test|eval|valid|validation|val|dev"
 
 
@@ -41,6 +43,7 @@ def choose_files(
         chosen, wanted = matching(names, dataset.files), f"files that match {dataset.files}"
     else:
         data = [name for name in names if _holds_rows(name)]
+        data = [name for name in data if not name.lower().endswith(".txt")] or data  # Beside tables, those are notes.
         if configs := [config for config in as_list(card.get("configs")) if isinstance(config, dict)]:
             chosen = _of_config(names, data, _config(configs, dataset.config), dataset.split or "train")
         else:

@@ -1,0 +1,96 @@
+"""`draftmill inspect`: stored samples, decoded. It starts no flow and no engine."""
+
+import json
+import random
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict, dataclass
+
+from draftmill.cli.display import display
+from draftmill.cli.text import printable
+from draftmill.errors import DataError, RecipeError
+from draftmill.excerpts import shortened
+from draftmill.inspection.labelling import Labelled, Side, label_sample
+from draftmill.inspection.listing import Entry, by_output_length, list_samples, load_samples
+from draftmill.inspection.lookup import Lookup
+from draftmill.recipe import load_recipe
+from draftmill.stages.preflight import open_recipe
+
+DEFAULT_COUNT, SHOWN_CHARACTERS = 3, 2000
+
+
+@dataclass(frozen=True)
+class Selection:
+    dataset: str | None = None
+    sample: str | None = None
+    """An id, or its start."""
+    shortest: int | None = None
+    longest: int | None = None
+    quarantined: int | None = None
+    random: int | None = None
+
+
+def inspect(recipe_name: str, overrides: Sequence[str], selection: Selection, *, as_json: bool) -> None:
+    recipe = load_recipe(recipe_name, overrides)
+    wanted = [dataset for dataset in recipe.datasets if selection.dataset in (None, dataset.name)]
+    if not wanted:
+        names = ", ".join(dataset.name for dataset in recipe.datasets)
+        raise RecipeError(f"--dataset: the recipe has no {selection.dataset}; it has {names}")
+    with redirect_stdout(sys.stderr), display():
+        checked = open_recipe(recipe, until="validate")
+        datasets = [Lookup(recipe, checked).dataset(dataset) for dataset in wanted]
+        entries = [entry for dataset in datasets for entry in list_samples(dataset)]
+        if not entries:
+            raise DataError(f"{recipe.store} holds no samples of this recipe; give the same --set as its run had")
+        chosen = _choose(entries, selection)
+        samples = {dataset.name: load_samples(dataset, chosen) for dataset in datasets}
+        labelled = [label_sample(e, samples[e.dataset][e.sample_id], checked.target, checked.template) for e in chosen]
+
+    if as_json:
+        print(json.dumps({"samples": [asdict(sample) for sample in labelled]}, indent=2))
+        return
+    for sample in labelled:
+        print(printable("\n".join(_lines(sample, whole=selection.sample is not None))), end="\n\n")
+    judged = [entry.quarantined for entry in entries if entry.quarantined is not None]
+    print(f"Shown: {len(labelled)} of {len(entries):,} samples; {len(judged):,} validated, {sum(judged):,} quarantined")
+
+
+def _choose(entries: list[Entry], selection: Selection) -> list[Entry]:
+    if selection.sample is not None:
+        found = [entry for entry in entries if entry.sample_id.startswith(selection.sample)]
+        if len(ids := {entry.sample_id for entry in found}) != 1:
+            raise DataError(f"{len(ids) or 'no'} samples have an id that starts with {selection.sample!r}")
+        return found
+    if selection.shortest:
+        return by_output_length(entries)[: selection.shortest]
+    if selection.longest:
+        return by_output_length(entries)[::-1][: selection.longest]
+    if selection.quarantined:
+        return [entry for entry in entries if entry.quarantined][: selection.quarantined]
+    return random.sample(entries, min(len(entries), selection.random or DEFAULT_COUNT))
+
+
+def _lines(sample: Labelled, *, whole: bool) -> Iterator[str]:
+    yield f"Sample {sample.sample_id} of {sample.dataset}: {sample.verdict}; finish reason {sample.finish_reason}"
+    if sample.explained is not None:
+        yield f"  Its final state explains {sample.explained:.0%} of the checked tokens."
+    for finding in sample.findings:
+        yield f"  {finding['severity']} {finding['code']}: {finding['message']}"
+    for name, side in (("PROMPT", sample.prompt), ("OUTPUT", sample.output)):
+        yield f"{name}, {side.tokens:,} tokens: " + ", ".join(f"{label} {n:,}" for label, n in side.counts.items())
+        yield from _side_lines(side, whole=whole)
+
+
+def _side_lines(side: Side, *, whole: bool) -> Iterator[str]:
+    for part in side.parts:
+        text = part.text if whole else shortened(part.text, SHOWN_CHARACTERS)
+        # A bar before each line, so that no sample's text can pass for one of ours.
+        first, *rest = text.replace("\n", "\\n").split("\n") if part.label == "template" else text.split("\n")
+        yield f"  {f'{part.start}-{part.start + part.tokens - 1}':>11} {part.label:<11} | {first}"
+        yield from (f"  {'':>23} | {line}" for line in rest)
+    if side.special_tokens:
+        places: dict[str, list[str]] = {}
+        for token in side.special_tokens:
+            places.setdefault(f"{token.text} ({token.id})", []).append(str(token.position))
+        yield "  Special tokens: " + "; ".join(f"{name} at {', '.join(at)}" for name, at in places.items())

@@ -1,0 +1,1 @@
+"""Drafting from text that has been seen before, with no training."""

@@ -1,0 +1,8 @@
+"""Long text, shortened for a person to read."""
+
+
+def shortened(text: str, most: int) -> str:
+    """Keeps both ends, since the end of a prompt or an answer is where faults show."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most * 2 // 3]} [... {len(text) - most:,} characters ...] {text[-(most - most * 2 // 3) :]}"

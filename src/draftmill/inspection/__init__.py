@@ -1,0 +1,1 @@
+"""Looking at what a recipe has stored, without running it."""

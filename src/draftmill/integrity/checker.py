@@ -1,0 +1,71 @@
+"""All checks that need only one shard of states and its samples."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from draftmill.integrity.findings import Finding
+from draftmill.integrity.meaning import MeaningCheck
+from draftmill.integrity.samples import Sample
+from draftmill.integrity.structure import check_structure
+from draftmill.integrity.tensors import check_form, check_values
+from draftmill.prompts.templating import ChatTemplate
+from draftmill.store.states import SampleStates, StatesHeader
+from draftmill.target import Target
+
+
+@dataclass
+class Outcome:
+    findings: list[Finding] = field(default_factory=list)
+    scales: list[float] | None = None
+    """Of the three aux states and the final one."""
+    explained: float | None = None
+
+
+@dataclass(frozen=True)
+class Expectations:
+    header: Mapping[str, Any]
+    temperature: float
+    positions: int
+
+
+class Checker:
+    def __init__(self, target: Target, template: ChatTemplate) -> None:
+        self.target, self.template = target, template
+        self._meaning = MeaningCheck(target)
+
+    def release(self) -> None:
+        """Forget the target's head, which is gigabytes."""
+        self._meaning.release()
+
+    def check(
+        self,
+        samples: Sequence[Sample],
+        header: StatesHeader,
+        stored: Sequence[SampleStates],
+        refused: Mapping[str, str],
+        expected: Expectations,
+    ) -> list[Outcome]:
+        by_id = {states.sample_id: states for states in stored}
+        outcomes, readable = [], []
+        for sample in samples:
+            outcomes.append(outcome := Outcome(list(check_structure(sample, self.target, self.template))))
+            if asdict(header) != expected.header:
+                message = f"The shard says it holds {asdict(header)}, not {expected.header}."
+                outcome.findings.append(Finding("wrong_header", message))
+            if reason := refused.get(sample.sample_id):
+                outcome.findings.append(Finding("refused", f"The engine could not extract it: {reason}."))
+            elif malformed := list(check_form(by_id.get(sample.sample_id), sample, self.target.shape)):
+                outcome.findings += malformed
+            elif len(sample.output_ids):
+                findings, outcome.scales = check_values(by_id[sample.sample_id], expected.header["layers"])
+                outcome.findings += findings
+                if outcome.scales and all(finding.code != "token_out_of_range" for finding in outcome.findings):
+                    readable.append((sample, outcome))
+
+        pairs = [(sample, by_id[sample.sample_id]) for sample, _ in readable]
+        meanings = self._meaning.check(pairs, expected.positions, expected.temperature)
+        for (_, outcome), meaning in zip(readable, meanings, strict=True):
+            outcome.explained = meaning.explained
+            outcome.findings += [meaning.finding] if meaning.finding else []
+        return outcomes

@@ -1,0 +1,112 @@
+"""Whether the stored final state, through the target's head, explains the tokens that were generated."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftmill.grouping import group_within
+from draftmill.integrity.findings import Finding
+from draftmill.integrity.samples import Sample
+from draftmill.store.states import SampleStates
+from draftmill.target import Target
+from draftmill.target.weights import read_final_norm, read_head
+
+# Generation and extraction round differently, and in a mixture of experts they can route a token differently.
+# So each position has a margin, and a few may miss it.
+NEAR_TIE, LOGPROB_MARGIN, LOGPROB_SHARE = 0.25, 0.5, 0.1
+RARE_TAIL = 0.01
+MAX_UNEXPLAINED = 0.25
+NORMED_RMS = (0.8, 1.1)
+_LOGITS_AT_ONCE = 16_000_000
+
+
+@dataclass(frozen=True)
+class Meaning:
+    finding: Finding | None
+    explained: float
+    """The share of the checked positions."""
+
+
+class MeaningCheck:
+    """Shared by all datasets. It works on the CPU, since the GPUs hold the target, and loads the head at first use."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._lock = threading.Lock()
+        self._weights: tuple[Tensor, Tensor | None] | None = None
+
+    def release(self) -> None:
+        with self._lock:
+            self._weights = None
+
+    def check(self, pairs: Sequence[tuple[Sample, SampleStates]], positions: int, temperature: float) -> list[Meaning]:
+        head, _ = self._loaded()
+        results = []
+        for batch in group_within(pairs, max(positions, _LOGITS_AT_ONCE // len(head)), lambda _: positions):
+            chosen = [_spread(len(sample.output_ids), positions) for sample, _ in batch]
+            rows = torch.cat([states.final[at] for (_, states), at in zip(batch, chosen, strict=True)])
+            logits = (rows.float() @ head.T).split([len(at) for at in chosen])  # Each [positions, vocabulary].
+            results += [
+                self._judge(*pair, at, scores, temperature)
+                for pair, at, scores in zip(batch, chosen, logits, strict=True)
+            ]
+        return results
+
+    def _loaded(self) -> tuple[Tensor, Tensor | None]:
+        with self._lock:
+            if self._weights is None:
+                self._weights = read_head(self._target).float(), read_final_norm(self._target)
+            return self._weights
+
+    def _judge(self, sample: Sample, states: SampleStates, at: Tensor, logits: Tensor, temperature: float) -> Meaning:
+        code, missed = _misses(sample, at, logits, temperature)
+        explained, count = 1 - missed / len(at), f"{len(at) - missed} of {len(at)} checked tokens"
+        if (rms := self._rms_without_the_norms_weight(states.final[at])) and not NORMED_RMS[0] < rms < NORMED_RMS[1]:
+            message = f"The final state is not from after the final norm: without its weight, the RMS is {rms:.3g}."
+            return Meaning(Finding("final_not_normed", message), explained)
+        if not _too_many(missed, len(at)):
+            return Meaning(None, explained)
+        for shift, word in ((1, "next"), (-1, "previous")):
+            inside = (at + shift >= 0) & (at + shift < len(sample.output_ids))
+            if inside.sum() > 2 and not _too_many(
+                _misses(sample, (at + shift)[inside], logits[inside], temperature)[1], int(inside.sum())
+            ):
+                message = f"Each row of the final state explains the {word} token; in place, they explain {count}."
+                return Meaning(Finding("rows_shifted", message), explained)
+        what = "gives the engine's log-probability for" if code == "logprob_mismatch" else "explains"
+        return Meaning(Finding(code, f"The final state {what} only {count}."), explained)
+
+    def _rms_without_the_norms_weight(self, rows: Tensor) -> float | None:
+        if (weight := self._loaded()[1]) is None:
+            return None
+        used = weight.abs() > 1e-4
+        return (rows[:, used].float() / weight[used].float()).square().mean(-1).sqrt().median().item()
+
+
+def _spread(length: int, positions: int) -> Tensor:
+    return torch.linspace(0, length - 1, min(length, positions), dtype=torch.float64).round().long()
+
+
+def _too_many(missed: int, checked: int) -> bool:
+    return missed > max(1, MAX_UNEXPLAINED * checked)
+
+
+def _misses(sample: Sample, at: Tensor, logits: Tensor, temperature: float) -> tuple[str, int]:
+    """How many of the output's tokens `at` are not explained by `logits`, and by which test."""
+    own = logits.gather(-1, torch.tensor(sample.output_ids, dtype=torch.long)[at, None])  # [positions, 1]
+    missed = 0
+    if not temperature:
+        missed = int((logits.amax(-1, keepdim=True) - own > NEAR_TIE).sum())
+    if len(sample.logprobs) == len(sample.output_ids) and not _too_many(missed, len(at)):
+        reported = sample.logprobs[at.numpy()]  # NaN, where the engine gave none, misses nothing.
+        gap = np.abs((own[:, 0] - logits.logsumexp(-1)).numpy() - reported)
+        return "logprob_mismatch", max(missed, int((gap > LOGPROB_MARGIN + LOGPROB_SHARE * np.abs(reported)).sum()))
+    if temperature:
+        # Tokens this unlikely or less are sampled with a chance of `tail`, so sound rows seldom have a small one.
+        tail = ((logits / temperature).softmax(-1) * (logits <= own)).sum(-1)
+        missed = int((tail < RARE_TAIL).sum())
+    return "unexplained_tokens", missed

@@ -1,0 +1,63 @@
+"""A generated sample, and the parts of its answer."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftmill.engines import TokenIds
+from draftmill.prompts.prompt import Prompt
+from draftmill.target import Target
+
+AnswerLabel = Literal["thinking", "response", "tool call", "stop"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    sample_id: str
+    prompt: Prompt
+    prompt_ids: TokenIds
+    output_ids: TokenIds
+    logprobs: NDArray[np.float32]
+    finish_reason: str
+    split_key: float
+
+
+def marker_ids(target: Target, tokens: tuple[str, str] | None) -> tuple[int | None, int | None]:
+    ids = target.profile.token_ids
+    return (ids[tokens[0]], ids[tokens[1]]) if tokens else (None, None)
+
+
+def starts_in_thought(sample: Sample, target: Target) -> bool:
+    """Whether the prompt has opened the reasoning, as Kimi's does."""
+    opening, closing = marker_ids(target, target.profile.think)
+    ends = (opening, closing, *target.stop_token_ids)
+    return next((token == opening for token in sample.prompt_ids[:-9:-1].tolist() if token in ends), False)
+
+
+def label_answer(sample: Sample, target: Target) -> list[AnswerLabel]:
+    """One label for each output token. A marker belongs to the part that it opens or closes."""
+    think, calls = target.profile.think, target.profile.call_section or target.profile.call
+    opens: dict[int | None, AnswerLabel] = {marker_ids(target, think)[0]: "thinking"}
+    opens[marker_ids(target, calls)[0]] = "tool call"
+    closes = {"thinking": marker_ids(target, think)[1], "tool call": marker_ids(target, calls)[1]}
+
+    labels: list[AnswerLabel] = []
+    part: AnswerLabel = "thinking" if starts_in_thought(sample, target) else "response"
+    for token in sample.output_ids.tolist():
+        if part == "response":
+            part = opens.get(token, part)
+        labels.append("stop" if token in target.stop_token_ids else part)
+        if token == closes.get(part):
+            part = "response"
+    return labels
+
+
+def runs(labels: list[str] | list[AnswerLabel]) -> list[tuple[str, int, int]]:
+    """Each stretch of one label, with its start and end."""
+    found, start = [], 0
+    for label, group in groupby(labels):
+        found.append((str(label), start, start := start + len(list(group))))
+    return found

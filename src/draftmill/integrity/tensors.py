@@ -1,0 +1,79 @@
+"""Whether stored states look like states at all."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftmill.integrity.findings import Finding
+from draftmill.integrity.samples import Sample
+from draftmill.store.states import STORED_DTYPE, SampleStates
+from draftmill.target import Shape
+
+MAX_SCALE_RATIO = 4
+MIN_SAMPLES_FOR_SCALE = 5
+# Neighbouring layers differ by a tenth or more, and two roundings of one layer by less than this.
+SAME_LAYER_ERROR = 0.01
+_COMPARED_ROWS = 32
+
+
+def check_form(states: SampleStates | None, sample: Sample, shape: Shape) -> Iterator[Finding]:
+    """The other checks need these to pass."""
+    if states is None:
+        yield Finding("missing_states", "The shard holds no states for this sample.")
+        return
+    tokens = np.concatenate([sample.prompt_ids, sample.output_ids])
+    if states.prompt_length != len(sample.prompt_ids) or not np.array_equal(states.token_ids.numpy(), tokens):
+        yield Finding("token_mismatch", "The states are of other tokens than were generated.")
+    for name, tensor, expected in (
+        ("aux", states.aux, (len(tokens) - 1, 3 * shape.hidden_size)),
+        ("final", states.final, (len(sample.output_ids), shape.hidden_size)),
+    ):
+        if tensor.shape != expected or tensor.dtype != STORED_DTYPE:
+            found = f"{tensor.dtype} {tuple(tensor.shape)}"
+            yield Finding("wrong_shape", f"The {name} states are {found}, not {STORED_DTYPE} {expected}.")
+
+
+def layer_names(layers: Sequence[int]) -> list[str]:
+    return [*(f"layer {layer}" for layer in layers), "the final state"]
+
+
+def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Finding], list[float] | None]:
+    """Also each layer's scale: its median row's RMS, since a first token's can be a thousand times the others'."""
+    parts, names = [*states.aux.chunk(3, -1), states.final], layer_names(layers)
+    # One pass over the data: a NaN or an infinity anywhere in a row shows in its norm.
+    norms = [_row_norms(part) for part in parts]
+    for name, norm in zip(names, norms, strict=True):
+        if bad := (~norm.isfinite()).nonzero().flatten().tolist():
+            return [Finding("not_finite", f"Row {bad[0]} of {name} holds NaN or infinity.")], None
+
+    findings = []
+    # The embedding of a token that was never trained can be zero.
+    for name, norm in list(zip(names, norms, strict=True))[layers[0] == 0 :]:
+        if dead := (norm <= 1e-6 * norm.median()).nonzero().flatten().tolist():
+            findings.append(Finding("dead_rows", f"{len(dead)} rows of {name} are zero, from row {dead[0]}."))
+            break
+    rows = min(_COMPARED_ROWS, len(states.final))  # The last rows of all four are of the same tokens.
+    for (first, a), (second, b) in combinations(zip(names, (part[-rows:] for part in parts), strict=True), 2):
+        if row_errors(a, b).median() < SAME_LAYER_ERROR:
+            findings.append(Finding("repeated_layer", f"The states of {first} and of {second} are the same."))
+            break
+    return findings, [norm.median().item() / states.final.shape[1] ** 0.5 for norm in norms]
+
+
+def _row_norms(part: Tensor) -> Tensor:
+    return torch.cat([rows.float().norm(dim=-1) for rows in part.split(1024)])
+
+
+def row_errors(found: Tensor, expected: Tensor) -> Tensor:
+    """[rows, hidden] -> [rows], relative to the expected row's length."""
+    return _row_norms(found.float() - expected.float()) / _row_norms(expected).clamp(min=1e-20)
+
+
+def check_scales(scales: Sequence[float], usual: Sequence[float], layers: Sequence[int]) -> Iterator[Finding]:
+    for name, scale, median in zip(layer_names(layers), scales, usual, strict=True):
+        if not median / MAX_SCALE_RATIO <= scale <= median * MAX_SCALE_RATIO:
+            yield Finding("scale_outlier", f"The scale of {name} is {scale:.3g}, and the dataset's {median:.3g}.")
+            return

@@ -1,0 +1,102 @@
+"""The report's plots, as SVG inside data URIs, which both a page and the Prefect UI can show."""
+
+import base64
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from draftmill.report.content import Chart
+
+DRAFTER_NAMES = {"eagle3": "EAGLE-3", "ngram": "n-gram baseline"}
+PERCENTILES = {"P10": 10, "median": 50, "P90": 90}
+
+_COLOURS = ("#2563eb", "#d97706")
+_CURVE_POINTS = 300
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "draftmill"}
+
+
+def percentiles(lengths: Sequence[int]) -> list[int]:
+    """Each is the length of a real sample."""
+    return [int(value) for value in np.percentile(lengths, list(PERCENTILES.values()), method="inverted_cdf")]
+
+
+def lengths_chart(dataset: str, prompts: Sequence[int], outputs: Sequence[int]) -> Chart:
+    figure, panels = _figure(2)
+    for axes, lengths, name, colour in zip(panels, (prompts, outputs), ("Prompt", "Output"), _COLOURS, strict=True):
+        width = max(1, (max(lengths) - min(lengths) + 40) // 40)
+        counts, edges = np.histogram(lengths, np.arange(min(lengths), max(lengths) + width + 1, width) - 0.5)
+        axes.stairs(counts, edges, fill=True, color=colour, alpha=0.75)
+        marks = percentiles(lengths)
+        for mark, style in zip(marks, (":", "-", ":"), strict=True):
+            axes.axvline(mark, color="#111827", linestyle=style, linewidth=1)
+        listed = ", ".join(f"{label} {mark:,}" for label, mark in zip(PERCENTILES, marks, strict=True))
+        _label(axes, f"{name}: {listed}", "tokens", "samples")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    return _chart(f"lengths-{dataset}", f"Lengths in {dataset}", figure)
+
+
+def training_chart(history: Mapping[str, Sequence[float]]) -> Chart:
+    titles = {
+        "loss": "Loss",
+        "accuracy": "Accuracy",
+        "gradient_norm": "Gradient norm",
+        "learning_rate": "Learning rate",
+    }
+    figure, panels = _figure(len(titles))
+    for axes, (series, title) in zip(panels, titles.items(), strict=True):
+        values = np.asarray(history[series])
+        windows = np.array_split(np.arange(len(values)), min(len(values), _CURVE_POINTS))
+        axes.plot([w.mean() + 1 for w in windows], [values[w].mean() for w in windows], color=_COLOURS[0], linewidth=1)
+        _label(axes, title, "step")
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    return _chart("training", "Training curves", figure)
+
+
+def acceptance_chart(evaluation: Mapping[str, Any]) -> Chart:
+    figure, (datasets, positions, contexts) = _figure(3, height=3.0)
+    for index, (drafter, results) in enumerate(evaluation.items()):
+        style = {"color": _COLOURS[index % len(_COLOURS)], "label": DRAFTER_NAMES.get(drafter, drafter)}
+        taus = [counts["tau"] or np.nan for counts in results["by_dataset"].values()]
+        datasets.barh(np.arange(len(taus)) + 0.4 * index - 0.2, np.subtract(taus, 1), 0.4, left=1, **style)
+        datasets.set_yticks(range(len(taus)), [name[:22] for name in results["by_dataset"]])
+        rates = [np.nan if rate is None else 100 * rate for rate in results["by_position"]]
+        positions.bar(np.arange(1, len(rates) + 1) + 0.4 * index - 0.2, rates, 0.4, **style)
+        bounds = [bucket["up_to"] for bucket in results["by_context"]]
+        contexts.plot(np.log2(bounds), [bucket["tau"] for bucket in results["by_context"]], marker="o", **style)
+        contexts.set_xticks(np.log2(bounds), [f"{bound // 1024}k" if bound > 1000 else str(bound) for bound in bounds])
+    _label(datasets, "By dataset", "τ")
+    datasets.invert_yaxis()
+    _label(positions, "By draft position", "position", "% accepted")
+    positions.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _label(contexts, "By context length", "up to this many tokens", "τ")
+    contexts.set_ylim(bottom=1)
+    contexts.legend(frameon=False, fontsize=8)
+    return _chart("acceptance", "Held-out acceptance", figure)
+
+
+def _figure(panels: int, height: float = 2.2) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(10, height), layout="constrained")
+    return figure, figure.subplots(1, panels)
+
+
+def _label(axes: Any, title: str, x: str, y: str = "") -> None:
+    axes.set_title(title, loc="left", fontsize=9)
+    axes.set_xlabel(x, fontsize=8)
+    axes.set_ylabel(y, fontsize=8)
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _chart(key: str, title: str, figure: Figure) -> Chart:
+    svg = io.BytesIO()
+    # A dataset's name may have letters that matplotlib's font lacks. The browser draws the text, with its own.
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return Chart(key, title, f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}")

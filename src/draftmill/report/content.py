@@ -1,0 +1,52 @@
+"""What a report is made of. The page and the Prefect UI each render it in their own way."""
+
+from dataclasses import dataclass, field
+
+from draftmill.inspection.labelling import Labelled
+
+Cell = str | int | float | None
+
+
+@dataclass(frozen=True)
+class Table:
+    key: str
+    title: str
+    columns: list[str]
+    rows: list[list[Cell]]
+    note: str = ""
+
+    def records(self) -> list[dict[str, Cell]]:
+        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
+
+
+@dataclass(frozen=True)
+class Chart:
+    key: str
+    title: str
+    image: str
+    """A data URI."""
+
+
+@dataclass
+class DatasetSection:
+    name: str
+    tables: list[Table] = field(default_factory=list)
+    chart: Chart | None = None
+    samples: list[tuple[str, Labelled]] = field(default_factory=list)
+    """Each with why it is shown."""
+    fault: str | None = None
+    """Why some of it could not be read."""
+
+
+@dataclass
+class Content:
+    model: str
+    revision: str
+    failure: str | None
+    serve_command: str | None
+    headline: list[tuple[str, str]] = field(default_factory=list)
+    overview: list[Table] = field(default_factory=list)
+    datasets: list[DatasetSection] = field(default_factory=list)
+    drafter_charts: list[Chart] = field(default_factory=list)
+    drafter_tables: list[Table] = field(default_factory=list)
+    costs: list[Table] = field(default_factory=list)
