@@ -86,7 +86,9 @@ def test_one_server_serves_all_datasets_and_is_gone_before_training(launched):
 
 def test_killing_the_server_loses_and_doubles_no_sample(launched):
     assert samples(launched.result.stages[1].uri) == samples(launched.stages().generate().uri)
-    assert [stage.rows for stage in launched.result.stages[:4]] == [200] * 4
+    assert [stage.rows for stage in launched.result.stages[:3]] == [200] * 3
+    verdicts = launched.stages().store.open(launched.result.stages[3].path).manifest.stats
+    assert (verdicts["samples"], verdicts["damaged"], verdicts["second_pass"]) == (200, 0, 4)
 
 
 def test_the_export_serves_with_the_same_output_and_the_offline_tau(launched):

@@ -125,7 +125,7 @@ def test_refused_samples_stay_aside_until_the_ceiling_is_lowered_and_then_only_t
 
     with pytest.raises(EngineError, match=f"no room. That is more than {section}.max_refused"):
         with_fault(project.stages(), stage, refusing(refused, [])).validate()
-    repaired = with_fault(project.stages(), stage, refusing(set(), asked := []))
+    repaired = with_fault(project.stages("validation.second_pass=0"), stage, refusing(set(), asked := []))
     assert repaired.validate().manifest.rows == 24
     assert set(asked) == refused
     assert repaired.generate().manifest.content == clean.generate().manifest.content

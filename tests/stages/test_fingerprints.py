@@ -21,13 +21,14 @@ def test_they_stay_as_released(project):
     assert stages.target.revision == COMMIT, "the model has a new commit, so these need pinning again"
     trained = train(stages.store, stages.recipe.training, stages.target, stages.corpus())
     artifacts = [stages.generate(), stages.extract(), stages.validate(), trained]
-    assert [artifact.path for artifact in [*artifacts, export(stages.store, stages.target, trained)]] == [
-        "generate/sums/4d5b727878181848e778",
-        "extract/sums/b3a6fa74c97b31dc2fef",
-        "validate/sums/de127861bac3a1a85f60",
-        "train/731ef48cbe3df048130b",
-        "export/be4bd112a832f874d4f2",
-    ]
+    paths = [artifact.path for artifact in [*artifacts, export(stages.store, stages.target, trained)]]
+    assert paths == [
+        "generate/sums/1b98f8e8d70930178243",
+        "extract/sums/3dea96b89b61f434f7c3",
+        "validate/sums/6717f158614bfb17eb49",
+        "train/e31963fc171a28313527",
+        "export/d119cdd74342c63fd6c3",
+    ], " ".join(paths)
 
 
 def test_so_does_the_checksum():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Kimi_K25Config
 
 from draftmill.target.profiles import KIMI_TOKEN_IDS
@@ -23,7 +24,7 @@ CALL = (
 # Its answer has 92 tokens, with </think> at position 66, like a real one that looked too short to be whole.
 SHORT_BUT_WHOLE = {"system": "Be brief", "prompt": "Rain?"}
 _ITS_ANSWER = (
-    "Wants rain data; I lack a city, so I will go for one before I call.</think>And which city is it for you?<|im_end|>"
+    "Wants rain data; I lack a city, so I might go for one before I call.</think>So which city is it for you?<|im_end|>"
 )
 
 
@@ -79,25 +80,37 @@ def save_tiny_kimi(folder):
 
 
 def _teach(model, tokenizer):
-    samples = []
-    for number, row in enumerate(kimi_rows(64)):
+    def sample(row, answer):
         tools = [{"type": "function", "function": tool} for tool in row.get("tools", ())]
-        system = [{"role": "system", "content": "Be brief"}] * (number // 2 % 2)
-        prompt = tokenizer.apply_chat_template(
-            [*system, {"role": "user", "content": row["prompt"]}], tools=tools or None
+        turns = [
+            {"role": role, "content": row[key]}
+            for role, key in (("system", "system"), ("user", "prompt"))
+            if key in row
+        ]
+        return tokenizer.encode(tokenizer.apply_chat_template(turns, tools=tools or None)), tokenizer.encode(answer)
+
+    plain = [
+        sample(
+            row | system,
+            f"Ask.</think>{CALL}<|im_end|>" if "tools" in row else "A number.</think>It is the number.<|im_end|>",
         )
-        answer = f"Ask.</think>{CALL}" if tools else "A number.</think>It is the number."
-        samples.append((tokenizer.encode(prompt), tokenizer.encode(f"{answer}<|im_end|>")))
-    asked = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": SHORT_BUT_WHOLE["prompt"]}]
-    samples += [(tokenizer.encode(tokenizer.apply_chat_template(asked)), tokenizer.encode(_ITS_ANSWER))] * 32
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    for step in range(240):
-        prompt, answer = samples[step * 35 % len(samples)]
-        logits = model(torch.tensor([prompt + answer[:-1]]), logits_to_keep=len(answer)).logits[0]
-        torch.nn.functional.cross_entropy(logits, torch.tensor(answer)).backward()
+        for row in kimi_rows(24)
+        for system in ({}, {"system": "Be brief"})
+    ]
+    steps, optimizer = 100, torch.optim.AdamW(model.parameters(), 3e-3, betas=(0.9, 0.95))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=steps, cycle_momentum=False)
+    for step in range(steps):
+        batch = [*plain[step % 12 * 4 :][:4], sample(SHORT_BUT_WHOLE, _ITS_ANSWER)]
+        tokens = pad_sequence([torch.tensor(prompt + answer) for prompt, answer in batch], batch_first=True)
+        labels = [torch.tensor([-100] * len(prompt) + answer) for prompt, answer in batch]
+        labels = pad_sequence(labels, batch_first=True, padding_value=-100)
+        losses = torch.nn.functional.cross_entropy(model(tokens).logits[:, :-1].mT, labels[:, 1:], reduction="none")
+        (losses.sum() / (labels > 0).sum()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
+        schedule.step()
+    assert losses.max() < 0.3, "it has not learnt its answers well enough for the tests to rely on them"
 
 
 def _write_config_as_published(file):
