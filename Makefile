@@ -5,7 +5,7 @@ TOOLS ?= .tools
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-sglang lint format install install-dev
+.PHONY: demo test test-sglang test-operations lint format install install-dev
 
 demo: install
 	$(BIN)/draftmill run demo
@@ -15,6 +15,9 @@ test: install-dev $(TOOLS)/bin/weed
 
 test-sglang: install-dev $(SGLANG_VENV)/.installed
 	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m sglang
+
+test-operations: install-dev $(TOOLS)/bin/weed
+	PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -m operations
 
 # mypy and import-linter can't follow setuptools' package-dir, so they read the layout that the wheel has.
 lint: install-dev
@@ -50,6 +53,6 @@ $(SGLANG_VENV)/.installed: tests/sglang/rig/requirements.txt
 	$(SGLANG_VENV)/bin/python -m pip install --quiet --no-deps --requirement $<
 	touch $@
 
-# SeaweedFS is the tests' S3 server. Without it they skip, and say so.
+# SeaweedFS is the tests' S3 server, and Compose checks docker/. Without them those tests skip, and say so.
 $(TOOLS)/bin/weed:
-	if command -v micromamba >/dev/null; then micromamba create -y -q -p $(abspath $(TOOLS)) -c conda-forge seaweedfs; fi
+	if command -v micromamba >/dev/null; then micromamba create -y -q -p $(abspath $(TOOLS)) -c conda-forge seaweedfs docker-compose; fi

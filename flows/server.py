@@ -1,4 +1,4 @@
-"""Prefect's embedded server, for the length of one run.
+"""Prefect's embedded server, for the length of one run or of `draftmill serve`.
 
 Prefect would start the same app by itself, but its process outlives a killed run, and it gives up after 20 seconds,
 which a first start on two cores can pass.
@@ -41,12 +41,15 @@ def prefect_api() -> Iterator[None]:
 
 
 @contextmanager
-def embedded_server(home: Path) -> Iterator[str]:
-    """Yields the API's address. Runs are kept in `home`, where `prefect server start` shows them later."""
+def embedded_server(home: Path, ui_port: int | None = None) -> Iterator[str]:
+    """Yields the API's address. Runs are kept in `home`, where `prefect server start` shows them later.
+
+    With a `ui_port` it is a whole server, with the UI and the scheduler.
+    """
     logger.info("Starting Prefect's embedded server")
     home.mkdir(parents=True, exist_ok=True)
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        port = ui_port or probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}/api"
     command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]
@@ -54,12 +57,15 @@ def embedded_server(home: Path) -> Iterator[str]:
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         **os.environ,
         "PREFECT_HOME": str(home),
-        # No UI and no scheduler, as when Prefect embeds it.
-        "PREFECT__SERVER_EPHEMERAL": "1",
-        "PREFECT_UI_ENABLED": "0",
+        # In memory, a restart would forget who holds a GPU slot, and never free it.
+        "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
         # No web page has business with this server.
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": url.removesuffix("/api"),
     }
+    if ui_port:
+        env |= {"PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "draftmill-ui")}
+    else:  # As when Prefect embeds it.
+        env |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}
     # Two servers that migrate one new database at once both fail.
     starting = FileLock(home / "draftmill-server.lock")
     with (

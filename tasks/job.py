@@ -1,5 +1,7 @@
 """What the tasks of one flow run share, and what they hand each other."""
 
+from typing import Self
+
 from pydantic import BaseModel
 
 from draftmill.engines.factory import make_engine
@@ -21,6 +23,13 @@ class StageResult(BaseModel):
     rows: int
     path: str
     """Within the store."""
+
+    @classmethod
+    def of(cls, artifact: Artifact, dataset: str | None = None) -> Self:
+        stage, rows = artifact.manifest.spec.stage, artifact.manifest.rows
+        return cls(
+            stage=stage, dataset=dataset, cached=artifact.cached, uri=artifact.uri, rows=rows, path=artifact.path
+        )
 
 
 class DatasetResults(BaseModel):

@@ -24,7 +24,8 @@ _CREATE: dict[str, Any] = {
 @task(**task_options("report"))
 def report_task(job: Job, stages: list[StageResult], serve_command: str | None, failure: str | None) -> Any:
     """A stage that passes a ceiling commits its artifact and then fails, so the store knows more than `stages`."""
-    lookup = Lookup(job.recipe, job.checked)
+    # A run that got its datasets from the store, or that keeps answers, may have other weights' generations.
+    lookup = Lookup(job.recipe, job.checked, keep_answers=bool(stages) or job.recipe.generation.keep_answers)
     tokenized = {stage.dataset: job.open(stage) for stage in stages if stage.stage == "tokenize"}
     datasets = [
         lookup.from_prompts(dataset.name, tokenized.get(dataset.name) or lookup.prompts(dataset))

@@ -7,6 +7,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.states import Completed
 
+from draftmill.errors import TrainingError
 from draftmill.recipe import DatasetSettings
 from draftmill.stages.evaluate import evaluate
 from draftmill.stages.export import export
@@ -14,7 +15,7 @@ from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
 from draftmill.stages.stored_samples import Extracted
 from draftmill.stages.tokenize import tokenize
-from draftmill.stages.train import train
+from draftmill.stages.train import train, train_spec
 from draftmill.stages.validate import validate
 from draftmill.store import Artifact
 from draftmill.tasks.job import DatasetResults, Job, StageResult
@@ -31,22 +32,15 @@ def task_options(stage: str, run_name: str = "") -> dict[str, Any]:
         # The store is the cache. Prefect's own would stay Cached after an artifact is deleted.
         "cache_policy": NO_CACHE,
         "persist_result": False,
-        "retries": 2,
-        "retry_delay_seconds": [2, 30],
+        "retries": 5,
+        "retry_delay_seconds": [2, 10, 30, 120, 300],
         "retry_condition_fn": _is_transient,
     }
 
 
 def finished(artifact: Artifact, dataset: str | None = None) -> Any:
     """A state, so that it can be named Cached. The task's future gives the `StageResult` inside."""
-    result = StageResult(
-        stage=artifact.manifest.spec.stage,
-        dataset=dataset,
-        cached=artifact.cached,
-        uri=artifact.uri,
-        rows=artifact.manifest.rows,
-        path=artifact.path,
-    )
+    result = StageResult.of(artifact, dataset)
     return Completed(name="Cached" if artifact.cached else "Completed", message=artifact.uri, data=result)
 
 
@@ -75,10 +69,13 @@ def validate_task(job: Job, dataset: str, prompts: StageResult, generations: Sta
 
 
 @task(**task_options("train"))
-def train_task(job: Job, datasets: dict[str, DatasetResults]) -> Any:
+def train_task(job: Job, datasets: dict[str, DatasetResults], must_be_stored: bool) -> Any:
     job.engine.release()
     job.checker.release()
-    return finished(train(job.store, job.recipe.training, job.target, job.corpus(datasets)))
+    corpus, settings = job.corpus(datasets), job.recipe.training
+    if must_be_stored and not job.store.find(train_spec(settings, job.target, corpus)):
+        raise TrainingError("the store has no drafter for these settings; give those of its run, or run train first")
+    return finished(train(job.store, settings, job.target, corpus))
 
 
 @task(**task_options("export"))

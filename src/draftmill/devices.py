@@ -1,8 +1,28 @@
 """Where tensors are computed, and in which precision."""
 
 import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
+
+_guard: ContextVar[Callable[[], None] | None] = ContextVar("device_guard", default=None)
+
+
+@contextmanager
+def guarded_by(wait_for_a_turn: Callable[[], None]) -> Iterator[None]:
+    token = _guard.set(wait_for_a_turn)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
+
+
+def claim_device() -> None:
+    """Before a model goes onto this host's devices. Under a guard, it waits until they are this run's."""
+    if wait_for_a_turn := _guard.get():
+        wait_for_a_turn()
 
 
 def default_device() -> torch.device:

@@ -49,6 +49,10 @@ class ServingGateError(DraftmillError):
     """SGLang does not get from the export what the trained drafter gives."""
 
 
+class WorkerLostError(DraftmillError, ConnectionError):
+    """The process that had a dataset died, so another is asked."""
+
+
 class StoppedError(DraftmillError):
     """The run was interrupted, so this piece of work gave up."""
 

@@ -49,7 +49,7 @@ def test_an_unchanged_rerun_is_all_cached_and_loads_no_model(project, monkeypatc
     monkeypatch.setattr("draftmill.target.weights._read", lambda *_: pytest.fail("read weights"))
     state = build_drafter(project.recipe(), return_state=True)
 
-    assert task_states(state, 12) == dict.fromkeys([*built(first), "report"], "Cached")
+    assert task_states(state, 14) == dict.fromkeys([*built(first), "report"], "Cached") | {"latest": "Completed"}
     assert (state.result().drafter, state.result().acceptance) == (first.drafter, first.acceptance)
     assert write_times(project.store) == files
 

@@ -89,6 +89,7 @@ def test_a_failed_validation_is_not_retried_and_has_its_report(kimi, monkeypatch
     assert max(run.run_count for run in runs) == 1
 
 
+@pytest.mark.operations
 def test_every_command_works_on_s3(project, bucket, command):
     result = build_drafter(project.recipe(f"store={bucket}"), "validate")
     assert re.fullmatch(rf"{bucket}/report/\w+/report\.html", result.report)

@@ -19,7 +19,13 @@ def running_s3(folder):
     """Yields the environment that reaches it."""
     weed = find_program("weed", install="`make test` installs SeaweedFS where there is micromamba")
     identity = {"name": "t", "credentials": [{"accessKey": "dummy", "secretKey": "dummysecret"}], "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    # An admin's write makes the bucket that it lacks, which S3 itself never does.
+    user = {
+        "name": "u",
+        "credentials": [{"accessKey": "user", "secretKey": "dummysecret"}],
+        "actions": ["Read", "Write", "List"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, user]}))
     names = [f"{part}.{port}" for part in ("s3", "master", "volume", "filer") for port in ("port", "port.grpc")]
     ports = free_ports(len(names))
     command = [weed, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]

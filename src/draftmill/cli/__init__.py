@@ -76,6 +76,16 @@ def build_parser() -> argparse.ArgumentParser:
     ):
         help_text = f"{meaning} (N is {default} if left out)"
         which.add_argument(f"--{name}", type=_count, nargs="?", const=default, metavar="N", help=help_text)
+
+    gc = command("gc", "list what the store holds that these recipes no longer reach", "store=s3://bucket/prefix")
+    gc.add_argument("recipes", metavar="RECIPE", nargs="+", help="every recipe whose artifacts should stay")
+    gc.add_argument("--delete", action="store_true", help="delete what is listed")
+
+    summary = "start Prefect's server, its UI and the deployments, on loopback"
+    serve = commands.add_parser("serve", help=summary, description=f"S{summary[1:]}.", allow_abbrev=False)
+    serve.add_argument("recipe", metavar="RECIPE", nargs="?", default="demo", help="the forms' default (demo)")
+    serve.add_argument("--port", type=_count, default=4200, help="4200 by default")
+    serve.add_argument("--cron", metavar="SCHEDULE", help="re-extract RECIPE on this schedule, in UTC: '0 3 * * *'")
     return parser
 
 
@@ -100,6 +110,14 @@ def _dispatch(arguments: argparse.Namespace) -> None:
 
             selection = Selection(**{name: getattr(arguments, name) for name in Selection.__dataclass_fields__})
             inspect(arguments.recipe, arguments.overrides, selection, as_json=arguments.json)
+        case "gc":
+            from draftmill.cli.gc import collect
+
+            collect(arguments.recipes, arguments.overrides, delete=arguments.delete, as_json=arguments.json)
+        case "serve":
+            from draftmill.cli.serve import serve
+
+            serve(arguments.recipe, arguments.port, arguments.cron)
         case "prompts":
             from draftmill.cli.prompts import show_prompts
 

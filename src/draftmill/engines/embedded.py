@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
-from draftmill.devices import compute_dtype, default_device, release_memory
+from draftmill.devices import claim_device, compute_dtype, default_device, release_memory
 from draftmill.engines.grouped_attention import use_grouped_attention
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.sampling import choose_tokens
@@ -77,6 +77,7 @@ class TransformersEngine:
                 raise EngineError(f"{self._target.model} ran out of GPU memory; {remedy}") from error
 
     def _load(self) -> Any:
+        claim_device()
         dtype = compute_dtype(self._device)
         logger.info("Loading %s on %s in %s", self._target.model, self._device, str(dtype).removeprefix("torch."))
         # Kimi-K2.5's language model comes inside a model that also sees.

@@ -37,6 +37,8 @@ class Completion:
     """Of each output token, under the model's own distribution: before temperature and top-p. Empty if unknown."""
     verification_steps: int | None = None
     """If the engine ran a drafter."""
+    revision: str | None = None
+    """Of the weights that gave it, if it comes from the store."""
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,15 @@
 """Finding a recipe's artifacts, whole or damaged."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-from draftmill.errors import DataError, StoreError
+from draftmill.errors import DataError
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, Recipe
 from draftmill.stages.corpus import Corpus, DatasetArtifacts
 from draftmill.stages.export import export_spec
 from draftmill.stages.extract import extract_spec
-from draftmill.stages.generate import generate_spec
+from draftmill.stages.generate import generate_spec, spec_to_use
 from draftmill.stages.preflight import Checked
 from draftmill.stages.stored_samples import Extracted
 from draftmill.stages.tokenize import tokenize_spec
@@ -46,6 +45,10 @@ class StoredDataset:
 class Lookup:
     recipe: Recipe
     checked: Checked
+    keep_answers: bool = True
+    """Whether answers of other weights count, where the target's own are not stored."""
+    visited: set[str] = field(default_factory=set)
+    """The path of each artifact that was looked for, there or not."""
     damaged_manifests: list[str] = field(default_factory=list)
     """Those that were met on the way."""
 
@@ -64,7 +67,11 @@ class Lookup:
         recipe, target, kind = self.recipe, self.checked.target, self.recipe.engine.kind
         found = StoredDataset(name, prompts)
         if prompts:
-            found.generations = self._recorded(generate_spec(recipe.generation, target, kind, prompts, name))
+            self.visited.add(prompts.path)
+            own = generate_spec(recipe.generation, target, kind, prompts, name)
+            self.visited.add(self.checked.store.locate(own))
+            spec = spec_to_use(self.checked.store, own, keep_answers=self.keep_answers, even_damaged=True)
+            found.generations = self._recorded(spec)
         if found.generations:
             found.states = self._recorded(extract_spec(recipe.extraction, target, kind, found.generations, name))
         if data := found.extracted:
@@ -85,6 +92,7 @@ class Lookup:
         return [artifact for artifact in (trained, exported) if artifact]
 
     def _recorded(self, spec: Spec) -> Artifact | None:
+        self.visited.add(self.checked.store.locate(spec))
         artifact = self.checked.store.recorded(spec)
         if artifact is None and (damaged := self.checked.store.damaged_manifest(spec)):
             self.damaged_manifests.append(damaged)
@@ -92,13 +100,8 @@ class Lookup:
 
     def _earlier_prompts(self, dataset: DatasetSettings) -> Artifact | None:
         """A source can change or go, and what was made from it is still worth a look."""
-        store, folder = self.checked.store, f"tokenize/{dataset.name}"
         wanted = tokenize_spec(dataset, None, self.checked.target, self.checked.template).settings
-        found = []
-        for fingerprint in store.files.children(folder):
-            with suppress(StoreError):
-                found.append(store.open(f"{folder}/{fingerprint}"))
-        alike = [artifact for artifact in found if artifact.manifest.spec.settings | {"source": None} == wanted]
-        if newest := max(alike, key=lambda artifact: artifact.manifest.created, default=None):
+        found = self.checked.store.of_dataset("tokenize", dataset.name)
+        if newest := next((each for each in found if each.manifest.spec.settings | {"source": None} == wanted), None):
             logger.warning("%s: this is what was read from its source on %s", dataset.name, newest.manifest.created)
         return newest

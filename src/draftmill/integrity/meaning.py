@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -63,6 +63,8 @@ class MeaningCheck:
             return self._weights
 
     def _judge(self, sample: Sample, states: SampleStates, at: Tensor, logits: Tensor, temperature: float) -> Meaning:
+        if sample.revision != self._target.revision:  # Its log-probabilities are another model's.
+            sample = replace(sample, logprobs=sample.logprobs[:0])
         code, missed = _misses(sample, at, logits, temperature)
         explained, count = 1 - missed / len(at), f"{len(at) - missed} of {len(at)} checked tokens"
         if (rms := self._rms_without_the_norms_weight(states.final[at])) and not NORMED_RMS[0] < rms < NORMED_RMS[1]:
@@ -77,6 +79,10 @@ class MeaningCheck:
             ):
                 message = f"Each row of the final state explains the {word} token; in place, they explain {count}."
                 return Meaning(Finding("rows_shifted", message), explained)
+        if sample.revision != self._target.revision:
+            return Meaning(
+                Finding("other_weights", f"Other weights answered; these explain {count}.", "warning"), explained
+            )
         what = "gives the engine's log-probability for" if code == "logprob_mismatch" else "explains"
         return Meaning(Finding(code, f"The final state {what} only {count}."), explained)
 

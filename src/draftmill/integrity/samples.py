@@ -23,6 +23,8 @@ class Sample:
     logprobs: NDArray[np.float32]
     finish_reason: str
     split_key: float
+    revision: str
+    """Of the weights that answered."""
 
 
 def marker_ids(target: Target, tokens: tuple[str, str] | None) -> tuple[int | None, int | None]:

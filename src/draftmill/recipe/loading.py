@@ -1,6 +1,7 @@
 """From a YAML file and `--set` overrides to a checked recipe."""
 
 import difflib
+import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from importlib import resources
@@ -19,20 +20,42 @@ from draftmill.recipe.overrides import apply_override
 from draftmill.recipe.schema import Recipe
 
 MAX_RECIPE_BYTES = 1_000_000
+STORE_VARIABLE = "DRAFTMILL_STORE"
 # owner/name, where the name doesn't end like a file's. Names such as ShareGPT_V4.3 do hold dots.
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.[a-z]{2})(?<!\.[a-z]{3})(?<!\.json)(?<!\.jsonl)(?<!\.parquet)")
 
 
-def load_recipe(name_or_path: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(
+    name_or_path: str | Path, overrides: Sequence[str] = (), *, store_may_default_to_here: bool = True
+) -> Recipe:
     """Paths in the file start from its folder. Those in overrides, and the default store, start from here."""
     path = _find(str(name_or_path))
-    fields = _read_yaml(path)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_RECIPE_BYTES + 1)
+    except OSError as error:
+        raise RecipeError(f"{path}: not readable as YAML: {first_line(error)}") from None
+    fields = _parse_yaml(data, str(path))
     _anchor_paths(fields, path.absolute().parent)
+    return _finish(fields, path.stem, overrides, store_may_default_to_here)
+
+
+def recipe_from_text(
+    text: bytes, name: str, overrides: Sequence[str] = (), *, store_may_default_to_here: bool = True
+) -> Recipe:
+    return _finish(_parse_yaml(text, name), name, overrides, store_may_default_to_here)
+
+
+def _finish(fields: dict[str, Any], name: str, overrides: Sequence[str], store_may_default_to_here: bool) -> Recipe:
     if isinstance(datasets := fields.get("datasets"), list):  # So that an override finds a bare name.
         fields["datasets"] = [{"name": entry} if isinstance(entry, str) else entry for entry in datasets]
     for override in overrides:
         apply_override(fields, override)
-    fields.setdefault("store", Recipe.model_fields["store"].default)
+    fields.setdefault("name", re.sub(r"[^\w.-]|^\W", "_", name)[:64])
+    if fields.get("store") is None:
+        if not (shared := os.environ.get(STORE_VARIABLE)) and not store_may_default_to_here:
+            raise RecipeError(f"store: give one in the recipe or the parameters, or set {STORE_VARIABLE} on the worker")
+        fields["store"] = shared or Recipe.model_fields["store"].default
     _anchor_paths(fields, Path.cwd())
     return parse_recipe(fields)
 
@@ -84,17 +107,15 @@ class _NoRepeatsLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def _parse_yaml(data: bytes, path: str) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_RECIPE_BYTES + 1)
         if len(data) > MAX_RECIPE_BYTES:
             raise RecipeError(f"{path}: a recipe has at most {MAX_RECIPE_BYTES:,} bytes")
         fields = yaml.load(data, _NoRepeatsLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise RecipeError(f"{path}{line}: {error.problem}") from None
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise RecipeError(f"{path}: not readable as YAML: {first_line(error)}") from None
     if not isinstance(fields, dict):
         raise RecipeError(f"{path}: a recipe is a YAML mapping with at least `target` and `datasets`")

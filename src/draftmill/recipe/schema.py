@@ -114,6 +114,8 @@ class GenerationSettings(Settings):
     """0 is greedy."""
     top_p: float = Field(1, gt=0, le=1)
     seed: int = Field(0, ge=0, le=MAX_SEED)
+    keep_answers: bool = False
+    """When the target gets new weights, keep the stored answers, and only extract again."""
     shard_rows: int = Field(128, ge=1)
     """Samples in a shard: the unit that is committed, and redone after a kill."""
     max_refused: float = Field(0.01, ge=0, lt=1)
@@ -206,6 +208,8 @@ class Recipe(Settings):
 
     target: TargetSettings
     datasets: tuple[DatasetSettings, ...]
+    name: str = Field("recipe", pattern=r"^\w[\w.-]{0,63}$")
+    """Names the store's pointer to this recipe's newest results. By default, the file's name."""
     store: str = Field("./store", min_length=1)
     """A folder, or s3://bucket/prefix."""
     engine: EngineSettings = EngineSettings()

@@ -76,7 +76,7 @@ def acceptance_chart(evaluation: Mapping[str, Any]) -> Chart:
     _label(positions, "By draft position", "position", "% accepted")
     positions.xaxis.set_major_locator(MaxNLocator(integer=True))
     _label(contexts, "By context length", "up to this many tokens", "τ")
-    contexts.set_ylim(bottom=1)
+    contexts.set_ylim(1, contexts.get_ylim()[1] + 0.05)
     contexts.legend(frameon=False, fontsize=8)
     return _chart("acceptance", "Held-out acceptance", figure)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+from draftmill.excerpts import in_bytes
 from draftmill.inspection.lookup import StoredDataset
 from draftmill.report.charts import DRAFTER_NAMES, acceptance_chart, training_chart
 from draftmill.report.content import Cell, Content, Table
@@ -67,17 +68,9 @@ def add_costs(content: Content, datasets: Sequence[StoredDataset], shared: Seque
         slowest, name = max(members, key=lambda member: member[0].manifest.seconds)
         shards = [shard for artifact, _ in members for shard in artifact.shards()]
         duration = str(timedelta(seconds=round(slowest.manifest.seconds)))
-        rows.append([stage, duration, _size(sum(shard.size for shard in shards)), len(shards), name])
+        rows.append([stage, duration, in_bytes(sum(shard.size for shard in shards)), len(shards), name])
     note = (
         "The time is from the run that built the artifact. Datasets run side by side and share the engine, so it is "
         "that of the slowest, waits included. A resumed training counts only its last run."
     )
     content.costs.append(Table("costs", "Time and bytes", ["Stage", "Time", "Bytes", "Shards", "Slowest"], rows, note))
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.{unit != 'B':d}f} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from draftmill.devices import default_device
+from draftmill.devices import claim_device, default_device
 from draftmill.drafters import Acceptance
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
 from draftmill.drafters.eagle3.loader import SampleRef, by_shard, fill_batches
@@ -55,6 +55,7 @@ def evaluate(
     )
 
     def build(writer: ArtifactWriter) -> Artifact:
+        claim_device()
         training, held_out = corpus.split(trained.manifest.spec.settings["held_out"])
         served = live = None
         if launched:  # First, while no drafter of ours is on the GPU.

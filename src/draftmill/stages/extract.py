@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 
 import numpy as np
 
 from draftmill.engines import Engine, ExtractionRequest
+from draftmill.errors import StoreError
+from draftmill.excerpts import in_bytes
 from draftmill.grouping import group_within
 from draftmill.hashing import digest
 from draftmill.recipe import ExtractionSettings
-from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum, obtain_within_ceiling
+from draftmill.stages.reuse import Reusable
+from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum, obtain_within_ceiling, refusals
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import SampleStates, StatesHeader, decode_states, encode_states, stored_size
 from draftmill.store.tables import decode_rows
@@ -43,11 +47,24 @@ def extract(
         def commit(
             planned: PlannedShard[ExtractionRequest], samples: list[SampleStates], refused: dict[str, str]
         ) -> Shard:
-            stats = {"sample_ids": [request.sample_id for request in planned.requests], "refused": refused}
+            stats = {
+                "sample_ids": [request.sample_id for request in planned.requests],
+                "keys": [_key(request) for request in planned.requests if request.sample_id not in refused],
+                "refused": refused,
+            }
             data = encode_states(header, samples)
             return writer.commit(planned.name, planned.inputs, data, suffix=PT, rows=len(samples), stats=stats)
 
         plan = list(_plan(generations, shard_bytes, target.shape.hidden_size))
+        alike = (a for a in store.of_dataset("extract", dataset) if a.manifest.spec.settings == spec.settings)
+        donors = [artifact for artifact in alike if artifact.manifest.spec.fingerprint != spec.fingerprint]
+        reusable = Reusable(donors, _key, lambda _, shard: shard.stats["keys"], _decode)
+        unchanged = {shard.inputs: (donor, shard) for donor, shard in reusable.shards[::-1] if not refusals([shard])}
+        missing = [planned for planned in plan if not writer.committed(planned.name, planned.inputs)]
+        _check_room(store, [planned for planned in missing if planned.inputs not in unchanged], target)
+        for planned in missing:
+            if planned.inputs in unchanged:
+                writer.adopt(planned.name, *unchanged[planned.inputs])
         shards = fill_shards(
             writer,
             plan,
@@ -55,18 +72,34 @@ def extract(
             ceiling_key="extraction.max_refused",
             run=lambda groups: engine.extract(groups, header.layers),
             commit=commit,
-            decode=lambda data: decode_states(data)[1],
+            decode=_decode,
+            reusable=reusable,
         )
         return writer.finish(shards, rows=sum(shard.rows for shard in shards))
 
     return obtain_within_ceiling(store, spec, settings.max_refused, build)
 
 
+def _key(request: ExtractionRequest) -> str:
+    return digest(request.sample_id, request.prompt_length, ids_checksum(request.token_ids))
+
+
+def _decode(data: bytes) -> list[SampleStates]:
+    return decode_states(data)[1]
+
+
+def _size(hidden_size: int, request: ExtractionRequest) -> int:
+    return stored_size(request.prompt_length, len(request.token_ids) - request.prompt_length, hidden_size)
+
+
+def _check_room(store: Store, plan: list[PlannedShard[ExtractionRequest]], target: Target) -> None:
+    needed = sum(_size(target.shape.hidden_size, request) for planned in plan for request in planned.requests)
+    if (free := store.files.free_bytes()) is not None and needed > free:
+        raise StoreError(f"the states need {in_bytes(needed)}, and {store.files.uri()} has {in_bytes(free)} free")
+
+
 def _plan(generations: Artifact, shard_bytes: int, hidden_size: int) -> Iterator[PlannedShard[ExtractionRequest]]:
     """No shard spans two of the generations', so one that is generated again disturbs only its own states."""
-
-    def size(request: ExtractionRequest) -> int:
-        return stored_size(request.prompt_length, len(request.token_ids) - request.prompt_length, hidden_size)
 
     for number, source in enumerate(generations.shards()):
         requests = [
@@ -75,6 +108,6 @@ def _plan(generations: Artifact, shard_bytes: int, hidden_size: int) -> Iterator
             )
             for row in decode_rows(generations.read(source), ["sample_id", "prompt_ids", "output_ids"])
         ]
-        for part, group in enumerate(group_within(requests, shard_bytes, size)):
+        for part, group in enumerate(group_within(requests, shard_bytes, partial(_size, hidden_size))):
             inputs = digest([(request.sample_id, ids_checksum(request.token_ids)) for request in group])
             yield PlannedShard(f"states-{number:05d}-{part:03d}", inputs, group)

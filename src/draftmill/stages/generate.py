@@ -5,10 +5,12 @@ from dataclasses import asdict
 
 import pyarrow as pa
 
-from draftmill.engines import Completion, Engine, GenerationRequest, Sampling
+from draftmill.engines import Completion, Engine, GenerationRequest, Sampling, TokenIds
+from draftmill.errors import DamagedShardError
 from draftmill.hashing import digest
 from draftmill.recipe import GenerationSettings
 from draftmill.stages.prompt_table import PROMPTS
+from draftmill.stages.reuse import Reusable
 from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum, obtain_within_ceiling, refusals
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, decode_rows, encode_rows, read_rows
@@ -23,6 +25,7 @@ SCHEMA = pa.schema(
         "output_ids": pa.list_(pa.int32()),
         "output_logprobs": pa.list_(pa.float32()),
         "finish_reason": pa.string(),
+        "revision": pa.string(),
     }
 )
 
@@ -49,10 +52,44 @@ def generate_spec(
     )
 
 
+def spec_to_use(store: Store, own: Spec, *, keep_answers: bool, even_damaged: bool = False) -> Spec:
+    """With `keep_answers`, what other weights have answered stands in for what these have not."""
+    donors = _donors(store, own, of_other_weights=True) if keep_answers and not store.recorded(own) else []
+    same_prompts = [donor for donor in donors if donor.manifest.spec.upstream_content == own.upstream_content]
+    # These weights must not mend another's artifact under its name.
+    if same_prompts and (even_damaged or same_prompts[0].is_whole()):
+        return same_prompts[0].manifest.spec.model_copy(update={"dataset": own.dataset, "upstream": own.upstream})
+    if any(_weights(donor.manifest.spec) != _weights(own) for donor in donors):
+        # A mix, which must not pass for these weights' own answers.
+        return own.model_copy(update={"settings": own.settings | {"keeps": donors[0].manifest.spec.fingerprint}})
+    return own
+
+
+def _weights(spec: Spec) -> tuple[str, str | None]:
+    return spec.settings["revision"], spec.settings.get("keeps")
+
+
+def answered_by(generations: Artifact, target: Target) -> bool:
+    """Whether these weights gave every answer."""
+    return _weights(generations.manifest.spec) == (target.revision, None)
+
+
+def _donors(store: Store, spec: Spec, *, of_other_weights: bool) -> list[Artifact]:
+    def comparable(of: Spec) -> object:
+        ignored = ("shard_rows", "revision", "keeps") if of_other_weights else ("shard_rows",)
+        return of.stage_version, {key: value for key, value in of.settings.items() if key not in ignored}
+
+    others = (
+        a for a in store.of_dataset("generate", str(spec.dataset)) if a.manifest.spec.fingerprint != spec.fingerprint
+    )
+    return [artifact for artifact in others if comparable(artifact.manifest.spec) == comparable(spec)]
+
+
 def generate(
     store: Store, settings: GenerationSettings, target: Target, engine: Engine, prompts: Artifact, dataset: str
 ) -> Artifact:
-    spec = generate_spec(settings, target, engine.kind, prompts, dataset)
+    own = generate_spec(settings, target, engine.kind, prompts, dataset)
+    spec = spec_to_use(store, own, keep_answers=settings.keep_answers)
     sampling = Sampling(spec.settings["temperature"], spec.settings["top_p"])
     seed, max_new_tokens = spec.settings["seed"], spec.settings["max_new_tokens"]
 
@@ -73,14 +110,19 @@ def generate(
             PlannedShard(f"samples-{number:05d}", digest([request.sample_id for request in group]), group)
             for number, group in enumerate(groups)
         ]
+        donors = _donors(store, spec, of_other_weights=spec != own)
+        reusable = Reusable(donors, _key_of_request, _keys_in, _decode)
         shards = fill_shards(
             writer,
             plan,
             settings.max_refused,
             ceiling_key="generation.max_refused",
             run=lambda groups: engine.generate(groups, sampling),
-            commit=lambda planned, completions, refused: _commit(writer, planned, completions, refused, split_keys),
+            commit=lambda planned, completions, refused: _commit(
+                writer, planned, completions, refused, split_keys, target.revision
+            ),
             decode=_decode,
+            reusable=reusable,
         )
         counts = ("prompt_tokens", "output_tokens", "stopped", "cut_off")
         stats = {key: sum(shard.stats[key] for shard in shards) for key in counts} | {"refused": len(refusals(shards))}
@@ -89,9 +131,30 @@ def generate(
     return obtain_within_ceiling(store, spec, settings.max_refused, build)
 
 
+def _key(sample_id: str, prompt_ids: TokenIds) -> str:
+    return sample_id + ids_checksum(prompt_ids)
+
+
+def _key_of_request(request: GenerationRequest) -> str:
+    return _key(request.sample_id, request.prompt_ids)
+
+
+def _keys_in(artifact: Artifact, shard: Shard) -> list[str]:
+    try:
+        return [_key(**row) for row in decode_rows(artifact.read(shard), ["sample_id", "prompt_ids"])]
+    except DamagedShardError:  # Its samples are simply answered again.
+        return []
+
+
 def _decode(data: bytes) -> list[Completion]:
     return [
-        Completion(row["sample_id"], row["output_ids"].tolist(), row["finish_reason"], row["output_logprobs"].tolist())
+        Completion(
+            row["sample_id"],
+            row["output_ids"].tolist(),
+            row["finish_reason"],
+            row["output_logprobs"].tolist(),
+            revision=row["revision"],
+        )
         for row in decode_rows(data)
     ]
 
@@ -102,6 +165,7 @@ def _commit(
     completions: list[Completion],
     refused: dict[str, str],
     split_keys: dict[str, float],
+    revision: str,
 ) -> Shard:
     answered = [request for request in planned.requests if request.sample_id not in refused]
     rows = [
@@ -112,6 +176,7 @@ def _commit(
             "output_ids": completion.output_ids,
             "output_logprobs": completion.logprobs,
             "finish_reason": completion.finish_reason,
+            "revision": completion.revision or revision,
         }
         for request, completion in zip(answered, completions, strict=True)
     ]

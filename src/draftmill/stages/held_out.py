@@ -12,6 +12,7 @@ from draftmill.drafters.eagle3.loader import SampleRef, by_shard
 from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal
 from draftmill.errors import EngineError
 from draftmill.stages.corpus import Corpus
+from draftmill.stages.generate import answered_by
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
 
@@ -21,6 +22,7 @@ class HeldOutPrompt:
     request: GenerationRequest
     stored: SampleStates
     was_greedy: bool
+    """And by these weights, so that plain decoding would give the stored output."""
 
     @property
     def stored_output(self) -> list[int]:
@@ -31,13 +33,14 @@ def draw_prompts(corpus: Corpus, held_out: Sequence[SampleRef], target: Target, 
     """Ids are hashes, so the lowest are a fair draw from all datasets."""
     by_id = {sample.sample_id: sample for sample in held_out}
     generation = corpus.datasets[0].generations.manifest.spec.settings
+    was_greedy = not generation["temperature"] and all(answered_by(d.generations, target) for d in corpus.datasets)
     prompts = []
     for shard, members in by_shard([by_id[sample_id] for sample_id in sorted(by_id)[:count]]).items():
         stored = shard.read()
         for states in (stored[member.sample_id] for member in members):
             room = min(generation["max_new_tokens"], target.shape.context_length - states.prompt_length)
             request = GenerationRequest(states.sample_id, states.token_ids[: states.prompt_length].numpy(), room)
-            prompts.append(HeldOutPrompt(request, states, was_greedy=not generation["temperature"]))
+            prompts.append(HeldOutPrompt(request, states, was_greedy))
     return prompts
 
 

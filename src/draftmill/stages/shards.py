@@ -3,22 +3,23 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Generic
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from draftmill.engines.protocol import OfSample, Refusal
+from draftmill.engines.protocol import Refusal
 from draftmill.errors import EngineError
 from draftmill.hashing import checksum
-from draftmill.progress import track
+from draftmill.progress import raise_if_stopped, track
+from draftmill.stages.reuse import Request, Result, Reusable
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 
 logger = logging.getLogger(__name__)
-
-Request = TypeVar("Request", bound=OfSample)
-Result = TypeVar("Result", bound=OfSample)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ def fill_shards(
     run: Callable[[list[Sequence[Request]]], Iterator[Result | Refusal]],
     commit: Callable[[PlannedShard[Request], list[Result], dict[str, str]], Shard],
     decode: Callable[[bytes], Sequence[Result]],
+    reusable: Reusable[Request, Result],
 ) -> list[Shard]:
     """Run the requests that have no stored result, and commit each shard as its last result arrives.
 
@@ -76,29 +78,36 @@ def fill_shards(
     if len(refused) > max_refused * total:  # The likely cause is the server, which may have been put right since.
         asked_again, refused = set(refused), {}
     asked = {
-        planned.name: [r for r in planned.requests if planned.name not in shards or r.sample_id in asked_again]
+        planned.name: [
+            request
+            for request in planned.requests
+            if (request.sample_id in asked_again if planned.name in shards else not reusable.has(request))
+        ]
         for planned in plan
     }
     awaited = {request.sample_id: planned for planned in plan for request in asked[planned.name]}
     arrived: dict[str, dict[str, Result | Refusal]] = defaultdict(dict)
 
-    def complete(planned: PlannedShard[Request]) -> None:
-        by_id = arrived.pop(planned.name)
+    def complete(planned: PlannedShard[Request], by_id: dict[str, Result | Refusal]) -> None:
         if earlier := shards.get(planned.name):
             by_id |= {result.sample_id: result for result in decode(writer.read(earlier))}
             writer.discard(earlier)
-        ordered = [by_id[request.sample_id] for request in planned.requests]
+        ordered = [by_id.get(request.sample_id) or reusable.result(request) for request in planned.requests]
         reasons = {item.sample_id: item.reason for item in ordered if isinstance(item, Refusal)}
         shards[planned.name] = commit(planned, [item for item in ordered if not isinstance(item, Refusal)], reasons)
 
-    with track(f"{writer.spec.stage} {writer.spec.dataset}", "samples", total, resumed=total - len(awaited)) as meter:
+    label = f"{writer.spec.stage} {writer.spec.dataset}"
+    with track(label, "samples", total, resumed=total - len(awaited)) as meter, _one_behind() as in_background:
+        for planned in plan:
+            if planned.name not in shards and not asked[planned.name]:
+                raise_if_stopped()
+                complete(planned, {})
         for result in run([group for group in asked.values() if group]) if awaited else ():
-            planned = awaited.pop(result.sample_id, None)
-            if planned is None:
+            if (planned_shard := awaited.pop(result.sample_id, None)) is None:
                 raise EngineError(f"the engine answered sample {result.sample_id} twice, or unasked")
-            arrived[planned.name][result.sample_id] = result
-            if len(arrived[planned.name]) == len(asked[planned.name]):
-                complete(planned)
+            arrived[planned_shard.name][result.sample_id] = result
+            if len(arrived[planned_shard.name]) == len(asked[planned_shard.name]):
+                in_background(partial(complete, planned_shard, arrived.pop(planned_shard.name)))
             if isinstance(result, Refusal):
                 refused[result.sample_id] = result.reason
                 if len(refused) > max_refused * total:
@@ -107,6 +116,22 @@ def fill_shards(
     if awaited:
         raise EngineError(f"the engine left {len(awaited)} samples unanswered, such as {next(iter(awaited))}")
     return [shards[planned.name] for planned in plan]
+
+
+@contextmanager
+def _one_behind() -> Iterator[Callable[[Callable[[], None]], None]]:
+    """A shard is uploaded while the next is computed. No more wait than that one, so memory stays bounded."""
+    pending: list[Future[None]] = []
+    with ThreadPoolExecutor(1, thread_name_prefix="shard-writer") as thread:
+
+        def submit(work: Callable[[], None]) -> None:
+            if pending:
+                pending.pop().result()
+            pending.append(thread.submit(work))
+
+        yield submit
+        if pending:
+            pending.pop().result()
 
 
 def _describe(refused: dict[str, str], total: int) -> str:

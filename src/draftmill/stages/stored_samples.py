@@ -61,4 +61,5 @@ def to_sample(prompt: Mapping[str, Any], generation: Mapping[str, Any]) -> Sampl
         logprobs=generation["output_logprobs"],
         finish_reason=generation["finish_reason"],
         split_key=generation["split_key"],
+        revision=generation["revision"],
     )

@@ -8,7 +8,7 @@ from itertools import islice
 
 import torch
 
-from draftmill.devices import default_device
+from draftmill.devices import claim_device, default_device
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.loader import PlannedBatch, SampleRef, plan_epoch, stream
 from draftmill.drafters.eagle3.model import Eagle3Model
@@ -86,6 +86,7 @@ def _build(
             logger.info("%s: left out of training: %s", name, ", ".join(f"{n} {why}" for why, n in counts.items()))
     weights, history = writer.committed(WEIGHTS, inputs), writer.committed(HISTORY, inputs)
     if weights is None:
+        claim_device()
         epochs = [plan_epoch(samples, resolved["batch_tokens"], settings.seed, n) for n in range(settings.epochs)]
         total_steps = sum(math.ceil(len(epoch) / settings.accumulation) for epoch in epochs)
         schedule = Schedule(resolved["learning_rate"], settings.warmup, total_steps)

@@ -56,14 +56,18 @@ def validate(store: Store, settings: ValidationSettings, checker: Checker, engin
     spec = validate_spec(settings, checker.target, data)
     verdicts = store.obtain(spec, lambda writer: _build(writer, settings, checker, engine, data))
 
-    # After the commit, so that the findings can be read, and on cached artifacts too.
+    enforce_ceilings(verdicts, settings, checker.target, data)
+    return verdicts
+
+
+def enforce_ceilings(verdicts: Artifact, settings: ValidationSettings, target: Target, data: Extracted) -> None:
+    """After the commit, so that the findings can be read, and on cached artifacts too."""
     stats, look = verdicts.manifest.stats, "`draftmill inspect RECIPE --quarantined` shows them"
-    if reason := breach(stats, settings, checker.target.shape):
+    if reason := breach(stats, settings, target.shape):
         again = f". To extract again, delete {data.states.uri}" if stats["damaged"] else ""
         raise IntegrityError(f"{reason}; {look}{again}")
     if stats["quarantined"]:
         logger.warning("%s: %s, and are left out; %s", data.name, describe_quarantine(stats), look)
-    return verdicts
 
 
 def check_shard(

@@ -35,6 +35,14 @@ class Artifact:
     def read(self, shard: Shard) -> bytes:
         return read_verified(self.files, self.path, shard)
 
+    def whole_shards(self) -> list[Shard]:
+        """By a listing, so without their checksums."""
+        sizes = self.files.sizes(self.path)
+        return [shard for shard in self.shards() if sizes.get(shard.file) == shard.size and shard.commit_file in sizes]
+
+    def is_whole(self) -> bool:
+        return len(self.whole_shards()) == len(self.manifest.shards)
+
     def withdraw(self) -> None:
         """The next run makes all of it again."""
         for shard in self.shards():

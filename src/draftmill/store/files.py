@@ -3,6 +3,7 @@
 import errno
 import os
 import posixpath
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,8 @@ import fsspec
 from draftmill.errors import StoreError, StoreUnreachableError, first_line
 
 S3_SCHEME = "s3://"
+PART_BYTES = 16 << 20
+"""A file of twice this or more goes to S3 in parts, several at a time."""
 
 
 def s3_filesystem() -> Any:
@@ -61,7 +64,7 @@ class Files:
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Every file below `folder`, by its path from there."""
-        prefix = self._full(folder) + "/"
+        prefix = self._full(folder).rstrip("/") + "/"
         with self._explained("list", folder):
             found = self._fs.find(prefix, detail=True)
         return {path.removeprefix(prefix): info["size"] for path, info in found.items()}
@@ -79,7 +82,7 @@ class Files:
                     self._fs.mv(staged, self._full(path))
             else:
                 # Not `open`: s3fs publishes what was buffered when an exception closes the file.
-                self._fs.pipe_file(self._full(path), data)
+                self._fs.pipe_file(self._full(path), data, chunksize=PART_BYTES)
 
     def create(self, path: str, data: bytes) -> bool:
         """Write a small file unless it exists. Of several writers, exactly one gets True."""
@@ -95,6 +98,37 @@ class Files:
                     return False
                 raise
         return True
+
+    def copy(self, source: str, path: str) -> None:
+        """Without the bytes passing through this machine: a hard link, or a copy within S3."""
+        with self._explained("write", path):
+            if not self._local:
+                self._fs.cp_file(self._full(source), self._full(path))
+                return
+            self._fs.makedirs(posixpath.dirname(self._full(path)), exist_ok=True)
+            try:
+                self._fs.link(self._full(source), self._full(path))
+            except OSError:  # The mount has no hard links, or a killed run has left the file.
+                self.write(path, self._fs.cat_file(self._full(source)))
+
+    def lacks_bucket(self) -> bool:
+        """Some servers answer a write to a missing bucket with "access denied"."""
+        if self._local:
+            return False
+        try:
+            self._fs.call_s3("head_bucket", Bucket=self._root.partition("/")[0])
+        except Exception as error:  # Any other answer says nothing about the bucket.
+            return isinstance(error, FileNotFoundError)
+        return False
+
+    def free_bytes(self) -> int | None:
+        return shutil.disk_usage(self._root).free if self._local else None
+
+    def remove_empty_folders(self, folder: str) -> None:
+        """S3 has none."""
+        for inner, _, _ in os.walk(self._full(folder), topdown=False) if self._local else ():
+            with suppress(OSError):
+                Path(inner).rmdir()
 
     def remove(self, path: str) -> None:
         with self._explained("delete", path), suppress(FileNotFoundError):

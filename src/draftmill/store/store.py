@@ -1,11 +1,13 @@
 """Finding artifacts by what determines them."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from draftmill.errors import StoreError
+from draftmill.errors import StoreError, StoreUnreachableError
 from draftmill.store.artifact import Artifact
 from draftmill.store.files import Files
+from draftmill.store.live import LiveRun
 from draftmill.store.manifest import MANIFEST_FILE, Manifest, Spec, parse_manifest
 from draftmill.store.writer import ArtifactWriter
 
@@ -13,6 +15,7 @@ from draftmill.store.writer import ArtifactWriter
 class Store:
     def __init__(self, location: str) -> None:
         self.files = Files(location)
+        self._live: LiveRun | None = None
 
     def check_writable(self) -> None:
         probe = f".probe-{uuid.uuid4().hex}"
@@ -20,6 +23,8 @@ class Store:
             self.files.write(probe, b"probe")
             self.files.remove(probe)
         except StoreError as error:
+            if not isinstance(error, StoreUnreachableError) and self.files.lacks_bucket():
+                raise StoreError(f"can't write to {self.files.uri()}: the bucket does not exist") from error
             raise StoreError(str(error).replace(f" {self.files.uri(probe)}", f" to {self.files.uri()}")) from error
 
     def open(self, path: str) -> Artifact:
@@ -30,7 +35,7 @@ class Store:
 
     def recorded(self, spec: Spec) -> Artifact | None:
         """The artifact, whole or not, if its upstream artifacts still hold what it was made from."""
-        path = self._locate(spec)
+        path = self.locate(spec)
         manifest = self._manifest(path)
         if manifest is None or manifest.spec.upstream_content != spec.upstream_content:
             return None
@@ -38,30 +43,48 @@ class Store:
 
     def find(self, spec: Spec) -> Artifact | None:
         """The same, but only if it is whole."""
-        if artifact := self.recorded(spec):
-            sizes = self.files.sizes(artifact.path)
-            if all(sizes.get(shard.file) == shard.size and shard.commit_file in sizes for shard in artifact.shards()):
-                return artifact
-        return None
+        artifact = self.recorded(spec)
+        return artifact if artifact and artifact.is_whole() else None
+
+    def of_dataset(self, stage: str, dataset: str) -> list[Artifact]:
+        """All finished artifacts under that name, the newest first."""
+        paths = [f"{stage}/{dataset}/{name}" for name in self.files.children(f"{stage}/{dataset}")]
+        found = [
+            Artifact(self.files, path, manifest, cached=True) for path in paths if (manifest := self._manifest(path))
+        ]
+        return sorted(found, key=lambda artifact: artifact.manifest.created, reverse=True)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Each artifact that is asked for in this block is safe from `gc` until its end."""
+        self._live = LiveRun(self.files)
+        with self._live.beating():
+            yield
 
     def damaged_manifest(self, spec: Spec) -> str | None:
         """Its address, if there is one that can't be read."""
-        path = self._locate(spec)
+        path = self.locate(spec)
         file = f"{path}/{MANIFEST_FILE}"
         return self.files.uri(file) if self.files.size(file) is not None and not self._manifest(path) else None
 
     def writer(self, spec: Spec) -> ArtifactWriter:
-        return ArtifactWriter(self.files, self._locate(spec), spec)
+        self._claim(path := self.locate(spec))
+        return ArtifactWriter(self.files, path, spec)
 
     def obtain(self, spec: Spec, build: Callable[[ArtifactWriter], Artifact]) -> Artifact:
         return self.find(spec) or build(self.writer(spec))
 
+    def _claim(self, path: str) -> None:
+        if self._live:
+            self._live.claim(path)
+
     def _manifest(self, path: str) -> Manifest | None:
+        self._claim(path)
         file = f"{path}/{MANIFEST_FILE}"
         data = self.files.read(file)
         return None if data is None else parse_manifest(data, self.files.uri(file))
 
-    def _locate(self, spec: Spec) -> str:
+    def locate(self, spec: Spec) -> str:
         fingerprint = spec.fingerprint
         if spec.dataset is None:
             return f"{spec.stage}/{fingerprint}"

@@ -15,6 +15,12 @@ from draftmill.store.files import Files
 from draftmill.store.manifest import COMMITS_FOLDER, FORMAT_VERSION, MANIFEST_FILE, Manifest, Shard, Spec, commit_file
 
 _OWN_FILE = re.compile(rf"{re.escape(COMMITS_FOLDER)}/[0-9a-f]+\.json|.+-[0-9a-f]{{12}}\.(parquet|pt)")
+_UNFINISHED_FILE = re.compile(r"(.*/)?\.[0-9a-f]{32}\.partial")
+
+
+def is_own_file(file: str) -> bool:
+    """By its name, within an artifact's folder."""
+    return bool(_OWN_FILE.fullmatch(file) or _UNFINISHED_FILE.fullmatch(file))
 
 
 class ArtifactWriter:
@@ -68,10 +74,19 @@ class ArtifactWriter:
             seconds=round(self._last_commit - before, 3),
         )
         self._files.write(f"{self._path}/{shard.file}", data)
+        return self._record(shard)
+
+    def adopt(self, name: str, donor: Artifact, shard: Shard) -> Shard:
+        """Take over another artifact's shard as it is."""
+        adopted = shard.model_copy(update={"name": name, "file": name + shard.file.removeprefix(shard.name)})
+        self._files.copy(f"{donor.path}/{shard.file}", f"{self._path}/{adopted.file}")
+        return self._record(adopted)
+
+    def _record(self, shard: Shard) -> Shard:
         record_path, record = f"{self._path}/{shard.commit_file}", shard.model_dump_json().encode()
         if self._files.create(record_path, record):
             return shard
-        earlier = self.committed(name, inputs)
+        earlier = self.committed(shard.name, shard.inputs)
         if earlier and earlier.file != shard.file:
             self._files.remove(f"{self._path}/{shard.file}")
             return earlier
@@ -93,7 +108,7 @@ class ArtifactWriter:
             content=content or digest([shard.content for shard in shards]),
             shards=tuple(shards),
             stats=dict(stats or {}),
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            created=datetime.now(UTC).isoformat(timespec="milliseconds"),
             seconds=round(earlier + time.monotonic() - self._started, 3),
             draftmill_version=__version__,
         )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from draftmill.devices import release_memory
+from draftmill.devices import claim_device, release_memory
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Refusal, Sampling, TokenIds
 from draftmill.engines.sglang.checks import Capture, ServerLimits, SilentSpoolError, check_server
 from draftmill.engines.sglang.command import capture_flags, speculative_flags
@@ -171,6 +171,7 @@ class SGLangEngine:
         settings, urls, launched = self.settings, self.settings.urls, None
         folder = Path(settings.spool) if settings.spool else None
         if settings.launch is not None:
+            claim_device()
             release_memory()
             launched = LaunchedServer(self._target, settings.launch, self._flags(), folder)
             self._resources.callback(launched.stop)

@@ -1,0 +1,138 @@
+"""The flows that are deployed. Their parameters are flat, so that `-p` can change one and leave the others."""
+
+import json
+from typing import Annotated, Any
+
+from prefect import flow
+from pydantic import Field
+
+from draftmill.errors import RecipeError
+from draftmill.flows.build import FLOW_OPTIONS
+from draftmill.flows.pipeline import Scope, run_pipeline
+from draftmill.flows.result import RunResult
+from draftmill.recipe import Recipe, load_recipe, parse_recipe
+from draftmill.recipe.loading import recipe_from_text
+from draftmill.store.files import S3_SCHEME, Files
+from draftmill.tasks.progress import send_logs_to_prefect
+
+RecipeName = Annotated[
+    str,
+    Field(
+        min_length=1,
+        description="A bundled recipe (demo, kimi-k2.5), a YAML file on the worker or on S3, or the YAML itself.",
+    ),
+]
+StoreName = Annotated[str | None, Field(description="A folder or s3://bucket/prefix. Empty: the recipe's.")]
+Revision = Annotated[str | None, Field(description="The target's branch, tag or commit. Empty: the recipe's.")]
+MaxNewTokens = Annotated[int | None, Field(ge=2, description="The longest answer. Empty: the recipe's.")]
+Temperature = Annotated[float | None, Field(ge=0, le=2, description="0 is greedy. Empty: the recipe's.")]
+Epochs = Annotated[int | None, Field(ge=1, le=1000, description="Passes over the samples. Empty: the recipe's.")]
+LearningRate = Annotated[float | None, Field(gt=0, le=1, description="The peak. Empty: the recipe's.")]
+DraftLength = Annotated[int | None, Field(ge=1, le=16, description="Tokens drafted a step. Empty: the recipe's.")]
+OnWorkers = Annotated[bool, Field(description="Run each dataset as a deployment, on the datasets' work pool.")]
+Retrain = Annotated[bool, Field(description="Go on to train, export and evaluate.")]
+Overrides = Annotated[
+    list[str] | None, Field(description="Any other keys, each as KEY=VALUE: datasets.B1_glaive.limit=500")
+]
+
+
+def _recipe(name: str, overrides: list[str] | None, store: str | None, keys: dict[str, Any]) -> Recipe:
+    send_logs_to_prefect()
+    given = [f"{key}={json.dumps(value)}" for key, value in {"store": store, **keys}.items() if value not in (None, "")]
+    # A worker's folder is temporary, so a store that defaulted to it would be lost.
+    options: dict[str, Any] = {"overrides": [*given, *(overrides or ())], "store_may_default_to_here": False}
+    if name.startswith(S3_SCHEME):
+        folder, _, file = name.rpartition("/")
+        if (text := Files(folder).read(file)) is None:
+            raise RecipeError(f"{name}: no such recipe file")
+        return recipe_from_text(text, file.rpartition(".")[0] or file, **options)
+    return (
+        recipe_from_text(name.encode(), "recipe", **options)
+        if ": " in name or "\n" in name
+        else load_recipe(name, **options)
+    )
+
+
+@flow(name="build", **FLOW_OPTIONS)
+def build(
+    recipe: RecipeName,
+    store: StoreName = None,
+    revision: Revision = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    epochs: Epochs = None,
+    learning_rate: LearningRate = None,
+    on_workers: OnWorkers = False,
+    overrides: Overrides = None,
+) -> RunResult:
+    """Take prompts to a trained, exported and evaluated drafter, reusing what the store has."""
+    keys = {
+        "target.revision": revision,
+        "generation.max_new_tokens": max_new_tokens,
+        "generation.temperature": temperature,
+        "training.epochs": epochs,
+        "training.learning_rate": learning_rate,
+    }
+    return run_pipeline(_recipe(recipe, overrides, store, keys), Scope(on_workers=on_workers))
+
+
+@flow(name="build-data", **FLOW_OPTIONS)
+def build_data(
+    recipe: RecipeName,
+    store: StoreName = None,
+    revision: Revision = None,
+    max_new_tokens: MaxNewTokens = None,
+    temperature: Temperature = None,
+    on_workers: OnWorkers = False,
+    overrides: Overrides = None,
+) -> RunResult:
+    """Take prompts to validated hidden states, and train nothing."""
+    keys = {
+        "target.revision": revision,
+        "generation.max_new_tokens": max_new_tokens,
+        "generation.temperature": temperature,
+    }
+    return run_pipeline(_recipe(recipe, overrides, store, keys), Scope(until="validate", on_workers=on_workers))
+
+
+@flow(name="re-extract", **FLOW_OPTIONS)
+def re_extract(
+    recipe: RecipeName,
+    store: StoreName = None,
+    revision: Revision = None,
+    retrain: Retrain = False,
+    on_workers: OnWorkers = False,
+    overrides: Overrides = None,
+) -> RunResult:
+    """Follow the target and the sources: extract again over the stored answers, and answer only rows that are new."""
+    loaded = _recipe(recipe, overrides, store, {"target.revision": revision, "generation.keep_answers": True})
+    return run_pipeline(loaded, Scope(until="evaluate" if retrain else "validate", on_workers=on_workers))
+
+
+@flow(name="train", **FLOW_OPTIONS)
+def train(
+    recipe: RecipeName,
+    store: StoreName = None,
+    epochs: Epochs = None,
+    learning_rate: LearningRate = None,
+    overrides: Overrides = None,
+) -> RunResult:
+    """Train, export and evaluate a drafter from stored states. Nothing is generated or extracted."""
+    keys = {"training.epochs": epochs, "training.learning_rate": learning_rate}
+    return run_pipeline(_recipe(recipe, overrides, store, keys), Scope(since="train"))
+
+
+@flow(name="evaluate", **FLOW_OPTIONS)
+def evaluate(
+    recipe: RecipeName, store: StoreName = None, draft_length: DraftLength = None, overrides: Overrides = None
+) -> RunResult:
+    """Measure a stored drafter's acceptance. Nothing is trained."""
+    keys = {"evaluation.draft_length": draft_length}
+    return run_pipeline(_recipe(recipe, overrides, store, keys), Scope(since="evaluate"))
+
+
+@flow(name="build-dataset", **FLOW_OPTIONS)
+def build_dataset(recipe: dict[str, Any]) -> RunResult:
+    """One dataset of a run with on_workers. That run starts it, and gives it the recipe."""
+    send_logs_to_prefect()
+    return run_pipeline(parse_recipe(recipe), Scope(until="validate", is_part=True))

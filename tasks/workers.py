@@ -1,0 +1,56 @@
+"""Handing a dataset to another worker, with which this run shares only the store and the API."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from prefect import task
+from prefect.client.orchestration import get_client
+from prefect.deployments import run_deployment
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelling, Completed
+
+from draftmill.errors import DraftmillError, WorkerLostError
+from draftmill.inspection.lookup import Lookup
+from draftmill.progress import raise_if_stopped
+from draftmill.recipe import DatasetSettings
+from draftmill.tasks.job import Job
+from draftmill.tasks.stages import task_options
+
+DATASET_DEPLOYMENT = "build-dataset/draftmill"
+POLL_SECONDS = 2
+
+
+@task(**task_options("dispatch", "{dataset.name}"))
+def dispatch_task(job: Job, dataset: DatasetSettings) -> Any:
+    lookup = Lookup(job.recipe, job.checked, keep_answers=job.recipe.generation.keep_answers)
+    stored = lookup.from_prompts(dataset.name, lookup.prompts(dataset))
+    if stored.verdicts and all(artifact.is_whole() for artifact in stored.artifacts):
+        return Completed(name="Cached")
+
+    # The commit, so that a push to the hub meanwhile can't give two workers two models.
+    target = job.recipe.target.model_copy(update={"revision": job.target.hub_revision})
+    recipe = job.recipe.model_copy(update={"target": target, "datasets": (dataset,)})
+    # Defaults stay out, since one of them is this machine's Python.
+    parameters = {"recipe": recipe.model_dump(mode="json", exclude_unset=True)}
+    try:
+        run: Any = run_deployment(DATASET_DEPLOYMENT, parameters=parameters, flow_run_name=dataset.name, timeout=0)
+    except ObjectNotFound:
+        raise DraftmillError(f"on_workers needs the deployment {DATASET_DEPLOYMENT}, from prefect.yaml") from None
+
+    state = run.state
+    with get_client(sync_client=True) as client:
+        try:
+            while not state.is_final():
+                time.sleep(POLL_SECONDS)
+                raise_if_stopped()
+                with suppress(Exception):  # The worker goes on while the server restarts.
+                    state = client.read_flow_run(run.id).state
+        finally:
+            if not state.is_final():
+                client.set_flow_run_state(run.id, Cancelling())
+    if state.is_crashed():
+        raise WorkerLostError(f"its worker's process was lost: {state.message}")
+    if not state.is_completed():
+        raise DraftmillError(f"its run on a worker ended as {state.name}: {state.message}")
+    return Completed()

@@ -1,0 +1,66 @@
+"""Added rows cost only themselves, and new weights need cost no answers."""
+
+import pytest
+
+from draftmill.errors import StoreError
+from draftmill.store.states import read_states
+from draftmill.store.tables import read_rows
+from tests.support.models import save_tiny_model
+from tests.support.project import with_fault, write_jsonl
+
+
+def counted(stages):
+    """The samples that each of the engine's methods is asked for, up to the end of extraction."""
+    asked = {"generate": [], "extract": []}
+    for method, seen in asked.items():
+        with_fault(stages, method, lambda results, seen=seen: (seen.append(r.sample_id) or r for r in results))
+    stages.extract()
+    return {method: len(seen) for method, seen in asked.items()}
+
+
+def tokens_of(stages):
+    states = stages.extract()
+    return [(s.sample_id, s.token_ids.tolist()) for shard in states.shards() for s in read_states(states, shard)[1]]
+
+
+@pytest.mark.parametrize("position", [24, 3], ids=["at the end", "in the middle"])
+def test_only_added_rows_are_generated_and_extracted(project, position):
+    project.stages().extract()
+    lines = (project.folder / "sums.jsonl").read_text().splitlines()
+    lines[position:position] = ['"A new one"', '"And another"']
+    (project.folder / "sums.jsonl").write_text("\n".join(lines))
+
+    assert counted(project.stages()) == {"generate": 2, "extract": 2}
+    assert tokens_of(project.stages()) == tokens_of(project.stages(f"store={project.folder / 'clean'}"))
+    assert project.stages().validate().manifest.stats["damaged"] == 0
+
+
+def test_other_settings_or_another_template_reuse_nothing(project):
+    project.stages().extract()
+    assert counted(project.stages("generation.max_new_tokens=15"))["generate"] == 24
+    retemplated = save_tiny_model(project.folder / "model", template="{{ messages[0].content }}<|turn|>")
+    assert counted(project.stages(f"target.model={retemplated}", "generation.keep_answers=true"))["generate"] == 24
+
+
+def test_new_weights_can_keep_the_answers_which_never_pass_for_their_own(project):
+    old = project.stages()
+    old.validate()
+    new = f"target.model={save_tiny_model(project.folder / 'retrained', seed=1)}"
+    keeping = (new, "generation.keep_answers=true")
+    assert counted(project.stages(*keeping)) == {"generate": 0, "extract": 24}
+    stats = project.stages(*keeping).validate().manifest.stats
+    assert (stats["damaged"], stats["warnings"]["other_weights"] > 12) == (0, True)
+
+    project.write_prompts("sums", 27)
+    assert counted(project.stages(*keeping)) == {"generate": 3, "extract": 3}
+    revisions = [row["revision"] == old.target.revision for row in read_rows(project.stages(*keeping).generate())]
+    assert (revisions, counted(project.stages(*keeping))) == ([True] * 24 + [False] * 3, {"generate": 0, "extract": 0})
+    assert (counted(project.stages(new))["generate"], counted(project.stages())["generate"]) == (27, 3)
+
+
+def test_a_disk_that_is_too_small_is_known_before_extraction(project, monkeypatch):
+    write_jsonl(project.folder / "sums.jsonl", ["a", "b"])
+    monkeypatch.setattr("draftmill.store.files.Files.free_bytes", lambda _: 1000)
+    stages = with_fault(project.stages(), "extract", lambda _: pytest.fail("extracted"))
+    with pytest.raises(StoreError, match=r"the states need \d+\.\d kB, and .* has 1.0 kB free"):
+        stages.extract()
