@@ -16,8 +16,8 @@ test: install-dev $(TOOLS)/bin/weed
 test-sglang: install-dev $(SGLANG_VENV)/.installed
 	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m sglang
 
-test-operations: install-dev $(TOOLS)/bin/weed
-	PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -m operations
+test-operations: install-dev $(TOOLS)/bin/weed $(SGLANG_VENV)/.installed
+	SGLANG_VENV=$(abspath $(SGLANG_VENV)) PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -m operations
 
 # mypy and import-linter can't follow setuptools' package-dir, so they read the layout that the wheel has.
 lint: install-dev

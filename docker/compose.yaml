@@ -45,6 +45,7 @@ services:
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD:?set it in docker/.env}@postgres/prefect
       PREFECT_SERVER_API_AUTH_STRING: admin:${PREFECT_PASSWORD:?set it in docker/.env}
       PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS: http://127.0.0.1:4200
+      PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"
       PREFECT_SERVER_UI_API_URL: /api
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /home/draftmill/.prefect/ui
       # In memory, a restart would forget who holds a GPU slot, and never free it.

@@ -1,6 +1,7 @@
 """The flows that are deployed. Their parameters are flat, so that `-p` can change one and leave the others."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from prefect import flow
@@ -22,25 +23,25 @@ RecipeName = Annotated[
         description="A bundled recipe (demo, kimi-k2.5), a YAML file on the worker or on S3, or the YAML itself.",
     ),
 ]
-StoreName = Annotated[str | None, Field(description="A folder or s3://bucket/prefix. Empty: the recipe's.")]
-Revision = Annotated[str | None, Field(description="The target's branch, tag or commit. Empty: the recipe's.")]
-MaxNewTokens = Annotated[int | None, Field(ge=2, description="The longest answer. Empty: the recipe's.")]
-Temperature = Annotated[float | None, Field(ge=0, le=2, description="0 is greedy. Empty: the recipe's.")]
-Epochs = Annotated[int | None, Field(ge=1, le=1000, description="Passes over the samples. Empty: the recipe's.")]
-LearningRate = Annotated[float | None, Field(gt=0, le=1, description="The peak. Empty: the recipe's.")]
-DraftLength = Annotated[int | None, Field(ge=1, le=16, description="Tokens drafted a step. Empty: the recipe's.")]
+StoreName = Annotated[str, Field(description="A folder or s3://bucket/prefix. Empty: the recipe's.")]
+Revision = Annotated[str, Field(description="The target's branch, tag or commit. Empty: the recipe's.")]
+MaxNewTokens = Annotated[int | None, Field(ge=2, description="The longest answer. None: the recipe's.")]
+Temperature = Annotated[float | None, Field(ge=0, le=2, description="0 is greedy. None: the recipe's.")]
+Epochs = Annotated[int | None, Field(ge=1, le=1000, description="Passes over the samples. None: the recipe's.")]
+LearningRate = Annotated[float | None, Field(gt=0, le=1, description="The peak. None: the recipe's.")]
+DraftLength = Annotated[int | None, Field(ge=1, le=16, description="Tokens drafted a step. None: the recipe's.")]
 OnWorkers = Annotated[bool, Field(description="Run each dataset as a deployment, on the datasets' work pool.")]
 Retrain = Annotated[bool, Field(description="Go on to train, export and evaluate.")]
 Overrides = Annotated[
-    list[str] | None, Field(description="Any other keys, each as KEY=VALUE: datasets.B1_glaive.limit=500")
+    Sequence[str], Field(description="Any other keys, each as KEY=VALUE: datasets.B1_glaive.limit=500")
 ]
 
 
-def _recipe(name: str, overrides: list[str] | None, store: str | None, keys: dict[str, Any]) -> Recipe:
+def _recipe(name: str, overrides: Sequence[str], store: str, keys: dict[str, Any]) -> Recipe:
     send_logs_to_prefect()
     given = [f"{key}={json.dumps(value)}" for key, value in {"store": store, **keys}.items() if value not in (None, "")]
     # A worker's folder is temporary, so a store that defaulted to it would be lost.
-    options: dict[str, Any] = {"overrides": [*given, *(overrides or ())], "store_may_default_to_here": False}
+    options: dict[str, Any] = {"overrides": [*given, *overrides], "store_may_default_to_here": False}
     if name.startswith(S3_SCHEME):
         folder, _, file = name.rpartition("/")
         if (text := Files(folder).read(file)) is None:
@@ -56,14 +57,14 @@ def _recipe(name: str, overrides: list[str] | None, store: str | None, keys: dic
 @flow(name="build", **FLOW_OPTIONS)
 def build(
     recipe: RecipeName,
-    store: StoreName = None,
-    revision: Revision = None,
+    store: StoreName = "",
+    revision: Revision = "",
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     epochs: Epochs = None,
     learning_rate: LearningRate = None,
     on_workers: OnWorkers = False,
-    overrides: Overrides = None,
+    overrides: Overrides = (),
 ) -> RunResult:
     """Take prompts to a trained, exported and evaluated drafter, reusing what the store has."""
     keys = {
@@ -79,12 +80,12 @@ def build(
 @flow(name="build-data", **FLOW_OPTIONS)
 def build_data(
     recipe: RecipeName,
-    store: StoreName = None,
-    revision: Revision = None,
+    store: StoreName = "",
+    revision: Revision = "",
     max_new_tokens: MaxNewTokens = None,
     temperature: Temperature = None,
     on_workers: OnWorkers = False,
-    overrides: Overrides = None,
+    overrides: Overrides = (),
 ) -> RunResult:
     """Take prompts to validated hidden states, and train nothing."""
     keys = {
@@ -98,11 +99,11 @@ def build_data(
 @flow(name="re-extract", **FLOW_OPTIONS)
 def re_extract(
     recipe: RecipeName,
-    store: StoreName = None,
-    revision: Revision = None,
+    store: StoreName = "",
+    revision: Revision = "",
     retrain: Retrain = False,
     on_workers: OnWorkers = False,
-    overrides: Overrides = None,
+    overrides: Overrides = (),
 ) -> RunResult:
     """Follow the target and the sources: extract again over the stored answers, and answer only rows that are new."""
     loaded = _recipe(recipe, overrides, store, {"target.revision": revision, "generation.keep_answers": True})
@@ -112,10 +113,10 @@ def re_extract(
 @flow(name="train", **FLOW_OPTIONS)
 def train(
     recipe: RecipeName,
-    store: StoreName = None,
+    store: StoreName = "",
     epochs: Epochs = None,
     learning_rate: LearningRate = None,
-    overrides: Overrides = None,
+    overrides: Overrides = (),
 ) -> RunResult:
     """Train, export and evaluate a drafter from stored states. Nothing is generated or extracted."""
     keys = {"training.epochs": epochs, "training.learning_rate": learning_rate}
@@ -124,7 +125,7 @@ def train(
 
 @flow(name="evaluate", **FLOW_OPTIONS)
 def evaluate(
-    recipe: RecipeName, store: StoreName = None, draft_length: DraftLength = None, overrides: Overrides = None
+    recipe: RecipeName, store: StoreName = "", draft_length: DraftLength = None, overrides: Overrides = ()
 ) -> RunResult:
     """Measure a stored drafter's acceptance. Nothing is trained."""
     keys = {"evaluation.draft_length": draft_length}

@@ -63,6 +63,7 @@ def embedded_server(home: Path, ui_port: int | None = None) -> Iterator[str]:
         "PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS": url.removesuffix("/api"),
     }
     if ui_port:
+        env["PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT"] = "false"
         env |= {"PREFECT_SERVER_UI_API_URL": "/api", "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "draftmill-ui")}
     else:  # As when Prefect embeds it.
         env |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}

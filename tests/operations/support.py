@@ -39,3 +39,13 @@ def browser_page():
             yield page
         finally:
             browser.close()
+
+
+@contextmanager
+def prefect_ui(cluster):
+    with browser_page() as page:
+        page.goto(cluster.address)
+        page.locator("input[type=password]").fill(f"admin:{PASSWORD}")
+        page.get_by_role("button", name="Login").click()
+        page.get_by_role("button", name="Logout").wait_for()
+        yield page

@@ -14,7 +14,7 @@ def serve(recipe: str, port: int, cron: str | None) -> None:
     from draftmill.flows.serving import serve_deployments
 
     def announce(address: str) -> None:
-        print(f"The Prefect UI is at {address}/deployments. For the prefect command:", flush=True)
+        print(f"The Prefect UI is at {address}, with the forms under Deployments. For the prefect command:", flush=True)
         print(f"  export PREFECT_API_URL={address}/api\nCtrl-C stops it.", flush=True)
 
     serve_deployments(str(Path(recipe).absolute()) if Path(recipe).is_file() else recipe, port, cron, announce)

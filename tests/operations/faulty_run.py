@@ -1,0 +1,28 @@
+"""One run of test_faults.py, in a process of its own. Importing this does the slow imports."""
+
+import os
+import signal
+import threading
+
+import s3fs  # noqa: F401
+import torch
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from transformers import LlamaForCausalLM  # noqa: F401
+
+from draftmill.flows.build import build_drafter
+from draftmill.progress import watching
+from draftmill.report import charts  # noqa: F401
+from draftmill.target import resolve  # noqa: F401
+
+
+def run(recipe, until, env, kill_in):
+    """`kill_in` is a meter's label, how far it gets, and how many seconds after that the process dies."""
+    os.environ.update(env)
+    torch.set_num_threads(1)
+
+    def watch(meter):
+        if kill_in and meter.label == kill_in[0] and meter.advanced >= kill_in[1]:
+            threading.Timer(kill_in[2], os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+    with temporary_settings({PREFECT_API_URL: env["PREFECT_API_URL"]}), watching(watch):
+        build_drafter(recipe, until)

@@ -1,0 +1,136 @@
+"""Kills at random moments, an outage of S3 in mid-write, and two identical runs at once."""
+
+import multiprocessing
+import os
+import random
+import select
+import socket
+import socketserver
+import threading
+import time
+from contextlib import suppress
+
+import pytest
+
+from draftmill.flows.build import build_drafter
+from draftmill.hashing import checksum
+from draftmill.store import Store
+from draftmill.store.states import read_states
+from draftmill.store.tables import read_rows
+from tests.operations.faulty_run import run
+
+pytestmark = pytest.mark.operations
+
+KILLS = 20
+OVERRIDES = [
+    "generation.temperature=0.8",
+    "generation.shard_rows=4",
+    "training.epochs=3",
+    "training.checkpoint_minutes=0",
+]
+
+
+class OutageProxy(socketserver.ThreadingTCPServer):
+    """Passes bytes to the real S3 server. Once armed, it cuts a shard's upload halfway, and stays down for a while."""
+
+    daemon_threads = True
+
+    def __init__(self, upstream_port):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.upstream_port, self.armed, self.down_until = upstream_port, False, 0
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        proxy = self.server
+        with socket.create_connection(("127.0.0.1", proxy.upstream_port)) as upstream, suppress(OSError):
+            while time.monotonic() > proxy.down_until:
+                for source in select.select([self.request, upstream], [], [], 0.1)[0]:
+                    if not (data := source.recv(1 << 16)) or time.monotonic() < proxy.down_until:
+                        return
+                    if proxy.armed and source is self.request and b"PK\x03\x04" in data:  # The start of a .pt file.
+                        proxy.armed, proxy.down_until = False, time.monotonic() + 25
+                        upstream.sendall(data[: len(data) // 2])
+                        return
+                    (upstream if source is self.request else self.request).sendall(data)
+
+
+def contents(result, location):
+    store = Store(location)
+    artifacts = [store.open(stage.path) for stage in result.stages]
+    found = []
+    for artifact in artifacts:
+        stage = artifact.manifest.spec.stage
+        if stage == "generate":
+            found.append([(row["sample_id"], row["output_ids"].tolist()) for row in read_rows(artifact)])
+        elif stage == "extract":
+            found.append(
+                [
+                    (s.sample_id, s.token_ids.tolist())
+                    for each in artifact.shards()
+                    for s in read_states(artifact, each)[1]
+                ]
+            )
+        found.append(artifact.manifest.rows)
+        visible = {file for file in store.files.sizes(artifact.path) if file.endswith((".pt", ".parquet"))}
+        assert visible <= {shard.file for shard in artifact.shards()}
+    return found
+
+
+def assert_no_partial_shard(location, checked):
+    """A shard's name holds its checksum."""
+    files = Store(location).files
+    for path in files.sizes("").keys() - checked:
+        if path.endswith((".pt", ".parquet")) and (data := files.read(path)) is not None:
+            assert checksum(data)[:12] in path
+        checked.add(path)
+
+
+def test_they_end_with_the_samples_of_a_clean_run(project, bucket, s3_server, prefect_url):
+    project.write_prompts("sums", 240)
+    clean = build_drafter(project.recipe(*OVERRIDES))
+
+    proxy = OutageProxy(int(s3_server["AWS_ENDPOINT_URL"].rpartition(":")[2]))
+    env = {
+        **os.environ,
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_address[1]}",
+        "PREFECT_API_URL": prefect_url,
+    }
+    # Forked from a process that has done the imports, since they take longer than the work.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.operations.faulty_run"])
+    recipe, draw, checked = project.recipe(*OVERRIDES, f"store={bucket}"), random.Random(0), set()
+
+    def start(until, kill_in=None):
+        process = context.Process(target=run, args=(recipe, until, env, kill_in))
+        process.start()
+        return process
+
+    for stage in ["generate"] * 8 + ["extract"] * 6:
+        process = start("evaluate", (f"{stage} sums", draw.randint(1, 12), draw.uniform(0, 0.05)))
+        process.join(240)
+        assert process.exitcode == -9
+        assert_no_partial_shard(bucket, checked)
+
+    proxy.armed = True
+    twins = [start("extract"), start("extract")]
+    for process in twins:
+        process.join(400)
+    assert ([process.exitcode for process in twins], proxy.armed) == ([0, 0], False)
+    assert_no_partial_shard(bucket, checked)
+
+    for label in ["validate sums"] * 2 + ["train"] * (KILLS - 16):
+        process = start("evaluate", (label, draw.randint(1, 12), draw.uniform(0, 0.02)))
+        process.join(240)
+        assert process.exitcode == -9
+        assert_no_partial_shard(bucket, checked)
+
+    twins = [start("evaluate"), start("evaluate")]
+    for process in twins:
+        process.join(400)
+    proxy.shutdown()
+    faulty = build_drafter(recipe)
+    assert ([process.exitcode for process in twins], {stage.cached for stage in faulty.stages}) == ([0, 0], {True})
+    assert contents(faulty, bucket) == contents(clean, str(project.store))
+    assert faulty.acceptance == pytest.approx(clean.acceptance, rel=0.05)
