@@ -21,6 +21,16 @@ from tests.test_supervisor import is_running
 pytestmark = pytest.mark.operations
 
 
+@pytest.fixture(autouse=True)
+def no_run_is_left(cluster):
+    """A run that a failed test left would hold the GPU slot against the next."""
+    yield
+    for run in cluster.client.read_flow_runs():
+        for process in processes_of(run)[:1]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
 def deployment(cluster, flow):
     return cluster.client.read_deployment_by_name(f"{flow}/draftmill")
 

@@ -1,9 +1,14 @@
 """What differs on a real S3 server."""
 
 import os
+import socket
+import socketserver
+import threading
+from urllib.parse import urlsplit
 
 import pytest
 
+from draftmill.errors import StoreError
 from draftmill.store import Store
 from draftmill.store.files import PART_BYTES, s3_filesystem
 from tests.support.s3 import use_environment
@@ -19,6 +24,28 @@ def test_a_large_file_goes_in_parts_and_is_copied_within_the_server(bucket):
 def test_of_two_writers_one_wins(bucket):
     files = Store(bucket).files
     assert ([files.create("record", data) for data in (b"a", b"b")], files.read("record")) == ([True, False], b"a")
+
+
+def test_an_upload_that_ends_after_its_headers_leaves_the_file_as_it_was(bucket, s3_server, monkeypatch):
+    files, passed_on = Store(bucket).files, threading.Event()
+    files.write("a", b"whole")
+
+    class HeadersOnly(socketserver.StreamRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", urlsplit(s3_server["AWS_ENDPOINT_URL"]).port)) as upstream:
+                upstream.sendall(b"".join(iter(self.rfile.readline, b"\r\n")) + b"\r\n")
+                upstream.shutdown(socket.SHUT_WR)
+                while upstream.recv(1 << 16):
+                    pass
+            passed_on.set()
+            self.wfile.write(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")  # Which is not retried.
+
+    with socketserver.TCPServer(("127.0.0.1", 0), HeadersOnly) as proxy:
+        threading.Thread(target=proxy.handle_request, daemon=True).start()
+        use_environment(monkeypatch, s3_server | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_address[1]}"})
+        with pytest.raises(StoreError):
+            Store(bucket).files.write("a", b"newer")
+    assert (passed_on.is_set(), files.read("a")) == (True, b"whole")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """The one wrapper over fsspec. A reader sees a whole file or none."""
 
+import base64
 import errno
+import hashlib
 import os
 import posixpath
 import shutil
@@ -20,8 +22,9 @@ PART_BYTES = 16 << 20
 
 
 def s3_filesystem() -> Any:
-    # A cached listing would hide what other processes write.
-    return fsspec.filesystem("s3", use_listings_cache=False)
+    # A cached listing would hide what other processes write. Some servers refuse a checksum beside our Content-MD5.
+    config = {"request_checksum_calculation": "when_required"}
+    return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs=config)
 
 
 def may_pass(error: Exception, *, on_s3: bool = True) -> bool:
@@ -81,8 +84,7 @@ class Files:
                 with self._staged(path, data) as staged:
                     self._fs.mv(staged, self._full(path))
             else:
-                # Not `open`: s3fs publishes what was buffered when an exception closes the file.
-                self._fs.pipe_file(self._full(path), data, chunksize=PART_BYTES)
+                self._upload(path, data, "overwrite")
 
     def create(self, path: str, data: bytes) -> bool:
         """Write a small file unless it exists. Of several writers, exactly one gets True."""
@@ -92,7 +94,7 @@ class Files:
                     with self._staged(path, data) as staged:
                         self._link(staged, self._full(path))
                 else:
-                    self._fs.pipe_file(self._full(path), data, mode="create")
+                    self._upload(path, data, "create")
             except OSError as error:
                 if isinstance(error, FileExistsError) or "PreconditionFailed" in str(error.__cause__):
                     return False
@@ -136,6 +138,14 @@ class Files:
 
     def _full(self, path: str) -> str:
         return posixpath.join(self._root, path) if path else self._root
+
+    def _upload(self, path: str, data: bytes, mode: str) -> None:
+        # Without the digest, SeaweedFS stores an empty object when a connection ends between the headers and the body.
+        proof = {}
+        if len(data) < 2 * PART_BYTES:
+            proof["ContentMD5"] = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+        # Not `open`: s3fs publishes what was buffered when an exception closes the file.
+        self._fs.pipe_file(self._full(path), data, chunksize=PART_BYTES, mode=mode, **proof)
 
     def _link(self, staged: str, final: str) -> None:
         try:
