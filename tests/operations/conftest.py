@@ -66,6 +66,7 @@ def cluster(tmp_path_factory, postgres, s3_server):
         "PREFECT_SERVER_DATABASE_CONNECTION_URL": postgres,
         "PREFECT_SERVER_API_AUTH_STRING": f"admin:{PASSWORD}",
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "4",
         "PREFECT_SERVER_UI_API_URL": "/api",
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",

@@ -56,8 +56,8 @@ def completed(cluster, run):
 def task_states(cluster, run):
     def settled():
         tasks = cluster.client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))
-        states = {task.name: task.state.name for task in tasks if task.state.is_final()}
-        return states if "report" in states and len(states) == len(tasks) else None
+        states = {task.name: task.state_name for task in tasks}
+        return states if "report" in states and all(task.state and task.state.is_final() for task in tasks) else None
 
     return eventually(settled)
 
