@@ -4,8 +4,9 @@ SGLANG_VENV ?= .venv-sglang
 TOOLS ?= .tools
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+OPERATIONS := SGLANG_VENV=$(abspath $(SGLANG_VENV)) PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -m operations
 
-.PHONY: demo test test-sglang test-operations lint format install install-dev
+.PHONY: demo test test-sglang test-operations test-deployments test-faults lint format install install-dev
 
 demo: install
 	$(BIN)/draftmill run demo
@@ -16,8 +17,14 @@ test: install-dev $(TOOLS)/bin/weed
 test-sglang: install-dev $(SGLANG_VENV)/.installed
 	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m sglang
 
-test-operations: install-dev $(TOOLS)/bin/weed $(SGLANG_VENV)/.installed
-	SGLANG_VENV=$(abspath $(SGLANG_VENV)) PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -m operations
+# In halves, so that `make -j2` can share them out.
+test-operations: test-deployments test-faults
+
+test-deployments: install-dev $(TOOLS)/bin/weed $(SGLANG_VENV)/.installed
+	$(OPERATIONS) --ignore tests/operations/test_faults.py
+
+test-faults: install-dev $(TOOLS)/bin/weed $(SGLANG_VENV)/.installed
+	$(OPERATIONS) tests/operations/test_faults.py
 
 # mypy and import-linter can't follow setuptools' package-dir, so they read the layout that the wheel has.
 lint: install-dev

@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def private_homes(tmp_path_factory):
-    """Keep the tests out of the user's Prefect server, database and checksum cache. Models stay where they are."""
+    """Keep the tests out of the user's store, Prefect server, database and checksum cache. Models stay put."""
     from huggingface_hub.constants import HF_HOME
 
     with pytest.MonkeyPatch.context() as patch:
@@ -29,7 +29,7 @@ def private_homes(tmp_path_factory):
         patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect-home")))
-        for name in ("PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE"):
+        for name in ("DRAFTMILL_STORE", "PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE"):
             patch.delenv(name, raising=False)
         yield
 
