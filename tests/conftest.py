@@ -1,4 +1,5 @@
 import os
+import shutil
 import uuid
 
 import pytest
@@ -12,8 +13,9 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW="ignore",
-    TORCHDYNAMO_DISABLE="1",
 )
+if not shutil.which("nvidia-smi"):  # SpecForge and SGLang would compile for the CPU, for minutes.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")

@@ -50,7 +50,7 @@ class ServingGateError(DraftmillError):
 
 
 class WorkerLostError(DraftmillError, ConnectionError):
-    """The process that had a dataset died, so another is asked."""
+    """A process that had part of the work died, so the task is retried."""
 
 
 class StoppedError(DraftmillError):

@@ -5,6 +5,7 @@ ends, and the supervisor then ends the command's whole process group.
 """
 
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -20,13 +21,19 @@ GRACE_SECONDS = 10
 
 
 class SupervisedProcess:
-    """Starts `command` at once, and appends its output to `log`."""
+    """Starts `command` at once, and appends its output to `log`.
 
-    def __init__(self, command: Sequence[str], log: Path, env: Mapping[str, str] | None = None) -> None:
+    With a `remote_shell` such as `ssh HOST`, the supervisor runs there, and the connection stands for the pipe.
+    """
+
+    def __init__(
+        self, command: Sequence[str], log: Path, env: Mapping[str, str] | None = None, remote_shell: Sequence[str] = ()
+    ) -> None:
         self._log = log
+        supervised = [sys.executable, "-I", __file__, *command]
         with log.open("ab") as output:
             self._supervisor = subprocess.Popen(
-                [sys.executable, "-I", __file__, *command],
+                [*remote_shell, shlex.join(supervised)] if remote_shell else supervised,
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,

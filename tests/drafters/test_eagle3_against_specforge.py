@@ -9,6 +9,7 @@ from transformers import LlamaConfig
 from draftmill.drafters.eagle3 import sglang_format
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.unroll import unroll
+from draftmill.drafters.eagle3.weights import WorkingWeights
 from tests.support.eagle3 import random_drafter, random_sample
 
 STEPS = 4
@@ -49,7 +50,8 @@ def test_logits_match_over_four_steps(changes):
     model, embedding, _ = random_drafter(**changes)
     samples = [random_sample(model.config, 6, 11, seed=1), random_sample(model.config, 40, 30, seed=2)]
     batch = pack(samples, torch.device("cpu"), torch.float32)
-    ours = [logits.split(batch.packing.supervised_counts) for logits in unroll(model, embedding, batch, STEPS)]
+    weights = WorkingWeights(model, torch.float32)
+    ours = [weights.head(x).split(batch.packing.supervised_counts) for x in unroll(weights, embedding, batch, STEPS)]
 
     for index, sample in enumerate(samples):
         for step, theirs in enumerate(specforge_logits(model, embedding, sample)):

@@ -1,24 +1,65 @@
-from draftmill.drafters.eagle3.loader import by_shard, plan_epoch, stream
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftmill.drafters.eagle3.loader import packed_ahead, stream
+from draftmill.drafters.eagle3.plan import cost, plan_epoch
+from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard
 
 
-def order(plan):
-    return [sample.sample_id for batch in plan for sample in batch.samples]
+def order(plan, rank=0, ranks=1):
+    return [sample for step in plan for batch in step.batches(120, rank, ranks) for sample in batch]
 
 
-def test_an_epoch_streams_each_sample_once_in_bounded_batches_and_windows(project):
+def references(lengths, per_shard):
+    """Planning reads nothing of a shard but its size, which here is its tokens."""
+    samples = []
+    for start in range(0, len(lengths), per_shard):
+        own = lengths[start : start + per_shard]
+        shard = StatesShard(None, SimpleNamespace(size=sum(map(sum, own))))
+        samples += [SampleRef("", str(start + i), p, p + n, shard) for i, (p, n) in enumerate(own)]
+    return samples
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_an_epoch_streams_each_sample_once_in_bounded_batches(project, lanes):
     samples, _ = project.stages().corpus().split(0.2)
-    plan = plan_epoch(samples, batch_tokens=120, seed=0, epoch=0, window_bytes=200_000)
+    plan = plan_epoch(samples, 120, lanes, seed=0, epoch=0, window_bytes=200_000)
 
-    assert sorted(order(plan)) == sorted(sample.sample_id for sample in samples)
     assert plan[-1].window >= 2
-    for window in range(plan[-1].window + 1):
-        shards = by_shard([sample for batch in plan if batch.window == window for sample in batch.samples])
-        assert sum(source.shard.size for source in shards) <= 200_000
-    for start in (0, 5):
-        batches = list(stream(plan[start:]))
-        assert [sample.sample_id for batch in batches for sample in batch] == order(plan[start:])
+    for start, rank, ranks in [(0, 0, 1), (2, 0, 1), (1, 1, 2)]:
+        batches = list(stream(plan[start:], 120, rank, ranks))
+        assert [s.sample_id for batch in batches for s in batch] == [s.sample_id for s in order(plan[start:], rank, ranks)]
         assert all(sum(len(sample.token_ids) for sample in batch) <= 120 for batch in batches)
+    packed = packed_ahead(stream(plan, 120), torch.device("cpu"))
+    assert sum(len(batch.supervised) for batch in packed) == sum(step.supervised_rows for step in plan)
+    assert order(plan) == order(plan_epoch(samples, 120, lanes, 0, 0, 200_000))
+    assert order(plan) != order(plan_epoch(samples, 120, lanes, 0, 1, 200_000))
 
-    assert order(plan) == order(plan_epoch(samples, 120, 0, 0, 200_000))
-    assert order(plan) != order(plan_epoch(samples, 120, 0, 1, 200_000))
-    assert all(len(batch.samples) == 1 for batch in plan_epoch(samples, 1, 0, 0))
+
+@given(
+    st.lists(st.tuples(st.integers(1, 300), st.integers(2, 300)), min_size=1, max_size=60),
+    st.integers(1, 9),
+    st.integers(1, 4),
+    st.integers(1, 5000),
+)
+def test_any_number_of_ranks_gets_each_sample_once_and_no_step_is_empty(lengths, lanes, ranks, window_bytes):
+    samples = references(lengths, 5)
+    plan = plan_epoch(samples, 120, lanes, 0, 0, window_bytes)
+    dealt = [sample.sample_id for rank in range(ranks) for sample in order(plan, rank, ranks)]
+    assert sorted(dealt) == sorted(sample.sample_id for sample in samples)
+    assert all(step.supervised_rows for step in plan)
+
+
+def test_eight_ranks_get_work_of_equal_cost_from_shards_of_their_own():
+    draw = random.Random(0)
+    lengths = [(1 + int(400 * draw.lognormvariate(0, 0.7)), 2 + int(1200 * draw.lognormvariate(0, 0.7))) for _ in range(8000)]
+    samples = references(lengths, 9)
+    plan = plan_epoch(samples, 8192, 8, 0, 0, window_bytes=300_000)  # What a window holds of Kimi-K2.5's tokens.
+    slowest = sum(max(sum(map(cost, lane)) for lane in step.lanes) for step in plan)
+    assert sum(map(cost, samples)) / 8 > 0.9 * slowest
+    assert sum(len(by_shard(order(plan, rank, 8))) for rank in range(8)) < len(by_shard(samples)) + 8

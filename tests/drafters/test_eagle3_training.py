@@ -5,40 +5,45 @@ import copy
 import pytest
 import torch
 
-from draftmill.devices import compute_dtype, mixed_precision
+from draftmill.devices import compute_dtype, default_device
+from draftmill.drafters.eagle3 import fp8
 from draftmill.drafters.eagle3.batch import at_step, pack
-from draftmill.drafters.eagle3.loss import summed_loss
 from draftmill.drafters.eagle3.trainer import Schedule, Trainer
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.errors import TrainingError
 from draftmill.store.states import SampleStates
-from tests.support.eagle3 import plain_loss, random_drafter, random_sample
+from tests.support.eagle3 import plain_loss, random_drafter, random_sample, take_step
 
 CPU = torch.device("cpu")
 # A one-token prompt, outputs shorter than the unroll, and one longer than a block of queries.
 LENGTHS = [(5, 9), (1, 6), (7, 2), (3, 3), (20, 300)]
 
 
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """Each shape of model is compiled for, and torch gives up after eight."""
+    torch.compiler.reset()
+
+
 def ragged_samples(config):
     return [random_sample(config, prompt, output, seed) for seed, (prompt, output) in enumerate(LENGTHS)]
 
 
-def lean_loss(model, embedding, head, samples, steps, device=CPU):
-    dtype = compute_dtype(device)
-    batch = pack(samples, device, dtype)
-    teacher_head = head.to(device, dtype)[model.t2d]
-    with mixed_precision(device):
-        loss, _ = summed_loss(model, embedding.to(device, dtype), teacher_head, batch, steps)
-    return loss / len(batch.supervised)
+def new_trainer(model, embedding, head, steps=3, device=CPU, fp8=False, total_steps=30):
+    return Trainer(model, embedding, head[model.t2d], Schedule(1e-2, 0.1, total_steps), steps, device, fp8=fp8)
 
 
-def assert_same_loss_and_gradients(changes, steps, device, tolerance):
+def assert_same_loss_and_gradients(changes, steps, device, tolerance, fp8=False):
     plain, embedding, head = random_drafter(**changes)
-    lean, samples = copy.deepcopy(plain).to(device), ragged_samples(plain.config)
+    lean, samples = copy.deepcopy(plain), ragged_samples(plain.config)
     expected = plain_loss(plain, embedding, head, samples, steps)
-    actual = lean_loss(lean, embedding, head, samples, steps, device)
     expected.backward()
-    actual.backward()
+    batch = pack(samples, device, compute_dtype(device))
+    trainer = new_trainer(lean, embedding, head, steps, device, fp8)
+    actual, _ = trainer.compute_gradients([batch], len(batch.supervised))
 
     assert actual.item() == pytest.approx(expected.item(), rel=tolerance / 10)
     for (name, ours), theirs in zip(lean.named_parameters(), plain.parameters(), strict=True):
@@ -53,7 +58,36 @@ def test_loss_and_gradients_equal_the_plain_implementation(changes, steps):
     assert_same_loss_and_gradients(changes, steps, CPU, tolerance=2e-5)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_so_they_do_with_the_head_in_chunks(monkeypatch):
+    monkeypatch.setattr("draftmill.drafters.eagle3.loss.CHUNK_ROWS", 100)
+    assert_same_loss_and_gradients({}, 4, CPU, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("draft_vocab_size", [32, 20], ids=["aligned", "with a head that stays wide"])
+def test_in_fp8_they_are_within_its_error(draft_vocab_size):
+    assert_same_loss_and_gradients({"draft_vocab_size": draft_vocab_size}, 4, default_device(), 0.25, fp8=True)
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("rows", [1, 130, 256])
+def test_the_gpu_casts_to_fp8_as_the_cpu_does(rows):
+    x = torch.randn(rows, 272, generator=torch.Generator().manual_seed(0)).bfloat16()
+    for ours, expected in zip(fp8.quantize(x.cuda(), fp8.VALUES), fp8.quantize(x.float(), fp8.VALUES), strict=True):
+        assert (ours.data.cpu().float() != expected.data.float()).float().mean() < 0.01
+
+
+@needs_a_gpu
+def test_other_lengths_compile_nothing_more():
+    model, embedding, head = random_drafter()
+    trainer = new_trainer(model, embedding, head, 4, default_device())
+    take_step(trainer, [ragged_samples(model.config)])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for prompt, output in [(1, 2), (1, 17), (33, 33), (900, 5), (7, 5000)]:
+            take_step(trainer, [[random_sample(model.config, prompt, output)]])
+    assert (trainer.steps_done, trainer.steps_skipped) == (6, 0)
+
+
+@needs_a_gpu
 @pytest.mark.parametrize("changes", [{"head_dim": 64}, {"head_dim": 128, "num_kv_heads": 4}, {"head_dim": 12}], ids=str)
 def test_on_a_gpu_they_equal_it_within_bf16_error(changes):
     assert_same_loss_and_gradients(changes, 4, torch.device("cuda"), tolerance=0.05)
@@ -82,14 +116,14 @@ def test_a_sample_with_nothing_to_supervise_is_refused():
 
 def trainer_and_samples():
     model, embedding, head = random_drafter()
-    return Trainer(model, embedding, head, Schedule(1e-2, 0.1, 30), 3, CPU), ragged_samples(model.config)[:4]
+    return new_trainer(model, embedding, head), ragged_samples(model.config)[:4]
 
 
 def test_accumulating_uneven_batches_equals_one_batch():
     (whole, samples), (split, _) = trainer_and_samples(), trainer_and_samples()
     for _ in range(3):
-        whole.step([samples])
-        split.step([samples[:1], samples[1:]])
+        take_step(whole, [samples])
+        take_step(split, [samples[:1], samples[1:]])
     for series in ("loss", "gradient_norm", "accuracy"):
         assert split.history[series] == pytest.approx(whole.history[series], rel=1e-4)
 
@@ -97,16 +131,23 @@ def test_accumulating_uneven_batches_equals_one_batch():
 def test_training_lowers_the_loss():
     trainer, samples = trainer_and_samples()
     for _ in range(30):
-        trainer.step([samples])
+        take_step(trainer, [samples])
     assert trainer.history["loss"][-1] < 0.75 * trainer.history["loss"][0]
 
 
-def test_a_loss_that_is_not_finite_stops_before_it_reaches_the_weights():
+def test_a_step_that_is_not_finite_is_skipped_and_ten_in_a_row_stop_the_training():
     trainer, samples = trainer_and_samples()
-    samples[0].aux[2, 0] = torch.nan
-    with pytest.raises(TrainingError, match="not finite at step 1"):
-        trainer.step([samples])
-    assert all(weight.isfinite().all() for weight in trainer.model.parameters())
+    poisoned = copy.deepcopy(samples)
+    poisoned[0].aux[2, 0] = torch.nan
+    take_step(trainer, [poisoned])
+    take_step(trainer, [samples])
+    before = copy.deepcopy(trainer.model.state_dict())
+    for _ in range(9):
+        take_step(trainer, [poisoned])
+    with pytest.raises(TrainingError, match="not finite in 10 steps in a row, up to step 12"):
+        take_step(trainer, [poisoned])
+    assert trainer.steps_skipped == 11
+    torch.testing.assert_close(trainer.model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_the_schedule_warms_up_and_decays_and_no_step_is_wasted():

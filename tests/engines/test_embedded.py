@@ -19,6 +19,24 @@ def cpu_engine(model, **settings):
     return TransformersEngine(target_of(model), EngineSettings(**settings), torch.device("cpu"))
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_the_states_are_the_cpus_and_explain_what_was_generated(tiny_model):
+    target, requests, layers = target_of(tiny_model), random_requests(12), (2, 4, 5)
+    on_gpu = TransformersEngine(target, EngineSettings(), torch.device("cuda"))
+    answers = outputs(on_gpu, requests, Sampling())
+    assert outputs(on_gpu, requests, Sampling(temperature=1.0)) != answers
+    wanted = [
+        ExtractionRequest(r.sample_id, np.concatenate([r.prompt_ids, answers[r.sample_id]]), len(r.prompt_ids))
+        for r in requests
+    ]
+    ours, expected = ({s.sample_id: s for s in e.extract([wanted], layers)} for e in (on_gpu, cpu_engine(tiny_model)))
+    agreed = []
+    for name, states in ours.items():
+        assert (states.aux.float() - expected[name].aux.float()).norm() < 0.03 * expected[name].aux.float().norm()
+        agreed += ((states.final.float() @ read_head(target).T).argmax(-1) == torch.tensor(answers[name])).tolist()
+    assert np.mean(agreed) > 0.9
+
+
 def random_requests(count):
     rng = np.random.default_rng(0)
     return [GenerationRequest(str(i), rng.integers(3, 300, rng.integers(1, 30)), 8 + i, i) for i in range(count)]

@@ -17,12 +17,9 @@ from draftmill.stages.train import WEIGHTS, train
 from draftmill.store.tables import read_rows
 from draftmill.store.tensors import decode_tensors
 from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model
+from tests.support.training import contents, trained
 
 ON_GPU = torch.cuda.is_available()
-
-
-def trained(stages):
-    return train(stages.store, stages.recipe.training, stages.target, stages.corpus())
 
 
 def exported(stages):
@@ -32,10 +29,6 @@ def exported(stages):
 def evaluated(stages):
     arguments = stages.target, stages.engine, stages.corpus(), trained(stages), exported(stages)
     return evaluate(stages.store, stages.recipe.evaluation, *arguments).manifest.stats["eagle3"]
-
-
-def contents(artifact):
-    return decode_tensors(artifact.read(artifact.shard(WEIGHTS)))
 
 
 class Killed(Exception):

@@ -1,8 +1,12 @@
 """Random drafters and samples, and EAGLE-3 written the plain, slow way."""
 
+from itertools import chain
+
 import torch
 from torch.nn import functional as F
 
+from draftmill.devices import compute_dtype
+from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.store.states import SampleStates
@@ -29,7 +33,8 @@ def random_drafter(**changes):
     torch.manual_seed(0)
     embedding, head = (torch.randn(config.vocab_size, config.hidden_size) * config.hidden_size**-0.5 for _ in range(2))
     model = Eagle3Model(config)
-    model.initialise(torch.randperm(config.vocab_size)[: config.draft_vocab_size].sort().values, head, seed=0)
+    vocabulary = torch.randperm(config.vocab_size)[: config.draft_vocab_size].sort().values
+    model.initialise(vocabulary, head[vocabulary], seed=0)
     with torch.no_grad():
         for weight in model.parameters():
             if weight.dim() == 1:
@@ -48,6 +53,12 @@ def random_sample(config, prompt, output, seed=0):
         aux=torch.randn(prompt + output - 1, 3 * config.hidden_size, generator=generator),
         final=2 * torch.randn(output, config.hidden_size, generator=generator),
     )
+
+
+def take_step(trainer, batches, all_samples=None):
+    device = trainer.model.d2t.device
+    rows = sum(len(sample.final) - 1 for sample in all_samples or chain(*batches))
+    trainer.step([pack(samples, device, compute_dtype(device)) for samples in batches], rows)
 
 
 def plain_logits(model, embedding, sample, steps):

@@ -164,8 +164,8 @@ class TrainingSettings(Settings):
     """The share of steps that warm up."""
     batch_tokens: int | None = Field(None, ge=1)
     """Tokens in a packed batch. A longer sample gets a batch of its own, and is never cut."""
-    accumulation: int = Field(1, ge=1)
-    """Batches in one optimizer step."""
+    accumulation: int | None = Field(None, ge=1, le=4096)
+    """Batches in one optimizer step, over all processes."""
     unroll_steps: int = Field(4, ge=1, le=16)
     draft_vocab_size: int | None = Field(None, ge=2)
     fc_norm: bool = True
@@ -181,6 +181,22 @@ class TrainingSettings(Settings):
     seed: int = Field(0, ge=0, le=MAX_SEED)
     checkpoint_minutes: float = Field(15, ge=0)
     """Time between checkpoints. The end of an epoch always gets one."""
+    fp8: bool = False
+    """Multiply matrices in FP8, on GPUs from Ada and Hopper on."""
+    processes: int = Field(1, ge=1, le=64)
+    """Processes on each host, one for each GPU."""
+    hosts: Annotated[tuple[Annotated[str, Field(pattern=r"^\w[\w.@:-]*$")], ...], BeforeValidator(as_list)] = ()
+    """Other hosts that train too, as ssh names them."""
+    ssh: tuple[str, ...] = Field(("ssh", "-oBatchMode=yes", "-oServerAliveInterval=15"), min_length=1)
+    """The command that reaches them."""
+    address: str | None = None
+    """This host, as they reach it. By default its name."""
+    wandb_project: str | None = None
+    """Also send the metrics to this Weights & Biases project."""
+
+    @property
+    def ranks(self) -> int:
+        return self.processes * (1 + len(self.hosts))
 
     @field_validator("exclude")
     @classmethod

@@ -52,7 +52,8 @@ def training_chart(history: Mapping[str, Sequence[float]]) -> Chart:
     figure, panels = _figure(len(titles))
     for axes, (series, title) in zip(panels, titles.items(), strict=True):
         values = np.asarray(history[series])
-        windows = np.array_split(np.arange(len(values)), min(len(values), _CURVE_POINTS))
+        taken = np.flatnonzero(np.isfinite(values))  # A skipped step has no figures.
+        windows = np.array_split(taken, min(len(taken), _CURVE_POINTS))
         axes.plot([w.mean() + 1 for w in windows], [values[w].mean() for w in windows], color=_COLOURS[0], linewidth=1)
         _label(axes, title, "step")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))

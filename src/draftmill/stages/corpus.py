@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from draftmill.drafters.eagle3.batch import MIN_OUTPUT_TOKENS
-from draftmill.drafters.eagle3.loader import SampleRef, StatesShard
+from draftmill.drafters.eagle3.samples import SampleRef, StatesShard
 from draftmill.errors import DataError
 from draftmill.prompts.overlap import Benchmarks
 from draftmill.stages.prompt_table import PROMPTS, stored_prompt
@@ -88,7 +88,9 @@ class Corpus:
                     left_out[dataset.name]["duplicate"] += 1
                 else:
                     tokens = row["prompt_tokens"] + row["output_tokens"]
-                    sample = SampleRef(dataset.name, sample_id, tokens, shards[row["states_shard"]])
+                    sample = SampleRef(
+                        dataset.name, sample_id, row["prompt_tokens"], tokens, shards[row["states_shard"]]
+                    )
                     keyed[sample_id] = row["split_key"], sample
         return list(keyed.values()), left_out
 

@@ -7,7 +7,7 @@ from typing import Any
 from draftmill.devices import claim_device, default_device
 from draftmill.drafters import Acceptance
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
-from draftmill.drafters.eagle3.loader import SampleRef, by_shard, fill_batches
+from draftmill.drafters.eagle3.samples import SampleRef, by_shard, fill_batches
 from draftmill.drafters.ngram.baseline import SuffixBaseline
 from draftmill.engines import Engine
 from draftmill.engines.embedded import TransformersEngine

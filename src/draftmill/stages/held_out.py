@@ -8,7 +8,7 @@ import numpy as np
 from draftmill.drafters import Acceptance
 from draftmill.drafters.eagle3.batch import MIN_OUTPUT_TOKENS
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
-from draftmill.drafters.eagle3.loader import SampleRef, by_shard
+from draftmill.drafters.eagle3.samples import SampleRef, by_shard
 from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal
 from draftmill.errors import EngineError
 from draftmill.stages.corpus import Corpus

@@ -1,7 +1,9 @@
 """Finding a recipe's mistakes before any heavy work."""
 
+import logging
 import shutil
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from draftmill.engines.sglang.layers import sglang_layer_ids
 from draftmill.errors import DataError, RecipeError, SourceUnreachableError, StoreError
@@ -10,9 +12,11 @@ from draftmill.prompts.overlap import Benchmarks
 from draftmill.prompts.reader import PromptReader, Reject
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.prompts.templating import ChatTemplate
-from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, StageName, reaches
+from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, StageName, TrainingSettings, reaches
 from draftmill.store import Store
-from draftmill.target import Target, defaults
+from draftmill.target import Shape, Target, defaults
+
+logger = logging.getLogger(__name__)
 
 SAMPLED_ROWS = 100
 
@@ -40,7 +44,7 @@ def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
         if reaches(until, "validate"):
             check_tensor_names(target)
         if reaches(until, "train"):
-            defaults.draft_vocab_size(recipe.training, target.shape)
+            _check_training(recipe.training, target.shape)
         if reaches(until, "export") or recipe.engine.kind == "sglang":
             sglang_layer_ids(target.architecture, layers)
 
@@ -74,6 +78,22 @@ def _check_engine(engine: EngineSettings, until: StageName) -> None:
         raise RecipeError(f"engine.launch.python: no such program: {engine.launch.python}")
     if engine.urls and not engine.spool and reaches(until, "extract"):
         raise RecipeError("engine.spool: to extract from running servers, name the folder that their plugin writes to")
+
+
+def _check_training(settings: TrainingSettings, shape: Shape) -> None:
+    import torch
+
+    defaults.draft_vocab_size(settings, shape)
+    if (batches := defaults.accumulation(settings, shape)) % settings.ranks:
+        logger.warning("%d processes can't share %d batches a step evenly, so some will wait", settings.ranks, batches)
+    if 0 < (gpus := torch.cuda.device_count()) < settings.processes:
+        raise RecipeError(f"training.processes: {settings.processes} is more than this host's {gpus} GPUs")
+    if settings.fp8 and gpus and torch.cuda.get_device_capability() < (8, 9):
+        raise RecipeError(f"training.fp8: {torch.cuda.get_device_name()} has no FP8")
+    if settings.hosts and not shutil.which(settings.ssh[0]):
+        raise RecipeError(f"training.ssh: no such program: {settings.ssh[0]}")
+    if settings.wandb_project and not find_spec("wandb"):
+        raise RecipeError("training.wandb_project: the wandb package is not installed")
 
 
 def _check_source(dataset: DatasetSettings) -> None:

@@ -47,6 +47,16 @@ def batch_tokens(settings: TrainingSettings, shape: Shape) -> int:
     return settings.batch_tokens or (8192 if _is_large(shape) else 1024)
 
 
+def accumulation(settings: TrainingSettings, shape: Shape) -> int:
+    """Not from the number of ranks, since a run must resume under another."""
+    batches = settings.accumulation or (8 if _is_large(shape) else 1)
+    if settings.ranks > batches:
+        raise RecipeError(
+            f"training.accumulation: {batches} leaves some of {settings.ranks} processes idle; make it a multiple"
+        )
+    return batches
+
+
 def held_out(settings: TrainingSettings, shape: Shape) -> float:
     return settings.held_out or (0.02 if _is_large(shape) else 0.08)
 

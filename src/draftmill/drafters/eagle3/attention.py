@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from draftmill.drafters.eagle3.batch import Packing
-from draftmill.drafters.eagle3.kernels import choose_kernel, grouped, widened
+from draftmill.drafters.eagle3.fused import fused
+from draftmill.drafters.eagle3.kernels import choose_kernel, grouped
 
 
 def unrolled_attention(
@@ -27,46 +28,54 @@ def unrolled_attention(
     return attended
 
 
-def _own_score(q: Tensor, key: Tensor) -> Tensor:
-    """[supervised, kv_heads, group, 1]"""
-    score: Tensor = (q * key[:, :, None]).sum(-1, keepdim=True) * q.shape[-1] ** -0.5
-    return score
-
-
 class _UnrolledAttention(torch.autograd.Function):
     """By hand, because FlashAttention's log-sum-exp carries no gradient."""
 
     @staticmethod
     def forward(ctx: Any, packing: Packing, q: Tensor, k: Tensor, v: Tensor, *own: Tensor) -> Tensor:
         ctx.kernel = choose_kernel(q, packing)
-        with torch.autocast(q.device.type, enabled=False):
-            out: Tensor
-            out, lse = ctx.kernel.forward(q, k, v)
-            if own:
-                wide_q = grouped(q, k)
-                scores = [grouped(lse, k)[..., None], *(_own_score(wide_q, key) for key in own[0::2])]
-                total = torch.stack(scores).logsumexp(0)
-                values = [grouped(out, k), *(value[:, :, None] for value in own[1::2])]
-                merged = torch.zeros_like(wide_q)
-                for score, value in zip(scores, values, strict=True):
-                    merged.addcmul_((score - total).exp(), value)
-                out, lse = merged.flatten(1, 2).to(q.dtype), total.flatten(1)
+        out: Tensor
+        out, lse = ctx.kernel.forward(q, k, v)
+        for key, value in zip(own[0::2], own[1::2], strict=True):
+            out, lse = _merge(q, key, value, out, lse)
         ctx.save_for_backward(q, k, v, out, lse, *own)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, out, lse, *own = ctx.saved_tensors
-        d_q, d_k, d_v = ctx.kernel.backward(d_out.contiguous(), q, k, v, out, lse)
+        d_out = d_out.contiguous()
+        d_q, d_k, d_v = ctx.kernel.backward(d_out, q, k, v, out, lse)
         d_own = []
-        if own:
-            wide_q, d_out, d_q, total = grouped(q, k), grouped(d_out, k), grouped(d_q, k), grouped(lse, k)[..., None]
-            mean_d_weight = (d_out * grouped(out, k)).sum(-1, keepdim=True)
-            for key, value in zip(own[0::2], own[1::2], strict=True):
-                weight = (_own_score(wide_q, key) - total).exp()
-                d_weight = (d_out * value[:, :, None]).sum(-1, keepdim=True)
-                d_score = weight * (d_weight - mean_d_weight) * q.shape[-1] ** -0.5
-                d_q = d_q + d_score * widened(key)[:, :, None]
-                d_own += [(d_score * wide_q).sum(2).to(q.dtype), (weight * d_out).sum(2).to(q.dtype)]
-            d_q = d_q.flatten(1, 2).to(q.dtype)
+        for key, value in zip(own[0::2], own[1::2], strict=True):
+            d_q, d_key, d_value = _merge_backward(q, key, value, out, lse, d_out, d_q)
+            d_own += [d_key, d_value]
         return None, d_q, d_k, d_v, *d_own
+
+
+def _own_score(q: Tensor, key: Tensor) -> Tensor:
+    """[supervised, kv_heads, group, 1]"""
+    score: Tensor = (grouped(q, key) * key[:, :, None]).sum(-1, keepdim=True) * q.shape[-1] ** -0.5
+    return score
+
+
+@fused
+def _merge(q: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, with one more key in each row's softmax."""
+    score = _own_score(q, key)
+    total = torch.logaddexp(grouped(lse, key)[..., None], score)
+    before = grouped(out, key)
+    merged = before + (score - total).exp() * (value[:, :, None] - before)
+    return merged.flatten(1, 2).to(q.dtype), total.flatten(1)
+
+
+@fused
+def _merge_backward(
+    q: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_q: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`out` and `lse` are the whole softmax's. Gives `d_q` with this key's share added, `d_key` and `d_value`."""
+    d_out = grouped(d_out, key)
+    weight = (_own_score(q, key) - grouped(lse, key)[..., None]).exp()
+    d_score = weight * (d_out * (value[:, :, None] - grouped(out, key))).sum(-1, keepdim=True) * q.shape[-1] ** -0.5
+    d_q = (grouped(d_q, key) + d_score * key[:, :, None]).flatten(1, 2)
+    return d_q.to(q.dtype), (d_score * grouped(q, key)).sum(2).to(q.dtype), (weight * d_out).sum(2).to(q.dtype)

@@ -47,10 +47,13 @@ def pack(samples: Sequence[SampleStates], device: torch.device, dtype: torch.dty
     row_ends = list(accumulate(row_counts))
 
     def join(parts: list[Tensor], as_dtype: torch.dtype = torch.long) -> Tensor:
-        return torch.cat(parts).to(device).to(as_dtype)
+        # Only from pinned memory does a copy to the GPU leave it free to compute.
+        shape = sum(map(len, parts)), *parts[0].shape[1:]
+        joined = torch.empty(shape, dtype=parts[0].dtype, pin_memory=device.type == "cuda")
+        return torch.cat(parts, out=joined).to(device, non_blocking=True).to(as_dtype)
 
     def offsets(counts: list[int]) -> Tensor:
-        return torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
+        return join([torch.tensor([0, *accumulate(counts)])], torch.int32)
 
     return Batch(
         packing=Packing(row_counts, supervised_counts, offsets(row_counts), offsets(supervised_counts)),

@@ -1,7 +1,7 @@
 """A trained EAGLE-3 model at work: token by token as an engine runs it, or replayed over stored states."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from draftmill.drafters.acceptance import Acceptance
 from draftmill.drafters.eagle3.batch import at_step, pack
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.unroll import unroll
+from draftmill.drafters.eagle3.weights import WorkingWeights
 from draftmill.drafters.protocol import Draft
 from draftmill.store.states import SampleStates
 
@@ -20,6 +21,7 @@ class Eagle3Drafter:
     def __init__(self, model: Eagle3Model, embedding: Tensor, device: torch.device) -> None:
         self._model = model.to(device)
         self._embedding = embedding.to(device, compute_dtype(device))
+        self._weights = WorkingWeights(self._model, self._embedding.dtype)
 
     @property
     def layers(self) -> Sequence[int]:
@@ -37,11 +39,12 @@ class Eagle3Drafter:
         long as the draft is right, and nothing after its first mistake counts.
         """
         batch = pack(samples, self._embedding.device, self._embedding.dtype)
-        with mixed_precision(self._embedding.device):
-            hits = [
-                (self._model.target_ids(logits.argmax(-1)) == at_step(batch.labels, step)) & (batch.steps_left > step)
-                for step, logits in enumerate(unroll(self._model, self._embedding, batch, draft_length))
-            ]
+        hits = []
+        # Compiling would take longer than the replay.
+        with torch.compiler.set_stance("force_eager") if self._embedding.is_cuda else nullcontext():
+            for step, head_input in enumerate(unroll(self._weights, self._embedding, batch, draft_length)):
+                guesses = self._model.target_ids(self._weights.head(head_input).argmax(-1))
+                hits.append((guesses == at_step(batch.labels, step)) & (batch.steps_left > step))
         # [supervised]: the accepted length of a draft from each row
         matched = torch.stack(hits).cumprod(0).sum(0).cpu().split(batch.packing.supervised_counts)
         return [_walk(rows.tolist(), s.prompt_length, draft_length) for rows, s in zip(matched, samples, strict=True)]

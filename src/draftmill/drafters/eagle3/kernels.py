@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from draftmill.drafters.eagle3.batch import Packing
+from draftmill.drafters.eagle3.fused import widened
 
 
 class CausalKernel(Protocol):
@@ -44,7 +45,7 @@ class FlashKernel:
         out, lse, *self._dropout_state, _ = torch.ops.aten._flash_attention_forward(
             q, k, v, *self._layout, dropout_p=0.0, is_causal=True, return_debug_mask=False
         )
-        return out, lse.T
+        return out, lse.T.contiguous()
 
     def backward(
         self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
@@ -107,11 +108,6 @@ class BlockKernel:
         future = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
         scores = torch.einsum("qhgd,khd->qhgk", q * q.shape[-1] ** -0.5, k)
         return scores.masked_fill_(future[:, None, None], -torch.inf)
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """At least fp32."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def grouped(per_head: Tensor, keys: Tensor) -> Tensor:

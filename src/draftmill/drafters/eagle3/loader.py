@@ -1,90 +1,67 @@
-"""Streaming samples from shards, in an order that follows from the seed alone.
+"""From shards to batches on the device, ahead of the step that needs them."""
 
-The order is planned from the samples' lengths, without reading a tensor. So the number of steps is known in advance,
-and a resumed run skips straight to its step.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from draftmill.grouping import group_within
-from draftmill.store import Artifact, Shard
-from draftmill.store.states import SampleStates, read_states
+from draftmill.devices import compute_dtype
+from draftmill.drafters.eagle3.batch import Batch, pack
+from draftmill.drafters.eagle3.plan import PlannedStep
+from draftmill.drafters.eagle3.samples import SampleRef, StatesShard
+from draftmill.store.states import SampleStates
 
-WINDOW_BYTES = 8_000_000_000
-"""Samples are shuffled within this much of shards. The next window is read meanwhile, so two are in memory."""
-
-
-@dataclass(frozen=True, eq=False)
-class StatesShard:
-    artifact: Artifact
-    shard: Shard
-
-    def read(self) -> dict[str, SampleStates]:
-        _, samples = read_states(self.artifact, self.shard)
-        return {sample.sample_id: sample for sample in samples}
+READERS = 6
+BATCHES_AHEAD = 2
 
 
-@dataclass(frozen=True)
-class SampleRef:
-    dataset: str
-    sample_id: str
-    tokens: int
-    shard: StatesShard
-
-
-@dataclass(frozen=True)
-class PlannedBatch:
-    window: int
-    samples: list[SampleRef]
-
-
-def by_shard(samples: Sequence[SampleRef]) -> dict[StatesShard, list[SampleRef]]:
-    shards = defaultdict(list)
-    for sample in samples:
-        shards[sample.shard].append(sample)
-    return shards
-
-
-def fill_batches(samples: Sequence[SampleRef], batch_tokens: int) -> list[list[SampleRef]]:
-    return group_within(samples, batch_tokens, lambda sample: sample.tokens)
-
-
-def plan_epoch(
-    samples: Sequence[SampleRef], batch_tokens: int, seed: int, epoch: int, window_bytes: int = WINDOW_BYTES
-) -> list[PlannedBatch]:
-    generator = np.random.default_rng([seed, epoch])
-    members = by_shard(samples)
-    shards = list(members)
-    shuffled = [shards[index] for index in generator.permutation(len(shards))]
+def stream(
+    plan: Sequence[PlannedStep], batch_tokens: int, rank: int = 0, ranks: int = 1
+) -> Generator[list[SampleStates], None, None]:
+    """The rank's batches. The next window's shards are read meanwhile, so two windows are in memory."""
     windows = [
-        [sample for source in sources for sample in members[source]]
-        for sources in group_within(shuffled, window_bytes, lambda source: source.shard.size)
+        [batch for step in steps for batch in step.batches(batch_tokens, rank, ranks)]
+        for _, steps in groupby(plan, key=lambda step: (step.epoch, step.window))
     ]
-    return [
-        PlannedBatch(number, batch)
-        for number, window in enumerate(windows)
-        for batch in fill_batches([window[index] for index in generator.permutation(len(window))], batch_tokens)
-    ]
-
-
-def stream(plan: Sequence[PlannedBatch]) -> Iterator[list[SampleStates]]:
-    windows = [list(batches) for _, batches in groupby(plan, key=lambda batch: batch.window)]
-
-    def read(window: list[PlannedBatch]) -> dict[StatesShard, dict[str, SampleStates]]:
-        return {shard: shard.read() for shard in by_shard([sample for batch in window for sample in batch.samples])}
-
-    with ThreadPoolExecutor(1, thread_name_prefix="shard-reader") as reader:
+    readers = ThreadPoolExecutor(READERS, thread_name_prefix="shard-reader")
+    loaded: dict[StatesShard, Future[dict[str, SampleStates]]] = {}
+    try:
         for index, window in enumerate(windows):
-            if index == 0:
-                upcoming = reader.submit(read, window)
-            loaded = upcoming.result()
-            if index + 1 < len(windows):
-                upcoming = reader.submit(read, windows[index + 1])
+            needed = _shards_of(batch for upcoming in windows[index : index + 2] for batch in upcoming)
+            loaded = {shard: loaded.get(shard) or readers.submit(shard.read) for shard in needed}
             for batch in window:
-                yield [loaded[sample.shard][sample.sample_id] for sample in batch.samples]
+                yield [loaded[sample.shard].result()[sample.sample_id] for sample in batch]
+    finally:
+        readers.shutdown(cancel_futures=True)
+
+
+def _shards_of(batches: Iterable[list[SampleRef]]) -> list[StatesShard]:
+    return list(dict.fromkeys(sample.shard for batch in batches for sample in batch))
+
+
+def packed_ahead(batches: Iterator[list[SampleStates]], device: torch.device) -> Generator[Batch, None, None]:
+    """A thread packs them, and copies them to a GPU on a stream of its own."""
+    copies = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def pack_next() -> Batch | None:
+        if (samples := next(batches, None)) is None:
+            return None
+        if copies is None:
+            return pack(samples, device, compute_dtype(device))
+        with torch.cuda.device(device), torch.cuda.stream(copies):
+            batch = pack(samples, device, compute_dtype(device))
+        copies.synchronize()
+        return batch
+
+    with ThreadPoolExecutor(1, thread_name_prefix="packer") as packer:
+        upcoming = deque(packer.submit(pack_next) for _ in range(BATCHES_AHEAD))
+        while batch := upcoming.popleft().result():
+            upcoming.append(packer.submit(pack_next))
+            for value in (*vars(batch).values(), *vars(batch.packing).values()):
+                if copies and isinstance(value, Tensor):
+                    # Or the next copy could get its memory while the step still reads it.
+                    value.record_stream(torch.cuda.current_stream())
+            yield batch

@@ -1,32 +1,59 @@
-"""Soft cross-entropy against the target, over the draft vocabulary."""
+"""Soft cross-entropy against the target, over the draft vocabulary, a chunk of rows at a time.
+
+A chunk's logits give their gradient at once and are dropped, so memory does not grow with rows times vocabulary.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from draftmill.drafters.eagle3.batch import Batch, at_step
-from draftmill.drafters.eagle3.kernels import widened
-from draftmill.drafters.eagle3.model import Eagle3Model
+from draftmill.drafters.eagle3.batch import Batch
+from draftmill.drafters.eagle3.fused import fused, widened
 from draftmill.drafters.eagle3.unroll import unroll
+from draftmill.drafters.eagle3.weights import WorkingWeights
 
 STEP_DECAY = 0.8
+CHUNK_ROWS = 8192
+"""Rows of logits at a time, over all unroll steps."""
 
 
-def summed_loss(
-    model: Eagle3Model, embedding: Tensor, teacher_head: Tensor, batch: Batch, steps: int
-) -> tuple[Tensor, Tensor]:
-    """The loss summed over rows, and how many rows drafted the generated token at step 0.
+def forward_and_backward(
+    weights: WorkingWeights, embedding: Tensor, teacher_head: Tensor, batch: Batch, steps: int, all_rows: int
+) -> Tensor:
+    """Adds the batch's share to the gradients, and returns its share of the loss and of step 0's accuracy.
 
-    It is a sum so that the caller can divide by the supervised rows of the whole global batch.
-    `teacher_head` is the target's head at the draft vocabulary: [draft vocabulary, hidden].
+    `all_rows` counts the supervised rows of the whole optimizer step. `teacher_head` is the target's head at the draft
+    vocabulary: [draft vocabulary, hidden].
     """
+    # Row t at step k learns what row t + k learns at step 0. Rolled to there, all steps share one row of the teacher.
+    outputs = enumerate(unroll(weights, embedding, batch, steps))
+    inputs = torch.stack([x.roll(step, 0) for step, x in outputs], dim=1)  # [supervised, steps, hidden]
+    shares = [(batch.steps_left > step).roll(step) * (STEP_DECAY**step / all_rows) for step in range(steps)]
+    totals = torch.zeros(2, device=inputs.device)
+
     with torch.no_grad():
-        teacher = widened(F.linear(batch.teacher_states, teacher_head)).softmax(-1)  # [supervised, draft vocabulary]
-    losses = []
-    for step, logits in enumerate(unroll(model, embedding, batch, steps)):
-        if step == 0:
+        # The gradient takes the place of the inputs, which nothing else reads.
+        d_inputs, count = inputs.detach(), -(-len(inputs) * steps // CHUNK_ROWS)
+        per_row = d_inputs, torch.stack(shares, dim=1), batch.teacher_states, batch.labels
+        for x, share, teacher_states, labels in zip(*(tensor.chunk(count) for tensor in per_row), strict=True):
+            logits, saved = weights.head.forward(x.flatten(0, 1))
+            teacher_logits = F.linear(teacher_states, teacher_head)
+            losses, d_logits, guesses = _cross_entropy(logits.view(len(x), steps, -1), teacher_logits, share)
+            del logits, teacher_logits
+            d_x = weights.head.backward(d_logits.flatten(0, 1), saved)
+            assert d_x is not None
+            x.copy_(d_x.view_as(x))
+            del d_logits, d_x, saved
             # In target ids, so that a wrong vocabulary map shows.
-            correct = (model.target_ids(logits.argmax(-1)) == batch.labels).sum()
-        row_losses = F.cross_entropy(widened(logits), at_step(teacher, step), reduction="none")
-        losses.append(STEP_DECAY**step * (row_losses * (batch.steps_left > step)).sum())
-    return torch.stack(losses).sum(), correct
+            totals += torch.stack([losses.sum(), (weights.model.target_ids(guesses) == labels).sum() / all_rows])
+    inputs.backward(d_inputs)  # type: ignore[no-untyped-call]
+    return totals
+
+
+@fused
+def _cross_entropy(logits: Tensor, teacher_logits: Tensor, share: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For logits of [rows, steps, draft vocabulary]: each one's share of the loss, their gradient, step 0's guesses."""
+    teacher = widened(teacher_logits).softmax(-1)[:, None]
+    log_draft = widened(logits).log_softmax(-1)
+    d_logits = (log_draft.exp() - teacher) * share[..., None]
+    return -(teacher * log_draft).sum(-1) * share, d_logits.to(logits.dtype), logits[:, 0].argmax(-1)

@@ -12,6 +12,12 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from draftmill.drafters.eagle3.config import Eagle3Config
 
 
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Llama's half-split rope on [rows, heads, head_dim]."""
+    first, second = x.chunk(2, dim=-1)
+    return x * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+
+
 class RMSNorm(nn.Module):
     def __init__(self, config: Eagle3Config) -> None:
         super().__init__()
@@ -79,14 +85,14 @@ class Eagle3Model(nn.Module):
         )
 
     @torch.no_grad()
-    def initialise(self, vocabulary: Tensor, target_head: Tensor, seed: int) -> None:
-        """`vocabulary` is the rising target ids to draft from. The head starts as their rows of the target's."""
+    def initialise(self, vocabulary: Tensor, teacher_head: Tensor, seed: int) -> None:
+        """`vocabulary` is the rising target ids to draft from. `teacher_head` is their rows of the target's head."""
         generator = torch.Generator().manual_seed(seed)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 bound = module.in_features**-0.5
                 module.weight.uniform_(-bound, bound, generator=generator)
-        self.lm_head.weight.copy_(target_head[vocabulary])
+        self.lm_head.weight.copy_(teacher_head)
         self.d2t.copy_(vocabulary - torch.arange(len(vocabulary)))
         self.t2d.fill_(False)[vocabulary] = True
 
@@ -105,12 +111,13 @@ class Eagle3Model(nn.Module):
         """[rows, heads * head_dim] -> [rows, heads, head_dim]"""
         return torch.unflatten(projected, -1, (-1, self.config.head_dim))
 
+    def rope_tables(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines in fp32, [rows, head_dim]."""
+        cos, sin = self.rotary(self.norm.weight, positions[None])
+        return cos[0].contiguous(), sin[0].contiguous()
+
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Llama's half-split rope on [rows, heads, head_dim]."""
-        cos, sin = (table[0, :, None] for table in self.rotary(x, positions[None]))  # [rows, 1, head_dim]
-        first, second = x.chunk(2, dim=-1)
-        rotated: Tensor = x * cos + torch.cat([-second, first], dim=-1) * sin
-        return rotated
+        return rotated(x, *self.rope_tables(positions)).to(x.dtype)
 
     def finish_step(self, state: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
         """From the attention's output [rows, heads, head_dim] to the next step's state, and the head's input."""

@@ -1,22 +1,23 @@
 """One optimizer step, and the state that a checkpoint must hold."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
-from draftmill.devices import compute_dtype, mixed_precision
-from draftmill.drafters.eagle3.batch import pack
-from draftmill.drafters.eagle3.loss import summed_loss
+from draftmill.devices import compute_dtype
+from draftmill.drafters.eagle3.batch import Batch
+from draftmill.drafters.eagle3.loss import forward_and_backward
 from draftmill.drafters.eagle3.model import Eagle3Model
+from draftmill.drafters.eagle3.weights import WorkingWeights
 from draftmill.errors import TrainingError
-from draftmill.store.states import SampleStates
 
 ADAM_BETAS = (0.9, 0.95)
 MAX_GRADIENT_NORM = 1.0
+MAX_SKIPPED_IN_A_ROW = 10
 
 
 @dataclass(frozen=True)
@@ -34,23 +35,29 @@ class Schedule:
 
 
 class Trainer:
-    """Master weights stay in fp32. `embedding` and `target_head` are [vocabulary, hidden], and frozen."""
+    """Master weights stay in fp32. `embedding` [vocabulary, hidden] and `teacher_head` are the target's, and frozen.
+
+    In a process group, every rank holds the whole model, and gradients are summed once for each step.
+    """
 
     def __init__(
         self,
         model: Eagle3Model,
         embedding: Tensor,
-        target_head: Tensor,
+        teacher_head: Tensor,
         schedule: Schedule,
         unroll_steps: int,
         device: torch.device,
+        *,
+        fp8: bool = False,
     ) -> None:
-        self._device, self._dtype = device, compute_dtype(device)
+        dtype = compute_dtype(device)
         self._schedule = schedule
         self._unroll_steps = unroll_steps
-        self._embedding = embedding.to(device, self._dtype)
-        self._teacher_head = target_head[model.t2d.cpu()].to(device, self._dtype)
+        self._frozen = embedding.to(device, dtype), teacher_head.to(device, dtype)
         self.model = model.to(device)
+        self._weights = WorkingWeights(self.model, dtype, fp8=fp8)
+        self._gradients = self._weights.allocate_gradients()
         self._optimizer = torch.optim.AdamW(self.model.parameters(), betas=ADAM_BETAS, weight_decay=0, fused=True)
         self.history: dict[str, list[float]] = {"loss": [], "accuracy": [], "gradient_norm": [], "learning_rate": []}
 
@@ -58,32 +65,45 @@ class Trainer:
     def steps_done(self) -> int:
         return len(self.history["loss"])
 
-    def step(self, batches: Sequence[Sequence[SampleStates]]) -> None:
-        """Every supervised row of `batches` weighs the same, however they are split."""
-        rows = sum(len(sample.final) - 1 for samples in batches for sample in samples)
-        totals = torch.zeros(2, device=self._device)
-        for samples in batches:
-            batch = pack(samples, self._device, self._dtype)
-            with mixed_precision(self._device):
-                loss, correct = summed_loss(self.model, self._embedding, self._teacher_head, batch, self._unroll_steps)
-            (loss / rows).backward()
-            totals += torch.stack([loss.detach(), correct]) / rows
+    @property
+    def steps_skipped(self) -> int:
+        return sum(map(math.isnan, self.history["loss"]))
 
-        gradient_norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM).item()
-        mean_loss, accuracy = totals.tolist()
-        if not math.isfinite(mean_loss + gradient_norm):
-            raise TrainingError(
-                f"the loss or its gradient is not finite at step {self.steps_done + 1}; lower training.learning_rate"
-            )
+    def compute_gradients(self, batches: Iterable[Batch], all_rows: int) -> Tensor:
+        """Returns the loss and the accuracy. Each of `all_rows` weighs the same, whichever batch or rank has it."""
+        self._gradients.zero_()
+        totals = self._gradients.new_zeros(2)
+        for batch in batches:
+            totals += forward_and_backward(self._weights, *self._frozen, batch, self._unroll_steps, all_rows)
+        self._weights.unfold_gradients()
+        if distributed.is_initialized():
+            distributed.all_reduce(self._gradients)
+            distributed.all_reduce(totals)
+        return totals
+
+    def step(self, batches: Iterable[Batch], all_rows: int) -> None:
+        totals = self.compute_gradients(batches, all_rows)
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self.model.parameters() if p.grad is not None])
+        loss, accuracy, gradient_norm = torch.cat([totals, norm[None]]).tolist()
         learning_rate = self._schedule.learning_rate(self.steps_done)
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        for series, value in zip(
-            self.history.values(), (mean_loss, accuracy, gradient_norm, learning_rate), strict=True
-        ):
+        if math.isfinite(loss + gradient_norm):
+            if gradient_norm > MAX_GRADIENT_NORM:
+                self._gradients *= MAX_GRADIENT_NORM / gradient_norm
+            for group in self._optimizer.param_groups:
+                group["lr"] = learning_rate
+            self._optimizer.step()
+            self._weights.refresh()
+        else:
+            loss = accuracy = gradient_norm = math.nan
+        for series, value in zip(self.history.values(), (loss, accuracy, gradient_norm, learning_rate), strict=True):
             series.append(value)
+
+        limit = min(MAX_SKIPPED_IN_A_ROW, self._schedule.total_steps)
+        if sum(map(math.isnan, self.history["loss"][-limit:])) == limit:
+            raise TrainingError(
+                f"the loss or its gradient was not finite in {limit} steps in a row, up to step {self.steps_done}; "
+                "lower training.learning_rate"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"model": self.model.state_dict(), "optimizer": self._optimizer.state_dict(), "history": self.history}
@@ -91,4 +111,5 @@ class Trainer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         self._optimizer.load_state_dict(state["optimizer"])
+        self._weights.refresh()
         self.history = {name: list(state["history"][name]) for name in self.history}

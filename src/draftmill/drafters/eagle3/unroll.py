@@ -8,37 +8,59 @@ from torch.nn import functional as F
 
 from draftmill.drafters.eagle3.attention import unrolled_attention
 from draftmill.drafters.eagle3.batch import Batch, at_step
-from draftmill.drafters.eagle3.model import Eagle3Model
+from draftmill.drafters.eagle3.fused import fused, widened
+from draftmill.drafters.eagle3.model import RMSNorm, rotated
+from draftmill.drafters.eagle3.weights import WorkingWeights
 
 
-def unroll(model: Eagle3Model, embedding: Tensor, batch: Batch, steps: int) -> Iterator[Tensor]:
-    """Each step's logits, [supervised, draft vocabulary]. At step k, row t predicts token t + k + 2."""
-    layer, dtype, supervised = model.midlayer, batch.aux.dtype, batch.supervised
-    attention = layer.self_attn
-    q_of_token, q_of_state = attention.q_proj.weight.to(dtype).chunk(2, dim=1)
-    kv_weight = torch.cat([attention.k_proj.weight.to(dtype), attention.v_proj.weight.to(dtype)])
-    kv_of_token, kv_of_state = kv_weight.chunk(2, dim=1)
+def unroll(weights: WorkingWeights, embedding: Tensor, batch: Batch, steps: int) -> Iterator[Tensor]:
+    """What each step gives the head, [supervised, hidden]. At step k, row t predicts token t + k + 2."""
+    model, supervised = weights.model, batch.supervised
+    layer, hidden = model.midlayer, model.config.hidden_size
 
-    def keys_and_values(projected: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = model.heads(projected).chunk(2, dim=1)
-        return model.rotate(keys, positions), values
+    def norm(x: Tensor, module: RMSNorm | None = None) -> Tensor:
+        """Without a module, the gain is folded into the projection that follows."""
+        return F.rms_norm(x, [hidden], module.weight.to(x.dtype) if module else None, model.config.norm_eps)
 
     # There is one layer, so all that a prompt row contributes is its key and value at step 0.
-    tokens = layer.input_layernorm(embedding[batch.input_ids].to(dtype))  # [rows, hidden]
-    state = model.fuse(batch.aux)
-    normed = layer.hidden_norm(state)
-    token_kv = F.linear(tokens, kv_of_token)
-    context = keys_and_values(token_kv + F.linear(normed, kv_of_state), batch.positions)
+    tokens = norm(embedding[batch.input_ids])  # [rows, hidden]
+    state = weights.fc(norm(torch.unflatten(batch.aux, 1, (-1, hidden))).flatten(1) if model.fc_norm else batch.aux)
+    normed = norm(state, layer.hidden_norm)
+    token_kv = weights.token_kv(tokens)
+    context = _keys_and_values(token_kv, weights.state_kv(normed), *model.rope_tables(batch.positions))
 
     # From here on, supervised rows alone. The token's half of Q, K and V is the same at every step, but shifted.
-    token_q, token_kv = F.linear(tokens[supervised], q_of_token), token_kv[supervised]
-    state, normed, first_positions = state[supervised], normed[supervised], batch.positions[supervised]
+    tokens, token_kv, state, normed = (x.index_select(0, supervised) for x in (tokens, token_kv, state, normed))
+    token_q, positions = weights.token_q(tokens), batch.positions[supervised]
     own: list[tuple[Tensor, Tensor]] = []
     for step in range(steps):
-        positions = first_positions + step
+        rope = model.rope_tables(positions + step)
         if step:
-            normed = layer.hidden_norm(state)
-            own.append(keys_and_values(at_step(token_kv, step) + F.linear(normed, kv_of_state), positions))
-        q = model.rotate(model.heads(at_step(token_q, step) + F.linear(normed, q_of_state)), positions)
-        state, head_input = model.finish_step(state, unrolled_attention(q, context, own, batch.packing))
-        yield model.lm_head(head_input)
+            normed = norm(state, layer.hidden_norm)
+            own.append(_keys_and_values(at_step(token_kv, step), weights.state_kv(normed), *rope))
+        q = _queries(at_step(token_q, step), weights.state_q(normed), *rope)
+        state = state + weights.attention_out(unrolled_attention(q, context, own, batch.packing).flatten(1))
+        state = state + weights.down(_gated(weights.gate_up(norm(state, layer.post_attention_layernorm))))
+        head_input = norm(state, model.norm)
+        state = head_input if model.config.norm_output else state
+        yield head_input
+
+
+@fused
+def _queries(of_token: Tensor, of_state: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """[rows, heads, head_dim]"""
+    q = torch.unflatten(widened(of_token) + of_state, 1, (-1, cos.shape[-1]))
+    return rotated(q, cos, sin).to(of_state.dtype)
+
+
+@fused
+def _keys_and_values(of_token: Tensor, of_state: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Each [rows, kv_heads, head_dim]."""
+    keys, values = torch.unflatten(widened(of_token) + of_state, 1, (-1, cos.shape[-1])).chunk(2, dim=1)
+    return rotated(keys, cos, sin).to(of_state.dtype), values.to(of_state.dtype)
+
+
+@fused
+def _gated(gate_and_up: Tensor) -> Tensor:
+    gate, up = widened(gate_and_up).chunk(2, dim=1)
+    return (F.silu(gate) * up).to(gate_and_up.dtype)

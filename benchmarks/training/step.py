@@ -1,0 +1,109 @@
+"""Time one forward and backward pass, beside the peers'. See docs/benchmarks.md.
+
+Each case is TRAINER:SHAPE, and runs in a process of its own.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from shapes import DEVICE, config_of, frozen_weights, new_trainer, random_sample
+
+from draftmill.devices import compute_dtype
+from draftmill.drafters.eagle3.batch import pack
+
+TRAINERS = ("specforge", "speculators", "bf16", "fp8")
+WARM_UP, TIMED = 3, 12
+
+
+def prepare(trainer: str, shape: str, options: argparse.Namespace) -> Callable[[int], Callable[[], object]]:
+    """Gives a function from a prompt's length to a step."""
+    config = config_of(shape)
+    if trainer in ("bf16", "fp8"):
+        ours = new_trainer(config, frozen_weights(config), 100, fp8=trainer == "fp8")
+
+        def our_step(prompt: int) -> Callable[[], object]:
+            samples = [random_sample(config, prompt, options.tokens) for _ in range(options.samples)]
+            batch = pack(samples, DEVICE, compute_dtype(DEVICE))
+            run = ours.step if options.optimizer else ours.compute_gradients
+            return lambda: run([batch], len(batch.supervised))
+
+        return our_step
+
+    from peers import peer_loss
+
+    def their_step(prompt: int) -> Callable[[], object]:
+        model, loss = peer_loss(trainer, config, options.samples, prompt, options.tokens)
+        return lambda: (model.zero_grad(), loss().backward())
+
+    return their_step
+
+
+def timed(step: Callable[[], object], repeats: int) -> float:
+    seconds = []
+    for _ in range(repeats):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds)
+
+
+def measure(case: str, options: argparse.Namespace) -> None:
+    step_for = prepare(*case.split(":"), options)
+    first = timed(step_for(options.prompts[0]), 1)
+    torch.cuda.empty_cache()
+    print(flush=True)
+    sys.stdin.read()  # Until it is this one's turn.
+    for prompt in options.prompts:
+        step = step_for(prompt)
+        timed(step, min(WARM_UP, options.repeats))
+        torch.cuda.reset_peak_memory_stats()
+        figures = {"ms": 1e3 * timed(step, options.repeats), "peak_gib": torch.cuda.max_memory_allocated() / 2**30}
+        figures = {name: round(value, 1) for name, value in (figures | {"first_step_s": first}).items()}
+        print(json.dumps({"case": case, "prompt": prompt, **figures}), flush=True)
+        if options.profile and prompt == options.prompts[0]:
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                timed(step, 1)
+            table = profile.key_averages().table("cuda_time_total", 45, max_name_column_width=110)
+            (options.profile / f"{case.replace(':', '-')}.txt").write_text(table)
+        del step
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", help=f"TRAINER is one of {', '.join(TRAINERS)}")
+    parser.add_argument("--samples", type=int, default=4)
+    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--prompts", type=int, nargs="+", default=[512, 1536])
+    parser.add_argument("--repeats", type=int, default=TIMED)
+    parser.add_argument("--optimizer", action="store_true", help="include draftmill's, with its memory")
+    parser.add_argument("--profile", type=Path, help="a folder for each case's time by kernel")
+    parser.add_argument("--together", action="store_true", help="compile all at once, which needs memory for all")
+    parser.add_argument("--only", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.only:
+        return measure(options.only, options)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    codes = []
+    for cases in [options.cases] if options.together else [[case] for case in options.cases]:
+        children = [subprocess.Popen([sys.executable, *sys.argv, f"--only={case}"], **pipes) for case in cases]
+        for child in children:
+            while child.stdout.readline().strip():
+                pass
+        for child in children:
+            print(child.communicate()[0], end="", flush=True)
+            codes.append(child.returncode)
+    print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+    sys.exit(any(codes))
+
+
+if __name__ == "__main__":
+    main()

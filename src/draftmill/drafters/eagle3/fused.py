@@ -1,0 +1,37 @@
+"""Element-wise work that runs as one kernel on a GPU, and as plain torch elsewhere."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Result = TypeVar("Result")
+
+COMPILED_ON = {"cuda"}
+
+
+def fused(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Every argument is a tensor whose first dimension counts rows. One compilation serves any number from two up.
+
+    Only these small functions are compiled. The step's time is in matrix products, which a compiler can't improve.
+    """
+    compiled = cache(lambda: torch.compile(function, dynamic=False))
+
+    @wraps(function)
+    def call(*tensors: Tensor) -> Result:
+        if tensors[0].device.type not in COMPILED_ON or len(tensors[0]) < 2:
+            return function(*tensors)
+        # Detached, a view no longer ties the compiled code to the size of its base.
+        tensors = tuple(t if t.requires_grad and torch.is_grad_enabled() else t.detach() for t in tensors)
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled()(*tensors)
+
+    return call
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """At least fp32."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,97 @@
+"""Which samples each optimizer step has. It follows from the seed and the lengths alone, without reading a tensor.
+
+So the number of steps is known in advance, and a resumed run skips straight to its step. A step has one *lane* for each
+accumulated batch, and ranks divide the lanes: the plan is the same for any number of them. A lane runs through shards
+of its own, so that no rank reads what another trains on.
+"""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from draftmill.drafters.eagle3.samples import SampleRef, by_shard, fill_batches
+
+WINDOW_BYTES = 16_000_000_000
+"""Samples are shuffled within this much of shards, over all lanes."""
+
+# Beside a supervised row, roughly, from the arithmetic at the shapes of Llama 3 8B and Kimi-K2.5.
+_ANY_ROW_COST, _KEY_COST = 0.06, 1 / 20_000
+
+Lane = list[SampleRef]
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    epoch: int
+    window: int
+    lanes: list[Lane]
+
+    @property
+    def supervised_rows(self) -> int:
+        return sum(sample.supervised_rows for lane in self.lanes for sample in lane)
+
+    @property
+    def tokens(self) -> int:
+        return sum(sample.tokens for lane in self.lanes for sample in lane)
+
+    def batches(self, batch_tokens: int, rank: int = 0, ranks: int = 1) -> list[list[SampleRef]]:
+        return [batch for lane in self.lanes[rank::ranks] for batch in fill_batches(lane, batch_tokens)]
+
+
+def cost(sample: SampleRef) -> float:
+    mean_keys = (sample.prompt_tokens + sample.tokens) / 2
+    return _ANY_ROW_COST * sample.tokens + sample.supervised_rows * (1 + _KEY_COST * mean_keys)
+
+
+def plan_epoch(
+    samples: Sequence[SampleRef], batch_tokens: int, lanes: int, seed: int, epoch: int, window_bytes: int = WINDOW_BYTES
+) -> list[PlannedStep]:
+    generator = np.random.default_rng([seed, epoch])
+    members = by_shard(samples)
+    shards = list(members)
+    ordered = [sample for index in generator.permutation(len(shards)) for sample in members[shards[index]]]
+    full_steps = sum(sample.tokens for sample in samples) // (lanes * batch_tokens)
+    windows = max(1, min(math.ceil(sum(source.shard.size for source in shards) / window_bytes), full_steps))
+    pieces = _cut_evenly(ordered, lanes * windows)
+    return [
+        PlannedStep(epoch, window, step)
+        for window in range(windows)
+        for step in _steps(pieces[window::windows], batch_tokens, generator)
+    ]
+
+
+def _cut_evenly(samples: Sequence[SampleRef], count: int) -> list[Lane]:
+    """Consecutive runs of about equal cost."""
+    costs = np.array([cost(sample) for sample in samples])
+    middles = (costs.cumsum() - costs / 2) / costs.sum()
+    pieces: list[Lane] = [[] for _ in range(count)]
+    for sample, middle in zip(samples, middles, strict=True):
+        pieces[int(middle * count)].append(sample)
+    return pieces
+
+
+def _steps(lanes: list[Lane], batch_tokens: int, generator: np.random.Generator) -> list[list[Lane]]:
+    lanes = [[lane[index] for index in generator.permutation(len(lane))] for lane in lanes]
+    if len(lanes) == 1:  # There is nobody to wait for.
+        return [[batch] for batch in fill_batches(lanes[0], batch_tokens)]
+    costs = [cost(sample) for lane in lanes for sample in lane]
+    if not costs:
+        return []
+    count = math.ceil(sum(sample.tokens for lane in lanes for sample in lane) / len(lanes) / batch_tokens)
+    # Beside a very long sample, the other lanes get as much to do.
+    count = max(1, min(count, round(sum(costs) / len(lanes) / max(costs))))
+    steps = [list(step) for step in zip(*(_deal(lane, count) for lane in lanes), strict=True)]
+    return [steps[index] for index in generator.permutation(count) if any(steps[index])]
+
+
+def _deal(samples: Lane, count: int) -> list[Lane]:
+    """Into `count` heaps of about equal cost, the cheapest first."""
+    heaps: list[tuple[float, int, Lane]] = [(0.0, index, []) for index in range(count)]
+    for sample in sorted(samples, key=cost, reverse=True):
+        total, index, members = heaps[0]
+        members.append(sample)
+        heapq.heapreplace(heaps, (total + cost(sample), index, members))
+    return [members for _, _, members in sorted(heaps)]

@@ -1,0 +1,1 @@
+"""Running a training: in this process, or on several GPUs and hosts."""

@@ -1,0 +1,46 @@
+"""The newest checkpoint, as a shard that the finished artifact leaves out. It says nothing of ranks."""
+
+import logging
+import time
+
+from draftmill.drafters.eagle3.trainer import Trainer
+from draftmill.errors import DamagedShardError
+from draftmill.store import ArtifactWriter, Shard
+from draftmill.store.tensors import PT, decode_tensors, encode_tensors
+
+logger = logging.getLogger(__name__)
+
+CHECKPOINT = "checkpoint-"
+
+
+class Checkpoints:
+    def __init__(self, writer: ArtifactWriter, trainer: Trainer) -> None:
+        self._writer = writer
+        self._trainer = trainer
+        self._inputs = writer.spec.upstream_content
+        self._last_saved = time.monotonic()
+
+    @property
+    def minutes_since_save(self) -> float:
+        return (time.monotonic() - self._last_saved) / 60
+
+    def resume(self) -> None:
+        for shard in reversed(self._stored()):
+            try:
+                self._trainer.load_state_dict(decode_tensors(self._writer.read(shard)))
+            except DamagedShardError:
+                logger.warning("Skipping %s, which is damaged", shard.file)
+            else:
+                logger.info("Resuming training after step %d", self._trainer.steps_done)
+                return
+
+    def save(self) -> None:
+        name, data = f"{CHECKPOINT}{self._trainer.steps_done:09d}", encode_tensors(self._trainer.state_dict())
+        self._writer.commit(name, self._inputs, data, suffix=PT, rows=0)
+        for shard in self._stored()[:-1]:
+            self._writer.discard(shard)
+        self._last_saved = time.monotonic()
+
+    def _stored(self) -> list[Shard]:
+        ours = (s for s in self._writer.all_committed() if s.name.startswith(CHECKPOINT) and s.inputs == self._inputs)
+        return sorted(ours, key=lambda shard: shard.name)

@@ -1,0 +1,51 @@
+"""All that a training needs besides the store. Ranks get it from there, and never open the target."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard
+from draftmill.recipe import TrainingSettings
+from draftmill.store import Spec, Store
+from draftmill.store.tensors import decode_tensors, encode_tensors
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    spec: Spec
+    """Its settings determine the result."""
+    settings: TrainingSettings
+    """For those that don't, such as the time between checkpoints."""
+    samples: list[SampleRef]
+    vocabulary: Tensor  # [draft vocabulary]: rising target ids
+    embedding: Tensor  # [vocabulary, hidden]
+    teacher_head: Tensor  # [draft vocabulary, hidden]
+
+    def encode(self) -> bytes:
+        shards = [
+            (
+                source.artifact.path,
+                source.shard.name,
+                [(s.dataset, s.sample_id, s.prompt_tokens, s.tokens) for s in own],
+            )
+            for source, own in by_shard(self.samples).items()
+        ]
+        records = {"spec": self.spec.model_dump_json(), "settings": self.settings.model_dump_json(), "samples": shards}
+        return encode_tensors(vars(self) | records)
+
+    @classmethod
+    def decode(cls, data: bytes, store: Store) -> Self:
+        values = decode_tensors(data)
+        states = {path: store.open(path) for path in {path for path, _, _ in values["samples"]}}
+        shards = {
+            (path, shard.name): StatesShard(found, shard) for path, found in states.items() for shard in found.shards()
+        }
+        values["samples"] = [
+            SampleRef(dataset, sample_id, prompt_tokens, tokens, shards[path, name])
+            for path, name, rows in values["samples"]
+            for dataset, sample_id, prompt_tokens, tokens in rows
+        ]
+        values["spec"] = Spec.model_validate_json(values["spec"])
+        values["settings"] = TrainingSettings.model_validate_json(values["settings"])
+        return cls(**values)

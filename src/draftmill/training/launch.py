@@ -1,0 +1,125 @@
+"""Training on several processes: one torchrun for each host, under the supervisor, and a place for ranks to meet."""
+
+import json
+import logging
+import os
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from torch import distributed
+
+from draftmill.errors import StoreError, TrainingError, WorkerLostError
+from draftmill.folders import scratch_folder
+from draftmill.progress import Meter, raise_if_stopped, track
+from draftmill.recipe import TrainingSettings
+from draftmill.store import Store
+from draftmill.store.tensors import PT
+from draftmill.supervisor import SupervisedProcess
+from draftmill.training.job import TrainingJob
+from draftmill.training.rank import MARK
+
+logger = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_THREADS_PER_RANK = 4
+"""For packing batches. torchrun would allow one."""
+
+
+def launch_training(job: TrainingJob, store: Store) -> None:
+    """As `run_training`. When any rank ends early, all are ended."""
+    settings, writer = job.settings, store.writer(job.spec)
+    address = _address(settings)
+    with ExitStack() as stack:
+        port = stack.enter_context(_meeting_place(address))
+        shard = writer.commit(f"job-{uuid.uuid4().hex}", job.spec.upstream_content, job.encode(), suffix=PT, rows=0)
+        logs = stack.enter_context(scratch_folder())
+        try:
+            common = [store.files.uri(), store.locate(job.spec), shard.model_dump_json(), address, str(port)]
+            hosts = []
+            for index, name in enumerate([None, *settings.hosts]):
+                arguments = [*common, str(index * settings.processes), str(settings.ranks)]
+                hosts.append(_Host(name, settings, arguments, logs / f"{index}.log", stack))
+            _follow(hosts)
+        finally:
+            with suppress(StoreError):
+                writer.discard(shard)
+
+
+def _address(settings: TrainingSettings) -> str:
+    return settings.address or (socket.gethostname() if settings.hosts else _LOOPBACK)
+
+
+@contextmanager
+def _meeting_place(address: str) -> Iterator[int]:
+    """Yields its port. torchrun's own listens on every interface, and lets anyone in."""
+    try:
+        listener = socket.create_server((address, 0))
+    except OSError as error:
+        raise TrainingError(f"training.address: can't listen on {address}: {error.strerror}") from None
+    port = listener.getsockname()[1]
+    server = distributed.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    try:
+        yield port
+    finally:
+        del server
+
+
+class _Host:
+    def __init__(
+        self, name: str | None, settings: TrainingSettings, arguments: list[str], log: Path, resources: ExitStack
+    ) -> None:
+        self.name = name or "this host"
+        command = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={settings.processes}"]
+        command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+        command += ["--no-python", "--", sys.executable, "-P", "-m", "draftmill.training.rank", *arguments]
+        defaults = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": str(_THREADS_PER_RANK)}
+        if _address(settings) == _LOOPBACK:
+            defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if name:
+            command = ["env", *(f"{key}={value}" for key, value in defaults.items()), *command]
+        remote_shell = [*settings.ssh, name] if name else ()
+        self.process = SupervisedProcess(command, log, defaults | dict(os.environ), remote_shell)
+        resources.enter_context(self.process)
+        self._log: BinaryIO = resources.enter_context(log.open("rb"))
+        self._unfinished = b""
+        self.last_words: list[str] = []
+
+    def messages(self) -> Iterator[dict[str, Any]]:
+        *lines, self._unfinished = (self._unfinished + self._log.read()).split(b"\n")
+        for line in (line.decode(errors="replace").rstrip() for line in lines):
+            if line.startswith(MARK):
+                yield json.loads(line.removeprefix(MARK))
+            elif line:
+                self.last_words = [*self.last_words[-59:], line]
+
+
+def _follow(hosts: list[_Host]) -> None:
+    meter: Meter | None = None
+    with ExitStack() as stack:
+        while True:
+            raise_if_stopped()
+            codes = [host.process.exit_code for host in hosts]  # First, so that no last message is missed.
+            for message in (message for host in hosts for message in host.messages()):
+                if "error" in message:
+                    raise (WorkerLostError if message["may_pass"] else TrainingError)(message["error"])
+                if "text" in message:
+                    logger.log(message["level"], "%s", message["text"])
+                elif meter is None:
+                    meter = stack.enter_context(track("train", "steps", message["total"], resumed=message["done"]))
+                else:
+                    meter.advance(message["done"] - meter.done, message["note"])
+            for host, code in zip(hosts, codes, strict=True):
+                if code:
+                    log = "\n".join(host.last_words)
+                    raise WorkerLostError(f"a training process on {host.name} died. Its log ends:\n{log}")
+            if all(code == 0 for code in codes):
+                return
+            time.sleep(0.1)

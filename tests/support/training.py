@@ -1,0 +1,66 @@
+"""Running the train stage, and one rank of a training by hand."""
+
+import os
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import torch
+from torch import distributed
+
+from draftmill.drafters.eagle3.trainer import Schedule, Trainer
+from draftmill.store.tensors import decode_tensors
+from tests.support.eagle3 import random_drafter, random_sample, take_step
+
+
+def trained(stages):
+    from draftmill.stages.train import train
+
+    return train(stages.store, stages.recipe.training, stages.target, stages.corpus())
+
+
+def contents(artifact):
+    return decode_tensors(artifact.read(artifact.shard("weights")))
+
+
+def assert_same_training(ours, expected):
+    """Ranks add in another order, so the last bits differ."""
+    for name, series in expected["history"].items():
+        assert ours["history"][name] == pytest.approx(series, rel=1e-3), name
+    torch.testing.assert_close(ours["model"], expected["model"], atol=1e-4, rtol=0)
+
+
+def rank_processes():
+    """Among those that these tests started."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if process.cmdline()[3:4] == ["draftmill.training.rank"]:
+                found.append(process)
+    return found
+
+
+def three_steps(rank=None):
+    """Rank 0 has two batches to rank 1's one, then rank 1 has nothing, then rank 0. Without a rank, it does all."""
+    model, embedding, head = random_drafter()
+    trainer = Trainer(model, embedding, head[model.t2d], Schedule(1e-2, 0, 3), 3, torch.device("cpu"))
+    a, b, c, d = (random_sample(model.config, 3 + seed, 2 + 9 * seed, seed) for seed in range(4))
+    for by_rank in [([[a, d], [c]], [[b]]), ([[b, c]], []), ([], [[a], [d]])]:
+        everything = [sample for batches in by_rank for batch in batches for sample in batch]
+        take_step(trainer, [everything] if rank is None else by_rank[rank], everything)
+    return {"model": model.state_dict(), "history": trainer.history}
+
+
+@contextmanager
+def one_of_two(rank, file):
+    distributed.init_process_group("gloo", init_method=f"file://{file}", rank=rank, world_size=2)
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    with one_of_two(1, sys.argv[1]):
+        torch.save(three_steps(1), sys.argv[2])
