@@ -5,12 +5,11 @@ each step. The earlier of the two reaches the drafter only through the aux state
 """
 
 import argparse
-from itertools import pairwise
+import statistics
 
 import torch
 from shapes import DEVICE, config_of, frozen_weights, new_trainer, normal
 
-from draftmill.devices import compute_dtype
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.store.states import SampleStates
 
@@ -41,22 +40,23 @@ def main() -> None:
     trainers = []
     for fp8 in (False, True):
         torch.manual_seed(1)
-        trainers.append(new_trainer(config, (embedding, head), options.steps, fp8=fp8))
-    for rows in ids.split(SAMPLES):
+        trainers.append(new_trainer(config, head, options.steps, fp8=fp8))
+    print("steps      bf16     FP8")
+    tenth = options.steps // 10
+    for step, rows in enumerate(ids.split(SAMPLES), start=1):
         aux, final = (
             aux_of[rows[:, :-1]].cpu(),
             (of_last[rows[:, PROMPT - 1 : -1]] + of_earlier[rows[:, PROMPT - 2 : -2]]).cpu(),
         )
         samples = [SampleStates("", PROMPT, *sample) for sample in zip(rows.cpu(), aux, final, strict=True)]
-        batch = pack(samples, DEVICE, compute_dtype(DEVICE))
+        batch = pack(samples, embedding, DEVICE)
         for trainer in trainers:
             trainer.step([batch], len(batch.supervised))
+        if step % tenth == 0:
+            wide, narrow = (statistics.fmean(trainer.history["loss"][-tenth:]) for trainer in trainers)
+            print(f"{step - tenth + 1:3}-{step:3} {wide:7.3f} {narrow:7.3f} {narrow / wide - 1:+.2%}", flush=True)
 
     wide, narrow = (torch.tensor(trainer.history["loss"]) for trainer in trainers)
-    print("steps      bf16     FP8")
-    for start, end in pairwise(range(0, options.steps + 1, options.steps // 10)):
-        a, b = wide[start:end].mean(), narrow[start:end].mean()
-        print(f"{start + 1:3}-{end:3} {a:7.3f} {b:7.3f} {b / a - 1:+.2%}")
     print(f"the largest gap at any one step is {(narrow / wide - 1).abs().max():.2%}")
 
 

@@ -14,7 +14,6 @@ import torch
 from shapes import DEVICE, UNROLL_STEPS, config_of, frozen_weights, new_trainer, random_sample
 from step import TIMED, WARM_UP, timed
 
-from draftmill.devices import compute_dtype
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.plan import plan_epoch
@@ -63,7 +62,7 @@ class EnoughError(Exception):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape")
-    parser.add_argument("--shards", type=int, default=20, help="of 1 GB each")
+    parser.add_argument("--shards", type=int, default=36, help="of 1 GB each, on disk, and up to 32 of them in memory")
     parser.add_argument("--steps", type=int, default=20, help="to time, after the first")
     parser.add_argument("--cold", action="store_true", help="first drop the shards from the page cache")
     options = parser.parse_args()
@@ -101,8 +100,9 @@ def main() -> None:
 
 
 def bare_rate(config: Eagle3Config) -> float:
-    trainer = new_trainer(config, frozen_weights(config), 1, fp8=False)
-    batch = pack([random_sample(config, 512, 2048) for _ in range(4)], DEVICE, compute_dtype(DEVICE))
+    embedding, head = frozen_weights(config)
+    trainer = new_trainer(config, head, 1, fp8=False)
+    batch = pack([random_sample(config, 512, 2048) for _ in range(4)], embedding, DEVICE)
     timed(lambda: trainer.compute_gradients([batch], len(batch.supervised)), WARM_UP)
     return 8192 / timed(lambda: trainer.compute_gradients([batch], len(batch.supervised)), TIMED)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from unittest.mock import MagicMock
 
 import torch
-from shapes import DEVICE, UNROLL_STEPS, frozen_weights, normal
+from shapes import DEVICE, UNROLL_STEPS, normal
 from torch import Tensor, nn
 from transformers import LlamaConfig
 
@@ -14,10 +14,13 @@ from draftmill.drafters.eagle3.config import Eagle3Config
 Peer = tuple[nn.Module, Callable[[], Tensor]]
 
 # The peers import these, and a training step calls none of them.
-_UNUSED = ["yunchang", "yunchang.comm", "yunchang.globals", "yunchang.kernels", "hs_connectors", "openai", "datasets"]
+_UNUSED = ["yunchang", "yunchang.comm", "yunchang.globals", "yunchang.kernels", "hs_connectors", "datasets"]
+_UNUSED += ["openai", "openai.types", "openai.types.chat", "openai.types.completion"]
 
 
-def peer_loss(name: str, config: Eagle3Config, samples: int, prompt: int, tokens: int) -> Peer:
+def peer_loss(name: str, config: Eagle3Config, supervised: Tensor) -> Peer:
+    """`supervised` is [samples, tokens], and may be changed in place afterwards."""
+    samples, tokens = supervised.shape
     for module in _UNUSED:
         sys.modules.setdefault(module, MagicMock(__spec__=MagicMock()))
     llama = LlamaConfig.from_dict(
@@ -35,7 +38,6 @@ def peer_loss(name: str, config: Eagle3Config, samples: int, prompt: int, tokens
     )
     ids = torch.randint(config.vocab_size, (samples, tokens), device=DEVICE)
     aux, final = normal(samples, tokens, 3 * config.hidden_size), normal(samples, tokens, config.hidden_size)
-    supervised = (torch.arange(tokens, device=DEVICE) >= prompt).repeat(samples, 1)
     return {"specforge": _specforge, "speculators": _speculators}[name](config, llama, ids, aux, final, supervised)
 
 
@@ -52,11 +54,13 @@ def _specforge(
     layer.t2d.copy_(torch.arange(config.vocab_size) < config.draft_vocab_size)
     unrolled = OnlineEagle3Model(layer, length=UNROLL_STEPS, attention_backend="flex_attention")
     # It leaves out a row whose teacher prefers a token outside the draft vocabulary, so those are made unlikely.
-    whole_head = frozen_weights(config)[0] * torch.where(layer.t2d, 1.0, 0.5)[:, None].bfloat16()
-    attended, loss_mask = torch.ones_like(ids), supervised.long()[..., None]
+    whole_head = (
+        0.02 * normal(config.vocab_size, config.hidden_size) * torch.where(layer.t2d, 1.0, 0.5)[:, None].bfloat16()
+    )
+    attended = torch.ones_like(ids)
 
     def loss() -> Tensor:
-        by_step = unrolled(ids, attended, final @ whole_head.T, loss_mask, aux)[0]
+        by_step = unrolled(ids, attended, final @ whole_head.T, supervised.long()[..., None], aux)[0]
         return torch.stack([each * 0.8**step for step, each in enumerate(by_step)]).sum()
 
     return unrolled, loss

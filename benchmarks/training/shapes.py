@@ -42,17 +42,17 @@ def normal(*size: int) -> Tensor:
 
 
 def frozen_weights(config: Eagle3Config) -> tuple[Tensor, Tensor]:
-    """The target's embedding, and its head at the draft vocabulary."""
+    """The target's embedding, on the host, and its head at the draft vocabulary."""
     hidden = config.hidden_size
-    return 0.02 * normal(config.vocab_size, hidden), 0.02 * normal(config.draft_vocab_size, hidden)
+    return (0.02 * normal(config.vocab_size, hidden)).cpu(), 0.02 * normal(config.draft_vocab_size, hidden)
 
 
-def new_trainer(config: Eagle3Config, frozen: tuple[Tensor, Tensor], steps: int, *, fp8: bool) -> Trainer:
+def new_trainer(config: Eagle3Config, head: Tensor, steps: int, *, fp8: bool) -> Trainer:
     with DEVICE:
         model = Eagle3Model(config)
-    model.lm_head.weight.data.copy_(frozen[1])
+    model.lm_head.weight.data.copy_(head)
     schedule = Schedule(0.6 / config.hidden_size, 0.05, steps)
-    return Trainer(model, *frozen, schedule, UNROLL_STEPS, DEVICE, fp8=fp8)
+    return Trainer(model, head, schedule, UNROLL_STEPS, DEVICE, fp8=fp8)
 
 
 def random_sample(config: Eagle3Config, prompt: int, tokens: int, name: str = "") -> SampleStates:

@@ -15,7 +15,6 @@ from pathlib import Path
 import torch
 from shapes import DEVICE, config_of, frozen_weights, new_trainer, random_sample
 
-from draftmill.devices import compute_dtype
 from draftmill.drafters.eagle3.batch import pack
 
 TRAINERS = ("specforge", "speculators", "bf16", "fp8")
@@ -26,11 +25,12 @@ def prepare(trainer: str, shape: str, options: argparse.Namespace) -> Callable[[
     """Gives a function from a prompt's length to a step."""
     config = config_of(shape)
     if trainer in ("bf16", "fp8"):
-        ours = new_trainer(config, frozen_weights(config), 100, fp8=trainer == "fp8")
+        embedding, head = frozen_weights(config)
+        ours = new_trainer(config, head, 100, fp8=trainer == "fp8")
 
         def our_step(prompt: int) -> Callable[[], object]:
             samples = [random_sample(config, prompt, options.tokens) for _ in range(options.samples)]
-            batch = pack(samples, DEVICE, compute_dtype(DEVICE))
+            batch = pack(samples, embedding, DEVICE)
             run = ours.step if options.optimizer else ours.compute_gradients
             return lambda: run([batch], len(batch.supervised))
 
@@ -38,8 +38,11 @@ def prepare(trainer: str, shape: str, options: argparse.Namespace) -> Callable[[
 
     from peers import peer_loss
 
+    supervised = torch.ones(options.samples, options.tokens, dtype=torch.bool, device=DEVICE)
+    model, loss = peer_loss(trainer, config, supervised)
+
     def their_step(prompt: int) -> Callable[[], object]:
-        model, loss = peer_loss(trainer, config, options.samples, prompt, options.tokens)
+        supervised.copy_(torch.arange(options.tokens) >= prompt)
         return lambda: (model.zero_grad(), loss().backward())
 
     return their_step
@@ -60,6 +63,7 @@ def measure(case: str, options: argparse.Namespace) -> None:
     step_for = prepare(*case.split(":"), options)
     first = timed(step_for(options.prompts[0]), 1)
     torch.cuda.empty_cache()
+    print(f"{case} is compiled, after {first:.0f} s", file=sys.stderr)
     print(flush=True)
     sys.stdin.read()  # Until it is this one's turn.
     for prompt in options.prompts:

@@ -49,9 +49,9 @@ def specforge_logits(model, embedding, sample):
 def test_logits_match_over_four_steps(changes):
     model, embedding, _ = random_drafter(**changes)
     samples = [random_sample(model.config, 6, 11, seed=1), random_sample(model.config, 40, 30, seed=2)]
-    batch = pack(samples, torch.device("cpu"), torch.float32)
+    batch = pack(samples, embedding, torch.device("cpu"))
     weights = WorkingWeights(model, torch.float32)
-    ours = [weights.head(x).split(batch.packing.supervised_counts) for x in unroll(weights, embedding, batch, STEPS)]
+    ours = [weights.head(x).split(batch.packing.supervised_counts) for x in unroll(weights, batch, STEPS)]
 
     for index, sample in enumerate(samples):
         for step, theirs in enumerate(specforge_logits(model, embedding, sample)):

@@ -33,9 +33,11 @@ def test_an_epoch_streams_each_sample_once_in_bounded_batches(project, lanes):
     assert plan[-1].window >= 2
     for start, rank, ranks in [(0, 0, 1), (2, 0, 1), (1, 1, 2)]:
         batches = list(stream(plan[start:], 120, rank, ranks))
-        assert [s.sample_id for batch in batches for s in batch] == [s.sample_id for s in order(plan[start:], rank, ranks)]
+        assert [s.sample_id for batch in batches for s in batch] == [
+            s.sample_id for s in order(plan[start:], rank, ranks)
+        ]
         assert all(sum(len(sample.token_ids) for sample in batch) <= 120 for batch in batches)
-    packed = packed_ahead(stream(plan, 120), torch.device("cpu"))
+    packed = packed_ahead(stream(plan, 120), torch.arange(1000.0)[:, None], torch.device("cpu"))
     assert sum(len(batch.supervised) for batch in packed) == sum(step.supervised_rows for step in plan)
     assert order(plan) == order(plan_epoch(samples, 120, lanes, 0, 0, 200_000))
     assert order(plan) != order(plan_epoch(samples, 120, lanes, 0, 1, 200_000))
@@ -57,7 +59,9 @@ def test_any_number_of_ranks_gets_each_sample_once_and_no_step_is_empty(lengths,
 
 def test_eight_ranks_get_work_of_equal_cost_from_shards_of_their_own():
     draw = random.Random(0)
-    lengths = [(1 + int(400 * draw.lognormvariate(0, 0.7)), 2 + int(1200 * draw.lognormvariate(0, 0.7))) for _ in range(8000)]
+    lengths = [
+        (1 + int(400 * draw.lognormvariate(0, 0.7)), 2 + int(1200 * draw.lognormvariate(0, 0.7))) for _ in range(8000)
+    ]
     samples = references(lengths, 9)
     plan = plan_epoch(samples, 8192, 8, 0, 0, window_bytes=300_000)  # What a window holds of Kimi-K2.5's tokens.
     slowest = sum(max(sum(map(cost, lane)) for lane in step.lanes) for step in plan)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from draftmill.devices import compute_dtype, default_device
+from draftmill.devices import default_device
 from draftmill.drafters.eagle3 import fp8
 from draftmill.drafters.eagle3.batch import at_step, pack
 from draftmill.drafters.eagle3.trainer import Schedule, Trainer
@@ -32,8 +32,8 @@ def ragged_samples(config):
     return [random_sample(config, prompt, output, seed) for seed, (prompt, output) in enumerate(LENGTHS)]
 
 
-def new_trainer(model, embedding, head, steps=3, device=CPU, fp8=False, total_steps=30):
-    return Trainer(model, embedding, head[model.t2d], Schedule(1e-2, 0.1, total_steps), steps, device, fp8=fp8)
+def new_trainer(model, head, steps=3, device=CPU, fp8=False, total_steps=30):
+    return Trainer(model, head[model.t2d], Schedule(1e-2, 0.1, total_steps), steps, device, fp8=fp8)
 
 
 def assert_same_loss_and_gradients(changes, steps, device, tolerance, fp8=False):
@@ -41,8 +41,8 @@ def assert_same_loss_and_gradients(changes, steps, device, tolerance, fp8=False)
     lean, samples = copy.deepcopy(plain), ragged_samples(plain.config)
     expected = plain_loss(plain, embedding, head, samples, steps)
     expected.backward()
-    batch = pack(samples, device, compute_dtype(device))
-    trainer = new_trainer(lean, embedding, head, steps, device, fp8)
+    batch = pack(samples, embedding, device)
+    trainer = new_trainer(lean, head, steps, device, fp8)
     actual, _ = trainer.compute_gradients([batch], len(batch.supervised))
 
     assert actual.item() == pytest.approx(expected.item(), rel=tolerance / 10)
@@ -78,8 +78,8 @@ def test_the_gpu_casts_to_fp8_as_the_cpu_does(rows):
 
 @needs_a_gpu
 def test_other_lengths_compile_nothing_more():
-    model, embedding, head = random_drafter()
-    trainer = new_trainer(model, embedding, head, 4, default_device())
+    model, _, head = random_drafter()
+    trainer = new_trainer(model, head, 4, default_device())
     take_step(trainer, [ragged_samples(model.config)])
     with torch.compiler.set_stance("fail_on_recompile"):
         for prompt, output in [(1, 2), (1, 17), (33, 33), (900, 5), (7, 5000)]:
@@ -96,10 +96,10 @@ def test_on_a_gpu_they_equal_it_within_bf16_error(changes):
 def test_the_shift_on_a_worked_example():
     # Prompt 10 11 12, output 13 14 15. Each state holds the position of its token.
     sample = SampleStates("s", 3, torch.arange(10, 16), torch.arange(5.0)[:, None], torch.arange(2.0, 5)[:, None])
-    batch = pack([sample], CPU, torch.float32)
+    batch = pack([sample], torch.arange(16.0)[:, None], CPU)
 
     assert batch.aux.flatten().tolist() == batch.positions.tolist() == [0, 1, 2, 3]
-    assert batch.input_ids.tolist() == [11, 12, 13, 14]
+    assert batch.embedded.flatten().tolist() == [11, 12, 13, 14]
     # Serving's first draft has the state of 12 and the token 13, and must guess 14.
     assert batch.supervised.tolist() == [2, 3]
     assert batch.labels.tolist() == [14, 15]
@@ -109,14 +109,14 @@ def test_the_shift_on_a_worked_example():
 
 
 def test_a_sample_with_nothing_to_supervise_is_refused():
-    model, _, _ = random_drafter()
+    model, embedding, _ = random_drafter()
     with pytest.raises(ValueError, match="2 output tokens"):
-        pack([random_sample(model.config, 4, 1)], CPU, torch.float32)
+        pack([random_sample(model.config, 4, 1)], embedding, CPU)
 
 
 def trainer_and_samples():
-    model, embedding, head = random_drafter()
-    return new_trainer(model, embedding, head), ragged_samples(model.config)[:4]
+    model, _, head = random_drafter()
+    return new_trainer(model, head), ragged_samples(model.config)[:4]
 
 
 def test_accumulating_uneven_batches_equals_one_batch():

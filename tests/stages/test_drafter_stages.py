@@ -13,9 +13,7 @@ from draftmill.errors import DamagedShardError, DataError
 from draftmill.progress import watching
 from draftmill.stages.evaluate import evaluate
 from draftmill.stages.export import export
-from draftmill.stages.train import WEIGHTS, train
 from draftmill.store.tables import read_rows
-from draftmill.store.tensors import decode_tensors
 from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model
 from tests.support.training import contents, trained
 

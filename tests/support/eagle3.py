@@ -5,7 +5,6 @@ from itertools import chain
 import torch
 from torch.nn import functional as F
 
-from draftmill.devices import compute_dtype
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
@@ -56,9 +55,10 @@ def random_sample(config, prompt, output, seed=0):
 
 
 def take_step(trainer, batches, all_samples=None):
-    device = trainer.model.d2t.device
+    """For the trainer of an unchanged `random_drafter`."""
+    device, embedding = trainer.model.d2t.device, random_drafter()[1]
     rows = sum(len(sample.final) - 1 for sample in all_samples or chain(*batches))
-    trainer.step([pack(samples, device, compute_dtype(device)) for samples in batches], rows)
+    trainer.step([pack(samples, embedding, device) for samples in batches], rows)
 
 
 def plain_logits(model, embedding, sample, steps):

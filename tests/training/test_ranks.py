@@ -38,7 +38,9 @@ def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(project)
         elif len(starts) == 2 and meter.advanced >= 2 and not ranks:
             ranks.extend(rank_processes())
             family = [*ranks, *ranks[0].parents()[:3]]
-            listening.update(c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN")
+            listening.update(
+                c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"
+            )
             ranks[1].kill()
 
     with watching(watch):

@@ -54,7 +54,7 @@ def _train(job: TrainingJob, store: Store, writer: ArtifactWriter, device: torch
     with ExitStack() as stack:
         remaining = plan[trainer.steps_done :]
         samples = stack.enter_context(closing(stream(remaining, batch_tokens, rank, ranks)))
-        batches = stack.enter_context(closing(packed_ahead(samples, device)))
+        batches = stack.enter_context(closing(packed_ahead(samples, job.embedding, device)))
         meter = stack.enter_context(track("train", "steps", len(plan), resumed=trainer.steps_done))
         metrics = None if rank else stack.enter_context(closing(Metrics(job, store.files, trainer.steps_done)))
         last_end = time.monotonic()
@@ -82,9 +82,7 @@ def _new_trainer(job: TrainingJob, total_steps: int, device: torch.device) -> Tr
     model = Eagle3Model(Eagle3Config(**settings["drafter"]))
     model.initialise(job.vocabulary, job.teacher_head, settings["seed"])
     schedule = Schedule(settings["learning_rate"], settings["warmup"], total_steps)
-    return Trainer(
-        model, job.embedding, job.teacher_head, schedule, settings["unroll_steps"], device, fp8=job.settings.fp8
-    )
+    return Trainer(model, job.teacher_head, schedule, settings["unroll_steps"], device, fp8=job.settings.fp8)
 
 
 def _check_ranks_agree(steps_done: int, device: torch.device) -> None:

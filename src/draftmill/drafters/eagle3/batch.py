@@ -11,6 +11,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from draftmill.devices import compute_dtype
+from draftmill.drafters.eagle3.rows import rolled
 from draftmill.store.states import SampleStates
 
 MIN_OUTPUT_TOKENS = 2
@@ -31,7 +33,7 @@ class Packing:
 class Batch:
     packing: Packing
     aux: Tensor  # [rows, 3 * hidden]
-    input_ids: Tensor  # [rows]: token t + 1
+    embedded: Tensor  # [rows, hidden]: the target's embedding of token t + 1
     positions: Tensor  # [rows]: t
     supervised: Tensor  # [supervised]: indices into the rows
     teacher_states: Tensor  # [supervised, hidden]: the final state at token t + 1
@@ -39,12 +41,13 @@ class Batch:
     steps_left: Tensor  # [supervised]: how many unroll steps have a label; the sample's last row has 1
 
 
-def pack(samples: Sequence[SampleStates], device: torch.device, dtype: torch.dtype) -> Batch:
+def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.device) -> Batch:
+    """`embedding` is [vocabulary, hidden]. Left on the host, it saves the GPU 2 GiB at Kimi-K2.5's shape."""
     row_counts = [len(sample.token_ids) - 2 for sample in samples]
     supervised_counts = [len(sample.token_ids) - sample.prompt_length - 1 for sample in samples]
     if min(supervised_counts) < 1:
         raise ValueError(f"a sample needs {MIN_OUTPUT_TOKENS} output tokens to have a supervised row")
-    row_ends = list(accumulate(row_counts))
+    row_ends, dtype = list(accumulate(row_counts)), compute_dtype(device)
 
     def join(parts: list[Tensor], as_dtype: torch.dtype = torch.long) -> Tensor:
         # Only from pinned memory does a copy to the GPU leave it free to compute.
@@ -58,7 +61,7 @@ def pack(samples: Sequence[SampleStates], device: torch.device, dtype: torch.dty
     return Batch(
         packing=Packing(row_counts, supervised_counts, offsets(row_counts), offsets(supervised_counts)),
         aux=join([sample.aux[:-1] for sample in samples], dtype),
-        input_ids=join([sample.token_ids[1:-1] for sample in samples]),
+        embedded=join([embedding.index_select(0, sample.token_ids[1:-1].long()) for sample in samples], dtype),
         positions=join([torch.arange(count) for count in row_counts]),
         supervised=join([torch.arange(end - n, end) for end, n in zip(row_ends, supervised_counts, strict=True)]),
         teacher_states=join([sample.final[1:] for sample in samples], dtype),
@@ -72,4 +75,4 @@ def at_step(per_supervised_row: Tensor, step: int) -> Tensor:
 
     Rows with `steps_left <= step` get another sample's values. No other row attends to them, and they get no loss.
     """
-    return per_supervised_row.roll(-step, 0) if step else per_supervised_row
+    return rolled(per_supervised_row, -step)

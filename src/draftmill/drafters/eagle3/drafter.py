@@ -20,7 +20,7 @@ from draftmill.store.states import SampleStates
 class Eagle3Drafter:
     def __init__(self, model: Eagle3Model, embedding: Tensor, device: torch.device) -> None:
         self._model = model.to(device)
-        self._embedding = embedding.to(device, compute_dtype(device))
+        self._host_embedding, self._embedding = embedding.cpu(), embedding.to(device, compute_dtype(device))
         self._weights = WorkingWeights(self._model, self._embedding.dtype)
 
     @property
@@ -38,11 +38,11 @@ class Eagle3Drafter:
         The unroll feeds each step the generated token, and a live draft its own guess. The two are the same for as
         long as the draft is right, and nothing after its first mistake counts.
         """
-        batch = pack(samples, self._embedding.device, self._embedding.dtype)
+        batch = pack(samples, self._host_embedding, self._embedding.device)
         hits = []
         # Compiling would take longer than the replay.
         with torch.compiler.set_stance("force_eager") if self._embedding.is_cuda else nullcontext():
-            for step, head_input in enumerate(unroll(self._weights, self._embedding, batch, draft_length)):
+            for step, head_input in enumerate(unroll(self._weights, batch, draft_length)):
                 guesses = self._model.target_ids(self._weights.head(head_input).argmax(-1))
                 hits.append((guesses == at_step(batch.labels, step)) & (batch.steps_left > step))
         # [supervised]: the accepted length of a draft from each row

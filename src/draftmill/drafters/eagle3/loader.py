@@ -8,7 +8,6 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from draftmill.devices import compute_dtype
 from draftmill.drafters.eagle3.batch import Batch, pack
 from draftmill.drafters.eagle3.plan import PlannedStep
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard
@@ -42,7 +41,9 @@ def _shards_of(batches: Iterable[list[SampleRef]]) -> list[StatesShard]:
     return list(dict.fromkeys(sample.shard for batch in batches for sample in batch))
 
 
-def packed_ahead(batches: Iterator[list[SampleStates]], device: torch.device) -> Generator[Batch, None, None]:
+def packed_ahead(
+    batches: Iterator[list[SampleStates]], embedding: Tensor, device: torch.device
+) -> Generator[Batch, None, None]:
     """A thread packs them, and copies them to a GPU on a stream of its own."""
     copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -50,9 +51,9 @@ def packed_ahead(batches: Iterator[list[SampleStates]], device: torch.device) ->
         if (samples := next(batches, None)) is None:
             return None
         if copies is None:
-            return pack(samples, device, compute_dtype(device))
+            return pack(samples, embedding, device)
         with torch.cuda.device(device), torch.cuda.stream(copies):
-            batch = pack(samples, device, compute_dtype(device))
+            batch = pack(samples, embedding, device)
         copies.synchronize()
         return batch
 

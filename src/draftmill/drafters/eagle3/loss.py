@@ -9,16 +9,17 @@ from torch.nn import functional as F
 
 from draftmill.drafters.eagle3.batch import Batch
 from draftmill.drafters.eagle3.fused import fused, widened
+from draftmill.drafters.eagle3.rows import rolled
 from draftmill.drafters.eagle3.unroll import unroll
 from draftmill.drafters.eagle3.weights import WorkingWeights
 
 STEP_DECAY = 0.8
-CHUNK_ROWS = 8192
+CHUNK_ROWS = 4096
 """Rows of logits at a time, over all unroll steps."""
 
 
 def forward_and_backward(
-    weights: WorkingWeights, embedding: Tensor, teacher_head: Tensor, batch: Batch, steps: int, all_rows: int
+    weights: WorkingWeights, teacher_head: Tensor, batch: Batch, steps: int, all_rows: int
 ) -> Tensor:
     """Adds the batch's share to the gradients, and returns its share of the loss and of step 0's accuracy.
 
@@ -26,8 +27,8 @@ def forward_and_backward(
     vocabulary: [draft vocabulary, hidden].
     """
     # Row t at step k learns what row t + k learns at step 0. Rolled to there, all steps share one row of the teacher.
-    outputs = enumerate(unroll(weights, embedding, batch, steps))
-    inputs = torch.stack([x.roll(step, 0) for step, x in outputs], dim=1)  # [supervised, steps, hidden]
+    outputs = enumerate(unroll(weights, batch, steps))
+    inputs = torch.stack([rolled(x, step) for step, x in outputs], dim=1)  # [supervised, steps, hidden]
     shares = [(batch.steps_left > step).roll(step) * (STEP_DECAY**step / all_rows) for step in range(steps)]
     totals = torch.zeros(2, device=inputs.device)
 

@@ -35,7 +35,7 @@ class Schedule:
 
 
 class Trainer:
-    """Master weights stay in fp32. `embedding` [vocabulary, hidden] and `teacher_head` are the target's, and frozen.
+    """Master weights stay in fp32. `teacher_head` [draft vocabulary, hidden] is the target's, and frozen.
 
     In a process group, every rank holds the whole model, and gradients are summed once for each step.
     """
@@ -43,7 +43,6 @@ class Trainer:
     def __init__(
         self,
         model: Eagle3Model,
-        embedding: Tensor,
         teacher_head: Tensor,
         schedule: Schedule,
         unroll_steps: int,
@@ -54,7 +53,7 @@ class Trainer:
         dtype = compute_dtype(device)
         self._schedule = schedule
         self._unroll_steps = unroll_steps
-        self._frozen = embedding.to(device, dtype), teacher_head.to(device, dtype)
+        self._teacher_head = teacher_head.to(device, dtype)
         self.model = model.to(device)
         self._weights = WorkingWeights(self.model, dtype, fp8=fp8)
         self._gradients = self._weights.allocate_gradients()
@@ -74,7 +73,7 @@ class Trainer:
         self._gradients.zero_()
         totals = self._gradients.new_zeros(2)
         for batch in batches:
-            totals += forward_and_backward(self._weights, *self._frozen, batch, self._unroll_steps, all_rows)
+            totals += forward_and_backward(self._weights, self._teacher_head, batch, self._unroll_steps, all_rows)
         self._weights.unfold_gradients()
         if distributed.is_initialized():
             distributed.all_reduce(self._gradients)

@@ -10,10 +10,11 @@ from draftmill.drafters.eagle3.attention import unrolled_attention
 from draftmill.drafters.eagle3.batch import Batch, at_step
 from draftmill.drafters.eagle3.fused import fused, widened
 from draftmill.drafters.eagle3.model import RMSNorm, rotated
+from draftmill.drafters.eagle3.rows import selected
 from draftmill.drafters.eagle3.weights import WorkingWeights
 
 
-def unroll(weights: WorkingWeights, embedding: Tensor, batch: Batch, steps: int) -> Iterator[Tensor]:
+def unroll(weights: WorkingWeights, batch: Batch, steps: int) -> Iterator[Tensor]:
     """What each step gives the head, [supervised, hidden]. At step k, row t predicts token t + k + 2."""
     model, supervised = weights.model, batch.supervised
     layer, hidden = model.midlayer, model.config.hidden_size
@@ -23,14 +24,14 @@ def unroll(weights: WorkingWeights, embedding: Tensor, batch: Batch, steps: int)
         return F.rms_norm(x, [hidden], module.weight.to(x.dtype) if module else None, model.config.norm_eps)
 
     # There is one layer, so all that a prompt row contributes is its key and value at step 0.
-    tokens = norm(embedding[batch.input_ids])  # [rows, hidden]
+    tokens = norm(batch.embedded)  # [rows, hidden]
     state = weights.fc(norm(torch.unflatten(batch.aux, 1, (-1, hidden))).flatten(1) if model.fc_norm else batch.aux)
     normed = norm(state, layer.hidden_norm)
     token_kv = weights.token_kv(tokens)
     context = _keys_and_values(token_kv, weights.state_kv(normed), *model.rope_tables(batch.positions))
 
     # From here on, supervised rows alone. The token's half of Q, K and V is the same at every step, but shifted.
-    tokens, token_kv, state, normed = (x.index_select(0, supervised) for x in (tokens, token_kv, state, normed))
+    tokens, token_kv, state, normed = (selected(x, supervised) for x in (tokens, token_kv, state, normed))
     token_q, positions = weights.token_q(tokens), batch.positions[supervised]
     own: list[tuple[Tensor, Tensor]] = []
     for step in range(steps):
