@@ -60,6 +60,6 @@ $(SGLANG_VENV)/.installed: tests/sglang/rig/requirements.txt
 	$(SGLANG_VENV)/bin/python -m pip install --quiet --no-deps --requirement $<
 	touch $@
 
-# SeaweedFS is the tests' S3 server, and Compose checks docker/. Without them those tests skip, and say so.
+# SeaweedFS is the tests' S3 server, Compose checks docker/, and sshd is a second host. Without them those tests skip.
 $(TOOLS)/bin/weed:
-	if command -v micromamba >/dev/null; then micromamba create -y -q -p $(abspath $(TOOLS)) -c conda-forge seaweedfs docker-compose; fi
+	if command -v micromamba >/dev/null; then micromamba create -y -q -p $(abspath $(TOOLS)) -c conda-forge seaweedfs docker-compose openssh; fi

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -17,9 +16,7 @@ pytestmark = pytest.mark.operations
 
 @pytest.fixture
 def ssh(tmp_path):
-    sshd = find_program("sshd", "/usr/sbin/sshd", install="install OpenSSH's server")
-    if os.geteuid() == 0:
-        Path("/run/sshd").mkdir(exist_ok=True)
+    sshd = find_program("sshd", install="`make test-operations` installs it where there is micromamba")
     key, (port,) = tmp_path / "key", free_ports(1)
     subprocess.run(["ssh-keygen", "-q", "-N", "", "-t", "ed25519", "-f", key], check=True)
     options = [f"ListenAddress=127.0.0.1:{port}", f"AuthorizedKeysFile={key}.pub", "AuthenticationMethods=publickey"]

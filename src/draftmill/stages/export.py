@@ -7,10 +7,10 @@ from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.engines.sglang.command import serve_command
 from draftmill.engines.sglang.layers import sglang_layer_ids
-from draftmill.stages.train import WEIGHTS
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.tensors import decode_tensors
 from draftmill.target import Target
+from draftmill.training.loop import WEIGHTS
 
 STAGE_VERSION = 1
 CONFIG_FILE, WEIGHTS_FILE, CARD_FILE = "config.json", "model.safetensors", "README.md"

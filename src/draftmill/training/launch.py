@@ -63,7 +63,7 @@ def _meeting_place(address: str) -> Iterator[int]:
     except OSError as error:
         raise TrainingError(f"training.address: can't listen on {address}: {error.strerror}") from None
     port = listener.getsockname()[1]
-    server = distributed.TCPStore(
+    server = distributed.TCPStore(  # type: ignore[attr-defined]
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     try:

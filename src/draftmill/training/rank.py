@@ -57,7 +57,7 @@ def _train(arguments: argparse.Namespace) -> None:
     job = TrainingJob.decode(read_verified(store.files, arguments.artifact, shard), store)
     distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=distributed.TCPStore(arguments.address, arguments.port),
+        store=distributed.TCPStore(arguments.address, arguments.port),  # type: ignore[attr-defined]
         rank=arguments.first_rank + local_rank,
         world_size=arguments.ranks,
         timeout=PATIENCE,

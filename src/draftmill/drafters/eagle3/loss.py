@@ -47,7 +47,7 @@ def forward_and_backward(
             del d_logits, d_x, saved
             # In target ids, so that a wrong vocabulary map shows.
             totals += torch.stack([losses.sum(), (weights.model.target_ids(guesses) == labels).sum() / all_rows])
-    inputs.backward(d_inputs)  # type: ignore[no-untyped-call]
+    inputs.backward(d_inputs)
     return totals
 
 
