@@ -41,6 +41,7 @@ def test_an_epoch_streams_each_sample_once_in_bounded_batches(project, lanes):
     assert sum(len(batch.supervised) for batch in packed) == sum(step.supervised_rows for step in plan)
     assert order(plan) == order(plan_epoch(samples, 120, lanes, 0, 0, 200_000))
     assert order(plan) != order(plan_epoch(samples, 120, lanes, 0, 1, 200_000))
+    assert all(len(batch) == 1 for step in plan_epoch(samples, 1, lanes, 0, 0) for batch in step.batches(1))
 
 
 @given(

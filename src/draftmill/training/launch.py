@@ -78,7 +78,7 @@ class _Host:
     ) -> None:
         self.name = name or "this host"
         command = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={settings.processes}"]
-        command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+        command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--local-addr={_LOOPBACK}"]
         command += ["--no-python", "--", sys.executable, "-P", "-m", "draftmill.training.rank", *arguments]
         defaults = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": str(_THREADS_PER_RANK)}
         if _address(settings) == _LOOPBACK:

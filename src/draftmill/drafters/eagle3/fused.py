@@ -9,8 +9,6 @@ from torch import Tensor
 
 Result = TypeVar("Result")
 
-COMPILED_ON = {"cuda"}
-
 
 def fused(function: Callable[..., Result]) -> Callable[..., Result]:
     """Every argument is a tensor whose first dimension counts rows. One compilation serves any number from two up.
@@ -21,7 +19,7 @@ def fused(function: Callable[..., Result]) -> Callable[..., Result]:
 
     @wraps(function)
     def call(*tensors: Tensor) -> Result:
-        if tensors[0].device.type not in COMPILED_ON or len(tensors[0]) < 2:
+        if not tensors[0].is_cuda or len(tensors[0]) < 2:
             return function(*tensors)
         # Detached, a view no longer ties the compiled code to the size of its base.
         tensors = tuple(t if t.requires_grad and torch.is_grad_enabled() else t.detach() for t in tensors)

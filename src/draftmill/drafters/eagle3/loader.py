@@ -1,7 +1,7 @@
 """From shards to batches on the device, ahead of the step that needs them."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftmill.drafters.eagle3.batch import Batch, pack
 from draftmill.drafters.eagle3.plan import PlannedStep
-from draftmill.drafters.eagle3.samples import SampleRef, StatesShard
+from draftmill.drafters.eagle3.samples import StatesShard, by_shard
 from draftmill.store.states import SampleStates
 
 READERS = 6
@@ -29,16 +29,12 @@ def stream(
     loaded: dict[StatesShard, Future[dict[str, SampleStates]]] = {}
     try:
         for index, window in enumerate(windows):
-            needed = _shards_of(batch for upcoming in windows[index : index + 2] for batch in upcoming)
+            needed = by_shard([sample for ahead in windows[index : index + 2] for batch in ahead for sample in batch])
             loaded = {shard: loaded.get(shard) or readers.submit(shard.read) for shard in needed}
             for batch in window:
                 yield [loaded[sample.shard].result()[sample.sample_id] for sample in batch]
     finally:
         readers.shutdown(cancel_futures=True)
-
-
-def _shards_of(batches: Iterable[list[SampleRef]]) -> list[StatesShard]:
-    return list(dict.fromkeys(sample.shard for batch in batches for sample in batch))
 
 
 def packed_ahead(
