@@ -62,7 +62,7 @@ class EnoughError(Exception):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape")
-    parser.add_argument("--shards", type=int, default=36, help="of 1 GB each, on disk, and up to 32 of them in memory")
+    parser.add_argument("--shards", type=int, default=36, help="of 1 GB each; 40 or more can be in memory at once")
     parser.add_argument("--steps", type=int, default=20, help="to time, after the first")
     parser.add_argument("--cold", action="store_true", help="first drop the shards from the page cache")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Each step's figures, for TensorBoard and, on request, Weights & Biases. Their faults never stop a training."""
+"""Each step's figures, for TensorBoard and, on request, Weights & Biases. A failed upload never stops a training."""
 
 import logging
 import time

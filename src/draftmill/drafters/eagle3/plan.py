@@ -15,7 +15,7 @@ import numpy as np
 from draftmill.drafters.eagle3.samples import SampleRef, by_shard, fill_batches
 
 WINDOW_BYTES = 16_000_000_000
-"""Samples are shuffled within this much of shards, over all lanes."""
+"""Samples are shuffled within this much on average, over all lanes. The shards that hold them come to more."""
 
 # Beside a supervised row, roughly, from the arithmetic at the shapes of Llama 3 8B and Kimi-K2.5.
 _ANY_ROW_COST, _KEY_COST = 0.06, 1 / 20_000
