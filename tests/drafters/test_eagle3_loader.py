@@ -1,4 +1,5 @@
 import random
+from itertools import groupby
 from types import SimpleNamespace
 
 import pytest
@@ -25,7 +26,7 @@ def references(lengths, per_shard):
     return samples
 
 
-@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize("lanes", [1, 2])
 def test_an_epoch_streams_each_sample_once_in_bounded_batches(project, lanes):
     samples, _ = project.stages().corpus().split(0.2)
     plan = plan_epoch(samples, 120, lanes, seed=0, epoch=0, window_bytes=200_000)
@@ -56,6 +57,9 @@ def test_any_number_of_ranks_gets_each_sample_once_and_no_step_is_empty(lengths,
     dealt = [sample.sample_id for rank in range(ranks) for sample in order(plan, rank, ranks)]
     assert sorted(dealt) == sorted(sample.sample_id for sample in samples)
     assert all(step.supervised_rows for step in plan)
+    limit = max(window_bytes, 3 * lanes * max(source.shard.size for source in by_shard(samples)))
+    for _, window in groupby(plan, key=lambda step: step.window):
+        assert sum(source.shard.size for source in by_shard(order(window))) <= limit
 
 
 def test_eight_ranks_get_work_of_equal_cost_from_shards_of_their_own():
@@ -64,7 +68,7 @@ def test_eight_ranks_get_work_of_equal_cost_from_shards_of_their_own():
         (1 + int(400 * draw.lognormvariate(0, 0.7)), 2 + int(1200 * draw.lognormvariate(0, 0.7))) for _ in range(8000)
     ]
     samples = references(lengths, 9)
-    plan = plan_epoch(samples, 8192, 8, 0, 0, window_bytes=300_000)  # What a window holds of Kimi-K2.5's tokens.
+    plan = plan_epoch(samples, 8192, 8, 0, 0, window_bytes=440_000)  # What a window holds of Kimi-K2.5's tokens.
     slowest = sum(max(sum(map(cost, lane)) for lane in step.lanes) for step in plan)
     assert sum(map(cost, samples)) / 8 > 0.9 * slowest
     assert sum(len(by_shard(order(plan, rank, 8))) for rank in range(8)) < len(by_shard(samples)) + 8

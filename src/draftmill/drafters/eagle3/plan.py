@@ -7,15 +7,17 @@ of its own, so that no rank reads what another trains on.
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from draftmill.drafters.eagle3.samples import SampleRef, by_shard, fill_batches
+from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard, fill_batches
 
-WINDOW_BYTES = 16_000_000_000
-"""Samples are shuffled within this much on average, over all lanes. The shards that hold them come to more."""
+WINDOW_BYTES = 24_000_000_000
+"""Samples are shuffled within shards of at most this much, over all lanes."""
+_SHARDS_PER_LANE = 3
+"""A window has room for these at least. With fewer it would end before a lane had enough for even steps."""
 
 # Beside a supervised row, roughly, from the arithmetic at the shapes of Llama 3 8B and Kimi-K2.5.
 _ANY_ROW_COST, _KEY_COST = 0.06, 1 / 20_000
@@ -53,24 +55,28 @@ def plan_epoch(
     members = by_shard(samples)
     shards = list(members)
     ordered = [sample for index in generator.permutation(len(shards)) for sample in members[shards[index]]]
-    full_steps = sum(sample.tokens for sample in samples) // (lanes * batch_tokens)
-    windows = max(1, min(math.ceil(sum(source.shard.size for source in shards) / window_bytes), full_steps))
-    pieces = _cut_evenly(ordered, lanes * windows)
+    limit = max(window_bytes, _SHARDS_PER_LANE * lanes * max(source.shard.size for source in shards))
     return [
-        PlannedStep(epoch, window, step)
-        for window in range(windows)
-        for step in _steps(pieces[window::windows], batch_tokens, generator)
+        PlannedStep(epoch, index, step)
+        for index, window in enumerate(_windows(ordered, lanes, limit))
+        for step in _steps(window, batch_tokens, generator)
     ]
 
 
-def _cut_evenly(samples: Sequence[SampleRef], count: int) -> list[Lane]:
-    """Consecutive runs of about equal cost."""
+def _windows(samples: Sequence[SampleRef], lanes: int, limit: int) -> Iterator[list[Lane]]:
+    """Each lane is a run of equal cost. All move through theirs at one pace, until their shards fill a window."""
     costs = np.array([cost(sample) for sample in samples])
-    middles = (costs.cumsum() - costs / 2) / costs.sum()
-    pieces: list[Lane] = [[] for _ in range(count)]
-    for sample, middle in zip(samples, middles, strict=True):
-        pieces[int(middle * count)].append(sample)
-    return pieces
+    progress, lane_of = np.modf(lanes * (costs.cumsum() - costs / 2) / costs.sum())
+    window: list[Lane] = [[] for _ in range(lanes)]
+    held: set[StatesShard] = set()
+    for index in np.argsort(progress, kind="stable"):
+        sample = samples[index]
+        if sample.shard not in held and sum(source.shard.size for source in (*held, sample.shard)) > limit:
+            yield window
+            window, held = [[] for _ in range(lanes)], set()
+        held.add(sample.shard)
+        window[int(lane_of[index])].append(sample)
+    yield window
 
 
 def _steps(lanes: list[Lane], batch_tokens: int, generator: np.random.Generator) -> list[list[Lane]]:

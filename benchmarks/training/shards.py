@@ -1,0 +1,46 @@
+"""Shards of random states, of real shapes and lengths."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice
+
+from shapes import random_sample
+
+from draftmill.drafters.eagle3.config import Eagle3Config
+from draftmill.drafters.eagle3.samples import SampleRef, StatesShard
+from draftmill.grouping import group_within
+from draftmill.store import Artifact, Shard, Spec, Store
+from draftmill.store.states import SampleStates, StatesHeader, encode_states, stored_size
+
+SHARD_BYTES = 1_000_000_000
+
+
+def write_shards(store: Store, config: Eagle3Config, count: int) -> tuple[Artifact, list[SampleStates]]:
+    """Lengths are log-normal, with a median of 1,600 tokens, and a quarter of each is prompt.
+
+    To save time the shards are copies of one, whose samples are returned, but each is a file of its own.
+    """
+    draw = random.Random(0)
+    lengths = [min(16_384, 64 + int(1536 * draw.lognormvariate(0, 0.7))) for _ in range(1000)]
+    lengths = group_within(lengths, SHARD_BYTES, lambda n: stored_size(n // 4, n - n // 4, config.hidden_size))[0]
+    samples = [random_sample(config, tokens // 4, tokens, str(index)) for index, tokens in enumerate(lengths)]
+    data = encode_states(StatesHeader("", list(config.layers), "bf16"), samples)
+    writer = store.writer(Spec(stage="extract", stage_version=0, settings={}))
+
+    def commit(index: int) -> Shard:
+        return writer.commit(f"states-{index}", "", data, suffix=".pt", rows=len(samples))
+
+    with ThreadPoolExecutor(4) as pool:
+        shards = list(pool.map(commit, range(count)))
+    return writer.finish(shards, rows=count * len(samples)), samples
+
+
+def references(
+    states: Artifact, samples: list[SampleStates], count: int, kind: type[StatesShard] = StatesShard
+) -> list[SampleRef]:
+    """As if there were `count` shards: the loader can't tell that it has read a file before."""
+    return [
+        SampleRef("", sample.sample_id, sample.prompt_length, len(sample.token_ids), source)
+        for source in (kind(states, shard) for shard in islice(cycle(states.shards()), count))
+        for sample in samples
+    ]
