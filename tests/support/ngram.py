@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from draftmill.drafters.ngram.automaton import SuffixAutomaton
 from draftmill.drafters.ngram.corpus import NgramCorpus
 
+DEFAULTS = {"max_depth": 18, "min_breadth": 1, "max_breadth": 10, "draft_tokens": 8, "match_type": "BFS"}
+
 
 @dataclass(order=True)
 class Candidate:
@@ -21,7 +23,7 @@ class PlainCorpus:
     """Keeps n-grams in a dict and documents in lists, and searches all of them for each question."""
 
     def __init__(self, settings, documents=()):
-        self.settings, self.documents = settings, [tuple(document) for document in documents]
+        self.settings, self.documents = DEFAULTS | settings, [tuple(document) for document in documents]
         self.grams = {}  # n-gram: count, from the least recently used on.
         self.evictions = 0
 
@@ -97,9 +99,11 @@ def corpus_of(settings, documents=()):
     return NgramCorpus(**settings, external=SuffixAutomaton(documents) if documents else None)
 
 
-def scenario(seed, match_type, *, evicting, external, steps=60):
+def scenario(seed, match_type, *, evicting, external, steps=60, orderly=False):
     """Settings, external documents and operations. Few distinct tokens, in recurring phrases, make long matches
-    and many ties. Requests grow, stand still, jump, shrink, change their text, send short tails and end."""
+    and many ties. Requests grow, stand still, jump, shrink and end. Unless `orderly`, they also change their text
+    and send short tails."""
+    odd = 0 if orderly else 1
     draw = random.Random(seed)
     vocabulary = [*range(draw.choice([2, 4, 12])), 2**31 - 1]
     phrases = [draw.choices(vocabulary, k=draw.randint(2, 12)) for _ in range(4)]
@@ -133,14 +137,15 @@ def scenario(seed, match_type, *, evicting, external, steps=60):
         elif kind == "get":
             for name in chosen:
                 tokens, coming = requests.get(name) or text(draw.randint(1, 20)), script.get(name) or text(40)
-                step = draw.choices([0, 1, 2, 4, depth, depth + 3, "shrink", "change"], [2, 12, 4, 2, 1, 1, 1, 1])[0]
+                step = draw.choices([0, 1, 2, 4, depth, depth + 3, "shrink", "change"], [2, 12, 4, 2, 1, 1, 1, odd])[0]
                 if step == "shrink":
                     requests[name] = tokens[: draw.randint(1, len(tokens))]
                 elif step == "change":
                     requests[name] = text(len(tokens) + 1)
                 else:
                     requests[name], script[name] = tokens + coming[:step], coming[step:]
-            tails = [requests[name][-draw.choices([depth, depth + 5, 1, 2], [12, 2, 1, 1])[0] :] for name in chosen]
+            keep = draw.choices([depth, depth + 5, 1, 2], [12, 2, odd, odd], k=len(chosen))
+            tails = [requests[name][-length:] for name, length in zip(chosen, keep, strict=True)]
             operations.append(["get", chosen, tails, [len(requests[name]) for name in chosen]])
         elif kind == "erase":
             operations.append(["erase", chosen])

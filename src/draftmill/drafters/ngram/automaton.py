@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from draftmill.drafters.ngram.compiling import INT32_MAX, Int32s, Int64s, edge_hash, kernel, wide
+from draftmill.drafters.ngram.compiling import INT32_MAX, Int32s, Int64s, edge_hash, kernel, long_kernel, wide
 from draftmill.drafters.ngram.packing import pack
 from draftmill.drafters.ngram.trees import COUNT, TOKEN
 
@@ -73,7 +73,7 @@ def _add_edge(states: Int32s, edges: Int32s, table: Int32s, edge: int, source: i
     edges[edge, BY_RECENCY + 1], states[source, BY_RECENCY] = states[source, BY_RECENCY], edge
 
 
-@kernel
+@long_kernel
 def _build(text: Int32s, states: Int32s, edges: Int32s, table: Int32s) -> tuple[int, int]:
     """The usual online construction. Gives the numbers of states and of edges."""
     states[0, _LINK] = -1
@@ -117,7 +117,7 @@ def _build(text: Int32s, states: Int32s, edges: Int32s, table: Int32s) -> tuple[
     return state_count, edge_count
 
 
-@kernel
+@long_kernel
 def _count_occurrences(states: Int32s, shortest_first: Int64s) -> None:
     for index in range(len(states) - 1, 0, -1):
         state = shortest_first[index]
@@ -126,7 +126,7 @@ def _count_occurrences(states: Int32s, shortest_first: Int64s) -> None:
         states[link, _LAST_END] = max(states[link, _LAST_END], states[state, _LAST_END])
 
 
-@kernel
+@long_kernel
 def _link_siblings(states: Int32s, edges: Int32s, order: int, worst_first: Int64s) -> None:
     for state in range(len(states)):
         states[state, order] = 0

@@ -26,9 +26,18 @@ def kernel(function: Function) -> Function:
 
     A kernel allocates nothing, so it does without numba's reference counts, which cost more than a trie step.
     """
+    return _compiled(function, nogil=False)
+
+
+def long_kernel(function: Function) -> Function:
+    """A kernel that can take seconds, so it lets other threads run. A short one would only wait to get the GIL back."""
+    return _compiled(function, nogil=True)
+
+
+def _compiled(function: Function, *, nogil: bool) -> Function:
     # numba checks only a function's own file for changes, but bakes in kernels and constants from the others.
     function.__qualname__ += f"_{_source_digest()}"
-    options: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    options: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy", "nogil": nogil}
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # Neither folder can be written.

@@ -90,6 +90,8 @@ class NgramCorpus:
 
     def erase_match_state(self, req_ids: Iterable[Hashable]) -> None:
         """For requests that have ended. An id with no state is ignored."""
+        if isinstance(req_ids, str):
+            raise ValueError(f"req_ids must be a list of ids, not the string {req_ids!r}")
         self._matcher.forget(req_ids)
 
     def reset(self) -> None:
@@ -129,11 +131,11 @@ def _within(name: str, value: object, least: int, most: int = INT32_MAX, why: st
 
 
 def _pack_tails(batch_tokens: Sequence[Sequence[int]]) -> tuple[Int32s, Int64s]:
-    packed = pack(batch_tokens, "batch_tokens")
-    if not all(map(len, batch_tokens)):
-        empty = [len(tail) for tail in batch_tokens].index(0)
-        raise ValueError(f"batch_tokens[{empty}] is empty, but a draft needs a last token to follow")
-    return packed
+    ids, offsets = pack(batch_tokens, "batch_tokens")
+    empty = offsets[1:] == offsets[:-1]
+    if np.count_nonzero(empty):
+        raise ValueError(f"batch_tokens[{empty.argmax()}] is empty, but a draft needs a last token to follow")
+    return ids, offsets
 
 
 def _pack_lengths(total_lens: Sequence[int], offsets: Int64s) -> Int64s:
