@@ -1,6 +1,7 @@
 """The n-gram corpus beside SGLang's C++ one: insertion, memory and matching. See docs/benchmarks.md.
 
-Each measurement has a process of its own, on one core. Both corpora take Python lists through their public methods.
+Each measurement has a process of its own, on one core, and times are that process's CPU time. Both corpora take Python
+lists through their public methods.
 """
 
 import argparse
@@ -57,16 +58,19 @@ def decode_steps(documents: Documents, depth: int) -> list[Step]:
     return steps
 
 
-def microseconds_per_request(corpus: Any, steps: list[Step], draft: Callable[[Step], Any]) -> float:
-    passes = []
-    for _ in range(PASSES):
-        start = time.perf_counter()
+def microseconds_per_request(
+    corpus: Any, steps: list[Step], ways: dict[str, Callable[[Step], Any]]
+) -> dict[str, float]:
+    """The median pass of each way to draft. They take turns, so that a drift in the machine's speed reaches all."""
+    passes: dict[str, list[float]] = {name: [] for name in ways}
+    for name, draft in list(ways.items()) * PASSES:
+        start = time.process_time()
         for step in steps:
             draft(step)
             corpus.erase_match_state(step[3])
-        passes.append(time.perf_counter() - start)
+        passes[name].append(time.process_time() - start)
         corpus.erase_match_state(steps[-1][0])
-    return 1e6 * statistics.median(passes) / (len(steps) * BATCH)
+    return {name: 1e6 * statistics.median(seconds) / (len(steps) * BATCH) for name, seconds in passes.items()}
 
 
 def digest_of_paths(corpus: Any, steps: list[Step]) -> str:
@@ -89,18 +93,19 @@ def measure(side: str, depth: int, match_type: str, inserted: Documents, held_ou
     before = psutil.Process().memory_info().rss
 
     corpus = make_corpus(side, depth, match_type)
-    start = time.perf_counter()
+    start = time.process_time()
     put(corpus, inserted)
-    found: dict[str, Any] = {"tokens/s": sum(map(len, inserted)) / (time.perf_counter() - start)}
+    found: dict[str, Any] = {"tokens/s": sum(map(len, inserted)) / (time.process_time() - start)}
     resident = psutil.Process().memory_info().rss
     found |= {"corpus MB": (resident - before) / 1e6, "process MB": resident / 1e6}
 
     # Held-out text matches a few tokens. The text inserted last matches to the full depth.
     for name, documents in [("held-out", held_out), ("seen", inserted[-len(held_out) :])]:
         steps = decode_steps(documents, depth)
-        found[f"{name} stateful us"] = microseconds_per_request(corpus, steps, lambda s: corpus.batch_get(*s[:3]))
+        ways = {f"{name} stateful us": lambda step: corpus.batch_get(*step[:3])}
         if side == "draftmill":
-            found[f"{name} stateless us"] = microseconds_per_request(corpus, steps, lambda s: corpus.batch_match(s[1]))
+            ways[f"{name} stateless us"] = lambda step: corpus.batch_match(step[1])
+        found |= microseconds_per_request(corpus, steps, ways)
         found[f"{name} paths"] = digest_of_paths(corpus, steps)
     return found
 
