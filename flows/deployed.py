@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from prefect import flow
 from pydantic import Field
@@ -133,7 +133,7 @@ def evaluate(
 
 
 @flow(name="build-dataset", **FLOW_OPTIONS)
-def build_dataset(recipe: dict[str, Any]) -> RunResult:
+def build_dataset(recipe: dict[str, Any], until: Literal["generate", "validate"] = "validate") -> RunResult:
     """One dataset of a run with on_workers. That run starts it, and gives it the recipe."""
     send_logs_to_prefect()
-    return run_pipeline(parse_recipe(recipe), Scope(until="validate", is_part=True))
+    return run_pipeline(parse_recipe(recipe), Scope(until=until, is_part=True))

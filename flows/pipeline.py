@@ -3,7 +3,7 @@
 import logging
 import signal
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from prefect.futures import PrefectFuture, as_completed
@@ -12,7 +12,7 @@ from draftmill.devices import guarded_by
 from draftmill.errors import DraftmillError, StoppedError, StoreUnreachableError, first_line
 from draftmill.flows.result import RunResult, summarise
 from draftmill.progress import stop_on_exit, watching
-from draftmill.recipe import DatasetSettings, Recipe, StageName, reaches
+from draftmill.recipe import DatasetSettings, Recipe, StageName, builds_ngram, reaches
 from draftmill.recipe.base import as_list
 from draftmill.report.build import PAGE_FILE
 from draftmill.tasks import stages as tasks
@@ -42,6 +42,7 @@ class Scope:
 def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     # polars installs a SIGINT handler that restarts system calls, so Ctrl-C would not end the wait for a task.
     signal.siginterrupt(signal.SIGINT, True)
+    scope = replace(scope, until=recipe.last_stage(scope.until))
     job, slot = Job(recipe, scope.until), GpuSlot()
     stages: list[StageResult] = []
     with ExitStack() as stack:  # Left in the other order: the tasks stop, then the engine, and then the slot is free.
@@ -61,19 +62,37 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
             raise _with_report(error, job, stages) from error
         result = summarise(job, stages)
         if not scope.is_part:
-            result.report = _report(job, stages, result.serve_command, None)
+            result.report = _report(job, stages, result.serve_commands, None)
     return result
 
 
 def _run_stages(job: Job, scope: Scope, stages: list[StageResult]) -> None:
     """`stages` gets each result as it comes, and so has them after a failure too."""
-    submit = _submit_chain if scope.since == "tokenize" else _submit_search
-    chains = _finish_all({dataset.name: submit(job, dataset, scope) for dataset in job.recipe.datasets})
-    stages += [result for chain in chains.values() for result in chain]
+    data, drafters = _Datasets([dataset.name for dataset in job.recipe.datasets]), job.recipe.drafters
+    submit = _submit_generation if scope.since == "tokenize" else _submit_search
+    data.finish({dataset.name: submit(job, dataset, scope) for dataset in job.recipe.datasets})
+    ngram = None
+    if "ngram" in drafters and builds_ngram(scope.until) and not data.failures:
+        ngram = tasks.ngram_task.submit(job, {name: chain[:2] for name, chain in data.results.items()})
+    if scope.since == "tokenize" and reaches(scope.until, "extract") and data.results:
+        # Only now are the states of all datasets known by their size.
+        tasks.room_task.submit(job, {name: chain[1] for name, chain in data.results.items()}).result()
+        going_on = (dataset for dataset in job.recipe.datasets if dataset.name in data.results)
+        data.finish({d.name: _submit_extraction(job, d, scope, data.results[d.name]) for d in going_on})
+    data.raise_first_failure()
+
+    stages += [result for chain in data.results.values() for result in chain]
     if reaches(scope.until, "validate") and scope.since == "tokenize" and not scope.is_part:
         latest_task.submit(job, list(stages)).result()
-    if not reaches(scope.until, "train"):
-        return
+    if ngram:
+        stages.append(ngram.result())
+    if reaches(scope.until, "train"):
+        _run_eagle3(job, scope, data.results, stages)
+    if scope.until == job.recipe.last_stage("evaluate"):
+        latest_task.submit(job, [stage for stage in stages if not stage.dataset]).result()
+
+
+def _run_eagle3(job: Job, scope: Scope, chains: dict[str, list[StageResult]], stages: list[StageResult]) -> None:
     datasets = {
         name: DatasetResults(prompts=prompts, generations=generations, states=states, verdicts=verdicts)
         for name, (prompts, generations, states, verdicts) in chains.items()
@@ -83,56 +102,72 @@ def _run_stages(job: Job, scope: Scope, stages: list[StageResult]) -> None:
         stages.append(exported := tasks.export_task.submit(job, trained).result())
         if reaches(scope.until, "evaluate"):
             stages.append(tasks.evaluate_task.submit(job, datasets, trained, exported).result())
-            latest_task.submit(job, stages[-3:]).result()
 
 
-def _submit_chain(job: Job, dataset: DatasetSettings, scope: Scope) -> Chain:
-    # Once a worker has built the dataset, the tasks here find it cached.
-    dispatched: Any = [dispatch_task.submit(job, dataset)] if scope.on_workers else []
+def _submit_generation(job: Job, dataset: DatasetSettings, scope: Scope) -> Chain:
+    # Once a worker has built the dataset, the tasks here find it cached. It goes on to the states, and so loads the
+    # target only once, unless a budget must be checked in between.
+    whole = reaches(scope.until, "extract") and not job.recipe.extraction.budget_gb
+    dispatched: Any = (
+        [dispatch_task.submit(job, dataset, "validate" if whole else "generate")] if scope.on_workers else []
+    )
     # Prefect swaps each future for its result before the task that takes it runs.
     chain: list[Any] = [tasks.tokenize_task.submit(job, dataset, return_state=False, wait_for=dispatched)]
     if reaches(scope.until, "generate"):
         chain.append(tasks.generate_task.submit(job, dataset.name, chain[0]))
-    if reaches(scope.until, "extract"):
-        chain.append(tasks.extract_task.submit(job, dataset.name, chain[1]))
+    return [*dispatched, *chain]
+
+
+def _submit_extraction(job: Job, dataset: DatasetSettings, scope: Scope, earlier: list[StageResult]) -> Chain:
+    again = scope.on_workers and job.recipe.extraction.budget_gb
+    dispatched: Any = [dispatch_task.submit(job, dataset, "validate")] if again else []
+    chain: list[Any] = [
+        tasks.extract_task.submit(job, dataset.name, earlier[1], return_state=False, wait_for=dispatched)
+    ]
     if reaches(scope.until, "validate"):
-        chain.append(tasks.validate_task.submit(job, dataset.name, *chain))
+        chain.append(tasks.validate_task.submit(job, dataset.name, earlier[0], earlier[1], chain[0]))
     return [*dispatched, *chain]
 
 
 def _submit_search(job: Job, dataset: DatasetSettings, scope: Scope) -> Chain:
-    return [find_dataset_task.submit(job, dataset)]
+    return [find_dataset_task.submit(job, dataset, needs_states=reaches(scope.until, "train"))]
 
 
-def _finish_all(chains: dict[str, Chain]) -> dict[str, list[StageResult]]:
+class _Datasets:
     """A dataset that fails lets the others finish and commit. Then the run fails, and names it."""
-    names = {chain[-1]: name for name, chain in chains.items()}
-    results: dict[str, list[StageResult]] = {}
-    failures: dict[str, DraftmillError] = {}
-    for last in as_completed(list(names)):
-        name = names[last]
-        try:
-            results[name] = [stage for future in chains[name] for stage in as_list(future.result())]
-        except DraftmillError as error:
-            failures[name] = error
-            if len(results) + len(failures) < len(chains):
-                logger.error("%s failed, and the other datasets go on: %s", name, error)
-    if failures:
-        name, first = next(iter(failures.items()))
-        others = f" (also failed: {', '.join(list(failures)[1:])})" if len(failures) > 1 else ""
-        raise type(first)(f"dataset {name}: {first}{others}") from first
-    return {name: results[name] for name in chains}
+
+    def __init__(self, names: list[str]) -> None:
+        self.results: dict[str, list[StageResult]] = {name: [] for name in names}
+        self.failures: dict[str, DraftmillError] = {}
+
+    def finish(self, chains: dict[str, Chain]) -> None:
+        names = {chain[-1]: name for name, chain in chains.items()}
+        for last in as_completed(list(names)):
+            name = names[last]
+            try:
+                self.results[name] += [stage for future in chains[name] for stage in as_list(future.result())]
+            except DraftmillError as error:
+                self.failures[name] = error
+                del self.results[name]
+                if self.results:
+                    logger.error("%s failed, and the other datasets go on: %s", name, error)
+
+    def raise_first_failure(self) -> None:
+        if self.failures:
+            (name, first), *rest = self.failures.items()
+            others = f" (also failed: {', '.join(name for name, _ in rest)})" if rest else ""
+            raise type(first)(f"dataset {name}: {first}{others}") from first
 
 
-def _report(job: Job, stages: list[StageResult], serve_command: str | None, failure: str | None) -> str:
-    return f"{report_task.submit(job, stages, serve_command, failure).result().uri}/{PAGE_FILE}"
+def _report(job: Job, stages: list[StageResult], serve_commands: dict[str, str], failure: str | None) -> str:
+    return f"{report_task.submit(job, stages, serve_commands, failure).result().uri}/{PAGE_FILE}"
 
 
 def _with_report(error: DraftmillError, job: Job, stages: list[StageResult]) -> DraftmillError:
     note = ""
     if not isinstance(error, StoppedError | StoreUnreachableError):
         try:
-            note = f"\nReport: {_report(job, stages, None, str(error))}"
+            note = f"\nReport: {_report(job, stages, {}, str(error))}"
         except Exception as second:  # It must not hide the first.
             logger.warning("No report could be written: %s", first_line(second))
     return type(error)(f"{error}{note}")

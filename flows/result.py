@@ -5,7 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from draftmill.engines.sglang.command import serve_command
+from draftmill.engines.sglang.command import launch_command, ngram_flags, speculative_flags
+from draftmill.stages.comparison import advice, better_drafter, evaluation_in
+from draftmill.stages.ngram import CORPUS_FILE
 from draftmill.store.files import S3_SCHEME
 from draftmill.tasks.job import Job, StageResult
 
@@ -13,33 +15,50 @@ from draftmill.tasks.job import Job, StageResult
 class RunResult(BaseModel):
     stages: list[StageResult]
     drafter: str | None = None
-    """The export folder."""
+    """EAGLE-3's export folder; or, if the run made no such drafter, the n-gram drafter's."""
     serve_command: str | None = None
+    """For that drafter."""
+    serve_commands: dict[str, str] = {}
+    """For each drafter."""
     report: str | None = None
     """The HTML page."""
     acceptance: dict[str, float] = {}
     """Held-out τ of each drafter."""
     evaluation: dict[str, Any] = {}
     """For each drafter, τ by dataset, position and context, and the live and served checks."""
+    recommended: str | None = None
+    """The drafter to serve."""
+    recommended_by_dataset: dict[str, str | None] = {}
+    advice: str | None = None
 
 
 def summarise(job: Job, stages: list[StageResult]) -> RunResult:
-    result = RunResult(stages=stages)
-    for stage in stages:
-        if stage.stage == "export":
-            result.drafter = stage.uri
-            result.serve_command = _serve_command(job, stage.uri)
-        elif stage.stage == "evaluate":
-            result.evaluation = job.open(stage).manifest.stats
-            result.acceptance = {drafter: report["tau"] for drafter, report in result.evaluation.items()}
+    evaluation = evaluation_in(job.open(stage) for stage in stages if stage.dataset is None)
+    cost = job.recipe.evaluation.draft_cost
+    result = RunResult(
+        stages=stages,
+        evaluation=evaluation,
+        acceptance={drafter: results["tau"] for drafter, results in evaluation.items()},
+        recommended=better_drafter(evaluation, cost),
+        recommended_by_dataset={
+            d.name: better_drafter(evaluation, cost, d.name) for d in job.recipe.datasets if evaluation
+        },
+        advice=advice(evaluation, cost),
+    )
+    for stage in stages:  # The export comes later, and so takes the n-gram drafter's place.
+        if drafter := {"ngram": "ngram", "export": "eagle3"}.get(stage.stage):
+            result.drafter, result.serve_command = stage.uri, _serve_command(job, stage)
+            result.serve_commands = {drafter: result.serve_command, **result.serve_commands}
     return result
 
 
-def _serve_command(job: Job, drafter: str) -> str:
-    launch, draft_length = job.recipe.engine.launch, job.recipe.evaluation.draft_length
-    flags = ["--tp-size", str(launch.tp), *launch.args] if launch else []
-    if not drafter.startswith(S3_SCHEME):
-        return serve_command(job.target, drafter, draft_length, flags)
-    folder = f"./drafter-{drafter.rsplit('/', 1)[1]}"
-    download = shlex.join(["aws", "s3", "sync", drafter, folder])
-    return f"{download} && {serve_command(job.target, folder, draft_length, flags)}"
+def _serve_command(job: Job, stage: StageResult) -> str:
+    on_s3, launch = stage.uri.startswith(S3_SCHEME), job.recipe.engine.launch
+    folder = f"./drafter-{stage.uri.rsplit('/', 1)[1]}" if on_s3 else stage.uri
+    if stage.stage == "ngram":
+        settings = job.open(stage).manifest.stats["ngram"]["settings"]
+        flags = ngram_flags(settings, f"{folder}/{CORPUS_FILE}", job.recipe.ngram.corpus_tokens)
+    else:
+        flags = speculative_flags(job.target, folder, job.recipe.evaluation.draft_length)
+    command = launch_command(job.target, [*flags, "--tp-size", str(launch.tp), *launch.args] if launch else flags)
+    return f"{shlex.join(['aws', 's3', 'sync', stage.uri, folder])} && {command}" if on_s3 else command

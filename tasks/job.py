@@ -8,6 +8,8 @@ from draftmill.engines.factory import make_engine
 from draftmill.integrity.checker import Checker
 from draftmill.recipe import Recipe, StageName, reaches
 from draftmill.stages.corpus import Corpus, DatasetArtifacts
+from draftmill.stages.one_pass import OnePass
+from draftmill.stages.online import OnlineStates
 from draftmill.stages.preflight import preflight
 from draftmill.store import Artifact
 from draftmill.target import defaults
@@ -49,6 +51,8 @@ class Job:
         self.checker = Checker(self.target, self.template)
         layers = defaults.layers(recipe.extraction, self.target.shape) if reaches(until, "extract") else None
         self.engine = make_engine(self.target, recipe.engine, layers)
+        captures = layers and recipe.extraction.mode == "one_pass"
+        self.one_pass = OnePass(self.store, recipe.extraction, self.target, self.engine) if captures else None
 
     def open(self, result: StageResult) -> Artifact:
         return self.store.open(result.path)
@@ -58,4 +62,7 @@ class Job:
             DatasetArtifacts(name, **{kind: self.open(result) for kind, result in results})
             for name, results in datasets.items()
         ]
-        return Corpus(opened, self.checked.benchmarks, keep_cut_off=self.recipe.training.keep_cut_off)
+        return Corpus.of_recipe(self.recipe, opened, self.checked.benchmarks)
+
+    def online(self, corpus: Corpus) -> OnlineStates | None:
+        return OnlineStates(self.engine, self.checker, self.recipe, corpus) if corpus.is_online else None

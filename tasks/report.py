@@ -22,7 +22,7 @@ _CREATE: dict[str, Any] = {
 
 
 @task(**task_options("report"))
-def report_task(job: Job, stages: list[StageResult], serve_command: str | None, failure: str | None) -> Any:
+def report_task(job: Job, stages: list[StageResult], serve_commands: dict[str, str], failure: str | None) -> Any:
     """A stage that passes a ceiling commits its artifact and then fails, so the store knows more than `stages`."""
     # A run that got its datasets from the store, or that keeps answers, may have other weights' generations.
     lookup = Lookup(job.recipe, job.checked, keep_answers=bool(stages) or job.recipe.generation.keep_answers)
@@ -32,7 +32,7 @@ def report_task(job: Job, stages: list[StageResult], serve_command: str | None, 
         for dataset in job.recipe.datasets
     ]
     shared = [job.open(stage) for stage in stages if stage.dataset is None]
-    made = report(lookup, datasets, shared, serve_command=serve_command, failure=failure)
+    made = report(lookup, datasets, shared, serve_commands=serve_commands, failure=failure)
     try:
         for artifact in ui_artifacts(made):
             _CREATE[artifact["type"]](artifact["data"], key=artifact["key"], description=artifact["description"])

@@ -13,7 +13,9 @@ from draftmill.stages.evaluate import evaluate
 from draftmill.stages.export import export
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
-from draftmill.stages.stored_samples import Extracted
+from draftmill.stages.ngram import ngram
+from draftmill.stages.room import check_room
+from draftmill.stages.stored_samples import Answered, Extracted
 from draftmill.stages.tokenize import tokenize
 from draftmill.stages.train import train, train_spec
 from draftmill.stages.validate import validate
@@ -51,8 +53,22 @@ def tokenize_task(job: Job, dataset: DatasetSettings) -> Any:
 
 @task(**task_options("generate", "{dataset}"))
 def generate_task(job: Job, dataset: str, prompts: StageResult) -> Any:
-    generations = generate(job.store, job.recipe.generation, job.target, job.engine, job.open(prompts), dataset)
+    generations = generate(
+        job.store, job.recipe.generation, job.target, job.engine, job.open(prompts), dataset, job.one_pass
+    )
     return finished(generations, dataset)
+
+
+@task(**task_options("ngram"))
+def ngram_task(job: Job, chains: dict[str, list[StageResult]]) -> Any:
+    datasets = [Answered(name, job.open(chain[0]), job.open(chain[1])) for name, chain in chains.items()]
+    return finished(ngram(job.recipe, job.checked, datasets))
+
+
+@task(**task_options("check room"))
+def room_task(job: Job, generations: dict[str, StageResult]) -> None:
+    opened = {name: job.open(result) for name, result in generations.items()}
+    check_room(job.store, job.recipe.extraction, job.target, job.engine.kind, opened)
 
 
 @task(**task_options("extract", "{dataset}"))
@@ -70,12 +86,13 @@ def validate_task(job: Job, dataset: str, prompts: StageResult, generations: Sta
 
 @task(**task_options("train"))
 def train_task(job: Job, datasets: dict[str, DatasetResults], must_be_stored: bool) -> Any:
-    job.engine.release()
-    job.checker.release()
     corpus, settings = job.corpus(datasets), job.recipe.training
+    if not corpus.is_online:
+        job.engine.release()
+        job.checker.release()
     if must_be_stored and not job.store.find(train_spec(settings, job.target, corpus)):
         raise TrainingError("the store has no drafter for these settings; give those of its run, or run train first")
-    return finished(train(job.store, settings, job.target, corpus))
+    return finished(train(job.store, settings, job.target, corpus, job.online(corpus)))
 
 
 @task(**task_options("export"))
@@ -86,6 +103,5 @@ def export_task(job: Job, trained: StageResult) -> Any:
 @task(**task_options("evaluate"))
 def evaluate_task(job: Job, datasets: dict[str, DatasetResults], trained: StageResult, exported: StageResult) -> Any:
     corpus, settings = job.corpus(datasets), job.recipe.evaluation
-    return finished(
-        evaluate(job.store, settings, job.target, job.engine, corpus, job.open(trained), job.open(exported))
-    )
+    drafter = job.open(trained), job.open(exported)
+    return finished(evaluate(job.store, settings, job.target, job.engine, corpus, *drafter, job.online(corpus)))

@@ -15,18 +15,19 @@ from draftmill.tasks.stages import task_options
 
 
 @task(**task_options("find", "{dataset.name}"))
-def find_dataset_task(job: Job, dataset: DatasetSettings) -> Any:
+def find_dataset_task(job: Job, dataset: DatasetSettings, needs_states: bool) -> Any:
     stored = Lookup(job.recipe, job.checked).dataset(dataset)
-    data = stored.extracted
-    if data is None or stored.verdicts is None or not all(artifact.is_whole() for artifact in stored.artifacts):
-        raise DataError("the store has no whole, validated states for these settings; run build-data first")
-    enforce_ceilings(stored.verdicts, job.recipe.validation, job.target, data)
-    return Completed(name="Cached", data=[StageResult.of(artifact, dataset.name) for artifact in stored.artifacts])
+    count, what = (4, "whole, validated states") if needs_states else (2, "whole generations")
+    if len(needed := stored.artifacts[:count]) < count or not all(artifact.is_whole() for artifact in needed):
+        raise DataError(f"the store has no {what} for these settings; run build-data first")
+    if needs_states and (data := stored.extracted) and stored.verdicts:
+        enforce_ceilings(stored.verdicts, job.recipe.validation, job.target, data)
+    return Completed(name="Cached", data=[StageResult.of(artifact, dataset.name) for artifact in needed])
 
 
 @task(**task_options("latest"))
 def latest_task(job: Job, stages: list[StageResult]) -> None:
-    """After validation, with the datasets' results; or after evaluation, with the drafter's."""
+    """After validation, with the datasets' results; or at the end, with the drafters'."""
     value: dict[str, Any] = {"model": job.target.model, "revision": job.target.revision}
     for stage in stages:
         paths = (

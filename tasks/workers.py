@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from prefect import task
 from prefect.client.orchestration import get_client
@@ -22,17 +22,18 @@ POLL_SECONDS = 2
 
 
 @task(**task_options("dispatch", "{dataset.name}"))
-def dispatch_task(job: Job, dataset: DatasetSettings) -> Any:
+def dispatch_task(job: Job, dataset: DatasetSettings, until: Literal["generate", "validate"]) -> Any:
     lookup = Lookup(job.recipe, job.checked, keep_answers=job.recipe.generation.keep_answers)
     stored = lookup.from_prompts(dataset.name, lookup.prompts(dataset))
-    if stored.verdicts and all(artifact.is_whole() for artifact in stored.artifacts):
+    last = stored.generations if until == "generate" else stored.verdicts
+    if last and all(artifact.is_whole() for artifact in stored.artifacts):
         return Completed(name="Cached")
 
     # The commit, so that a push to the hub meanwhile can't give two workers two models.
     target = job.recipe.target.model_copy(update={"revision": job.target.hub_revision})
-    recipe = job.recipe.model_copy(update={"target": target, "datasets": (dataset,)})
+    recipe = job.recipe.model_copy(update={"target": target, "datasets": (dataset.model_copy(update={"weight": 1}),)})
     # Defaults stay out, since one of them is this machine's Python.
-    parameters = {"recipe": recipe.model_dump(mode="json", exclude_unset=True)}
+    parameters = {"recipe": recipe.model_dump(mode="json", exclude_unset=True), "until": until}
     try:
         run: Any = run_deployment(DATASET_DEPLOYMENT, parameters=parameters, flow_run_name=dataset.name, timeout=0)
     except ObjectNotFound:

@@ -7,6 +7,7 @@ import argparse
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import pairwise
@@ -18,11 +19,10 @@ from step import TIMED, WARM_UP, timed
 
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.config import Eagle3Config
-from draftmill.drafters.eagle3.plan import plan_epoch
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard
 from draftmill.progress import Meter, watching
 from draftmill.recipe import TrainingSettings
-from draftmill.store import Spec, Store
+from draftmill.store import Artifact, Shard, Spec, Store
 from draftmill.store.states import SampleStates
 from draftmill.training.job import TrainingJob
 from draftmill.training.loop import run_training
@@ -31,10 +31,10 @@ BATCH_TOKENS, ACCUMULATION = 8192, 8
 
 
 class UncachedShard(StatesShard):
-    def read(self) -> dict[str, SampleStates]:
+    def read(self, fetch: Callable[[Artifact, Shard], bytes] = Artifact.read) -> dict[str, SampleStates]:
         with open(self.artifact.shard_uri(self.shard), "rb") as file:  # noqa: PTH123
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return super().read()
+        return super().read(fetch)
 
 
 class EnoughError(Exception):
@@ -61,8 +61,7 @@ def run(store: Store, config: Eagle3Config, samples: list[SampleRef], seconds: f
     with watching(clock), suppress(EnoughError):
         run_training(job, store, DEVICE)
     print("  seconds by step:", *(f"{after - before:.2f}" for before, after in pairwise(ends)))
-    plan = plan_epoch(samples, BATCH_TOKENS, ACCUMULATION, 0, 0)
-    return ends[0] - started, sum(step.tokens for step in plan[1 : len(ends)]) / (ends[-1] - ends[0])
+    return ends[0] - started, sum(step.tokens for step in job.plan[1 : len(ends)]) / (ends[-1] - ends[0])
 
 
 def main() -> None:

@@ -12,23 +12,26 @@ from draftmill.grouping import group_within
 from draftmill.store import Artifact, Shard, Spec, Store
 from draftmill.store.states import SampleStates, StatesHeader, encode_states, stored_size
 
-SHARD_BYTES = 1_000_000_000
 
-
-def write_shards(store: Store, config: Eagle3Config, count: int) -> tuple[Artifact, list[SampleStates]]:
+def write_shards(
+    store: Store, config: Eagle3Config, count: int, codec: str = "bf16", shard_bytes: int = 10**9
+) -> tuple[Artifact, list[SampleStates]]:
     """Lengths are log-normal, with a median of 1,600 tokens, and a quarter of each is prompt.
 
     To save time the shards are copies of one, whose samples are returned, but each is a file of its own.
     """
     draw = random.Random(0)
     lengths = [min(16_384, 64 + int(1536 * draw.lognormvariate(0, 0.7))) for _ in range(1000)]
-    lengths = group_within(lengths, SHARD_BYTES, lambda n: stored_size(n // 4, n - n // 4, config.hidden_size))[0]
+    lengths = group_within(lengths, shard_bytes, lambda n: stored_size(n // 4, n - n // 4, config.hidden_size, codec))[
+        0
+    ]
     samples = [random_sample(config, tokens // 4, tokens, str(index)) for index, tokens in enumerate(lengths)]
-    data = encode_states(StatesHeader("", list(config.layers), "bf16"), samples)
+    data = encode_states(StatesHeader("", list(config.layers), codec), samples)
+    stats = {"unzipped_size": sum(s.aux.nbytes + s.final.nbytes for s in samples)} if codec == "zstd" else {}
     writer = store.writer(Spec(stage="extract", stage_version=0, settings={}))
 
     def commit(index: int) -> Shard:
-        return writer.commit(f"states-{index}", "", data, suffix=".pt", rows=len(samples))
+        return writer.commit(f"states-{index}", "", data, suffix=".pt", rows=len(samples), stats=stats)
 
     with ThreadPoolExecutor(4) as pool:
         shards = list(pool.map(commit, range(count)))

@@ -1,4 +1,6 @@
 import random
+from collections import Counter
+from dataclasses import replace
 from itertools import groupby
 from types import SimpleNamespace
 
@@ -21,14 +23,14 @@ def references(lengths, per_shard):
     samples = []
     for start in range(0, len(lengths), per_shard):
         own = lengths[start : start + per_shard]
-        shard = StatesShard(None, SimpleNamespace(size=sum(map(sum, own))))
+        shard = StatesShard(None, SimpleNamespace(size=sum(map(sum, own)), stats={}))
         samples += [SampleRef("", str(start + i), p, p + n, shard) for i, (p, n) in enumerate(own)]
     return samples
 
 
-@pytest.mark.parametrize("lanes", [1, 2])
+@pytest.mark.parametrize("lanes", [1, 3])
 def test_an_epoch_streams_each_sample_once_in_bounded_batches(project, lanes):
-    samples, _ = project.stages().corpus().split(0.2)
+    samples, _ = project.stages("extraction.shard_mb=0.03").corpus().split(0.2)
     plan = plan_epoch(samples, 120, lanes, seed=0, epoch=0, window_bytes=200_000)
 
     assert plan[-1].window >= 2
@@ -72,3 +74,14 @@ def test_eight_ranks_get_work_of_equal_cost_from_shards_of_their_own():
     slowest = sum(max(sum(map(cost, lane)) for lane in step.lanes) for step in plan)
     assert sum(map(cost, samples)) / 8 > 0.9 * slowest
     assert sum(len(by_shard(order(plan, rank, 8))) for rank in range(8)) < len(by_shard(samples)) + 8
+
+
+@given(st.integers(1, 40), st.sampled_from([0, 0.1, 0.5, 1, 1.5, 3]), st.integers(1, 3))
+def test_a_weight_is_how_often_an_epoch_has_each_sample(count, weight, lanes):
+    samples = references([(5, 5)] * 40, 4)
+    samples += [replace(s, dataset="weighted", sample_id=f"w{s.sample_id}") for s in references([(5, 5)] * count, 4)]
+    seen = Counter()
+    for epoch in range(10):
+        seen.update(order(plan_epoch(samples, 120, lanes, 0, epoch, weights={"weighted": weight})))
+        assert all(abs(seen[sample] - weight * (epoch + 1)) < 1 for sample in samples[40:])
+    assert [seen[sample] for sample in samples] == [10] * 40 + [round(10 * weight)] * count

@@ -35,6 +35,11 @@ def test_on_a_gpu_the_states_are_the_cpus_and_explain_what_was_generated(tiny_mo
         assert (states.aux.float() - expected[name].aux.float()).norm() < 0.03 * expected[name].aux.float().norm()
         agreed += ((states.final.float() @ read_head(target).T).argmax(-1) == torch.tensor(answers[name])).tolist()
     assert np.mean(agreed) > 0.9
+    for completion in on_gpu.generate([requests], Sampling(), layers=layers):
+        second_pass = expected[completion.sample_id]
+        for name in ("aux", "final"):
+            captured, extracted = getattr(completion.states, name).float(), getattr(second_pass, name)
+            assert (captured - extracted).norm() < 0.03 * extracted.norm()
 
 
 def random_requests(count):

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -110,3 +111,21 @@ def test_only_our_own_old_files_are_cleared(tmp_path):
         os.utime(path, (0, 0))
     Spool(tmp_path).remove_stale()
     assert set(tmp_path.iterdir()) == {fresh, foreign}
+
+
+def test_a_generating_request_is_written_once_its_rows_are_announced_and_a_late_row_leaves_nothing(tmp_path):
+    writer, spool, rid = SpoolWriter(tmp_path), Spool(tmp_path), request_id(PROMPT)
+    retracted = [(0, PROMPT), *((row, row + 1) for row in range(PROMPT, 12)), (0, 13)]
+    for span in [*retracted, *((row, row + 1) for row in range(13, ROWS + 1))]:
+        writer.put(chunk(rid, *span))
+    writer.flush()
+    assert not spool.has_answer(rid)
+    spool.announce_rows(rid, ROWS)
+    deadline = time.monotonic() + 60
+    while not spool.has_answer(rid):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert_whole(spool.take(rid, REQUEST, HIDDEN))
+    writer.put(chunk(rid, ROWS + 1, ROWS + 2))
+    writer.flush()
+    assert list(tmp_path.iterdir()) == []

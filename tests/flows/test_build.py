@@ -8,7 +8,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 
 from draftmill.engines.embedded import TransformersEngine
-from draftmill.errors import DataError
+from draftmill.errors import DataError, StoreError
 from draftmill.flows.build import build_drafter
 from tests.support.project import write_jsonl, write_times
 
@@ -41,7 +41,7 @@ def task_states(flow_state, expected_count):
 
 def test_an_unchanged_rerun_is_all_cached_and_loads_no_model(project, monkeypatch):
     first = build_drafter(project.recipe())
-    assert built(first) == names(DATA_STAGES) + DRAFTER_STAGES
+    assert built(first) == [*names(DATA_STAGES), "ngram", *DRAFTER_STAGES]
     assert 1 <= first.acceptance["eagle3"] <= 4
     files = write_times(project.store)
 
@@ -49,7 +49,9 @@ def test_an_unchanged_rerun_is_all_cached_and_loads_no_model(project, monkeypatc
     monkeypatch.setattr("draftmill.target.weights._read", lambda *_: pytest.fail("read weights"))
     state = build_drafter(project.recipe(), return_state=True)
 
-    assert task_states(state, 14) == dict.fromkeys([*built(first), "report"], "Cached") | {"latest": "Completed"}
+    assert task_states(state, 16) == dict.fromkeys([*built(first), "report"], "Cached") | dict.fromkeys(
+        ["check room", "latest"], "Completed"
+    )
     assert (state.result().drafter, state.result().acceptance) == (first.drafter, first.acceptance)
     assert write_times(project.store) == files
 
@@ -57,7 +59,7 @@ def test_an_unchanged_rerun_is_all_cached_and_loads_no_model(project, monkeypatc
 def test_each_change_reruns_only_what_follows_from_it(project):
     first = build_drafter(project.recipe())
     assert built(build_drafter(project.recipe("training.epochs=1"))) == DRAFTER_STAGES
-    assert built(build_drafter(project.recipe("evaluation.draft_length=2"))) == ["evaluate"]
+    assert built(build_drafter(project.recipe("evaluation.draft_length=2"))) == ["ngram", "evaluate"]
     assert built(build_drafter(project.recipe("training.checkpoint_minutes=1"))) == []
     relayered = build_drafter(project.recipe("extraction.layers=[1, 3, 6]"))
     assert built(relayered) == names(["extract", "validate"]) + DRAFTER_STAGES
@@ -65,9 +67,9 @@ def test_each_change_reruns_only_what_follows_from_it(project):
     project.write_prompts("poems", 8)
     entries = [f"{{name: {name}, source: {project.folder / name}.jsonl}}" for name in ("poems", "sums", "stories")]
     grown = build_drafter(project.recipe(f"datasets=[{', '.join(entries)}]"))
-    assert built(grown) == names(DATA_STAGES, ["poems"]) + DRAFTER_STAGES
+    assert built(grown) == [*names(DATA_STAGES, ["poems"]), "ngram", *DRAFTER_STAGES]
 
-    for stage in [*first.stages[:4], *first.stages[-3:]]:
+    for stage in [*first.stages[:4], *first.stages[-4:]]:
         victim = max((file for file in Path(stage.uri).iterdir() if file.name != "manifest.json"), key=str)
         victim.unlink()
         assert built(build_drafter(project.recipe())) == [f"{stage.stage} {stage.dataset or ''}".strip()]
@@ -79,6 +81,35 @@ def test_until_stops_after_a_stage(project, until, count):
     result = build_drafter(project.recipe(), until)
     assert (len(result.stages), result.stages[-1].stage) == (count, until)
     assert (result.drafter is not None, result.acceptance) == (until == "export", {})
+
+
+def test_the_ngram_drafter_alone_needs_no_states_and_serves_from_its_own_folder(project):
+    result = build_drafter(project.recipe("drafters=ngram"))
+    assert built(result) == [*names(["tokenize", "generate"]), "ngram"]
+    assert (list(result.acceptance), result.recommended, result.drafter) == (["ngram"], "ngram", result.stages[-1].uri)
+    assert "--speculative-algorithm NGRAM --speculative-num-draft-tokens 4" in result.serve_command
+    assert "The n-gram drafter&#39;s best settings" in Path(result.report).read_text()
+    assert built(build_drafter(project.recipe(), "ngram")) == []
+
+
+def test_an_online_run_gets_the_stored_runs_acceptance_and_passes_an_audit(project, command):
+    online = build_drafter(project.recipe("extraction.mode=online", "drafters=eagle3"))
+    assert not list((project.store / "extract").rglob("*.pt"))
+    assert "Waited for data" in Path(online.report).read_text()
+    assert command("validate", project.recipe_file, "--set", "extraction.mode=online")[0] == 0
+    stored = build_drafter(project.recipe("extraction.codec=zstd"))
+    assert online.acceptance == {"eagle3": pytest.approx(stored.acceptance["eagle3"], rel=0.02)}
+
+
+def test_a_budget_that_only_all_datasets_together_pass_stops_the_run_before_any_extraction(project):
+    budget = "extraction.budget_gb=0.00065"
+    with pytest.raises(StoreError, match=r"budget_gb allows 650.0 kB. These would fit:") as refusal:
+        build_drafter(project.recipe(budget), "extract")
+    assert not (project.store / "extract").exists()
+    assert "codec=int8" in str(refusal.value)
+    assert "mode=online" in str(refusal.value)
+    assert built(build_drafter(project.recipe(budget, "extraction.codec=int8"), "extract")) == names(["extract"])
+    assert sum(file.stat().st_size for file in project.store.rglob("*.pt")) <= 650_000
 
 
 def test_a_failed_dataset_lets_the_other_finish_and_is_named(project):

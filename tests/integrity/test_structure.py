@@ -41,7 +41,7 @@ def sample_of(family, output_ids, prompt=ASKED):
     target, template = family
     reason = "stop" if output_ids and output_ids[-1] in target.stop_token_ids else "length"
     ids = np.array(template.encode(template.render(prompt).text)), np.array(output_ids, dtype=np.int32)
-    return Sample("id", prompt, *ids, np.array([]), reason, 0.5, target.revision)
+    return Sample("id", *ids, np.array([]), reason, 0.5, target.revision, prompt)
 
 
 def codes(family, output_ids, prompt=ASKED):

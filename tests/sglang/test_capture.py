@@ -32,16 +32,23 @@ def assert_equal_states(engine, target, layers):
     # Generation leaves the prompts in the prefix cache, and the second round sends everything again.
     list(engine.generate([[GenerationRequest(r.sample_id, r.token_ids, 2) for r in requests]], Sampling()))
     for _ in range(2):
-        captured = list(engine.extract([requests], layers))
-        assert sorted(states.sample_id for states in captured) == sorted(expected)
-        for ours in captured:
-            theirs = expected[ours.sample_id]
-            assert torch.equal(ours.token_ids, theirs.token_ids)
-            for a, b in zip(
-                [*ours.aux.chunk(3, -1), ours.final], [*theirs.aux.chunk(3, -1), theirs.final], strict=True
-            ):
-                assert (a.dtype, a.shape) == (torch.float32, b.shape)
-                assert ((a - b).norm(dim=-1) / b.norm(dim=-1)).max() < 1e-4
+        assert_close(list(engine.extract([requests], layers)), expected)
+
+    asked = [GenerationRequest(r.sample_id, r.token_ids, 1 + 4 * n) for n, r in enumerate(requests)]
+    in_one_pass = [completion.states for completion in engine.generate([asked], Sampling(), layers=layers)]
+    again = [ExtractionRequest(s.sample_id, s.token_ids.numpy(), s.prompt_length) for s in in_one_pass]
+    assert len(again) == len(asked)
+    assert_close(in_one_pass, {states.sample_id: states for states in reference.extract([again], layers)})
+
+
+def assert_close(captured, expected):
+    assert sorted(states.sample_id for states in captured) == sorted(expected)
+    for ours in captured:
+        theirs = expected[ours.sample_id]
+        assert torch.equal(ours.token_ids, theirs.token_ids)
+        for a, b in zip([*ours.aux.chunk(3, -1), ours.final], [*theirs.aux.chunk(3, -1), theirs.final], strict=True):
+            assert (a.dtype, a.shape) == (torch.float32, b.shape)
+            assert ((a - b).norm(dim=-1) / b.norm(dim=-1)).max() < 1e-4
 
 
 @pytest.mark.parametrize(("family", "layers", "tp"), [("smollm2", [2, 15, 27], 1), ("deepseek", [2, 4, 6], 2)])

@@ -3,10 +3,11 @@
 import pytest
 
 from draftmill.errors import StoreError
+from draftmill.stages.room import check_room
 from draftmill.store.states import read_states
 from draftmill.store.tables import read_rows
 from tests.support.models import save_tiny_model
-from tests.support.project import with_fault, write_jsonl
+from tests.support.project import with_fault
 
 
 def counted(stages):
@@ -59,8 +60,16 @@ def test_new_weights_can_keep_the_answers_which_never_pass_for_their_own(project
 
 
 def test_a_disk_that_is_too_small_is_known_before_extraction(project, monkeypatch):
-    write_jsonl(project.folder / "sums.jsonl", ["a", "b"])
-    monkeypatch.setattr("draftmill.store.files.Files.free_bytes", lambda _: 1000)
-    stages = with_fault(project.stages(), "extract", lambda _: pytest.fail("extracted"))
+    def check(free):
+        monkeypatch.setattr("draftmill.store.files.Files.free_bytes", lambda _: free)
+        stages = project.stages()
+        check_room(stages.store, stages.recipe.extraction, stages.target, "transformers", {"sums": stages.generate()})
+
     with pytest.raises(StoreError, match=r"the states need \d+\.\d kB, and .* has 1.0 kB free"):
-        stages.extract()
+        check(1000)
+    stored = sum(shard.size for shard in project.stages().extract().shards())
+    check(0)
+    project.write_prompts("sums", 26)
+    check(stored // 4)  # The other shards are linked to.
+    with pytest.raises(StoreError, match="These would fit"):
+        check(1000)

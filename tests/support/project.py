@@ -14,8 +14,11 @@ from draftmill.recipe import load_recipe
 from draftmill.stages.corpus import Corpus, DatasetArtifacts
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
+from draftmill.stages.ngram import ngram
+from draftmill.stages.one_pass import OnePass
+from draftmill.stages.online import OnlineStates
 from draftmill.stages.preflight import preflight
-from draftmill.stages.stored_samples import Extracted
+from draftmill.stages.stored_samples import Answered, Extracted
 from draftmill.stages.tokenize import tokenize
 from draftmill.stages.validate import validate
 
@@ -39,6 +42,7 @@ class Project:
             "generation": {"max_new_tokens": 16, "shard_rows": 8},
             "extraction": {"shard_mb": 0.08},
             "training": {"epochs": 2, "draft_vocab_size": 128, "batch_tokens": 200, "held_out": 0.2},
+            "ngram": {"depths": [4, 18], "breadths": [1, 10], "draft_tokens": [8]},
             "evaluation": {"live_samples": 3},
         }
         self.recipe_file.write_text(yaml.safe_dump(recipe))
@@ -70,7 +74,7 @@ class Stages:
     def __init__(self, recipe):
         checked = preflight(recipe)
         self.recipe, self.store, self.target, self.template = recipe, checked.store, checked.target, checked.template
-        self.benchmarks = checked.benchmarks
+        self.checked, self.benchmarks = checked, checked.benchmarks
         self.engine = TransformersEngine(self.target, recipe.engine)
 
     def tokenize(self, name="sums"):
@@ -78,7 +82,15 @@ class Stages:
         return tokenize(self.store, dataset, self.target, self.template)
 
     def generate(self, name="sums"):
-        return generate(self.store, self.recipe.generation, self.target, self.engine, self.tokenize(name), name)
+        extraction = self.recipe.extraction
+        one_pass = OnePass(self.store, extraction, self.target, self.engine) if extraction.mode == "one_pass" else None
+        return generate(
+            self.store, self.recipe.generation, self.target, self.engine, self.tokenize(name), name, one_pass
+        )
+
+    def ngram(self):
+        names = [dataset.name for dataset in self.recipe.datasets]
+        return ngram(self.recipe, self.checked, [Answered(n, self.tokenize(n), self.generate(n)) for n in names])
 
     def extract(self, name="sums"):
         return extract(self.store, self.recipe.extraction, self.target, self.engine, self.generate(name), name)
@@ -90,11 +102,12 @@ class Stages:
     def corpus(self):
         names = [dataset.name for dataset in self.recipe.datasets]
         stages = self.tokenize, self.generate, self.extract, self.validate
-        return Corpus(
-            [DatasetArtifacts(name, *(stage(name) for stage in stages)) for name in names],
-            self.benchmarks,
-            keep_cut_off=self.recipe.training.keep_cut_off,
-        )
+        datasets = [DatasetArtifacts(name, *(stage(name) for stage in stages)) for name in names]
+        return Corpus.of_recipe(self.recipe, datasets, self.benchmarks)
+
+    def online(self, corpus):
+        checker = Checker(self.target, self.template)
+        return OnlineStates(self.engine, checker, self.recipe, corpus) if corpus.is_online else None
 
 
 def write_times(folder, pattern="*"):
@@ -105,7 +118,7 @@ def write_times(folder, pattern="*"):
 def with_fault(stages, method, change):
     """The real engine, with each of its results passed through `change`."""
     real = getattr(stages.engine, method)
-    setattr(stages.engine, method, lambda *arguments: change(real(*arguments)))
+    setattr(stages.engine, method, lambda *arguments, **options: change(real(*arguments, **options)))
     return stages
 
 

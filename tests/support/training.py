@@ -16,7 +16,8 @@ from tests.support.eagle3 import random_drafter, random_sample, take_step
 def trained(stages):
     from draftmill.stages.train import train
 
-    return train(stages.store, stages.recipe.training, stages.target, stages.corpus())
+    corpus = stages.corpus()
+    return train(stages.store, stages.recipe.training, stages.target, corpus, stages.online(corpus))
 
 
 def contents(artifact):

@@ -59,6 +59,8 @@ def build_parser() -> argparse.ArgumentParser:
         "--until", choices=STAGES, default=STAGES[-1], metavar="STAGE", help=f"stop after one of: {', '.join(STAGES)}"
     )
 
+    recipe_command("plan", "list what is cached and what would run, with tokens, bytes and hours; loads no weights")
+
     prompts = command("prompts", "show how a source is read, and what is set aside", "columns.prompt=Task or limit=10")
     prompts.add_argument("source", metavar="FILE", help="a file, folder, glob, s3:// or hf:// URL, or a catalog name")
 
@@ -101,6 +103,10 @@ def _dispatch(arguments: argparse.Namespace) -> None:
             from draftmill.cli.run import run
 
             run(arguments.recipe, arguments.overrides, arguments.until, as_json=arguments.json)
+        case "plan":
+            from draftmill.cli.plan import plan
+
+            plan(arguments.recipe, arguments.overrides, as_json=arguments.json)
         case "validate":
             from draftmill.cli.validate import validate
 

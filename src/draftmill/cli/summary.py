@@ -1,13 +1,12 @@
 """The closing summary of a run."""
 
-from typing import Any
-
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from draftmill.cli.text import printable
 from draftmill.flows.result import RunResult
+from draftmill.stages.comparison import DRAFTER_NAMES
 from draftmill.tasks.job import StageResult
 
 
@@ -21,9 +20,13 @@ def print_summary(result: RunResult) -> None:
     console.print(_stages_table(result))
     if shared := [f"{stage.stage}: {_state(stage)}" for stage in result.stages if not stage.dataset]:
         line("   ".join(shared))
-    if report := result.evaluation.get("eagle3"):
+    if result.evaluation:
         line()
-        console.print(_acceptance_table(report, result.evaluation["ngram"]))
+        console.print(_acceptance_table(result))
+    if ngram := result.evaluation.get("ngram"):
+        taus = (f"{_number(each['tau'])} with {each['settings']['draft_tokens'] - 1}" for each in ngram["by_budget"])
+        line(f"n-gram tau by tokens drafted: {', '.join(taus)}.")
+    if report := result.evaluation.get("eagle3"):
         if live := report["live"]:
             line(
                 f"Live check: {live['identical_outputs']} of {live['samples']} outputs equal plain decoding; "
@@ -36,6 +39,8 @@ def print_summary(result: RunResult) -> None:
                 f"{served['tokens_per_second']:,.0f} tokens/s with the drafter and "
                 f"{served['tokens_per_second_without_drafter']:,.0f} without, {served['concurrency']} at a time."
             )
+    if result.advice:
+        line(result.advice)
     line()
     line(f"Report:  {result.report}")
     if result.drafter is None:
@@ -47,6 +52,8 @@ def print_summary(result: RunResult) -> None:
         return
     line(f"Drafter: {result.drafter}")
     line(f"Serve:   {result.serve_command}")
+    if len(result.serve_commands) > 1:
+        line(f"n-gram:  {result.serve_commands['ngram']}")
 
 
 def _stages_table(result: RunResult) -> Table:
@@ -63,15 +70,20 @@ def _stages_table(result: RunResult) -> Table:
     return table
 
 
-def _acceptance_table(report: dict[str, Any], baseline: dict[str, Any]) -> Table:
+def _acceptance_table(result: RunResult) -> Table:
+    (first, report), *others = result.evaluation.items()
     table = Table(box=None, pad_edge=False)
     table.add_column("Held-out acceptance")
-    for heading in ("samples", "tau", "by draft position", "n-gram tau"):
+    beside = ["n-gram tau", "serve"] if others else []
+    for heading in ("samples", "tau" if first == "eagle3" else "n-gram tau", "by draft position", *beside):
         table.add_column(heading, justify="right")
     for name, counts in [*report["by_dataset"].items(), ("(overall)", report)]:
         positions = " ".join("   -" if rate is None else f"{rate:4.0%}" for rate in counts["by_position"])
-        beside = baseline["by_dataset"].get(name, baseline)
-        table.add_row(name, str(counts["samples"]), _number(counts["tau"]), positions, _number(beside["tau"]))
+        cells = [name, str(counts["samples"]), _number(counts["tau"]), positions]
+        for _, other in others:
+            better = result.recommended_by_dataset.get(name, result.recommended)
+            cells += [_number(other["by_dataset"].get(name, other)["tau"]), DRAFTER_NAMES.get(better or "", "-")]
+        table.add_row(*cells)
     return table
 
 

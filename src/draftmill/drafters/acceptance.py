@@ -1,6 +1,7 @@
 """Counting acceptance. Replay and the live loop both count here, so that they can be compared."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,3 +63,15 @@ class Acceptance:
                 for bound, steps in sorted(self.context_steps.items())
             ],
         }
+
+
+def summary_by_dataset(
+    samples: Iterable[tuple[str, Acceptance]], names: Sequence[str], draft_length: int
+) -> dict[str, Any]:
+    overall = Acceptance(draft_length)
+    by_dataset = {name: Acceptance(draft_length) for name in names}
+    for dataset, acceptance in samples:
+        overall.add(acceptance)
+        by_dataset[dataset].add(acceptance)
+    summaries = {name: counts.summary() for name, counts in by_dataset.items()}
+    return {"draft_length": draft_length, **overall.summary(), "by_dataset": summaries}

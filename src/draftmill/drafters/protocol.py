@@ -1,6 +1,6 @@
 """The two sides of a draft-and-verify loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,7 +11,18 @@ import torch
 @dataclass(frozen=True)
 class Draft:
     tokens: list[int]
-    """A chain: each token follows the one before it."""
+    parents: list[int] | None = None
+    """For a tree, the earlier index that each token follows, or -1 for the text itself. None makes a chain."""
+
+    def accepted(self, wanted: Callable[[list[int]], int | None]) -> list[int]:
+        """The indices along the path that the target takes. `wanted` gives its next token after such a path."""
+        path: list[int] = []
+        end, token = -1, wanted(path)
+        for index, parent in enumerate(self.parents or range(-1, len(self.tokens) - 1)):
+            if parent == end and self.tokens[index] == token:
+                path.append(end := index)
+                token = wanted(path)
+        return path
 
 
 class DraftSession(Protocol):
@@ -35,8 +46,13 @@ class Drafter(Protocol):
 class Verifier(Protocol):
     """The target, with one request's KV cache."""
 
-    def append(self, tokens: Sequence[int], predictions: int) -> tuple[list[int], torch.Tensor]:
-        """Read `tokens`. Return the greedy choice after each of the last `predictions`, and aux states for all."""
+    def append(
+        self, tokens: Sequence[int], predictions: int, parents: Sequence[int] | None = None
+    ) -> tuple[list[int], torch.Tensor]:
+        """Read `tokens`. Return the greedy choice after each of the last `predictions`, and aux states for all.
 
-    def drop(self, count: int) -> None:
-        """Forget the last `count` tokens."""
+        With `parents` they are a tree, as in a `Draft`, and each sees only the earlier text and its own ancestors.
+        """
+
+    def keep(self, indices: Sequence[int]) -> None:
+        """Of the tokens that were read last, forget all but these, which are a path from the first."""

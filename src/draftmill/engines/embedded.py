@@ -14,6 +14,7 @@ from draftmill.devices import claim_device, compute_dtype, default_device, relea
 from draftmill.engines.grouped_attention import use_grouped_attention
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.sampling import choose_tokens
+from draftmill.engines.tree_attention import tree_inputs
 from draftmill.errors import EngineError, first_line
 from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings
@@ -39,11 +40,13 @@ class TransformersEngine:
         # One batch at a time: several would share the same cores and only add up their memory.
         self._lock = threading.Lock()
 
-    def generate(self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling) -> Iterator[Completion]:
+    def generate(
+        self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling, *, layers: Sequence[int] = ()
+    ) -> Iterator[Completion]:
         for group in groups:
             for batch in self._batches(group, lambda r: len(r.prompt_ids) + r.max_new_tokens):
                 with self._running() as model:
-                    completions = self._decode(model, batch, sampling)
+                    completions = self._decode(model, batch, sampling, layers)
                 yield from completions
 
     def extract(self, groups: Iterable[Sequence[ExtractionRequest]], layers: Sequence[int]) -> Iterator[SampleStates]:
@@ -110,7 +113,9 @@ class TransformersEngine:
             yield ordered[:size]
             ordered = ordered[size:]
 
-    def _decode(self, model: Any, batch: list[GenerationRequest], sampling: Sampling) -> list[Completion]:
+    def _decode(
+        self, model: Any, batch: list[GenerationRequest], sampling: Sampling, layers: Sequence[int]
+    ) -> list[Completion]:
         """Not `model.generate`, which would apply the model's own penalties and share one seed across the batch."""
         width = max(len(request.prompt_ids) for request in batch)
         tokens = torch.zeros(len(batch), width, dtype=torch.long)
@@ -125,13 +130,19 @@ class TransformersEngine:
         generators = [np.random.default_rng(request.seed) for request in batch]
         outputs: list[list[int]] = [[] for _ in batch]
         logprobs: list[list[float]] = [[] for _ in batch]
+        captured: list[list[tuple[torch.Tensor, torch.Tensor]]] = [[] for _ in batch]
         stops = self._target.stop_token_ids
         active = list(range(len(batch)))
         while active:
             raise_if_stopped()
-            logits = model(
-                tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1
-            ).logits[:, -1]
+            options = {"past_key_values": cache, "logits_to_keep": 1, "output_hidden_states": bool(layers)}
+            forward = model(tokens, attention_mask=mask, position_ids=positions, **options)
+            if layers:
+                aux, final = _join_aux(forward, layers).cpu(), forward.hidden_states[-1][:, -1:].to("cpu", copy=True)
+                for row, i in enumerate(active):  # The cut takes the padding off the prompt's rows.
+                    captured[i].append((aux[row, -len(batch[i].prompt_ids) :], final[row]))
+            logits = forward.logits[:, -1]
+            del forward
             scores = logits.float().log_softmax(-1)  # [active, vocabulary]
             if scores.isnan().any():
                 raise EngineError(f"{self._target.model} gave logits that are not numbers; its weights may be damaged")
@@ -155,8 +166,14 @@ class TransformersEngine:
             positions = positions[:, -1:] + 1
 
         return [
-            Completion(request.sample_id, output, "stop" if output[-1] in stops else "length", output_logprobs)
-            for request, output, output_logprobs in zip(batch, outputs, logprobs, strict=True)
+            Completion(
+                request.sample_id,
+                output,
+                "stop" if output[-1] in stops else "length",
+                output_logprobs,
+                states=_joined(request, output, rows) if layers else None,
+            )
+            for request, output, output_logprobs, rows in zip(batch, outputs, logprobs, captured, strict=True)
         ]
 
     def _states(self, model: Any, batch: list[ExtractionRequest], layers: Sequence[int]) -> list[SampleStates]:
@@ -184,20 +201,37 @@ class CachedSequence:
         self._engine = engine
         self._layers = layers
         self._cache = DynamicCache()
+        self._earlier = 0
 
-    def append(self, tokens: Sequence[int], predictions: int) -> tuple[list[int], torch.Tensor]:
+    def append(
+        self, tokens: Sequence[int], predictions: int, parents: Sequence[int] | None = None
+    ) -> tuple[list[int], torch.Tensor]:
+        self._earlier = self._cache.get_seq_length()
         with self._engine._running() as model:
             output = model(
                 torch.tensor([tokens], device=model.device),
                 past_key_values=self._cache,
                 output_hidden_states=True,
                 logits_to_keep=predictions,
+                **(tree_inputs(model, parents, self._earlier) if parents else {}),
             )
         return output.logits[0].argmax(-1).tolist(), _join_aux(output, self._layers)[0]
 
-    def drop(self, count: int) -> None:
-        if count:
-            self._cache.crop(-count)
+    def keep(self, indices: Sequence[int]) -> None:
+        layers: Any = self._cache.layers
+        kept, end = [self._earlier + index for index in indices], self._earlier + len(indices)
+        for layer in layers:
+            for held in (layer.keys, layer.values):  # [1, heads, tokens, head_dim]
+                held[:, :, self._earlier : end] = held[:, :, kept]
+            layer.keys, layer.values = layer.keys[:, :, :end], layer.values[:, :, :end]
+
+
+def _joined(
+    request: GenerationRequest, output: list[int], rows: list[tuple[torch.Tensor, torch.Tensor]]
+) -> SampleStates:
+    aux, final = (torch.cat(parts) for parts in zip(*rows, strict=True))
+    token_ids = torch.tensor([*request.prompt_ids.tolist(), *output])
+    return SampleStates(request.sample_id, len(request.prompt_ids), token_ids, aux, final)
 
 
 def _join_aux(output: Any, layers: Sequence[int]) -> torch.Tensor:

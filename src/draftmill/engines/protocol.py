@@ -39,6 +39,8 @@ class Completion:
     """If the engine ran a drafter."""
     revision: str | None = None
     """Of the weights that gave it, if it comes from the store."""
+    states: "SampleStates | None" = None
+    """As `extract` would give them, if they were asked for and could be captured."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,9 @@ class Engine(Protocol):
     def kind(self) -> str: ...
 
     def generate(
-        self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling
-    ) -> Iterator[Completion | Refusal]: ...
+        self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling, *, layers: Sequence[int] = ()
+    ) -> Iterator[Completion | Refusal]:
+        """With `layers`, it also captures the states that it computes on the way."""
 
     def extract(
         self, groups: Iterable[Sequence[ExtractionRequest]], layers: Sequence[int]

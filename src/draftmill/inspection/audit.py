@@ -10,8 +10,8 @@ from draftmill.inspection.lookup import Lookup, StoredDataset
 from draftmill.integrity.checker import Checker
 from draftmill.progress import Meter, track
 from draftmill.stages.stored_samples import Extracted
-from draftmill.stages.validate import check_shard, scale_check
-from draftmill.stages.verdicts import VERDICTS, Verdict, add_findings, breach, count_verdicts
+from draftmill.stages.validate import check_shard
+from draftmill.stages.verdicts import VERDICTS, Verdict, add_findings, breach, count_verdicts, scale_check
 from draftmill.store import Artifact
 from draftmill.store.tables import read_rows
 
@@ -82,6 +82,8 @@ class _Auditor:
 
     def _fresh_verdicts(self, data: Extracted) -> list[Verdict]:
         verdicts: list[Verdict] = []
+        if data.is_online:  # The generations' shards are gone through a second time.
+            self._meter.total = (self._meter.total or 0) + len(data.generations.shards())
         for shard, samples in data.by_shard():
             with self._reading(data.name):
                 verdicts += check_shard(self._settings, self._checker, data, shard, samples)

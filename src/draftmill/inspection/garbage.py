@@ -15,7 +15,6 @@ from draftmill.store.live import read_runs
 from draftmill.store.manifest import COMMITS_FOLDER, MANIFEST_FILE, Manifest, parse_manifest
 from draftmill.store.writer import is_own_file
 
-_PER_DATASET = STAGES[: STAGES.index("train")]
 _FINGERPRINT = re.compile(r"[0-9a-f]{20}")
 
 
@@ -60,8 +59,7 @@ class _NewerFormatError(Exception):
 
 def _artifact_paths(store: Store) -> Iterator[str]:
     for stage in (*STAGES, "report"):
-        folders = [f"{stage}/{name}" for name in store.files.children(stage)] if stage in _PER_DATASET else [stage]
-        for folder in folders:
+        for folder in store.folders_of(stage):
             yield from (f"{folder}/{name}" for name in store.files.children(folder) if _FINGERPRINT.fullmatch(name))
 
 

@@ -10,8 +10,9 @@ from draftmill.stages.corpus import Corpus, DatasetArtifacts
 from draftmill.stages.export import export_spec
 from draftmill.stages.extract import extract_spec
 from draftmill.stages.generate import generate_spec, spec_to_use
+from draftmill.stages.ngram import ngram_spec
 from draftmill.stages.preflight import Checked
-from draftmill.stages.stored_samples import Extracted
+from draftmill.stages.stored_samples import Answered, Extracted
 from draftmill.stages.tokenize import tokenize_spec
 from draftmill.stages.train import train_spec
 from draftmill.stages.validate import validate_spec
@@ -33,6 +34,10 @@ class StoredDataset:
     @property
     def artifacts(self) -> list[Artifact]:
         return [artifact for artifact in (self.prompts, self.generations, self.states, self.verdicts) if artifact]
+
+    @property
+    def answered(self) -> Answered | None:
+        return Answered(self.name, self.prompts, self.generations) if self.prompts and self.generations else None
 
     @property
     def extracted(self) -> Extracted | None:
@@ -82,14 +87,20 @@ class Lookup:
         if not all(dataset.verdicts for dataset in datasets):
             return None
         whole = [DatasetArtifacts(dataset.name, *dataset.artifacts) for dataset in datasets]
-        return Corpus(whole, self.checked.benchmarks, keep_cut_off=self.recipe.training.keep_cut_off)
+        return Corpus.of_recipe(self.recipe, whole, self.checked.benchmarks)
+
+    def ngram(self, datasets: list[StoredDataset]) -> Artifact | None:
+        answered = [data for dataset in datasets if (data := dataset.answered)]
+        return (
+            self._recorded(ngram_spec(self.recipe, self.checked, answered)) if len(answered) == len(datasets) else None
+        )
 
     def drafter(self, datasets: list[StoredDataset]) -> list[Artifact]:
-        """The trained weights and the export, as far as they exist."""
+        """The n-gram drafter, the trained weights and the export, as far as they exist."""
         corpus, target = self.corpus(datasets), self.checked.target
         trained = self._recorded(train_spec(self.recipe.training, target, corpus)) if corpus else None
         exported = self._recorded(export_spec(target, trained)) if trained else None
-        return [artifact for artifact in (trained, exported) if artifact]
+        return [artifact for artifact in (self.ngram(datasets), trained, exported) if artifact]
 
     def _recorded(self, spec: Spec) -> Artifact | None:
         self.visited.add(self.checked.store.locate(spec))

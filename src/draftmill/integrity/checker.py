@@ -6,7 +6,7 @@ from typing import Any
 
 from draftmill.integrity.findings import Finding
 from draftmill.integrity.meaning import MeaningCheck
-from draftmill.integrity.samples import Sample
+from draftmill.integrity.samples import Generated, Sample
 from draftmill.integrity.structure import check_structure
 from draftmill.integrity.tensors import check_form, check_values
 from draftmill.prompts.templating import ChatTemplate
@@ -46,13 +46,29 @@ class Checker:
         refused: Mapping[str, str],
         expected: Expectations,
     ) -> list[Outcome]:
+        outcomes = self.check_states(samples, stored, refused, expected)
+        for sample, outcome in zip(samples, outcomes, strict=True):
+            findings = self.check_tokens(sample).findings
+            if asdict(header) != expected.header:
+                message = f"The shard says it holds {asdict(header)}, not {expected.header}."
+                findings.append(Finding("wrong_header", message))
+            outcome.findings[:0] = findings
+        return outcomes
+
+    def check_tokens(self, sample: Sample) -> Outcome:
+        return Outcome(list(check_structure(sample, self.target, self.template)))
+
+    def check_states(
+        self,
+        samples: Sequence[Generated],
+        stored: Sequence[SampleStates],
+        refused: Mapping[str, str],
+        expected: Expectations,
+    ) -> list[Outcome]:
         by_id = {states.sample_id: states for states in stored}
         outcomes, readable = [], []
         for sample in samples:
-            outcomes.append(outcome := Outcome(list(check_structure(sample, self.target, self.template))))
-            if asdict(header) != expected.header:
-                message = f"The shard says it holds {asdict(header)}, not {expected.header}."
-                outcome.findings.append(Finding("wrong_header", message))
+            outcomes.append(outcome := Outcome())
             if reason := refused.get(sample.sample_id):
                 outcome.findings.append(Finding("refused", f"The engine could not extract it: {reason}."))
             elif malformed := list(check_form(by_id.get(sample.sample_id), sample, self.target.shape)):
@@ -60,7 +76,8 @@ class Checker:
             elif len(sample.output_ids):
                 findings, outcome.scales = check_values(by_id[sample.sample_id], expected.header["layers"])
                 outcome.findings += findings
-                if outcome.scales and all(finding.code != "token_out_of_range" for finding in outcome.findings):
+                in_vocabulary = 0 <= sample.output_ids.min() <= sample.output_ids.max() < self.target.shape.vocab_size
+                if outcome.scales and in_vocabulary:
                     readable.append((sample, outcome))
 
         pairs = [(sample, by_id[sample.sample_id]) for sample, _ in readable]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftmill.grouping import group_within
 from draftmill.integrity.findings import Finding
-from draftmill.integrity.samples import Sample
+from draftmill.integrity.samples import Generated
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
 from draftmill.target.weights import read_final_norm, read_head
@@ -43,7 +43,9 @@ class MeaningCheck:
         with self._lock:
             self._weights = None
 
-    def check(self, pairs: Sequence[tuple[Sample, SampleStates]], positions: int, temperature: float) -> list[Meaning]:
+    def check(
+        self, pairs: Sequence[tuple[Generated, SampleStates]], positions: int, temperature: float
+    ) -> list[Meaning]:
         head, _ = self._loaded()
         results = []
         for batch in group_within(pairs, max(positions, _LOGITS_AT_ONCE // len(head)), lambda _: positions):
@@ -62,7 +64,9 @@ class MeaningCheck:
                 self._weights = read_head(self._target).float(), read_final_norm(self._target)
             return self._weights
 
-    def _judge(self, sample: Sample, states: SampleStates, at: Tensor, logits: Tensor, temperature: float) -> Meaning:
+    def _judge(
+        self, sample: Generated, states: SampleStates, at: Tensor, logits: Tensor, temperature: float
+    ) -> Meaning:
         if sample.revision != self._target.revision:  # Its log-probabilities are another model's.
             sample = replace(sample, logprobs=sample.logprobs[:0])
         code, missed = _misses(sample, at, logits, temperature)
@@ -101,7 +105,7 @@ def _too_many(missed: int, checked: int) -> bool:
     return missed > max(1, MAX_UNEXPLAINED * checked)
 
 
-def _misses(sample: Sample, at: Tensor, logits: Tensor, temperature: float) -> tuple[str, int]:
+def _misses(sample: Generated, at: Tensor, logits: Tensor, temperature: float) -> tuple[str, int]:
     """How many of the output's tokens `at` are not explained by `logits`, and by which test."""
     own = logits.gather(-1, torch.tensor(sample.output_ids, dtype=torch.long)[at, None])  # [positions, 1]
     missed = 0

@@ -15,9 +15,8 @@ AnswerLabel = Literal["thinking", "response", "tool call", "stop"]
 
 
 @dataclass(frozen=True)
-class Sample:
+class Generated:
     sample_id: str
-    prompt: Prompt
     prompt_ids: TokenIds
     output_ids: TokenIds
     logprobs: NDArray[np.float32]
@@ -25,6 +24,11 @@ class Sample:
     split_key: float
     revision: str
     """Of the weights that answered."""
+
+
+@dataclass(frozen=True)
+class Sample(Generated):
+    prompt: Prompt
 
 
 def marker_ids(target: Target, tokens: tuple[str, str] | None) -> tuple[int | None, int | None]:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from draftmill.integrity.findings import Finding
-from draftmill.integrity.samples import Sample
-from draftmill.store.states import STORED_DTYPE, SampleStates
+from draftmill.integrity.samples import Generated
+from draftmill.store.codecs import STORED_DTYPE
+from draftmill.store.states import SampleStates
 from draftmill.target import Shape
 
 MAX_SCALE_RATIO = 4
@@ -19,7 +20,7 @@ SAME_LAYER_ERROR = 0.01
 _COMPARED_ROWS = 32
 
 
-def check_form(states: SampleStates | None, sample: Sample, shape: Shape) -> Iterator[Finding]:
+def check_form(states: SampleStates | None, sample: Generated, shape: Shape) -> Iterator[Finding]:
     """The other checks need these to pass."""
     if states is None:
         yield Finding("missing_states", "The shard holds no states for this sample.")

@@ -8,12 +8,13 @@ from draftmill.recipe.schema import (
     ExtractionSettings,
     GenerationSettings,
     LaunchSettings,
+    NgramSettings,
     Recipe,
     TargetSettings,
     TrainingSettings,
     ValidationSettings,
 )
-from draftmill.recipe.stage_names import STAGES, StageName, reaches
+from draftmill.recipe.stage_names import STAGES, StageName, builds_ngram, reaches
 
 __all__ = [
     "STAGES",
@@ -24,11 +25,13 @@ __all__ = [
     "ExtractionSettings",
     "GenerationSettings",
     "LaunchSettings",
+    "NgramSettings",
     "Recipe",
     "StageName",
     "TargetSettings",
     "TrainingSettings",
     "ValidationSettings",
+    "builds_ngram",
     "load_dataset_settings",
     "load_recipe",
     "parse_recipe",

@@ -64,6 +64,8 @@ class DatasetSettings(Settings):
     """Longer prompts are set aside."""
     max_rejected: float = Field(0.05, ge=0, le=1)
     """The dataset fails if a larger share of its rows can't be used. Duplicates and filtered rows don't count."""
+    weight: float = Field(1, ge=0, le=100)
+    """How many times an epoch trains on each sample. 0.5 takes another half each epoch, and 0 only evaluates."""
 
     @property
     def is_sampled(self) -> bool:

@@ -134,6 +134,8 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
             raise RecipeError(f"{key}: not usable as a path: {first_line(error)}") from None
 
     anchor(fields, "store")
+    anchor(fields.get("extraction"), "buffer")
+    anchor(fields.get("training"), "cache")
     anchor(fields.get("target"), "model", may_be_hub_id=True)
     if isinstance(engine := fields.get("engine"), dict):
         anchor(engine, "spool")

@@ -9,6 +9,13 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from draftmill.recipe.base import MAX_SEED, Settings, as_list
 from draftmill.recipe.datasets import DatasetSettings, checked_source
+from draftmill.recipe.stage_names import StageName, reaches
+
+
+def _folder_or_s3(place: str) -> str:
+    if "://" in place and not re.fullmatch(r"s3://[\w.-]+(/[^?@]*)?", place):
+        raise ValueError("use a folder or s3://bucket/prefix; S3 credentials come from the environment")
+    return place
 
 
 class TargetSettings(Settings):
@@ -127,11 +134,29 @@ class ExtractionSettings(Settings):
 
     layers: tuple[int, ...] | None = None
     """Three layers, rising. Layer i is the input of zero-based layer i: transformers' hidden_states[i]."""
-    codec: Literal["bf16"] = "bf16"
+    mode: Literal["stored", "one_pass", "online"] = "stored"
+    """Extract in a second pass; capture while generating; or store none, and extract for each training step."""
+    codec: Literal["bf16", "zstd", "int8"] = "bf16"
+    """`zstd` is bf16, compressed without loss. `int8` has a scale for each 32 values."""
+    budget_gb: float | None = Field(None, gt=0)
+    """The most that the states of all datasets may take."""
+    buffer: str | None = Field(None, min_length=1)
+    """Online, the folder or s3:// prefix through which states reach the trainer. By default a temporary folder."""
+    buffer_gb: float = Field(16, gt=0)
+    """The most that it holds."""
     shard_mb: float | None = Field(None, gt=0)
     """The largest shard, in MB. A sample that is larger gets a shard of its own."""
     max_refused: float = Field(0.01, ge=0, lt=1)
     """A dataset fails if the engine can't take a larger share of its samples."""
+
+    @property
+    def is_online(self) -> bool:
+        return self.mode == "online"
+
+    @field_validator("buffer")
+    @classmethod
+    def _known_place(cls, buffer: str | None) -> str | None:
+        return buffer and _folder_or_s3(buffer)
 
     @field_validator("layers")
     @classmethod
@@ -181,6 +206,10 @@ class TrainingSettings(Settings):
     seed: int = Field(0, ge=0, le=MAX_SEED)
     checkpoint_minutes: float = Field(15, ge=0)
     """Time between checkpoints. The end of an epoch always gets one."""
+    cache: str | None = Field(None, min_length=1)
+    """The folder on each host that keeps shards from S3 for later epochs. By default under ~/.cache/draftmill."""
+    cache_gb: float = Field(100, ge=0)
+    """The most that it holds. 0 turns it off."""
     fp8: bool = False
     """Multiply matrices in FP8, on GPUs from Ada and Hopper on."""
     processes: int = Field(1, ge=1, le=64)
@@ -204,6 +233,32 @@ class TrainingSettings(Settings):
         return tuple(map(checked_source, sources))
 
 
+_OneOrMore = BeforeValidator(as_list)
+
+
+class NgramSettings(Settings):
+    """What is tried for the n-gram drafter."""
+
+    depths: Annotated[tuple[Annotated[int, Field(ge=2, le=256)], ...], _OneOrMore] = Field(
+        (8, 18, 32), min_length=1, max_length=16
+    )
+    """The longest n-gram in the trie."""
+    breadths: Annotated[tuple[Annotated[int, Field(ge=1, le=64)], ...], _OneOrMore] = Field(
+        (1, 4, 10), min_length=1, max_length=16
+    )
+    """The most children of a node in a draft."""
+    match_types: Annotated[tuple[Literal["BFS", "PROB"], ...], _OneOrMore] = Field(
+        ("BFS", "PROB"), min_length=1, max_length=2
+    )
+    """By recency, or by frequency."""
+    draft_tokens: Annotated[tuple[Annotated[int, Field(ge=2, le=128)], ...], _OneOrMore] = Field((8, 16), max_length=16)
+    """Budgets as SGLang counts them, besides the one that equals EAGLE-3's."""
+    corpus_tokens: int = Field(10_000_000, ge=100, le=100_000_000)
+    """The limit of the external corpus."""
+    concurrency: int = Field(8, ge=1, le=4096)
+    """Requests in flight in the replay."""
+
+
 class EvaluationSettings(Settings):
     """How acceptance is measured."""
 
@@ -217,6 +272,8 @@ class EvaluationSettings(Settings):
     """Requests in flight while the serving speed is measured."""
     max_served_gap: float = Field(0.05, gt=0)
     """The run fails if served and offline acceptance differ by a larger share."""
+    draft_cost: float = Field(0.03, ge=0, le=1)
+    """The time that EAGLE-3 takes to draft a token, as a share of a step of the target. It only guides the advice."""
 
 
 class Recipe(Settings):
@@ -228,12 +285,18 @@ class Recipe(Settings):
     """Names the store's pointer to this recipe's newest results. By default, the file's name."""
     store: str = Field("./store", min_length=1)
     """A folder, or s3://bucket/prefix."""
+    drafters: Annotated[tuple[Literal["eagle3", "ngram"], ...], _OneOrMore] = Field(("eagle3", "ngram"), min_length=1)
+    """With `ngram` alone, no states are extracted and nothing is trained."""
     engine: EngineSettings = EngineSettings()
     generation: GenerationSettings = GenerationSettings()
     extraction: ExtractionSettings = ExtractionSettings()
     validation: ValidationSettings = ValidationSettings()
     training: TrainingSettings = TrainingSettings()
+    ngram: NgramSettings = NgramSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+
+    def last_stage(self, until: StageName) -> StageName:
+        return "ngram" if "eagle3" not in self.drafters and reaches(until, "ngram") else until
 
     @field_validator("datasets")
     @classmethod
@@ -243,11 +306,11 @@ class Recipe(Settings):
             raise ValueError("list at least one dataset")
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two datasets are named {repeated}")
+        if not any(dataset.weight for dataset in datasets):
+            raise ValueError("every weight is 0, so there is nothing to train on")
         return datasets
 
     @field_validator("store")
     @classmethod
-    def _folder_or_s3(cls, store: str) -> str:
-        if "://" in store and not re.fullmatch(r"s3://[\w.-]+(/[^?@]*)?", store):
-            raise ValueError("use a folder or s3://bucket/prefix; S3 credentials come from the environment")
-        return store
+    def _known_place(cls, store: str) -> str:
+        return _folder_or_s3(store)

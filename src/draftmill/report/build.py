@@ -1,13 +1,14 @@
 """The report as an artifact, so that a cached run reuses it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from draftmill import __version__
 from draftmill.errors import DamagedShardError
 from draftmill.inspection.lookup import Lookup, StoredDataset
+from draftmill.stages.comparison import DRAFTER_NAMES, evaluation_in
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.target import defaults
 
@@ -20,10 +21,10 @@ def report(
     datasets: Sequence[StoredDataset],
     shared: Sequence[Artifact],
     *,
-    serve_command: str | None = None,
+    serve_commands: Mapping[str, str] | None = None,
     failure: str | None = None,
 ) -> Artifact:
-    """`shared` are the train, export and evaluate artifacts, as far as the run got."""
+    """`shared` are the ngram, train, export and evaluate artifacts, as far as the run got."""
     checked = lookup.checked
     artifacts = [*(artifact for dataset in datasets for artifact in dataset.artifacts), *shared]
     corpus, held_out = lookup.corpus(list(datasets)), defaults.held_out(lookup.recipe.training, checked.target.shape)
@@ -36,7 +37,8 @@ def report(
             "datasets": {dataset.name: len(dataset.artifacts) for dataset in datasets},
             "built": [[artifact.manifest.created, artifact.manifest.seconds] for artifact in artifacts],
             "use": {"held_out": held_out, **(corpus.selection if corpus else {})},
-            "serve_command": serve_command,
+            "serve_commands": serve_commands,
+            "draft_cost": lookup.recipe.evaluation.draft_cost,
             "failure": failure,
         },
         upstream=tuple(artifact.link() for artifact in artifacts),
@@ -49,7 +51,8 @@ def report(
         from draftmill.report.drafter_sections import add_acceptance, add_costs, add_training
         from draftmill.report.rendering import to_html, to_ui_artifacts
 
-        content = Content(checked.target.model, checked.target.revision, failure, serve_command)
+        commands = {DRAFTER_NAMES[drafter]: command for drafter, command in (serve_commands or {}).items()}
+        content = Content(checked.target.model, checked.target.revision, failure, commands)
         add_data(content, datasets, uses_of(corpus, held_out), checked)
         if judged := [dataset.verdicts.manifest.stats for dataset in datasets if dataset.verdicts]:
             for name, key in (("samples checked", "samples"), ("quarantined", "quarantined")):
@@ -58,8 +61,8 @@ def report(
         if trained := by_stage.get("train"):
             with suppress(DamagedShardError):  # The next run trains again.
                 add_training(content, trained)
-        if evaluated := by_stage.get("evaluate"):
-            add_acceptance(content, evaluated.manifest.stats)
+        if evaluation := evaluation_in(shared):
+            add_acceptance(content, evaluation, lookup.recipe.evaluation.draft_cost)
         add_costs(content, datasets, shared)
 
         files = {PAGE_FILE: to_html(content), UI_FILE: json.dumps(to_ui_artifacts(content))}

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from draftmill.report.content import Chart
+from draftmill.stages.comparison import DRAFTER_NAMES
 
-DRAFTER_NAMES = {"eagle3": "EAGLE-3", "ngram": "n-gram baseline"}
 PERCENTILES = {"P10": 10, "median": 50, "P90": 90}
 
 _COLOURS = ("#2563eb", "#d97706")

@@ -43,7 +43,9 @@ class Content:
     model: str
     revision: str
     failure: str | None
-    serve_command: str | None
+    serve_commands: dict[str, str]
+    """By the drafter's name."""
+    advice: str | None = None
     headline: list[tuple[str, str]] = field(default_factory=list)
     overview: list[Table] = field(default_factory=list)
     datasets: list[DatasetSection] = field(default_factory=list)

@@ -6,8 +6,9 @@ from typing import Any
 
 from draftmill.excerpts import in_bytes
 from draftmill.inspection.lookup import StoredDataset
-from draftmill.report.charts import DRAFTER_NAMES, acceptance_chart, training_chart
+from draftmill.report.charts import acceptance_chart, training_chart
 from draftmill.report.content import Cell, Content, Table
+from draftmill.stages.comparison import DRAFTER_NAMES, advice, better_drafter
 from draftmill.stages.train import HISTORY
 from draftmill.store import Artifact
 from draftmill.store.tensors import decode_tensors
@@ -15,11 +16,30 @@ from draftmill.store.tensors import decode_tensors
 
 def add_training(content: Content, trained: Artifact) -> None:
     content.drafter_charts.append(training_chart(decode_tensors(trained.read(trained.shard(HISTORY)))))
+    if (timing := trained.manifest.stats.get("timing")) and timing["tokens"]:
+        waited, seconds = timing["waited_seconds"], timing["seconds"]
+        row: list[Cell] = [
+            _duration(seconds),
+            round(timing["tokens"] / seconds),
+            f"{waited:,.1f} s",
+            f"{waited / seconds:.1%}",
+        ]
+        note = "For the process that waited longest, since the last resume."
+        if online := trained.manifest.stats.get("online"):
+            left_out = ", ".join(f"{count} {code}" for code, count in online["left_out"].items()) or "none"
+            note += f" States were extracted online, and checked {online['checked']:,} times. Left out: {left_out}."
+        columns = ["Time", "Tokens a second", "Waited for data", "Share"]
+        content.costs.append(Table("feeding", "Feeding the trainer", columns, [row], note))
 
 
-def add_acceptance(content: Content, evaluation: Mapping[str, Any]) -> None:
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: float) -> None:
     content.drafter_charts.append(acceptance_chart(evaluation))
-    names, ours = [DRAFTER_NAMES.get(drafter, drafter) for drafter in evaluation], evaluation["eagle3"]
+    names, ours = [DRAFTER_NAMES.get(drafter, drafter) for drafter in evaluation], next(iter(evaluation.values()))
+    content.advice = advice(evaluation, draft_cost)
     content.headline += [(f"τ, {name}", f"{r['tau']:.2f}") for name, r in zip(names, evaluation.values(), strict=True)]
 
     def add(key: str, title: str, columns: list[str], rows: list[list[Cell]], note: str = "") -> None:
@@ -30,8 +50,14 @@ def add_acceptance(content: Content, evaluation: Mapping[str, Any]) -> None:
         for name, counts in ours["by_dataset"].items()
     ]
     rows.append(["All", ours["samples"], *(_rounded(r["tau"]) for r in evaluation.values())])
-    note = f"Tokens produced for each verification step, with a chain of {ours['draft_length']} drafted."
-    add("tau-by-dataset", "τ by dataset", ["Dataset", "Held out"], rows, " ".join([note, *_real_checks(ours)]))
+    note = f"Tokens produced for each verification step, with {ours['draft_length']} drafted."
+    columns = ["Dataset", "Held out", *names]
+    if content.advice:
+        columns.append("Serve")
+        for row, name in zip(rows, [*ours["by_dataset"], None], strict=True):
+            row.append(DRAFTER_NAMES.get(better_drafter(evaluation, draft_cost, name) or ""))
+    notes = " ".join([note, *_real_checks(ours)])
+    content.drafter_tables.append(Table("tau-by-dataset", "τ by dataset", columns, rows, notes))
 
     rates = zip(*(results["by_position"] for results in evaluation.values()), strict=True)
     rows = [[str(n), *(None if r is None else f"{r:.0%}" for r in each)] for n, each in enumerate(rates, start=1)]
@@ -42,6 +68,20 @@ def add_acceptance(content: Content, evaluation: Mapping[str, Any]) -> None:
         [f"{b['up_to']:,}", b["steps"], *(_rounded(tau.get(b["up_to"])) for tau in taus)] for b in ours["by_context"]
     ]
     add("tau-by-context", "τ by context length", ["Tokens, up to", "Steps"], rows)
+    if ngram := evaluation.get("ngram"):
+        content.drafter_tables.append(_ngram_budgets(ngram))
+
+
+def _ngram_budgets(results: Mapping[str, Any]) -> Table:
+    columns = ["Draft tokens", "Depth", "Breadth", "Match type", "From the corpus", "τ"]
+    keys = "draft_tokens", "max_depth", "max_breadth", "match_type", "external_budget"
+    rows = [[*(each["settings"][key] for key in keys), _rounded(each["tau"])] for each in results["by_budget"]]
+    note = (
+        f"Settings were chosen on {results['tuning_samples']:,} samples of the training side, and τ is held out. The "
+        f"external corpus has {results['corpus']['tokens']:,} tokens. Draft tokens are as SGLang counts them: one more "
+        "than are drafted."
+    )
+    return Table("ngram-budgets", "The n-gram drafter's best settings", columns, rows, note)
 
 
 def _real_checks(results: Mapping[str, Any]) -> list[str]:
@@ -50,7 +90,7 @@ def _real_checks(results: Mapping[str, Any]) -> list[str]:
         f"{who} gave τ {_rounded(check['tau'])} on {check['samples']} prompts, where the replay gives "
         f"{_rounded(check[replayed])}; {check['identical_outputs']} outputs equal plain decoding's."
         for key, who, replayed in checks
-        if (check := results[key])
+        if (check := results.get(key))
     ]
 
 
@@ -67,7 +107,7 @@ def add_costs(content: Content, datasets: Sequence[StoredDataset], shared: Seque
     for stage, members in stages.items():
         slowest, name = max(members, key=lambda member: member[0].manifest.seconds)
         shards = [shard for artifact, _ in members for shard in artifact.shards()]
-        duration = str(timedelta(seconds=round(slowest.manifest.seconds)))
+        duration = _duration(slowest.manifest.seconds)
         rows.append([stage, duration, in_bytes(sum(shard.size for shard in shards)), len(shards), name])
     note = (
         "The time is from the run that built the artifact. Datasets run side by side and share the engine, so it is "

@@ -28,7 +28,8 @@ def to_ui_artifacts(content: Content) -> list[dict[str, Any]]:
     """Tables have only counts and dataset names. Whatever can quote a dataset goes into a block of code."""
     tables = [*content.overview, _all_findings(content), *content.drafter_tables, *content.costs]
     charts = [*(section.chart for section in content.datasets if section.chart), *content.drafter_charts]
-    blocks = [("The run failed", content.failure), ("Serve the drafter", content.serve_command)]
+    blocks = [("The run failed", content.failure), ("Which drafter", content.advice)]
+    blocks += [(f"Serve the {name} drafter", command) for name, command in content.serve_commands.items()]
     for section in content.datasets:
         for why, sample in dict(reversed(section.samples)).items():
             sides = (("prompt", sample.prompt), ("output", sample.output))

@@ -1,16 +1,18 @@
 """The validated samples of all datasets, split into training and held-out."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import zip_longest
-from typing import Any
+from typing import Any, Self
 
 from draftmill.drafters.eagle3.batch import MIN_OUTPUT_TOKENS
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard
+from draftmill.engines import TokenIds
 from draftmill.errors import DataError
 from draftmill.prompts.overlap import Benchmarks
+from draftmill.prompts.prompt import Prompt
+from draftmill.recipe import Recipe
 from draftmill.stages.prompt_table import PROMPTS, stored_prompt
 from draftmill.stages.stored_samples import Extracted
 from draftmill.stages.verdicts import VERDICTS
@@ -25,12 +27,27 @@ class DatasetArtifacts(Extracted):
 
 class Corpus:
     def __init__(
-        self, datasets: Sequence[DatasetArtifacts], benchmarks: Benchmarks | None = None, *, keep_cut_off: bool = True
+        self,
+        datasets: Sequence[DatasetArtifacts],
+        benchmarks: Benchmarks | None = None,
+        *,
+        keep_cut_off: bool = True,
+        weights: Mapping[str, float] | None = None,
     ) -> None:
         self.names = sorted(dataset.name for dataset in datasets)
         # In an order of their own, so that reordering or renaming datasets in the recipe trains nothing again.
         self.datasets = sorted(datasets, key=lambda dataset: dataset.states.manifest.spec.fingerprint)
         self._benchmarks, self._keep_cut_off = benchmarks, keep_cut_off
+        self.weights = {dataset.name: (weights or {}).get(dataset.name, 1.0) for dataset in self.datasets}
+
+    @classmethod
+    def of_recipe(cls, recipe: Recipe, datasets: Sequence[DatasetArtifacts], benchmarks: Benchmarks | None) -> Self:
+        weights = {dataset.name: dataset.weight for dataset in recipe.datasets}
+        return cls(datasets, benchmarks, keep_cut_off=recipe.training.keep_cut_off, weights=weights)
+
+    @property
+    def is_online(self) -> bool:
+        return self.datasets[0].is_online
 
     @property
     def layers(self) -> list[int]:
@@ -38,9 +55,12 @@ class Corpus:
 
     @property
     def selection(self) -> dict[str, Any]:
-        """For a fingerprint: the settings that leave samples out."""
-        excluded = {"exclude": self._benchmarks.fingerprint} if self._benchmarks else {}
-        return excluded if self._keep_cut_off else {**excluded, "keep_cut_off": False}
+        """For a fingerprint: the settings that leave samples out, or repeat them."""
+        return {
+            **({"exclude": self._benchmarks.fingerprint} if self._benchmarks else {}),
+            **({} if self._keep_cut_off else {"keep_cut_off": False}),
+            **({} if set(self.weights.values()) == {1} else {"weights": list(self.weights.values())}),
+        }
 
     def links(self) -> tuple[Link, ...]:
         """The verdicts' content covers the states' fingerprint, but their bytes stay out.
@@ -51,15 +71,11 @@ class Corpus:
             link for data in self.datasets for link in (data.generations.link(), data.verdicts.link_by_content())
         )
 
-    def generated(self, samples: Sequence[SampleRef]) -> Iterator[dict[str, Any]]:
-        """Their `dataset`, `prompt_ids` and `output_ids`, from each dataset in turn."""
+    def outputs(self, samples: Sequence[SampleRef]) -> Iterator[TokenIds]:
         wanted = {(sample.dataset, sample.sample_id) for sample in samples}
-
-        def of(data: DatasetArtifacts) -> Iterator[dict[str, Any]]:
-            rows = read_rows(data.generations, ["sample_id", "prompt_ids", "output_ids"])
-            return (row | {"dataset": data.name} for row in rows if (data.name, row["sample_id"]) in wanted)
-
-        return (row for rows in zip_longest(*map(of, self.datasets)) for row in rows if row)
+        for data in self.datasets:
+            rows = read_rows(data.generations, ["sample_id", "output_ids"])
+            yield from (row["output_ids"] for row in rows if (data.name, row["sample_id"]) in wanted)
 
     @property
     def left_out(self) -> dict[str, Counter[str]]:
@@ -72,7 +88,7 @@ class Corpus:
         keyed: dict[str, tuple[float, SampleRef]] = {}
         left_out: dict[str, Counter[str]] = {dataset.name: Counter() for dataset in self.datasets}
         for dataset in self.datasets:
-            shards = {shard.name: StatesShard(dataset.states, shard) for shard in dataset.states.shards()}
+            shards = {shard.name: StatesShard(dataset.holder, shard) for shard in dataset.holder.shards()}
             overlapping = self._overlapping(dataset)
             for row in read_rows(dataset.verdicts, prefix=VERDICTS):
                 sample_id = row["sample_id"]
@@ -80,10 +96,8 @@ class Corpus:
                     continue
                 if sample_id in overlapping:
                     left_out[dataset.name]["benchmark"] += 1
-                elif row["output_tokens"] < MIN_OUTPUT_TOKENS:
-                    left_out[dataset.name]["too_short"] += 1
-                elif row["finish_reason"] == "length" and not self._keep_cut_off:
-                    left_out[dataset.name]["cut_off"] += 1
+                elif why := why_unfit(row["output_tokens"], row["finish_reason"], keep_cut_off=self._keep_cut_off):
+                    left_out[dataset.name][why] += 1
                 elif sample_id in keyed:
                     left_out[dataset.name]["duplicate"] += 1
                 else:
@@ -100,19 +114,36 @@ class Corpus:
         return {
             row["sample_id"]
             for row in read_rows(dataset.prompts, ["sample_id", "messages", "tools"], PROMPTS)
-            if any(map(self._benchmarks.overlap, stored_prompt(row).texts("user")))
+            if overlaps(stored_prompt(row), self._benchmarks)
         }
 
     def split(self, held_out_share: float) -> tuple[list[SampleRef], list[SampleRef]]:
         """Training samples, then held-out ones."""
         keyed, _ = self._usable
-        conversations = {key for key, _ in keyed}
-        if len(conversations) < 2:
-            raise DataError(
-                f"training needs two different prompts with an answer of {MIN_OUTPUT_TOKENS} tokens or more, "
-                f"one of them to hold out, and the datasets have {len(conversations)}"
-            )
-        # By chance, a few prompts can all fall on one side. Each side keeps at least one.
-        ordered = sorted(conversations)
-        boundary = min(max(held_out_share, ordered[1]), ordered[-1])
-        return [s for key, s in keyed if key >= boundary], [s for key, s in keyed if key < boundary]
+        boundary = split_boundary({key for key, _ in keyed}, held_out_share)
+        training = [sample for key, sample in keyed if key >= boundary and self.weights[sample.dataset]]
+        if not training:
+            raise DataError("no dataset with a weight above 0 has a sample to train on")
+        return training, [sample for key, sample in keyed if key < boundary]
+
+
+def why_unfit(output_tokens: int, finish_reason: str, *, keep_cut_off: bool) -> str | None:
+    if output_tokens < MIN_OUTPUT_TOKENS:
+        return "too_short"
+    return "cut_off" if finish_reason == "length" and not keep_cut_off else None
+
+
+def overlaps(prompt: Prompt, benchmarks: Benchmarks | None) -> bool:
+    return benchmarks is not None and any(map(benchmarks.overlap, prompt.texts("user")))
+
+
+def split_boundary(conversations: set[float], held_out_share: float) -> float:
+    """Split keys below it are held out."""
+    if len(conversations) < 2:
+        raise DataError(
+            f"training needs two different prompts with an answer of {MIN_OUTPUT_TOKENS} tokens or more, "
+            f"one of them to hold out, and the datasets have {len(conversations)}"
+        )
+    # By chance, a few prompts can all fall on one side. Each side keeps at least one.
+    ordered = sorted(conversations)
+    return min(max(held_out_share, ordered[1]), ordered[-1])

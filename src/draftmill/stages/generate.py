@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict
+from functools import partial
 
 import pyarrow as pa
 
@@ -9,6 +10,7 @@ from draftmill.engines import Completion, Engine, GenerationRequest, Sampling, T
 from draftmill.errors import DamagedShardError
 from draftmill.hashing import digest
 from draftmill.recipe import GenerationSettings
+from draftmill.stages.one_pass import OnePass
 from draftmill.stages.prompt_table import PROMPTS
 from draftmill.stages.reuse import Reusable
 from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum, obtain_within_ceiling, refusals
@@ -86,12 +88,19 @@ def _donors(store: Store, spec: Spec, *, of_other_weights: bool) -> list[Artifac
 
 
 def generate(
-    store: Store, settings: GenerationSettings, target: Target, engine: Engine, prompts: Artifact, dataset: str
+    store: Store,
+    settings: GenerationSettings,
+    target: Target,
+    engine: Engine,
+    prompts: Artifact,
+    dataset: str,
+    one_pass: OnePass | None = None,
 ) -> Artifact:
     own = generate_spec(settings, target, engine.kind, prompts, dataset)
     spec = spec_to_use(store, own, keep_answers=settings.keep_answers)
     sampling = Sampling(spec.settings["temperature"], spec.settings["top_p"])
     seed, max_new_tokens = spec.settings["seed"], spec.settings["max_new_tokens"]
+    run = partial(one_pass.generate, one_pass.writer_for(spec)) if one_pass else engine.generate
 
     def build(writer: ArtifactWriter) -> Artifact:
         rows = list(read_rows(prompts, ["sample_id", "split_key", "prompt_ids"], PROMPTS))
@@ -117,7 +126,7 @@ def generate(
             plan,
             settings.max_refused,
             ceiling_key="generation.max_refused",
-            run=lambda groups: engine.generate(groups, sampling),
+            run=lambda groups: run(groups, sampling),
             commit=lambda planned, completions, refused: _commit(
                 writer, planned, completions, refused, split_keys, target.revision
             ),

@@ -8,11 +8,12 @@ import numpy as np
 from draftmill.drafters import Acceptance
 from draftmill.drafters.eagle3.batch import MIN_OUTPUT_TOKENS
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
-from draftmill.drafters.eagle3.samples import SampleRef, by_shard
+from draftmill.drafters.eagle3.samples import SampleRef
 from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal
 from draftmill.errors import EngineError
 from draftmill.stages.corpus import Corpus
 from draftmill.stages.generate import answered_by
+from draftmill.stages.online import OnlineStates, states_in_batches
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
 
@@ -29,15 +30,16 @@ class HeldOutPrompt:
         return self.stored.token_ids[self.stored.prompt_length :].tolist()
 
 
-def draw_prompts(corpus: Corpus, held_out: Sequence[SampleRef], target: Target, count: int) -> list[HeldOutPrompt]:
+def draw_prompts(
+    corpus: Corpus, held_out: Sequence[SampleRef], target: Target, count: int, online: OnlineStates | None = None
+) -> list[HeldOutPrompt]:
     """Ids are hashes, so the lowest are a fair draw from all datasets."""
     by_id = {sample.sample_id: sample for sample in held_out}
     generation = corpus.datasets[0].generations.manifest.spec.settings
     was_greedy = not generation["temperature"] and all(answered_by(d.generations, target) for d in corpus.datasets)
     prompts = []
-    for shard, members in by_shard([by_id[sample_id] for sample_id in sorted(by_id)[:count]]).items():
-        stored = shard.read()
-        for states in (stored[member.sample_id] for member in members):
+    for batch in states_in_batches([by_id[sample_id] for sample_id in sorted(by_id)[:count]], online):
+        for _, states in batch:
             room = min(generation["max_new_tokens"], target.shape.context_length - states.prompt_length)
             request = GenerationRequest(states.sample_id, states.token_ids[: states.prompt_length].numpy(), room)
             prompts.append(HeldOutPrompt(request, states, was_greedy))

@@ -31,6 +31,8 @@ class Checked:
 
 def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
     _check_store_is_named(recipe)
+    if (until := recipe.last_stage(until)) == "ngram" and "ngram" not in recipe.drafters:
+        raise RecipeError("drafters: it leaves out ngram, so the run can't stop there")
     for dataset in recipe.datasets:
         _check_source(dataset)
     _check_engine(recipe.engine, until)
@@ -41,10 +43,12 @@ def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
     target = checked.target
     if reaches(until, "extract"):
         layers = defaults.layers(recipe.extraction, target.shape)
+        defaults.codec(recipe.extraction, target.shape)
         if reaches(until, "validate"):
             check_tensor_names(target)
         if reaches(until, "train"):
             _check_training(recipe.training, target.shape)
+            _check_online(recipe)
         if reaches(until, "export") or recipe.engine.kind == "sglang":
             sglang_layer_ids(target.architecture, layers)
 
@@ -58,7 +62,7 @@ def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
 def open_recipe(recipe: Recipe, until: StageName = "evaluate") -> Checked:
     """Enough to find and read what is stored. It writes nothing, and needs neither the sources nor an engine."""
     _check_store_is_named(recipe)
-    benchmarks = _read_benchmarks(recipe.training.exclude) if reaches(until, "train") else None
+    benchmarks = _read_benchmarks(recipe.training.exclude) if until == "ngram" or reaches(until, "train") else None
 
     # transformers takes seconds to import, and a missing file should not wait for that.
     from draftmill.target.resolve import resolve_target
@@ -94,6 +98,26 @@ def _check_training(settings: TrainingSettings, shape: Shape) -> None:
         raise RecipeError(f"training.ssh: no such program: {settings.ssh[0]}")
     if settings.wandb_project and not find_spec("wandb"):
         raise RecipeError("training.wandb_project: the wandb package is not installed")
+
+
+def _check_online(recipe: Recipe) -> None:
+    extraction, launch = recipe.extraction, recipe.engine.launch
+    if not extraction.is_online:
+        return
+    if recipe.training.hosts and not extraction.buffer:
+        raise RecipeError(
+            "extraction.buffer: with training.hosts, name a folder or an s3:// prefix that all of them see"
+        )
+    if launch and not any(word.startswith(("--base-gpu-id", "--mem-fraction-static")) for word in launch.args):
+        logger.warning(
+            "Online, SGLang runs while the trainer does, and both start from the first GPU. Give engine.launch.args a "
+            "--base-gpu-id past the trainer's, or a lower --mem-fraction-static"
+        )
+    try:
+        if extraction.buffer:
+            Store(extraction.buffer).check_writable()
+    except StoreError as error:
+        raise RecipeError(f"extraction.buffer: {error}") from None
 
 
 def _check_source(dataset: DatasetSettings) -> None:

@@ -86,6 +86,7 @@ def fill_shards(
         for planned in plan
     }
     awaited = {request.sample_id: planned for planned in plan for request in asked[planned.name]}
+    writer.computed = len(awaited)
     arrived: dict[str, dict[str, Result | Refusal]] = defaultdict(dict)
 
     def complete(planned: PlannedShard[Request], by_id: dict[str, Result | Refusal]) -> None:
@@ -97,7 +98,7 @@ def fill_shards(
         shards[planned.name] = commit(planned, [item for item in ordered if not isinstance(item, Refusal)], reasons)
 
     label = f"{writer.spec.stage} {writer.spec.dataset}"
-    with track(label, "samples", total, resumed=total - len(awaited)) as meter, _one_behind() as in_background:
+    with track(label, "samples", total, resumed=total - len(awaited)) as meter, one_behind() as in_background:
         for planned in plan:
             if planned.name not in shards and not asked[planned.name]:
                 raise_if_stopped()
@@ -119,12 +120,12 @@ def fill_shards(
 
 
 @contextmanager
-def _one_behind() -> Iterator[Callable[[Callable[[], None]], None]]:
+def one_behind() -> Iterator[Callable[[Callable[[], object]], None]]:
     """A shard is uploaded while the next is computed. No more wait than that one, so memory stays bounded."""
-    pending: list[Future[None]] = []
+    pending: list[Future[object]] = []
     with ThreadPoolExecutor(1, thread_name_prefix="shard-writer") as thread:
 
-        def submit(work: Callable[[], None]) -> None:
+        def submit(work: Callable[[], object]) -> None:
             if pending:
                 pending.pop().result()
             pending.append(thread.submit(work))

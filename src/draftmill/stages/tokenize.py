@@ -34,7 +34,17 @@ SHARD_ROWS = 4096
 MIN_ROOM_FOR_OUTPUT = 16
 
 # The source's identity stands for where it is.
-_NOT_IN_THE_FINGERPRINT = {"name", "source", "revision", "config", "split", "files", "shuffle", "max_rejected"}
+_NOT_IN_THE_FINGERPRINT = {
+    "name",
+    "source",
+    "revision",
+    "config",
+    "split",
+    "files",
+    "shuffle",
+    "max_rejected",
+    "weight",
+}
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,21 @@
 
 import heapq
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-
-import polars as pl
 
 from draftmill.engines import Engine, ExtractionRequest, Refusal
 from draftmill.errors import DamagedShardError, IntegrityError
 from draftmill.hashing import digest
-from draftmill.integrity.checker import Checker, Expectations
-from draftmill.integrity.findings import Finding
+from draftmill.integrity.checker import Checker, Outcome
 from draftmill.integrity.samples import Sample
 from draftmill.integrity.second_pass import compare_aux
-from draftmill.integrity.tensors import MIN_SAMPLES_FOR_SCALE, check_scales
 from draftmill.progress import track
 from draftmill.recipe import ValidationSettings
+from draftmill.stages.online import extract_and_check
 from draftmill.stages.shards import refusals
-from draftmill.stages.stored_samples import Extracted
+from draftmill.stages.stored_samples import Extracted, to_generated
 from draftmill.stages.verdicts import (
     SCHEMA,
     VERDICTS,
@@ -28,6 +25,7 @@ from draftmill.stages.verdicts import (
     breach,
     count_verdicts,
     describe_quarantine,
+    scale_check,
 )
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import read_states
@@ -38,6 +36,8 @@ logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 1
 STATES_SHARDS_PER_COMMIT = 64
+ONLINE_PROBES = 16
+"""Online, the samples of each dataset whose states are checked before training. They give its usual scales."""
 # What each sample shows alone is kept apart, so that one rebuilt shard doesn't cost reading all the others again.
 CHECKS = "checks/samples-"
 
@@ -64,7 +64,7 @@ def enforce_ceilings(verdicts: Artifact, settings: ValidationSettings, target: T
     """After the commit, so that the findings can be read, and on cached artifacts too."""
     stats, look = verdicts.manifest.stats, "`draftmill inspect RECIPE --quarantined` shows them"
     if reason := breach(stats, settings, target.shape):
-        again = f". To extract again, delete {data.states.uri}" if stats["damaged"] else ""
+        again = f". To extract again, delete {data.states.uri}" if stats["damaged"] and not data.is_online else ""
         raise IntegrityError(f"{reason}; {look}{again}")
     if stats["quarantined"]:
         logger.warning("%s: %s, and are left out; %s", data.name, describe_quarantine(stats), look)
@@ -73,12 +73,12 @@ def enforce_ceilings(verdicts: Artifact, settings: ValidationSettings, target: T
 def check_shard(
     settings: ValidationSettings, checker: Checker, data: Extracted, shard: Shard, samples: Sequence[Sample]
 ) -> list[Verdict]:
-    expected = Expectations(
-        header=data.states.manifest.spec.settings["header"],
-        temperature=data.generations.manifest.spec.settings["temperature"],
-        positions=settings.positions,
-    )
-    outcomes = checker.check(samples, *read_states(data.states, shard), refusals([shard]), expected)
+    if data.is_online:
+        outcomes = [checker.check_tokens(sample) for sample in samples]
+    else:
+        outcomes = checker.check(
+            samples, *read_states(data.states, shard), refusals([shard]), data.expectations(settings)
+        )
     return [
         add_findings(
             {
@@ -98,15 +98,6 @@ def check_shard(
     ]
 
 
-def scale_check(verdicts: Iterable[Verdict], data: Extracted) -> Callable[[Verdict], Iterable[Finding]]:
-    """Compares one sample's scales with the dataset's medians."""
-    scales = [[float(scale) for scale in verdict["scales"]] for verdict in verdicts if verdict["scales"] is not None]
-    if len(scales) < MIN_SAMPLES_FOR_SCALE:
-        return lambda verdict: ()
-    usual = pl.DataFrame(scales, orient="row").median().row(0)
-    return lambda verdict: () if verdict["scales"] is None else check_scales(verdict["scales"], usual, data.layers)
-
-
 def _build(
     writer: ArtifactWriter, settings: ValidationSettings, checker: Checker, engine: Engine, data: Extracted
 ) -> Artifact:
@@ -118,18 +109,24 @@ def _build(
     outliers = scale_check(rows_of(checks), data)
     # Ids are hashes, so the lowest are a fair draw.
     sound = (row for row in rows_of(checks) if not row["quarantined"] and not list(outliers(row)))
-    drawn = heapq.nsmallest(settings.second_pass, sound, key=lambda row: row["sample_id"])
-    compared = dict(_extract_again(drawn, settings, engine, data))
+    count = max(ONLINE_PROBES if data.is_online else 0, settings.second_pass)
+    drawn = heapq.nsmallest(count, sound, key=lambda row: row["sample_id"])
+    compared = dict(_look_closer(drawn, settings, checker, engine, data))
+
+    def with_closer_look(row: Verdict) -> Verdict:
+        if (outcome := compared.get(row["sample_id"])) and data.is_online:
+            row |= {"scales": outcome.scales, "explained": outcome.explained}
+        return add_findings(row, [*outliers(row), *(outcome.findings if outcome else ())])
 
     shards = []
     for number, source in enumerate(checks):
-        rows = [add_findings(row, [*outliers(row), *compared.get(row["sample_id"], ())]) for row in rows_of([source])]
+        rows = [with_closer_look(row) for row in rows_of([source])]
         inputs = digest(source.checksum, [row["findings"] for row in rows])
         table = encode_rows(rows, SCHEMA)
         shards.append(writer.commit(f"{VERDICTS}{number:05d}", inputs, table, suffix=PARQUET, rows=len(rows)))
 
     stats = count_verdicts(rows_of(shards))
-    stats |= {"second_pass": len(compared), "second_pass_differs": sum(map(bool, compared.values()))}
+    stats |= {"second_pass": len(compared), "second_pass_differs": sum(map(_fails, compared.values()))}
     # Training depends only on which samples pass, so other checks with the same outcome don't repeat it.
     passed = [row["sample_id"] for row in rows_of(shards) if not row["quarantined"]]
     content = digest(data.states.manifest.spec.fingerprint, passed)
@@ -141,7 +138,7 @@ def _check_all(
 ) -> list[Shard]:
     shards: list[Shard] = []
     damaged: list[DamagedShardError] = []
-    sources, members = data.states.shards(), data.by_shard()
+    sources, members = data.holder.shards(), data.by_shard()
     with track(f"validate {data.name}", "samples", data.generations.manifest.rows) as meter:
         for start in range(0, len(sources), STATES_SHARDS_PER_COMMIT):
             group = sources[start : start + STATES_SHARDS_PER_COMMIT]
@@ -157,6 +154,7 @@ def _check_all(
                 except DamagedShardError as error:
                     damaged.append(error)  # Go on, so that one more run rebuilds them all.
                 meter.advance(len(samples))
+                writer.computed += 0 if data.is_online else len(samples)
             if len(damaged) == damaged_before:
                 shards.append(
                     shard or writer.commit(name, inputs, encode_rows(rows, SCHEMA), suffix=PARQUET, rows=len(rows))
@@ -167,14 +165,29 @@ def _check_all(
     return shards
 
 
-def _extract_again(
-    drawn: Sequence[Verdict], settings: ValidationSettings, engine: Engine, data: Extracted
-) -> Iterator[tuple[str, list[Finding]]]:
-    for verdict in drawn:  # One at a time, since a sample can be as large as a shard.
-        sample_id, shard = verdict["sample_id"], data.states.shard(verdict["states_shard"])
-        stored = next(states for states in read_states(data.states, shard)[1] if states.sample_id == sample_id)
-        request = ExtractionRequest(sample_id, stored.token_ids.numpy(), stored.prompt_length)
-        for fresh in engine.extract([[request]], data.layers):
-            if not isinstance(fresh, Refusal):
-                finding = compare_aux(stored, fresh, data.layers, settings.max_state_error)
-                yield sample_id, [finding] if finding else []
+def _look_closer(
+    drawn: Sequence[Verdict], settings: ValidationSettings, checker: Checker, engine: Engine, data: Extracted
+) -> Iterator[tuple[str, Outcome]]:
+    """Extracts each sample again. Online, it is first extracted and checked, so that a wrong set-up shows now."""
+    for number, verdict in enumerate(drawn):  # One at a time, since a sample can be as large as a shard.
+        sample_id, shard = verdict["sample_id"], data.holder.shard(verdict["states_shard"])
+        if data.is_online:
+            row = next(row for row in decode_rows(data.generations.read(shard)) if row["sample_id"] == sample_id)
+            ((first, outcome),) = extract_and_check(engine, checker, settings, data, [to_generated(row)])
+        else:
+            first = next(states for states in read_states(data.states, shard)[1] if states.sample_id == sample_id)
+            outcome = Outcome()
+        if first is None:
+            continue
+        if number < settings.second_pass and not _fails(outcome):
+            request = ExtractionRequest(sample_id, first.token_ids.numpy(), first.prompt_length)
+            (fresh,) = engine.extract([[request]], data.layers)
+            if isinstance(fresh, Refusal):
+                continue
+            if finding := compare_aux(first, fresh, data.layers, settings.max_state_error):
+                outcome.findings.append(finding)
+        yield sample_id, outcome
+
+
+def _fails(outcome: Outcome) -> bool:
+    return any(finding.severity == "error" for finding in outcome.findings)

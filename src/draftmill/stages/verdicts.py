@@ -1,14 +1,17 @@
 """The table of verdicts, and the ceilings that it is held to."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from draftmill.integrity.findings import BAD_ANSWERS, Finding
+from draftmill.integrity.tensors import MIN_SAMPLES_FOR_SCALE, check_scales
 from draftmill.recipe import ValidationSettings
+from draftmill.stages.stored_samples import Extracted
 from draftmill.target import Shape, defaults
 
 Verdict = dict[str, Any]
@@ -34,6 +37,16 @@ def add_findings(verdict: Verdict, findings: Iterable[Finding]) -> Verdict:
     verdict["findings"] += [asdict(finding) for finding in findings]
     verdict["quarantined"] = any(finding["severity"] == "error" for finding in verdict["findings"])
     return verdict
+
+
+def scale_check(verdicts: Iterable[Verdict], data: Extracted) -> Callable[[Verdict], Iterable[Finding]]:
+    """Compares one sample's scales with the dataset's medians."""
+    four: Any = np.dtype((float, 4))
+    scales = np.fromiter((verdict["scales"] for verdict in verdicts if verdict["scales"] is not None), four)
+    if len(scales) < MIN_SAMPLES_FOR_SCALE:
+        return lambda verdict: ()
+    usual = np.median(scales, axis=0).tolist()
+    return lambda verdict: () if verdict["scales"] is None else check_scales(verdict["scales"], usual, data.layers)
 
 
 def count_verdicts(verdicts: Iterable[Verdict]) -> dict[str, Any]:

@@ -124,7 +124,9 @@ class Files:
         return False
 
     def free_bytes(self) -> int | None:
-        return shutil.disk_usage(self._root).free if self._local else None
+        if not self._local:
+            return None
+        return shutil.disk_usage(next(f for f in (Path(self._root), *Path(self._root).parents) if f.exists())).free
 
     def remove_empty_folders(self, folder: str) -> None:
         """S3 has none."""

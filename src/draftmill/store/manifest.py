@@ -72,6 +72,13 @@ class Shard(_Record):
         return commit_file(self.name, self.inputs)
 
 
+class Work(_Record):
+    """What the run that finished an artifact computed itself, as against resumed or reused. It gives a rate."""
+
+    samples: int
+    seconds: float
+
+
 class Manifest(_Record):
     format_version: int
     spec: Spec
@@ -82,6 +89,7 @@ class Manifest(_Record):
     created: str
     seconds: float = 0
     """On the clock, with the time that earlier runs spent on the shards that were kept."""
+    work: Work | None = None
     draftmill_version: str
 
 

@@ -1,21 +1,26 @@
 """The format of a shard of hidden states."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
 from draftmill.errors import first_line
 from draftmill.store.artifact import Artifact, condemn
+from draftmill.store.codecs import BYTES_PER_VALUE, STORED_DTYPE, dequantized, encode, unzipped
 from draftmill.store.manifest import Shard
 from draftmill.store.tensors import decode_tensors, encode_tensors
 
-STORED_DTYPE = torch.bfloat16
+_USUAL_OVERHEAD, _MOST_OVERHEAD = 900, 2048
+"""The bytes that a `.pt` file spends on a sample's three tensors."""
 
 
 @dataclass(frozen=True)
 class SampleStates:
-    """A sample of N tokens, P of them prompt. The last token predicts nothing, so it has no row."""
+    """A sample of N tokens, P of them prompt. The last token predicts nothing, so it has no row.
+
+    Rows are floats, unless they were read `quantized`: then those of the `int8` codec are left for `dequantized`.
+    """
 
     sample_id: str
     prompt_length: int
@@ -32,37 +37,60 @@ class StatesHeader:
     final_is_normed: bool = True
 
 
-def stored_size(prompt_length: int, output_length: int, hidden_size: int) -> int:
-    """An upper bound on the bytes that a sample adds to a shard."""
-    tokens = prompt_length + output_length
-    container_overhead = 2048
-    return (3 * (tokens - 1) + output_length) * hidden_size * STORED_DTYPE.itemsize + 4 * tokens + container_overhead
+def expected_size(samples: int, prompt_tokens: int, output_tokens: int, hidden_size: int, codec: str) -> int:
+    """The bytes that samples with these tokens between them will take."""
+    tokens = prompt_tokens + output_tokens
+    values = (3 * (tokens - samples) + output_tokens) * hidden_size
+    return round(values * BYTES_PER_VALUE[codec]) + 4 * tokens + _USUAL_OVERHEAD * samples
+
+
+def stored_size(prompt_length: int, output_length: int, hidden_size: int, codec: str = "bf16") -> int:
+    """An upper bound on the bytes that a sample adds to a shard, and to memory when that is read."""
+    size = expected_size(1, prompt_length, output_length, hidden_size, "bf16" if codec == "zstd" else codec)
+    return size - _USUAL_OVERHEAD + _MOST_OVERHEAD
+
+
+def as_stored(sample: SampleStates) -> SampleStates:
+    return replace(sample, aux=sample.aux.to(STORED_DTYPE), final=sample.final.to(STORED_DTYPE))
 
 
 def encode_states(header: StatesHeader, samples: Sequence[SampleStates]) -> bytes:
-    # Copies, because torch.save writes the whole storage behind a view.
+    def encoded(rows: torch.Tensor) -> torch.Tensor:
+        # Rows that pass from one shard to another are not rounded a second time.
+        return rows.clone() if rows.dtype == torch.int8 else encode(rows, header.codec)
+
     records = [
         {
             "sample_id": sample.sample_id,
             "prompt_length": sample.prompt_length,
             "token_ids": sample.token_ids.to(torch.int32, copy=True),
-            "aux": sample.aux.to(STORED_DTYPE, copy=True),
-            "final": sample.final.to(STORED_DTYPE, copy=True),
+            "aux": encoded(sample.aux),
+            "final": encoded(sample.final),
         }
         for sample in samples
     ]
     return encode_tensors({"header": asdict(header), "samples": records})
 
 
-def decode_states(data: bytes) -> tuple[StatesHeader, list[SampleStates]]:
+def decode_states(data: bytes, *, quantized: bool = False) -> tuple[StatesHeader, list[SampleStates]]:
     values = decode_tensors(data)
+    for record in values["samples"]:
+        for name in ("aux", "final"):
+            rows = unzipped(record[name])
+            record[name] = rows if quantized else dequantized(rows)
     return StatesHeader(**values["header"]), [SampleStates(**record) for record in values["samples"]]
 
 
-def read_states(artifact: Artifact, shard: Shard) -> tuple[StatesHeader, list[SampleStates]]:
-    data = artifact.read(shard)
+def read_states(
+    artifact: Artifact,
+    shard: Shard,
+    *,
+    quantized: bool = False,
+    fetch: Callable[[Artifact, Shard], bytes] = Artifact.read,
+) -> tuple[StatesHeader, list[SampleStates]]:
+    data = fetch(artifact, shard)
     try:
-        return decode_states(data)
+        return decode_states(data, quantized=quantized)
     except Exception as error:  # torch raises many kinds for bytes that are no archive.
         fault = f"is not a shard of states: {first_line(error)}"
         raise condemn(artifact.files, artifact.path, shard, "unreadable_shard", fault) from error

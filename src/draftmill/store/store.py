@@ -11,6 +11,8 @@ from draftmill.store.live import LiveRun
 from draftmill.store.manifest import MANIFEST_FILE, Manifest, Spec, parse_manifest
 from draftmill.store.writer import ArtifactWriter
 
+_PER_DATASET = ("tokenize", "generate", "extract", "validate")
+
 
 class Store:
     def __init__(self, location: str) -> None:
@@ -48,7 +50,18 @@ class Store:
 
     def of_dataset(self, stage: str, dataset: str) -> list[Artifact]:
         """All finished artifacts under that name, the newest first."""
-        paths = [f"{stage}/{dataset}/{name}" for name in self.files.children(f"{stage}/{dataset}")]
+        return self._finished([f"{stage}/{dataset}"])
+
+    def of_stage(self, stage: str) -> list[Artifact]:
+        """All that are finished, the newest first."""
+        return self._finished(self.folders_of(stage))
+
+    def folders_of(self, stage: str) -> list[str]:
+        """Those that hold its artifacts."""
+        return [f"{stage}/{name}" for name in self.files.children(stage)] if stage in _PER_DATASET else [stage]
+
+    def _finished(self, folders: list[str]) -> list[Artifact]:
+        paths = [f"{folder}/{name}" for folder in folders for name in self.files.children(folder)]
         found = [
             Artifact(self.files, path, manifest, cached=True) for path in paths if (manifest := self._manifest(path))
         ]

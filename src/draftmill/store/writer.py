@@ -12,7 +12,16 @@ from draftmill import __version__
 from draftmill.hashing import checksum, digest
 from draftmill.store.artifact import Artifact, read_verified
 from draftmill.store.files import Files
-from draftmill.store.manifest import COMMITS_FOLDER, FORMAT_VERSION, MANIFEST_FILE, Manifest, Shard, Spec, commit_file
+from draftmill.store.manifest import (
+    COMMITS_FOLDER,
+    FORMAT_VERSION,
+    MANIFEST_FILE,
+    Manifest,
+    Shard,
+    Spec,
+    Work,
+    commit_file,
+)
 
 _OWN_FILE = re.compile(rf"{re.escape(COMMITS_FOLDER)}/[0-9a-f]+\.json|.+-[0-9a-f]{{12}}\.(parquet|pt)")
 _UNFINISHED_FILE = re.compile(r"(.*/)?\.[0-9a-f]{32}\.partial")
@@ -30,6 +39,8 @@ class ArtifactWriter:
         self.spec = spec
         self._started = self._last_commit = time.monotonic()
         self._own: set[str] = set()
+        self.computed = 0
+        """Samples, for a stage that counts them."""
 
     def committed(self, name: str, inputs: str) -> Shard | None:
         """The shard that an earlier or concurrent run made from the same inputs, if it is still there."""
@@ -53,11 +64,13 @@ class ArtifactWriter:
         rows: int,
         content: str | None = None,
         stats: Mapping[str, Any] | None = None,
+        timed: bool = True,
     ) -> Shard:
         """Store a shard, and return the one that counts: another run's, if that got there first.
 
         With a `suffix`, the file's name holds its checksum, so two runs never write different bytes to one path.
         Without, the file is called `name`. That suits only bytes that follow from the inputs alone.
+        A shard is not `timed` if another stage did its work.
         """
         data_checksum = checksum(data)
         before, self._last_commit = self._last_commit, time.monotonic()
@@ -71,7 +84,7 @@ class ArtifactWriter:
             checksum=data_checksum,
             content=content or data_checksum,
             stats=dict(stats or {}),
-            seconds=round(self._last_commit - before, 3),
+            seconds=round(self._last_commit - before, 3) if timed else 0,
         )
         self._files.write(f"{self._path}/{shard.file}", data)
         return self._record(shard)
@@ -110,6 +123,7 @@ class ArtifactWriter:
             stats=dict(stats or {}),
             created=datetime.now(UTC).isoformat(timespec="milliseconds"),
             seconds=round(earlier + time.monotonic() - self._started, 3),
+            work=Work(samples=self.computed, seconds=round(time.monotonic() - self._started, 3)),
             draftmill_version=__version__,
         )
         self._files.write(f"{self._path}/{MANIFEST_FILE}", manifest.model_dump_json(indent=1).encode())

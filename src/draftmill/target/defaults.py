@@ -27,6 +27,12 @@ def layers(settings: ExtractionSettings, shape: Shape) -> tuple[int, ...]:
     return chosen
 
 
+def codec(settings: ExtractionSettings, shape: Shape) -> str:
+    if settings.codec == "int8" and shape.hidden_size % 32:
+        raise RecipeError(f"extraction.codec: int8 needs a hidden size in multiples of 32, not {shape.hidden_size}")
+    return settings.codec
+
+
 def shard_bytes(settings: ExtractionSettings, shape: Shape) -> int:
     return round(1e6 * (settings.shard_mb or (1000 if _is_large(shape) else 32)))
 

@@ -1,14 +1,19 @@
 """All that a training needs besides the store. Ranks get it from there, and never open the target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Self
 
 from torch import Tensor
 
+from draftmill.drafters.eagle3.plan import WINDOW_BYTES, PlannedStep, plan_epoch
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard
 from draftmill.recipe import TrainingSettings
 from draftmill.store import Spec, Store
 from draftmill.store.tensors import decode_tensors, encode_tensors
+
+TOKENS_WINDOW_BYTES = 256_000_000
+"""Online, samples are shuffled within this much of the generations, which is some 50 million tokens."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,19 @@ class TrainingJob:
     vocabulary: Tensor  # [draft vocabulary]: rising target ids
     embedding: Tensor  # [vocabulary, hidden]
     teacher_head: Tensor  # [draft vocabulary, hidden]
+    weights: dict[str, float] = field(default_factory=dict)
+    """By dataset."""
+    buffer: str | None = None
+    """Online, where the states arrive. The samples' shards are then those of the generations."""
+
+    @cached_property
+    def plan(self) -> list[PlannedStep]:
+        settings = self.spec.settings
+        arguments = self.samples, settings["batch_tokens"], settings["accumulation"], settings["seed"]
+        window = TOKENS_WINDOW_BYTES if settings.get("online") else WINDOW_BYTES
+        return [
+            step for epoch in range(settings["epochs"]) for step in plan_epoch(*arguments, epoch, window, self.weights)
+        ]
 
     def encode(self) -> bytes:
         shards = [
@@ -32,7 +50,7 @@ class TrainingJob:
             for source, own in by_shard(self.samples).items()
         ]
         records = {"spec": self.spec.model_dump_json(), "settings": self.settings.model_dump_json(), "samples": shards}
-        return encode_tensors(vars(self) | records)
+        return encode_tensors({each.name: getattr(self, each.name) for each in fields(self)} | records)
 
     @classmethod
     def decode(cls, data: bytes, store: Store) -> Self:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from draftmill.devices import compute_dtype
 from draftmill.drafters.eagle3.rows import rolled
+from draftmill.store.codecs import dequantized
 from draftmill.store.states import SampleStates
 
 MIN_OUTPUT_TOKENS = 2
@@ -53,7 +54,7 @@ def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.devic
         # Only from pinned memory does a copy to the GPU leave it free to compute.
         shape = sum(map(len, parts)), *parts[0].shape[1:]
         joined = torch.empty(shape, dtype=parts[0].dtype, pin_memory=device.type == "cuda")
-        return torch.cat(parts, out=joined).to(device, non_blocking=True).to(as_dtype)
+        return dequantized(torch.cat(parts, out=joined).to(device, non_blocking=True)).to(as_dtype)
 
     def offsets(counts: list[int]) -> Tensor:
         return join([torch.tensor([0, *accumulate(counts)])], torch.int32)

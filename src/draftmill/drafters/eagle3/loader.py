@@ -1,7 +1,7 @@
 """From shards to batches on the device, ahead of the step that needs them."""
 
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from draftmill.drafters.eagle3.batch import Batch, pack
 from draftmill.drafters.eagle3.plan import PlannedStep
 from draftmill.drafters.eagle3.samples import StatesShard, by_shard
+from draftmill.store import Artifact, Shard
 from draftmill.store.states import SampleStates
 
 READERS = 6
@@ -18,7 +19,11 @@ BATCHES_AHEAD = 2
 
 
 def stream(
-    plan: Sequence[PlannedStep], batch_tokens: int, rank: int = 0, ranks: int = 1
+    plan: Sequence[PlannedStep],
+    batch_tokens: int,
+    rank: int = 0,
+    ranks: int = 1,
+    fetch: Callable[[Artifact, Shard], bytes] = Artifact.read,
 ) -> Generator[list[SampleStates], None, None]:
     """The rank's batches. The next window's shards are read meanwhile, so two windows are in memory."""
     windows = [
@@ -30,7 +35,9 @@ def stream(
     try:
         for index, window in enumerate(windows):
             needed = by_shard([sample for ahead in windows[index : index + 2] for batch in ahead for sample in batch])
-            loaded = {shard: loaded.get(shard) or readers.submit(shard.read) for shard in needed}
+            # Freeing a window takes most of a second, so a reader does it.
+            readers.submit(list.clear, [loaded.pop(shard) for shard in list(loaded) if shard not in needed])
+            loaded = {shard: loaded.get(shard) or readers.submit(shard.read, fetch) for shard in needed}
             for batch in window:
                 yield [loaded[sample.shard].result()[sample.sample_id] for sample in batch]
     finally:
@@ -39,12 +46,12 @@ def stream(
 
 def packed_ahead(
     batches: Iterator[list[SampleStates]], embedding: Tensor, device: torch.device
-) -> Generator[Batch, None, None]:
-    """A thread packs them, and copies them to a GPU on a stream of its own."""
+) -> Generator[Batch | None, None, None]:
+    """A thread packs them, and copies them to a GPU on a stream of its own. An empty one gives None."""
     copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def pack_next() -> Batch | None:
-        if (samples := next(batches, None)) is None:
+        if not (samples := next(batches)):
             return None
         if copies is None:
             return pack(samples, embedding, device)
@@ -55,9 +62,10 @@ def packed_ahead(
 
     with ThreadPoolExecutor(1, thread_name_prefix="packer") as packer:
         upcoming = deque(packer.submit(pack_next) for _ in range(BATCHES_AHEAD))
-        while batch := upcoming.popleft().result():
+        while not isinstance(upcoming[0].exception(), StopIteration):
+            batch = upcoming.popleft().result()
             upcoming.append(packer.submit(pack_next))
-            for value in (*vars(batch).values(), *vars(batch.packing).values()):
+            for value in (*vars(batch).values(), *vars(batch.packing).values()) if batch else ():
                 if copies and isinstance(value, Tensor):
                     # Or the next copy could get its memory while the step still reads it.
                     value.record_stream(torch.cuda.current_stream())

@@ -7,7 +7,7 @@ of its own, so that no rank reads what another trains on.
 
 import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,18 +49,36 @@ def cost(sample: SampleRef) -> float:
 
 
 def plan_epoch(
-    samples: Sequence[SampleRef], batch_tokens: int, lanes: int, seed: int, epoch: int, window_bytes: int = WINDOW_BYTES
+    samples: Sequence[SampleRef],
+    batch_tokens: int,
+    lanes: int,
+    seed: int,
+    epoch: int,
+    window_bytes: int = WINDOW_BYTES,
+    weights: Mapping[str, float] | None = None,
 ) -> list[PlannedStep]:
-    generator = np.random.default_rng([seed, epoch])
-    members = by_shard(samples)
-    shards = list(members)
-    ordered = [sample for index in generator.permutation(len(shards)) for sample in members[shards[index]]]
-    limit = max(window_bytes, _SHARDS_PER_LANE * lanes * max(source.shard.size for source in shards))
+    """`weights` say how many times an epoch has each sample of a dataset, where that is not once."""
+    # Apart, so that within one window and lane the order does not depend on how the samples are stored.
+    for_shards, for_samples = np.random.default_rng([seed, epoch]).spawn(2)
+    if not (runs := list(_runs(samples, weights or {}, seed, epoch))):
+        return []
+    ordered = [sample for index in for_shards.permutation(len(runs)) for sample in runs[index]]
+    limit = max(window_bytes, _SHARDS_PER_LANE * lanes * max(run[0].shard.memory_bytes for run in runs))
     return [
         PlannedStep(epoch, index, step)
         for index, window in enumerate(_windows(ordered, lanes, limit))
-        for step in _steps(window, batch_tokens, generator)
+        for step in _steps(window, batch_tokens, for_samples)
     ]
+
+
+def _runs(samples: Sequence[SampleRef], weights: Mapping[str, float], seed: int, epoch: int) -> Iterator[Lane]:
+    """The epoch's samples, by shard. A dataset is gone round and round, and each epoch takes its next stretch."""
+    for dataset in dict.fromkeys(sample.dataset for sample in samples):
+        shards = list(by_shard([sample for sample in samples if sample.dataset == dataset]).values())
+        lap = [sample for index in np.random.default_rng(seed).permutation(len(shards)) for sample in shards[index]]
+        start, end = (math.ceil(round(e * weights.get(dataset, 1) * len(lap), 6)) for e in (epoch, epoch + 1))
+        for offset in range(start - start % len(lap), end, len(lap)):
+            yield from by_shard(lap[max(0, start - offset) : end - offset]).values()
 
 
 def _windows(samples: Sequence[SampleRef], lanes: int, limit: int) -> Iterator[list[Lane]]:
@@ -69,17 +87,21 @@ def _windows(samples: Sequence[SampleRef], lanes: int, limit: int) -> Iterator[l
     progress, lane_of = np.modf(lanes * (costs.cumsum() - costs / 2) / costs.sum())
     window: list[Lane] = [[] for _ in range(lanes)]
     held: set[StatesShard] = set()
+    room = limit
     for index in np.argsort(progress, kind="stable"):
         sample = samples[index]
-        if sample.shard not in held and sum(source.shard.size for source in (*held, sample.shard)) > limit:
-            yield window
-            window, held = [[] for _ in range(lanes)], set()
-        held.add(sample.shard)
+        if sample.shard not in held:
+            if sample.shard.memory_bytes > room:
+                yield window
+                window, held, room = [[] for _ in range(lanes)], set(), limit
+            held.add(sample.shard)
+            room -= sample.shard.memory_bytes
         window[int(lane_of[index])].append(sample)
     yield window
 
 
 def _steps(lanes: list[Lane], batch_tokens: int, generator: np.random.Generator) -> list[list[Lane]]:
+    lanes = [sorted(lane, key=lambda sample: sample.sample_id) for lane in lanes]
     lanes = [[lane[index] for index in generator.permutation(len(lane))] for lane in lanes]
     if len(lanes) == 1:  # There is nobody to wait for.
         return [[batch] for batch in fill_batches(lanes[0], batch_tokens)]

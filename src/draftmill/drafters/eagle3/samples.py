@@ -1,7 +1,7 @@
 """A stored sample, known by its place and its length."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from draftmill.grouping import group_within
@@ -14,8 +14,14 @@ class StatesShard:
     artifact: Artifact
     shard: Shard
 
-    def read(self) -> dict[str, SampleStates]:
-        _, samples = read_states(self.artifact, self.shard)
+    @property
+    def memory_bytes(self) -> int:
+        """Once it is read."""
+        return int(self.shard.stats.get("unzipped_size", self.shard.size))
+
+    def read(self, fetch: Callable[[Artifact, Shard], bytes] = Artifact.read) -> dict[str, SampleStates]:
+        """For `pack`, which decodes `int8` on the device."""
+        _, samples = read_states(self.artifact, self.shard, quantized=True, fetch=fetch)
         return {sample.sample_id: sample for sample in samples}
 
 

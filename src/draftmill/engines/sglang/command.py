@@ -1,7 +1,8 @@
 """SGLang's command line."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from draftmill.engines.sglang.layers import DEEPSEEK_CLASSES
 from draftmill.target import Target
@@ -21,6 +22,21 @@ def speculative_flags(target: Target, drafter_path: str, draft_length: int) -> l
     ]
 
 
+def ngram_flags(settings: Mapping[str, Any], corpus_path: str, corpus_tokens: int) -> list[str]:
+    """`settings` are the fields of an `NgramConfig`."""
+    values = {
+        "max-trie-depth": settings["max_depth"],
+        "max-bfs-breadth": settings["max_breadth"],
+        "match-type": settings["match_type"],
+    }
+    if settings["external_budget"]:
+        values["external-corpus-path"] = corpus_path
+        values["external-corpus-max-tokens"] = corpus_tokens
+        values["external-sam-budget"] = settings["external_budget"]
+    flags = ["--speculative-algorithm", "NGRAM", "--speculative-num-draft-tokens", str(settings["draft_tokens"])]
+    return flags + [word for name, value in values.items() for word in (f"--speculative-ngram-{name}", str(value))]
+
+
 def capture_flags(layer_ids: Sequence[int]) -> list[str]:
     """No drafter runs: the algorithm only names the way in which states are captured."""
     return [
@@ -37,6 +53,9 @@ def model_flags(target: Target) -> list[str]:
     return [*flags, "--trust-remote-code"] if target.trust_remote_code else flags
 
 
+def launch_command(target: Target, flags: Sequence[str]) -> str:
+    return shlex.join(["python", "-m", "sglang.launch_server", *model_flags(target), *flags])
+
+
 def serve_command(target: Target, drafter_path: str, draft_length: int, extra_flags: Sequence[str] = ()) -> str:
-    flags = [*model_flags(target), *speculative_flags(target, drafter_path, draft_length), *extra_flags]
-    return shlex.join(["python", "-m", "sglang.launch_server", *flags])
+    return launch_command(target, [*speculative_flags(target, drafter_path, draft_length), *extra_flags])

@@ -1,23 +1,27 @@
 """The target on SGLang servers: ones that are running, or one that we launch."""
 
 import asyncio
+import logging
 import math
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from draftmill.devices import claim_device, release_memory
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Refusal, Sampling, TokenIds
+from draftmill.engines.sglang.capture import ABANDONED_SECONDS
 from draftmill.engines.sglang.checks import Capture, ServerLimits, SilentSpoolError, check_server
 from draftmill.engines.sglang.command import capture_flags, speculative_flags
 from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, TransientError
 from draftmill.engines.sglang.launcher import LaunchedServer
 from draftmill.engines.sglang.layers import sglang_layer_ids
-from draftmill.engines.sglang.payloads import capture_payload, generation_payload
+from draftmill.engines.sglang.payloads import capture_payload, generation_payload, marked
 from draftmill.engines.sglang.pool import ServerPool, Slot
 from draftmill.engines.sglang.spool import Spool
 from draftmill.errors import EngineError
@@ -25,6 +29,8 @@ from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
+
+logger = logging.getLogger(__name__)
 
 # For each server and dataset. A few prefills fill a server, and each can leave hundreds of MB in the spool.
 EXTRACTIONS_AHEAD = 16
@@ -61,26 +67,37 @@ class SGLangEngine:
         self._lock = threading.Lock()
         self._resources = ExitStack()
         self._connection: _Connection | EngineError | None = None
+        self._has_missed_states = False
 
     def connect(self) -> None:
         """Launch and check the servers now, and not at the first request."""
         self._connected()
 
     def generate(
-        self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling, *, logprobs: bool = True
+        self,
+        groups: Iterable[Sequence[GenerationRequest]],
+        sampling: Sampling,
+        *,
+        layers: Sequence[int] = (),
+        logprobs: bool = True,
     ) -> Iterator[Completion | Refusal]:
         # Unless it was started with SGLANG_RETURN_ORIGINAL_LOGPROB, a server gives them after temperature.
         logprobs = logprobs and (self.settings.launch is not None or sampling.temperature in (0, 1))
         stops = list(self._target.stop_token_ids)
+        spool, unread = self._spool(layers) if layers else None, set[str]()
 
-        async def answer(slot: Slot, request: GenerationRequest) -> Completion:
+        async def answer(slot: Slot, request: GenerationRequest) -> tuple[str, GenerationRequest, Completion]:
             limits, wanted = self._checked_limits(slot, request.prompt_ids), request.max_new_tokens
             room = limits.max_tokens - len(request.prompt_ids)
             # A smaller server must not decide where an answer ends: the fingerprint doesn't know of it.
             if room < (1 if limits.has_full_context else wanted):
                 raise RefusedError(_too_long(len(request.prompt_ids) + wanted, limits))
             wanted = min(wanted, room)
-            reply = await slot.generate(generation_payload(request, sampling, wanted, stops, logprobs=logprobs))
+            payload = generation_payload(request, sampling, wanted, stops, logprobs=logprobs)
+            if spool:
+                payload |= marked(len(request.prompt_ids))
+                unread.add(payload["rid"])
+            reply = await slot.generate(payload)
 
             output, meta = reply["output_ids"], reply["meta_info"]
             if (
@@ -93,22 +110,50 @@ class SGLangEngine:
             if not stopped and len(output) < wanted:
                 raise RefusedError(f"the server cut the answer at {len(output)} of {wanted} tokens, by its own limit")
             scores = [math.nan if score is None else score for score, *_ in meta.get("output_token_logprobs") or ()]
-            return Completion(
-                request.sample_id, output, "stop" if stopped else "length", scores, meta.get("spec_verify_ct")
+            if spool:
+                spool.announce_rows(payload["rid"], len(request.prompt_ids) + len(output) - 1)
+                await _states_arrive(spool, payload["rid"], slot, limits)
+            return (
+                payload["rid"],
+                request,
+                Completion(
+                    request.sample_id, output, "stop" if stopped else "length", scores, meta.get("spec_verify_ct")
+                ),
             )
 
         pool = self._connected().pool
         # Twice the slots, so that none waits while the caller is busy with a shard.
-        yield from pool.map(chain.from_iterable(groups), answer, ahead=2 * pool.capacity)
+        results = pool.map(chain.from_iterable(groups), answer, ahead=2 * pool.capacity)
+        with _cleared(spool, unread):
+            for result in results:
+                if isinstance(result, Refusal):
+                    yield result
+                else:
+                    unread.discard(result[0])
+                    yield self._with_states(spool, *result) if spool else result[2]
+
+    def _with_states(self, spool: Spool, rid: str, request: GenerationRequest, completion: Completion) -> Completion:
+        """An answer is worth far more than its states, which a second pass can still make."""
+        tokens = np.concatenate([request.prompt_ids, completion.output_ids], dtype=np.int32)
+        whole = ExtractionRequest(request.sample_id, tokens, len(request.prompt_ids))
+        try:
+            return replace(completion, states=spool.take(rid, whole, self._target.shape.hidden_size))
+        except EngineError as error:
+            if not self._has_missed_states:
+                logger.warning("%s. Such samples are extracted in a second pass", error)
+            self._has_missed_states = True
+            return completion
+
+    def _spool(self, layers: Sequence[int]) -> Spool:
+        capture = self._connected().capture
+        if capture is None or list(layers) != list(capture.layers):
+            raise EngineError(f"this engine was not set up to capture layers {list(layers)}")
+        return capture.spool
 
     def extract(
         self, groups: Iterable[Sequence[ExtractionRequest]], layers: Sequence[int]
     ) -> Iterator[SampleStates | Refusal]:
-        connection = self._connected()
-        if connection.capture is None or list(layers) != list(connection.capture.layers):
-            raise EngineError(f"this engine was not set up to capture layers {list(layers)}")
-        spool = connection.capture.spool
-        unread: set[str] = set()
+        spool, unread = self._spool(layers), set[str]()
 
         async def capture(slot: Slot, request: ExtractionRequest) -> tuple[str, ExtractionRequest]:
             limits = self._checked_limits(slot, request.token_ids)
@@ -117,25 +162,18 @@ class SGLangEngine:
             payload = capture_payload(request)
             unread.add(rid := payload["rid"])
             await slot.generate(payload)
-            replied = time.monotonic()
-            while not spool.has_answer(rid):
-                # The reply comes before the file, and the server can die between the two.
-                if spool.is_silent_since(replied) or slot.server.limits is not limits:
-                    raise ServerFaultError(f"the server answered, but no states came to {spool.folder}")
-                await asyncio.sleep(0.02)
+            if not await _states_arrive(spool, rid, slot, limits):
+                raise ServerFaultError(f"the server answered, but no states came to {spool.folder}")
             return rid, request
 
         ahead = EXTRACTIONS_AHEAD * max(1, len(self.settings.urls))
-        try:
-            for result in connection.pool.map(chain.from_iterable(groups), capture, ahead):
+        with _cleared(spool, unread):
+            for result in self._connected().pool.map(chain.from_iterable(groups), capture, ahead):
                 if isinstance(result, Refusal):
                     yield result
                 else:
                     unread.discard(result[0])
                     yield spool.take(*result, self._target.shape.hidden_size)
-        finally:
-            for rid in list(unread):
-                spool.discard(rid)
 
     def release(self) -> None:
         with self._lock:
@@ -202,6 +240,28 @@ class SGLangEngine:
         if self._drafter:
             return speculative_flags(self._target, str(self._drafter.folder), self._drafter.draft_length)
         return capture_flags(sglang_layer_ids(self._target.architecture, self._layers)) if self._layers else []
+
+
+async def _states_arrive(spool: Spool, rid: str, slot: Slot, limits: ServerLimits) -> bool:
+    """The reply comes before the file, and the server can die between the two."""
+    replied = time.monotonic()
+    while not spool.has_answer(rid):
+        # While other files keep arriving the plugin is only behind, but it may also have given this request up.
+        given_up = time.monotonic() - replied > ABANDONED_SECONDS
+        if given_up or spool.is_silent_since(replied) or slot.server.limits is not limits:
+            return False
+        await asyncio.sleep(0.02)
+    return True
+
+
+@contextmanager
+def _cleared(spool: Spool | None, unread: set[str]) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for rid in list(unread):
+            if spool:
+                spool.discard(rid)
 
 
 def _too_long(tokens: int, limits: ServerLimits) -> str:

@@ -32,11 +32,12 @@ def generation_payload(
 
 def capture_payload(request: ExtractionRequest) -> dict[str, Any]:
     tokens = request.token_ids[:-1].tolist()  # The last token predicts nothing.
-    rid = request_id(request.prompt_length, len(tokens))
-    return {
-        "rid": rid,
-        "input_ids": tokens,
-        # Tokens that come from the prefix cache are not computed, and would have no rows.
-        "cache_salt": rid,
-        "sampling_params": {"max_new_tokens": 0, "temperature": 0},
-    }
+    sampling = {"max_new_tokens": 0, "temperature": 0}
+    return {**marked(request.prompt_length, len(tokens)), "input_ids": tokens, "sampling_params": sampling}
+
+
+def marked(prompt_length: int, rows: int = 0) -> dict[str, Any]:
+    """The keys that have a request's states captured."""
+    rid = request_id(prompt_length, rows)
+    # Tokens that come from the prefix cache are not computed, and would have no rows.
+    return {"rid": rid, "cache_salt": rid}

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 
 from draftmill.engines.protocol import ExtractionRequest
-from draftmill.engines.sglang.capture import ERROR_SUFFIX, REQUEST_ID, STATES_SUFFIX
+from draftmill.engines.sglang.capture import ERROR_SUFFIX, REQUEST_ID, ROWS_SUFFIX, STATES_SUFFIX
 from draftmill.errors import EngineError
 from draftmill.store.states import SampleStates
 
@@ -32,6 +32,16 @@ class Spool:
         if arrived:
             self._last_arrival = time.monotonic()
         return arrived
+
+    def announce_rows(self, request_id: str, rows: int) -> None:
+        """Of a request that has generated. The plugin then writes its states."""
+        partial = self.folder / f"{request_id}{ROWS_SUFFIX}.partial"
+        try:
+            partial.write_text(str(rows))
+            partial.chmod(0o644)
+            partial.replace(partial.with_suffix(""))
+        except OSError as error:
+            raise EngineError(f"engine.spool: can't write to {self.folder}: {error.strerror}") from error
 
     def is_silent_since(self, moment: float) -> bool:
         """While other files keep arriving, the plugin is only behind."""
@@ -61,7 +71,7 @@ class Spool:
 
     def discard(self, request_id: str) -> None:
         try:
-            for path in self._files(request_id):
+            for path in (*self._files(request_id), self.folder / (request_id + ROWS_SUFFIX)):
                 path.unlink(missing_ok=True)
         except OSError as error:
             raise EngineError(f"engine.spool: can't delete from {self.folder}, so it would fill up: {error}") from error

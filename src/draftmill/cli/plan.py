@@ -1,0 +1,62 @@
+"""`draftmill plan`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+from draftmill.cli.display import display
+from draftmill.cli.text import printable
+from draftmill.excerpts import in_bytes
+from draftmill.recipe import load_recipe
+
+if TYPE_CHECKING:
+    from draftmill.inspection.planning import Plan
+
+
+def plan(recipe_name: str, overrides: Sequence[str], *, as_json: bool) -> None:
+    recipe = load_recipe(recipe_name, overrides)
+    with redirect_stdout(sys.stderr), display():
+        from draftmill.inspection.lookup import Lookup
+        from draftmill.inspection.planning import plan_run
+        from draftmill.stages.preflight import open_recipe
+
+        planned = plan_run(Lookup(recipe, open_recipe(recipe), keep_answers=recipe.generation.keep_answers))
+    if as_json:
+        print(json.dumps(asdict(planned), indent=2))
+    else:
+        _print(planned)
+
+
+def _print(planned: "Plan") -> None:
+    notes = list(dict.fromkeys(note for stage in planned.stages for note in stage.assumptions))
+    table = Table("Stage", "Dataset", "State", box=None, pad_edge=False)
+    for heading in ("Samples", "Tokens", "Bytes", "Hours", "Notes"):
+        table.add_column(heading, justify="right")
+    for stage in planned.stages:
+        table.add_row(
+            stage.stage,
+            stage.dataset,
+            "cached" if stage.cached else "to run",
+            *(f"{count:,}" if count else "" for count in (stage.samples, stage.tokens)),
+            in_bytes(stage.bytes),
+            "" if stage.cached else _hours(stage.hours),
+            ",".join(str(notes.index(note) + 1) for note in stage.assumptions),
+        )
+    # Wide, so that no figure is cut short in a pipe.
+    Console(highlight=False, markup=False, emoji=False, width=200).print(table)
+    total, new = in_bytes(planned.bytes), in_bytes(planned.new_bytes)
+    print(f"\nTo run: {_hours(planned.hours)} hours, and {new} more; {total} in all.")
+    for number, note in enumerate(notes, start=1):
+        print(f"{number:>2}  {note}.")
+    if planned.shortage:
+        print(printable(f"\nThe run would stop before extraction: {planned.shortage}"))
+
+
+def _hours(hours: float) -> str:
+    return "<0.01" if 0 < hours < 0.005 else f"{hours:,.2f}"

@@ -1,0 +1,92 @@
+"""How many samples and tokens a dataset will have: measured where the store allows, and else assumed."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from statistics import mean
+
+from draftmill.inspection.lookup import Lookup, StoredDataset
+from draftmill.prompts.reader import Kept, PromptReader
+from draftmill.prompts.rows import UnusableRowError
+from draftmill.prompts.sources.resolve import resolve_source
+from draftmill.recipe import DatasetSettings
+from draftmill.stages.generate import generate_spec
+from draftmill.stages.prompt_table import PROMPTS
+from draftmill.stages.room import Amount
+from draftmill.store import Shard
+from draftmill.store.tables import read_rows
+from draftmill.target import defaults
+
+ASSUMED_ROWS, ASSUMED_PROMPT_TOKENS, ASSUMED_OUTPUT_TOKENS = 10_000, 512, 1536
+_TOKENIZED_PROMPTS = 200
+
+
+@dataclass(frozen=True)
+class Estimate:
+    amount: Amount
+    answered: int
+    """Samples whose answers are committed."""
+    about_prompts: list[str]
+    about_outputs: list[str]
+    """What was assumed or extrapolated."""
+
+
+def estimate(lookup: Lookup, dataset: DatasetSettings, stored: StoredDataset) -> Estimate:
+    if stored.generations:
+        answered = sum(shard.rows for shard in stored.generations.whole_shards())
+        return Estimate(Amount.generated(stored.generations), answered, [], [])
+    committed: list[Shard] = []
+    if prompts := stored.prompts:
+        samples, about_prompts = prompts.manifest.rows, []
+        prompt_tokens = sum(len(row["prompt_ids"]) for row in read_rows(prompts, ["prompt_ids"], PROMPTS))
+        recipe, checked = lookup.recipe, lookup.checked
+        spec = generate_spec(recipe.generation, checked.target, recipe.engine.kind, prompts, dataset.name)
+        committed = checked.store.writer(spec).all_committed()
+    else:
+        samples, prompt_tokens, about_prompts = _from_the_source(lookup, dataset)
+    output_length, about_outputs = _output_length(lookup, dataset.name, committed)
+    amount = Amount(samples, prompt_tokens, round(samples * output_length))
+    return Estimate(amount, sum(shard.rows for shard in committed), about_prompts, [about_outputs])
+
+
+def _from_the_source(lookup: Lookup, dataset: DatasetSettings) -> tuple[int, int, list[str]]:
+    template = lookup.checked.template
+    if "://" in dataset.source:
+        samples = dataset.limit or ASSUMED_ROWS
+        count = "as many prompts as its limit" if dataset.limit else f"{samples:,} prompts"
+        note = (
+            f"Assumed: a remote source has {count}, of {ASSUMED_PROMPT_TOKENS} tokens; --until tokenize measures them"
+        )
+        return samples, samples * ASSUMED_PROMPT_TOKENS, [note]
+    samples, lengths = 0, list[int]()
+    for item in PromptReader(dataset, resolve_source(dataset), lambda prompt: None):
+        if isinstance(item, Kept):
+            samples += 1
+            with suppress(UnusableRowError):
+                if len(lengths) < _TOKENIZED_PROMPTS:
+                    lengths.append(len(template.encode(template.render(item.prompt).text)))
+    note = f"Estimated: prompts are as long as the source's first {_TOKENIZED_PROMPTS}, and the template takes them all"
+    return samples, round(samples * mean(lengths or [0])), [note]
+
+
+def _output_length(lookup: Lookup, name: str, committed: Sequence[Shard]) -> tuple[float, str]:
+    store, target = lookup.checked.store, lookup.checked.target
+    most = defaults.max_new_tokens(lookup.recipe.generation, target.shape)
+    alike = [
+        made
+        for made in store.of_stage("generate")
+        if [made.manifest.spec.settings[key] for key in ("revision", "max_new_tokens")] == [target.revision, most]
+    ]
+    for shards, whose in (
+        (committed, "those that an unfinished run has stored"),
+        (
+            [s for made in alike if made.manifest.spec.dataset == name for s in made.shards()],
+            "the dataset's earlier ones",
+        ),
+        ([shard for made in alike for shard in made.shards()], "other datasets' in the store"),
+    ):
+        if rows := sum(shard.rows for shard in shards):
+            length = sum(shard.stats["output_tokens"] for shard in shards) / rows
+            return length, f"Estimated: answers average {length:,.0f} tokens, like {whose}"
+    length = min(most, ASSUMED_OUTPUT_TOKENS)
+    return length, f"Assumed: answers average {length:,} tokens; generating a few measures them"

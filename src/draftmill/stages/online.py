@@ -1,0 +1,111 @@
+"""States that are extracted when they are needed, and checked as stored ones are."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard, fill_batches
+from draftmill.engines import Engine, ExtractionRequest, Refusal
+from draftmill.errors import IntegrityError
+from draftmill.integrity.checker import Checker, Outcome
+from draftmill.integrity.findings import Finding
+from draftmill.integrity.samples import Generated
+from draftmill.recipe import Recipe, ValidationSettings
+from draftmill.stages.corpus import Corpus
+from draftmill.stages.stored_samples import Extracted, to_generated
+from draftmill.stages.verdicts import VERDICTS, Verdict, scale_check
+from draftmill.store.states import SampleStates, StatesHeader, as_stored
+from draftmill.store.tables import decode_rows, read_rows
+from draftmill.target import defaults
+from draftmill.training.job import TOKENS_WINDOW_BYTES
+
+logger = logging.getLogger(__name__)
+
+REPLAY_BATCH_TOKENS = 4096
+
+
+def extract_and_check(
+    engine: Engine, checker: Checker, settings: ValidationSettings, data: Extracted, samples: Sequence[Generated]
+) -> list[tuple[SampleStates | None, Outcome]]:
+    requests = [
+        ExtractionRequest(s.sample_id, np.concatenate([s.prompt_ids, s.output_ids]), len(s.prompt_ids)) for s in samples
+    ]
+    results = list(engine.extract([requests], data.layers))
+    refused = {result.sample_id: result.reason for result in results if isinstance(result, Refusal)}
+    states = {result.sample_id: as_stored(result) for result in results if not isinstance(result, Refusal)}
+    outcomes = checker.check_states(samples, list(states.values()), refused, data.expectations(settings))
+    return [(states.get(sample.sample_id), outcome) for sample, outcome in zip(samples, outcomes, strict=True)]
+
+
+class OnlineStates:
+    """Safe to share between threads."""
+
+    def __init__(self, engine: Engine, checker: Checker, recipe: Recipe, corpus: Corpus) -> None:
+        self._engine, self._checker, self._settings = engine, checker, recipe.validation
+        self._data = corpus.datasets[0]  # All have the same header and temperature.
+        self.header, self.extraction = StatesHeader(**self._data.header), recipe.extraction
+        self._datasets = corpus.datasets
+        self._lock = threading.Lock()
+        self._failed: dict[str, str] = {}
+        self._checked = 0
+        shards = [shard for data in corpus.datasets for shard in data.generations.shards()]
+
+        @lru_cache(2 * TOKENS_WINDOW_BYTES * len(shards) // sum(shard.size for shard in shards) + 1)
+        def generated(source: StatesShard) -> dict[str, Generated]:
+            return {row["sample_id"]: to_generated(row) for row in decode_rows(source.artifact.read(source.shard))}
+
+        self._generated = generated
+
+    @cached_property
+    def _outliers(self) -> dict[str, Callable[[Verdict], Iterable[Finding]]]:
+        return {data.name: scale_check(read_rows(data.verdicts, ["scales"], VERDICTS), data) for data in self._datasets}
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        return {"checked": self._checked, "left_out": dict(Counter(self._failed.values()))}
+
+    def read(self, wanted: Sequence[SampleRef]) -> list[SampleStates]:
+        """Those that pass. It is an error once more have failed than validation allows."""
+        distinct = list({sample.sample_id: sample for sample in wanted}.values())
+        samples = [self._generated(sample.shard)[sample.sample_id] for sample in distinct]
+        results = extract_and_check(self._engine, self._checker, self._settings, self._data, samples)
+        passed = []
+        for sample, (states, outcome) in zip(distinct, results, strict=True):
+            findings = [*outcome.findings, *self._outliers[sample.dataset]({"scales": outcome.scales})]
+            if error := next((finding for finding in findings if finding.severity == "error"), None):
+                logger.warning("%s: leaving out sample %s: %s", sample.dataset, sample.sample_id, error.message)
+                self._count_failure(sample.sample_id, error.code)
+            elif states:
+                passed.append(states)
+        with self._lock:
+            self._checked += len(distinct)
+        return passed
+
+    def _count_failure(self, sample_id: str, code: str) -> None:
+        out_of = sum(data.verdicts.manifest.rows for data in self._datasets)
+        with self._lock:
+            self._failed[sample_id] = code
+            ceiling, _ = defaults.quarantine_ceilings(self._settings, self._checker.target.shape)
+            if len(self._failed) > ceiling * out_of:
+                causes = ", ".join(f"{count} {cause}" for cause, count in self.stats["left_out"].items())
+                raise IntegrityError(
+                    f"the states of {len(self._failed)} of {out_of} samples failed their checks ({causes}), more than "
+                    "validation.max_quarantined allows"
+                )
+
+
+def states_in_batches(
+    samples: Sequence[SampleRef], online: OnlineStates | None
+) -> Iterator[list[tuple[SampleRef, SampleStates]]]:
+    """From the store, or else from the engine."""
+    for shard, members in by_shard(samples).items():
+        stored = {} if online else shard.read()
+        for batch in fill_batches(members, REPLAY_BATCH_TOKENS):
+            found = {states.sample_id: states for states in online.read(batch)} if online else stored
+            if pairs := [(sample, found[sample.sample_id]) for sample in batch if sample.sample_id in found]:
+                yield pairs

@@ -1,0 +1,76 @@
+"""Whether the states will fit, before any is extracted."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass
+from typing import Self
+
+from draftmill.errors import StoreError
+from draftmill.excerpts import in_bytes
+from draftmill.recipe import ExtractionSettings
+from draftmill.stages.extract import extract_spec, still_to_write
+from draftmill.store import Artifact, Store
+from draftmill.store.codecs import BLOCK, BYTES_PER_VALUE
+from draftmill.store.states import expected_size
+from draftmill.target import Shape, Target
+
+
+@dataclass(frozen=True)
+class Amount:
+    samples: int
+    prompt_tokens: int
+    output_tokens: int
+
+    @classmethod
+    def generated(cls, generations: Artifact) -> Self:
+        stats = generations.manifest.stats
+        return cls(generations.manifest.rows, stats["prompt_tokens"], stats["output_tokens"])
+
+    @classmethod
+    def total(cls, amounts: Iterable["Amount"]) -> Self:
+        return cls(*map(sum, zip((0, 0, 0), *map(astuple, amounts), strict=True)))
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
+    def states_bytes(self, shape: Shape, codec: str) -> int:
+        return expected_size(self.samples, self.prompt_tokens, self.output_tokens, shape.hidden_size, codec)
+
+
+def check_room(
+    store: Store, settings: ExtractionSettings, target: Target, engine_kind: str, generations: Mapping[str, Artifact]
+) -> None:
+    specs = {name: extract_spec(settings, target, engine_kind, made, name) for name, made in generations.items()}
+    unfinished = [] if settings.is_online else [name for name, spec in specs.items() if not store.find(spec)]
+    if not unfinished:
+        return
+    everything, free = Amount.total(map(Amount.generated, generations.values())), store.files.free_bytes()
+    new = Amount.total(Amount.generated(generations[name]) for name in unfinished)
+    if (
+        free is not None and new.states_bytes(target.shape, settings.codec) > free
+    ):  # Only then is it worth a closer look.
+        requests = (r for name in unfinished for r in still_to_write(store, specs[name], target, generations[name]))
+        new = Amount.total(Amount(1, r.prompt_length, len(r.token_ids) - r.prompt_length) for r in requests)
+    if reason := shortage(store, settings, target.shape, everything, new.states_bytes(target.shape, settings.codec)):
+        raise StoreError(f"{reason}\nThe generations are stored, and are kept with another codec or mode.")
+
+
+def shortage(store: Store, settings: ExtractionSettings, shape: Shape, amount: Amount, new_bytes: int) -> str | None:
+    """Why the states of `amount`, of which `new_bytes` are still to be written, don't fit, and what would."""
+    budget, free = 1e9 * (settings.budget_gb or math.inf), store.files.free_bytes()
+    needed = amount.states_bytes(shape, settings.codec)
+    if needed > budget:
+        reason = f"the states need {in_bytes(needed)}, and extraction.budget_gb allows {in_bytes(budget)}"
+    elif free is not None and new_bytes > free:
+        reason = f"the states need {in_bytes(new_bytes)}, and {store.files.uri()} has {in_bytes(free)} free"
+    else:
+        return None
+    room = min(budget, math.inf if free is None else free)
+    codecs = [codec for codec in BYTES_PER_VALUE if codec != "int8" or shape.hidden_size % BLOCK == 0]
+    sizes = {codec: amount.states_bytes(shape, codec) for codec in codecs}
+    ways = [f"extraction.codec={codec}: {in_bytes(size)}" for codec, size in sizes.items() if size <= room]
+    ways.append(f"extraction.mode=online: no states are stored, apart from a buffer of {settings.buffer_gb:g} GB")
+    if samples := math.floor(amount.samples * room / needed):
+        ways.append(f"lower limits on the datasets: about {samples:,} of the {amount.samples:,} samples")
+    return "\n  ".join([f"{reason}. These would fit:", *ways])

@@ -1,0 +1,61 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from draftmill.stages.comparison import advice, better_drafter
+from draftmill.stages.ngram_samples import Sides
+from draftmill.stages.stored_samples import Answered
+from tests.support.project import with_fault
+
+
+def sides_of(stages):
+    datasets = [Answered(name, stages.tokenize(name), stages.generate(name)) for name in ("sums", "stories")]
+    return Sides.of(stages.recipe, stages.checked, datasets)
+
+
+def test_it_is_measured_on_eagle3s_held_out_samples_and_tuned_and_built_on_none_of_them(project):
+    stages = project.stages()
+    made, sides = stages.ngram(), sides_of(stages)
+    assert not (project.store / "extract").exists()
+    results, (training, held_out) = made.manifest.stats["ngram"], stages.corpus().split(0.2)
+    assert (results["samples"], results["tokens"]) == (len(held_out), sum(s.supervised_rows for s in held_out))
+    assert max(text.split_key for text in sides.held_out) < min(text.split_key for text in sides.tuning)
+    assert max(text.split_key for text in sides.tuning) < min(text.split_key for text in sides.learnt)
+
+    lines = made.read(made.shard("corpus.jsonl")).splitlines()
+    assert sorted(map(json.loads, lines)) == sorted(
+        stages.template.decode(o.tolist()) for o in stages.corpus().outputs(training)
+    )
+
+    sweep = json.loads(made.read(made.shard("sweep.json")))
+    assert [each["settings"]["draft_tokens"] for each in results["by_budget"]] == [4, 8]
+    tuned = {json.dumps(each["settings"]): each["tau"] for each in sweep if each["settings"]["draft_tokens"] == 4}
+    assert len(tuned) == 2 * 2 * 2 * 4
+    assert tuned[json.dumps(results["settings"])] == max(tuned.values())
+
+
+def test_a_loop_does_not_count(project):
+    def some_loop(results):
+        for r in results:
+            yield replace(r, output_ids=[50] * 60, logprobs=[], finish_reason="length") if r.sample_id < "8" else r
+
+    stages = with_fault(project.stages("generation.max_new_tokens=60"), "generate", some_loop)
+    sides = sides_of(stages)
+    outputs = [text.output.tolist() for text in (*sides.learnt, *sides.tuning, *sides.held_out)]
+    assert outputs
+    assert [50] * 60 not in outputs
+
+
+def test_the_corpus_stays_within_its_limit(project):
+    assert 50 < project.stages("ngram.corpus_tokens=100").ngram().manifest.stats["ngram"]["corpus"]["tokens"] < 100
+
+
+@pytest.mark.parametrize(("cost", "best"), [(0, "eagle3"), (0.03, "eagle3"), (0.05, "ngram")])
+def test_eagle3_must_lead_by_what_its_drafting_costs(cost, best):
+    def results(tau):
+        return {"tau": tau, "draft_length": 3, "by_dataset": {"empty": {"tau": None}}}
+
+    evaluation = {"eagle3": results(2.2), "ngram": results(2)}
+    assert (better_drafter(evaluation, cost), better_drafter(evaluation, cost, "empty")) == (best, None)
+    assert advice(evaluation, cost).startswith("Serve the EAGLE-3" if best == "eagle3" else "Serve the n-gram")
