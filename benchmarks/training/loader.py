@@ -18,7 +18,7 @@ from draftmill.drafters.eagle3.loader import READERS, packed_ahead, stream
 from draftmill.drafters.eagle3.plan import plan_epoch
 from draftmill.drafters.eagle3.shard_cache import ShardCache
 from draftmill.store import Artifact, Shard, Store
-from draftmill.store.files import s3_filesystem
+from draftmill.store.files import read_large_file, s3_filesystem
 
 CONFIG, BATCH_TOKENS = config_of("kimi"), 8192
 
@@ -39,23 +39,34 @@ def from_the_cache(folder: Path, codec: str, embedding: torch.Tensor, options: a
         list(pool.map(lambda cache: len(cache.read(states, shard)), caches))
     Path(states.shard_uri(shard)).unlink()
     os.sync()
-    turns = itertools.count()
+    files, turns = [next((folder / str(n)).glob("*.shard")) for n in range(options.files)], itertools.count()
 
-    def fetch(artifact: Artifact, shard: Shard) -> bytes:
+    def forget(file: Path) -> Path:
+        with file.open("rb") as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return file
+
+    def fetch(artifact: Artifact, shard: Shard) -> bytes | memoryview:
         number = next(turns) % options.files
-        with next((folder / str(number)).glob("*.shard")).open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if source == "disk":
+            forget(files[number])
         return caches[number].read(artifact, shard)
 
     plan = plan_epoch(references(states, samples, options.shards), BATCH_TOKENS, 8, 0, 0)
+    for source in ("page cache", "disk"):
+        started = time.perf_counter()
+        with closing(stream(plan, BATCH_TOKENS, fetch=fetch)) as batches:
+            values = sum(
+                b.aux.numel() + b.teacher_states.numel() for b in packed_ahead(batches, embedding, DEVICE) if b
+            )
+        seconds = time.perf_counter() - started
+        states_rate, stored_rate = (size / seconds / 1e9 for size in (2 * values, options.shards * shard.size))
+        print(f"{codec} from the {source}: {states_rate:.2f} GB/s of bf16 states, from {stored_rate:.2f} of shards")
+
     started = time.perf_counter()
-    with closing(stream(plan, BATCH_TOKENS, fetch=fetch)) as batches:
-        values = sum(b.aux.numel() + b.teacher_states.numel() for b in packed_ahead(batches, embedding, DEVICE) if b)
-    seconds = time.perf_counter() - started
-    stored = options.shards * shard.size / seconds / 1e9
-    print(
-        f"{codec}: {2 * values / seconds / 1e9:.2f} GB/s of bf16 states on {DEVICE}, from {stored:.2f} GB/s of shards"
-    )
+    with ThreadPoolExecutor(READERS) as pool:
+        size = sum(pool.map(lambda file: len(read_large_file(forget(file))), files))
+    print(f"  The disk alone gives {size / (time.perf_counter() - started) / 1e9:.2f} GB/s")
 
 
 def from_s3(options: argparse.Namespace) -> None:
@@ -89,7 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--codecs", nargs="+", default=["bf16", "int8", "zstd"])
     parser.add_argument("--files", type=int, default=16)
-    parser.add_argument("--shards", type=int, default=100, help="to read from those files; it takes 60 GB of memory")
+    parser.add_argument("--shards", type=int, default=64, help="to read from those files; it takes 60 GB of memory")
     parser.add_argument("--s3", metavar="PREFIX", help="compare with a plain download from there instead")
     parser.add_argument("--shard-mb", type=int, default=1000, help="on S3")
     options = parser.parse_args()

@@ -7,7 +7,6 @@ import argparse
 import os
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import pairwise
@@ -22,8 +21,8 @@ from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard
 from draftmill.progress import Meter, watching
 from draftmill.recipe import TrainingSettings
-from draftmill.store import Artifact, Shard, Spec, Store
-from draftmill.store.states import SampleStates
+from draftmill.store import Artifact, Spec, Store
+from draftmill.store.states import Fetch, SampleStates
 from draftmill.training.job import TrainingJob
 from draftmill.training.loop import run_training
 
@@ -31,7 +30,7 @@ BATCH_TOKENS, ACCUMULATION = 8192, 8
 
 
 class UncachedShard(StatesShard):
-    def read(self, fetch: Callable[[Artifact, Shard], bytes] = Artifact.read) -> dict[str, SampleStates]:
+    def read(self, fetch: Fetch = Artifact.read_large) -> dict[str, SampleStates]:
         with open(self.artifact.shard_uri(self.shard), "rb") as file:  # noqa: PTH123
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return super().read(fetch)

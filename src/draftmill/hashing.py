@@ -15,7 +15,7 @@ def digest(*values: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH]
 
 
-def checksum(data: bytes) -> str:
+def checksum(data: bytes | memoryview) -> str:
     """XXH3-128, because a trainer verifies gigabytes a second and SHA-256 would hold it back."""
     return xxhash.xxh3_128_hexdigest(data)
 

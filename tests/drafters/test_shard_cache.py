@@ -13,10 +13,10 @@ def artifact(tmp_path):
 
 
 def misses(cache, artifact, shards, monkeypatch):
-    fetched, read = [], Artifact.read
+    fetched, read = [], Artifact.read_large
     with monkeypatch.context() as patch:
-        patch.setattr(Artifact, "read", lambda self, shard: fetched.append(int(shard.name)) or read(self, shard))
-        assert [cache.read(artifact, shard) for shard in shards] == [bytes([int(s.name)]) * 100 for s in shards]
+        patch.setattr(Artifact, "read_large", lambda self, shard: fetched.append(int(shard.name)) or read(self, shard))
+        assert [bytes(cache.read(artifact, shard)) for shard in shards] == [bytes([int(s.name)]) * 100 for s in shards]
     return fetched
 
 

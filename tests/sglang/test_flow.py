@@ -44,6 +44,17 @@ def test_the_flow_runs_on_a_server_that_is_already_running_and_keeps_its_key_to_
     assert not any(API_KEY.encode() in file.read_bytes() for file in project.store.rglob("*") if file.is_file())
 
 
+@pytest.mark.parametrize("mode", ["one_pass", "online"])
+def test_states_need_no_second_pass_or_no_storage(project, server, mode):
+    result = build_drafter(project.recipe(attach(server), f"extraction.mode={mode}", "drafters=eagle3"))
+    store = project.stages().store
+    assert [store.open(stage.path).manifest.stats["damaged"] for stage in result.stages[3:8:4]] == [0, 0]
+    stored = {file.name.split("-")[0] for file in (project.store / "extract").rglob("*.pt")}
+    assert stored == ({"captured"} if mode == "one_pass" else set())
+    assert list(server.spool.iterdir()) == []
+    assert result.acceptance == pytest.approx(build_drafter(project.recipe("drafters=eagle3")).acceptance, rel=0.02)
+
+
 def test_a_prompt_that_the_server_has_no_room_for_is_set_aside_up_to_a_ceiling(project, server):
     write_jsonl(project.folder / "sums.jsonl", ["one", "~" * 300, "two", "three"])
     with pytest.raises(EngineError, match=r"1 of 4 samples; .*--context-length.* generation\.max_refused"):

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.store.codecs import dequantized, encode, unzipped
 from draftmill.store.states import SampleStates, StatesHeader, decode_states, encode_states, stored_size
+from draftmill.store.tensors import decode_tensors, encode_tensors
 from tests.engines.test_sglang_spool import DEVICES
 
 SHAPES = {"rows": st.integers(1, 40), "blocks": st.integers(1, 5), "seed": st.integers(0, 1000)}
@@ -55,3 +57,19 @@ def test_a_batch_decoded_on_its_device_holds_what_validation_read(codec, device)
     assert torch.equal(ours.aux, checked.aux)
     assert torch.equal(ours.teacher_states, checked.teacher_states)
     assert torch.equal(decode_states(encode_states(header, raw))[1][1].aux, decode_states(data)[1][1].aux)
+
+
+def test_a_file_that_was_read_into_an_array_is_decoded_without_a_copy():
+    matrix = wide_ranging(6, 2, 0)
+    values = {
+        "plain": [1, "a"],
+        "view": matrix[2:, ::2].T,
+        "whole": matrix,
+        "empty": torch.ones(0, 3),
+        "one": torch.tensor(7),
+    }
+    array = np.frombuffer(encode_tensors(values), np.uint8).copy()
+    decoded = decode_tensors(array.data)
+    assert decoded.pop("plain") == values.pop("plain")
+    torch.testing.assert_close(decoded, values, atol=0, rtol=0)
+    assert 0 < decoded["whole"].data_ptr() - array.ctypes.data < len(array)

@@ -1,7 +1,7 @@
 """Held-out prompts for a real decoding loop, and the replay of what that loop produced."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,7 +39,8 @@ def draw_prompts(
     was_greedy = not generation["temperature"] and all(answered_by(d.generations, target) for d in corpus.datasets)
     prompts = []
     for batch in states_in_batches([by_id[sample_id] for sample_id in sorted(by_id)[:count]], online):
-        for _, states in batch:
+        for _, view in batch:  # It would keep its whole shard in memory.
+            states = replace(view, token_ids=view.token_ids.clone(), aux=view.aux.clone(), final=view.final.clone())
             room = min(generation["max_new_tokens"], target.shape.context_length - states.prompt_length)
             request = GenerationRequest(states.sample_id, states.token_ids[: states.prompt_length].numpy(), room)
             prompts.append(HeldOutPrompt(request, states, was_greedy))

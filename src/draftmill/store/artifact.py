@@ -2,11 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from draftmill.errors import DamagedShardError, StoreError
 from draftmill.hashing import checksum
-from draftmill.store.files import Files
+from draftmill.store.files import Data, Files
 from draftmill.store.manifest import Link, Manifest, Shard
+
+_Data = TypeVar("_Data", bound=Data)
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class Artifact:
     def read(self, shard: Shard) -> bytes:
         return read_verified(self.files, self.path, shard)
 
+    def read_large(self, shard: Shard) -> Data:
+        return _verified(self.files.read_large(f"{self.path}/{shard.file}"), self.files, self.path, shard)
+
     def whole_shards(self) -> list[Shard]:
         """By a listing, so without their checksums."""
         sizes = self.files.sizes(self.path)
@@ -57,7 +63,10 @@ class Artifact:
 
 
 def read_verified(files: Files, folder: str, shard: Shard) -> bytes:
-    data = files.read(f"{folder}/{shard.file}")
+    return _verified(files.read(f"{folder}/{shard.file}"), files, folder, shard)
+
+
+def _verified(data: _Data | None, files: Files, folder: str, shard: Shard) -> _Data:
     if data is not None and checksum(data) == shard.checksum:
         return data
     if data is None:

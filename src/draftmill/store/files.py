@@ -13,12 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
+import numpy as np
 
 from draftmill.errors import StoreError, StoreUnreachableError, first_line
 
 S3_SCHEME = "s3://"
 PART_BYTES = 16 << 20
 """A file of twice this or more goes to S3 in parts, several at a time."""
+
+Data = bytes | memoryview
+
+
+def read_large_file(path: str | Path) -> memoryview:
+    """NumPy asks for huge pages, which take a fraction of the time to fill and to free."""
+    return np.fromfile(path, np.uint8).data
 
 
 def s3_filesystem() -> Any:
@@ -58,6 +66,14 @@ class Files:
         with self._explained("read", path), suppress(FileNotFoundError):
             data: bytes = self._fs.cat_file(self._full(path))
             return data
+        return None
+
+    def read_large(self, path: str) -> memoryview | None:
+        """Writable, so that tensors can be views of it."""
+        if not self._local:
+            return None if (data := self.read(path)) is None else np.frombuffer(data, np.uint8).copy().data
+        with self._explained("read", path), suppress(FileNotFoundError):
+            return read_large_file(self._full(path))
         return None
 
     def size(self, path: str) -> int | None:

@@ -8,8 +8,11 @@ import torch
 from draftmill.errors import first_line
 from draftmill.store.artifact import Artifact, condemn
 from draftmill.store.codecs import BYTES_PER_VALUE, STORED_DTYPE, dequantized, encode, unzipped
+from draftmill.store.files import Data
 from draftmill.store.manifest import Shard
 from draftmill.store.tensors import decode_tensors, encode_tensors
+
+Fetch = Callable[[Artifact, Shard], Data]
 
 _USUAL_OVERHEAD, _MOST_OVERHEAD = 900, 2048
 """The bytes that a `.pt` file spends on a sample's three tensors."""
@@ -72,7 +75,7 @@ def encode_states(header: StatesHeader, samples: Sequence[SampleStates]) -> byte
     return encode_tensors({"header": asdict(header), "samples": records})
 
 
-def decode_states(data: bytes, *, quantized: bool = False) -> tuple[StatesHeader, list[SampleStates]]:
+def decode_states(data: Data, *, quantized: bool = False) -> tuple[StatesHeader, list[SampleStates]]:
     values = decode_tensors(data)
     for record in values["samples"]:
         for name in ("aux", "final"):
@@ -86,7 +89,7 @@ def read_states(
     shard: Shard,
     *,
     quantized: bool = False,
-    fetch: Callable[[Artifact, Shard], bytes] = Artifact.read,
+    fetch: Fetch = Artifact.read_large,
 ) -> tuple[StatesHeader, list[SampleStates]]:
     data = fetch(artifact, shard)
     try:

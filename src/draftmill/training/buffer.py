@@ -60,7 +60,7 @@ class StateBuffer:
 
     def _take(self, name: str) -> dict[str, SampleStates]:
         expected = self._await(name + _READY).decode()
-        if (data := self.files.read(name)) is None or checksum(data) != expected:
+        if (data := self.files.read_large(name)) is None or checksum(data) != expected:
             raise WorkerLostError(f"{self.files.uri(name)} was damaged on its way to the trainer")
         self.files.remove(name + _READY)
         self.files.remove(name)

@@ -1,7 +1,7 @@
 """From shards to batches on the device, ahead of the step that needs them."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 
@@ -11,8 +11,8 @@ from torch import Tensor
 from draftmill.drafters.eagle3.batch import Batch, pack
 from draftmill.drafters.eagle3.plan import PlannedStep
 from draftmill.drafters.eagle3.samples import StatesShard, by_shard
-from draftmill.store import Artifact, Shard
-from draftmill.store.states import SampleStates
+from draftmill.store import Artifact
+from draftmill.store.states import Fetch, SampleStates
 
 READERS = 6
 BATCHES_AHEAD = 2
@@ -23,7 +23,7 @@ def stream(
     batch_tokens: int,
     rank: int = 0,
     ranks: int = 1,
-    fetch: Callable[[Artifact, Shard], bytes] = Artifact.read,
+    fetch: Fetch = Artifact.read_large,
 ) -> Generator[list[SampleStates], None, None]:
     """The rank's batches. The next window's shards are read meanwhile, so two windows are in memory."""
     windows = [
@@ -35,8 +35,6 @@ def stream(
     try:
         for index, window in enumerate(windows):
             needed = by_shard([sample for ahead in windows[index : index + 2] for batch in ahead for sample in batch])
-            # Freeing a window takes most of a second, so a reader does it.
-            readers.submit(list.clear, [loaded.pop(shard) for shard in list(loaded) if shard not in needed])
             loaded = {shard: loaded.get(shard) or readers.submit(shard.read, fetch) for shard in needed}
             for batch in window:
                 yield [loaded[sample.shard].result()[sample.sample_id] for sample in batch]

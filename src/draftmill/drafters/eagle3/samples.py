@@ -1,12 +1,12 @@
 """A stored sample, known by its place and its length."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from draftmill.grouping import group_within
 from draftmill.store import Artifact, Shard
-from draftmill.store.states import SampleStates, read_states
+from draftmill.store.states import Fetch, SampleStates, read_states
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class StatesShard:
         """Once it is read."""
         return int(self.shard.stats.get("unzipped_size", self.shard.size))
 
-    def read(self, fetch: Callable[[Artifact, Shard], bytes] = Artifact.read) -> dict[str, SampleStates]:
+    def read(self, fetch: Fetch = Artifact.read_large) -> dict[str, SampleStates]:
         """For `pack`, which decodes `int8` on the device."""
         _, samples = read_states(self.artifact, self.shard, quantized=True, fetch=fetch)
         return {sample.sample_id: sample for sample in samples}

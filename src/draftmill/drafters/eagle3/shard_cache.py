@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from draftmill.hashing import checksum
 from draftmill.store import Artifact, Shard
+from draftmill.store.files import Data, read_large_file
 
 logger = logging.getLogger(__name__)
 
@@ -30,21 +31,21 @@ class ShardCache:
         self._needed = {shard.checksum + _SUFFIX for shard in needs}
         self._warned = False
 
-    def read(self, artifact: Artifact, shard: Shard) -> bytes:
+    def read(self, artifact: Artifact, shard: Shard) -> Data:
         path = self._folder / (shard.checksum + _SUFFIX)
         with suppress(OSError):
-            if _OWN_FILE.fullmatch(path.name) and checksum(data := path.read_bytes()) == shard.checksum:
+            if _OWN_FILE.fullmatch(path.name) and checksum(data := read_large_file(path)) == shard.checksum:
                 return data
-        data = artifact.read(shard)
+        fetched = artifact.read_large(shard)
         try:
-            if self._reserve(path, len(data)):
+            if self._reserve(path, len(fetched)):
                 with path.open("r+b") as file:
-                    file.write(data)
+                    file.write(fetched)
         except OSError as error:
             if not self._warned:
                 logger.warning("training.cache: can't write to %s: %s", self._folder, error.strerror)
             self._warned = True
-        return data
+        return fetched
 
     def _reserve(self, path: Path, size: int) -> bool:
         self._folder.mkdir(parents=True, exist_ok=True)
