@@ -9,7 +9,7 @@ from typing import Any, Literal
 from prefect.futures import PrefectFuture, as_completed
 
 from draftmill.devices import guarded_by
-from draftmill.errors import DraftmillError, StoppedError, StoreUnreachableError, first_line
+from draftmill.errors import DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
 from draftmill.flows.result import RunResult, summarise
 from draftmill.progress import stop_on_exit, watching
 from draftmill.recipe import DatasetSettings, Recipe, StageName, builds_ngram, reaches
@@ -43,6 +43,10 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     # polars installs a SIGINT handler that restarts system calls, so Ctrl-C would not end the wait for a task.
     signal.siginterrupt(signal.SIGINT, True)
     scope = replace(scope, until=recipe.last_stage(scope.until))
+    if scope.on_workers and recipe.extraction.mode == "one_pass" and recipe.extraction.budget_gb:
+        raise RecipeError(
+            "extraction.budget_gb: workers that capture in one pass can't share it; leave one of them out"
+        )
     job, slot = Job(recipe, scope.until), GpuSlot()
     stages: list[StageResult] = []
     with ExitStack() as stack:  # Left in the other order: the tasks stop, then the engine, and then the slot is free.
@@ -104,10 +108,15 @@ def _run_eagle3(job: Job, scope: Scope, chains: dict[str, list[StageResult]], st
             stages.append(tasks.evaluate_task.submit(job, datasets, trained, exported).result())
 
 
+def _must_see_all_sizes(job: Job) -> bool:
+    """Before a worker extracts. Otherwise it goes straight on, and so loads the target only once."""
+    extraction = job.recipe.extraction
+    return extraction.mode == "stored" and bool(extraction.budget_gb or job.store.files.free_bytes() is not None)
+
+
 def _submit_generation(job: Job, dataset: DatasetSettings, scope: Scope) -> Chain:
-    # Once a worker has built the dataset, the tasks here find it cached. It goes on to the states, and so loads the
-    # target only once, unless a budget must be checked in between.
-    whole = reaches(scope.until, "extract") and not job.recipe.extraction.budget_gb
+    # Once a worker has built the dataset, the tasks here find it cached.
+    whole = reaches(scope.until, "extract") and not _must_see_all_sizes(job)
     dispatched: Any = (
         [dispatch_task.submit(job, dataset, "validate" if whole else "generate")] if scope.on_workers else []
     )
@@ -119,7 +128,7 @@ def _submit_generation(job: Job, dataset: DatasetSettings, scope: Scope) -> Chai
 
 
 def _submit_extraction(job: Job, dataset: DatasetSettings, scope: Scope, earlier: list[StageResult]) -> Chain:
-    again = scope.on_workers and job.recipe.extraction.budget_gb
+    again = scope.on_workers and _must_see_all_sizes(job)
     dispatched: Any = [dispatch_task.submit(job, dataset, "validate")] if again else []
     chain: list[Any] = [
         tasks.extract_task.submit(job, dataset.name, earlier[1], return_state=False, wait_for=dispatched)

@@ -2,7 +2,8 @@
 #
 #   draftmill run kimi-k2.5 --set store=s3://BUCKET/PREFIX --set engine.launch.python=/opt/sglang/bin/python
 #
-# States take 57 kB a token: about 10 TB if samples average 2,048 tokens. --until tokenize needs no GPU.
+# States take 57 kB a token: about 10 TB if samples average 2,048 tokens. `draftmill plan` does the sums, and
+# docs/storage.md has ways to halve that or store none. --until tokenize needs no GPU.
 store: s3://YOUR_BUCKET/draftmill/kimi-k2.5
 target:
   model: moonshotai/Kimi-K2.5

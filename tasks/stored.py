@@ -1,5 +1,6 @@
 """Tasks that only look at the store: for what must be there already, and for the `latest` pointer."""
 
+from collections import defaultdict
 from typing import Any
 
 from prefect import task
@@ -28,12 +29,11 @@ def find_dataset_task(job: Job, dataset: DatasetSettings, needs_states: bool) ->
 @task(**task_options("latest"))
 def latest_task(job: Job, stages: list[StageResult]) -> None:
     """After validation, with the datasets' results; or at the end, with the drafters'."""
-    value: dict[str, Any] = {"model": job.target.model, "revision": job.target.revision}
+    parts: dict[str, dict[str, Any]] = defaultdict(lambda: {"model": job.target.model, "revision": job.target.revision})
     for stage in stages:
-        paths = (
-            value.setdefault("datasets", {}).setdefault(stage.dataset, {})
-            if stage.dataset
-            else value.setdefault("stages", {})
-        )
-        paths[stage.stage] = stage.path
-    move_latest(job.store.files, job.recipe.name, "data" if "datasets" in value else "drafter", value)
+        if stage.dataset:
+            parts["data"].setdefault("datasets", {}).setdefault(stage.dataset, {})[stage.stage] = stage.path
+        else:
+            parts["ngram" if stage.stage == "ngram" else "drafter"].setdefault("stages", {})[stage.stage] = stage.path
+    for part, value in parts.items():
+        move_latest(job.store.files, job.recipe.name, part, value)

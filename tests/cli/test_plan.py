@@ -47,6 +47,17 @@ def test_once_the_generations_exist_it_knows_the_states_bytes(project, plan, cod
     assert planned["extract sums"]["bytes"] == pytest.approx(actual, rel=0.03)
 
 
+def test_added_rows_cost_only_themselves(project, plan):
+    stages = project.stages()
+    stages.extract(), stages.extract("stories")
+    project.write_prompts("sums", 26)
+    for make in (lambda: None, project.stages().tokenize, project.stages().generate):
+        make()
+        planned = plan()
+        reused = sum(stage["bytes"] for stage in planned["stages"] if not stage["cached"]) - planned["new_bytes"]
+        assert 0.85 < reused / planned["extract sums"]["bytes"] < 1
+
+
 @pytest.mark.usefixtures("prefect_url")
 def test_after_a_run_all_is_cached_and_a_change_is_costed_by_measured_rates(project, plan):
     build_drafter(project.recipe())

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from draftmill.stages.comparison import advice, better_drafter
+from draftmill.stages.corpus import by_claim
 from draftmill.stages.ngram_samples import Sides
 from draftmill.stages.stored_samples import Answered
 from tests.support.project import with_fault
@@ -11,7 +12,7 @@ from tests.support.project import with_fault
 
 def sides_of(stages):
     datasets = [Answered(name, stages.tokenize(name), stages.generate(name)) for name in ("sums", "stories")]
-    return Sides.of(stages.recipe, stages.checked, datasets)
+    return Sides.of(stages.recipe, stages.checked, by_claim(datasets, stages.recipe.weights))
 
 
 def test_it_is_measured_on_eagle3s_held_out_samples_and_tuned_and_built_on_none_of_them(project):
@@ -59,3 +60,14 @@ def test_eagle3_must_lead_by_what_its_drafting_costs(cost, best):
     evaluation = {"eagle3": results(2.2), "ngram": results(2)}
     assert (better_drafter(evaluation, cost), better_drafter(evaluation, cost, "empty")) == (best, None)
     assert advice(evaluation, cost).startswith("Serve the EAGLE-3" if best == "eagle3" else "Serve the n-gram")
+
+
+@pytest.mark.parametrize(("unweighted", "owner"), [("sums", "stories"), ("stories", "sums")])
+def test_a_prompt_in_two_datasets_belongs_to_the_heavier_for_both_drafters(project, unweighted, owner):
+    (project.folder / "stories.jsonl").write_text(
+        "\n".join((project.folder / "sums.jsonl").read_text().splitlines()[::-1])
+    )
+    stages = project.stages(f"datasets.{unweighted}.weight=0")
+    (training, held_out), sides = stages.corpus().split(0.2), sides_of(stages)
+    assert {sample.dataset for sample in (*training, *held_out, *sides.learnt, *sides.held_out)} == {owner}
+    assert len(training) == len(sides.learnt) + len(sides.tuning)

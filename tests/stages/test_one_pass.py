@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from draftmill.errors import EngineError
+from draftmill.inspection.garbage import find_garbage
+from draftmill.inspection.lookup import Lookup
 from draftmill.store.states import read_states
 from tests.support.project import with_fault
 
@@ -44,9 +46,10 @@ def test_a_second_pass_makes_only_what_was_lost_or_never_captured(project):
     states, asked = extracted_ids(project.stages(ONE_PASS))
     assert (states.manifest.rows, len(asked)) == (24, 1)
 
-    lost = states.shards()[-1]
+    lost, passed = states.shards()[1], project.stages(ONE_PASS).validate().manifest.content
     Path(states.shard_uri(lost)).unlink()
     assert sorted(extracted_ids(project.stages(ONE_PASS))[1]) == sorted(lost.stats["sample_ids"])
+    assert project.stages(ONE_PASS).validate().manifest.content == passed
 
     project.write_prompts("sums", 32)
     grown, asked = extracted_ids(project.stages(ONE_PASS))
@@ -64,6 +67,7 @@ def test_states_of_answers_that_a_failed_run_never_committed_are_not_used(projec
     assert list(project.store.rglob("captured-*"))
 
     stages = project.stages(ONE_PASS)
+    assert find_garbage(stages.store, [Lookup(stages.recipe, stages.checked)]) == []
     states, asked = extracted_ids(stages)
     assert asked == []
     assert stages.validate().manifest.stats["damaged"] == 0

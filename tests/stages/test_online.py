@@ -1,10 +1,12 @@
+import shutil
 from dataclasses import replace
 
 import pytest
 
 from draftmill.drafters.eagle3.trainer import Trainer
-from draftmill.errors import EngineError, IntegrityError, RecipeError
+from draftmill.errors import EngineError, IntegrityError, RecipeError, StoreUnreachableError
 from draftmill.store.files import Files
+from draftmill.training.buffer import StateBuffer
 from tests.support.project import with_fault
 from tests.support.training import assert_same_training, contents, trained
 
@@ -32,22 +34,28 @@ def test_it_trains_what_stored_states_would_within_its_buffer_and_keeps_no_state
     assert_same_training(contents(online), contents(trained(project.stages())))
 
 
-def test_it_resumes_without_extracting_for_finished_steps(project, monkeypatch):
-    unbroken = trained(project.stages(ONLINE, f"store={project.folder / 'other'}", "extraction.codec=int8"))
+def test_it_resumes_without_extracting_for_finished_steps_and_remembers_what_they_left_out(project, monkeypatch):
+    keys = ONLINE, "extraction.codec=int8", "validation.max_quarantined=0.5"
     step = Trainer.step
+
+    def with_one_damaged(*more):
+        first = lambda samples: [min(samples, key=lambda sample: sample.sample_id)]  # noqa: E731
+        return damaging(project.stages(*keys, *more), lambda states: replace(states, aux=states.aux / 0), first)
 
     def fail_in_the_second_epoch(trainer, *arguments):
         if trainer.steps_done == unbroken.manifest.stats["steps"] - 2:
             raise RuntimeError("injected")
         step(trainer, *arguments)
 
+    unbroken = trained(with_one_damaged(f"store={project.folder / 'other'}"))
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", fail_in_the_second_epoch)
         with pytest.raises(RuntimeError, match="injected"):
-            trained(project.stages(ONLINE, "extraction.codec=int8"))
-    resumed = trained(project.stages(ONLINE, "extraction.codec=int8"))
-    assert resumed.manifest.stats["online"]["checked"] == resumed.manifest.rows
-    assert contents(resumed)["history"] == contents(unbroken)["history"]
+            trained(with_one_damaged())
+    shutil.copytree(project.store, project.folder / "copy")
+    assert contents(trained(with_one_damaged()))["history"] == contents(unbroken)["history"]
+    mended = trained(project.stages(*keys, f"store={project.folder / 'copy'}")).manifest
+    assert mended.stats["online"] == {"checked": mended.rows, "left_out": {"not_finite": 1}}
 
 
 @pytest.mark.parametrize(
@@ -62,7 +70,7 @@ def test_a_damaged_sample_is_left_out_even_if_it_is_a_whole_step(project, code, 
     stages = project.stages(ONLINE, "validation.max_quarantined=0.5", "training.batch_tokens=1", "training.epochs=1")
     longest = lambda samples: [max(samples, key=lambda sample: sample.supervised_rows)]  # noqa: E731
     stats = trained(damaging(stages, damage, longest)).manifest.stats
-    assert (stats["online"]["left_out"], stats["skipped_steps"]) == ({code: 1}, 0)
+    assert (stats["online"]["left_out"], stats["skipped_steps"]) == ({code: 1}, 1)
 
 
 def test_too_many_stop_the_training_and_a_wrong_set_up_stops_the_run_before_it(project):
@@ -72,6 +80,26 @@ def test_too_many_stop_the_training_and_a_wrong_set_up_stops_the_run_before_it(p
     stages = project.stages(ONLINE, "extraction.layers=[1, 3, 6]")
     with pytest.raises(IntegrityError, match="rows_shifted"):
         with_fault(stages, "extract", lambda results: map(shifted, results)).validate()
+    assert project.stages(ONLINE, "extraction.layers=[1, 3, 6]").validate().manifest.stats["damaged"] == 0
+
+
+def test_an_engine_that_goes_wrong_is_stopped_before_a_datasets_ceiling(project, monkeypatch):
+    monkeypatch.setattr("draftmill.stages.online.RECENT_SAMPLES", 4)
+    stages = project.stages(ONLINE, "validation.max_quarantined=0.5")
+    with pytest.raises(IntegrityError, match="of the last 4 samples"):
+        trained(damaging(stages, lambda states: replace(states, aux=states.aux / 0), list))
+
+
+def test_the_trainer_does_not_wait_for_a_feeder_that_lost_the_buffer_for_a_while(project, monkeypatch):
+    close, faults = StateBuffer.close, [StoreUnreachableError("injected")] * 3
+
+    def fail(*arguments):
+        raise faults.pop()
+
+    monkeypatch.setattr(StateBuffer, "put", fail)
+    monkeypatch.setattr(StateBuffer, "close", lambda buffer: fail() if faults else close(buffer))
+    with pytest.raises(StoreUnreachableError, match="injected"):
+        trained(project.stages(ONLINE))
 
 
 def test_the_engines_own_error_ends_the_training(project):

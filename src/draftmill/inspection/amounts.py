@@ -10,10 +10,10 @@ from draftmill.prompts.reader import Kept, PromptReader
 from draftmill.prompts.rows import UnusableRowError
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings
-from draftmill.stages.generate import generate_spec
+from draftmill.stages.generate import answered_before, generate_spec
 from draftmill.stages.prompt_table import PROMPTS
 from draftmill.stages.room import Amount
-from draftmill.store import Shard
+from draftmill.store import Shard, Spec
 from draftmill.store.tables import read_rows
 from draftmill.target import defaults
 
@@ -25,48 +25,50 @@ _TOKENIZED_PROMPTS = 200
 class Estimate:
     amount: Amount
     answered: int
-    """Samples whose answers are committed."""
+    """Samples whose answers the store has."""
     about_prompts: list[str]
     about_outputs: list[str]
     """What was assumed or extrapolated."""
+    generations: Spec
 
 
 def estimate(lookup: Lookup, dataset: DatasetSettings, stored: StoredDataset) -> Estimate:
     if stored.generations:
         answered = sum(shard.rows for shard in stored.generations.whole_shards())
-        return Estimate(Amount.generated(stored.generations), answered, [], [])
-    committed: list[Shard] = []
-    if prompts := stored.prompts:
-        samples, about_prompts = prompts.manifest.rows, []
-        prompt_tokens = sum(len(row["prompt_ids"]) for row in read_rows(prompts, ["prompt_ids"], PROMPTS))
-        recipe, checked = lookup.recipe, lookup.checked
-        spec = generate_spec(recipe.generation, checked.target, recipe.engine.kind, prompts, dataset.name)
-        committed = checked.store.writer(spec).all_committed()
+        return Estimate(Amount.generated(stored.generations), answered, [], [], stored.generations.manifest.spec)
+    recipe, store, target = lookup.recipe, lookup.checked.store, lookup.checked.target
+    spec = generate_spec(recipe.generation, target, recipe.engine.kind, stored.prompts, dataset.name)
+    if stored.prompts:
+        rows = read_rows(stored.prompts, ["sample_id", "prompt_ids"], PROMPTS)
+        lengths = {row["sample_id"]: len(row["prompt_ids"]) for row in rows}
+        ids, samples, prompt_tokens, about_prompts = set(lengths), len(lengths), sum(lengths.values()), list[str]()
     else:
-        samples, prompt_tokens, about_prompts = _from_the_source(lookup, dataset)
+        ids, samples, prompt_tokens, about_prompts = _from_the_source(lookup, dataset)
+    committed = store.writer(spec).all_committed()
+    answered = max(sum(shard.rows for shard in committed), len(ids & answered_before(store, spec)))
     output_length, about_outputs = _output_length(lookup, dataset.name, committed)
     amount = Amount(samples, prompt_tokens, round(samples * output_length))
-    return Estimate(amount, sum(shard.rows for shard in committed), about_prompts, [about_outputs])
+    return Estimate(amount, answered, about_prompts, [about_outputs], spec)
 
 
-def _from_the_source(lookup: Lookup, dataset: DatasetSettings) -> tuple[int, int, list[str]]:
-    template = lookup.checked.template
+def _from_the_source(lookup: Lookup, dataset: DatasetSettings) -> tuple[set[str], int, int, list[str]]:
+    """The ids that could be read; the numbers of prompts and of their tokens; and what those rest on."""
     if "://" in dataset.source:
         samples = dataset.limit or ASSUMED_ROWS
-        count = "as many prompts as its limit" if dataset.limit else f"{samples:,} prompts"
+        count = "as many new prompts as its limit" if dataset.limit else f"{samples:,} new prompts"
         note = (
             f"Assumed: a remote source has {count}, of {ASSUMED_PROMPT_TOKENS} tokens; --until tokenize measures them"
         )
-        return samples, samples * ASSUMED_PROMPT_TOKENS, [note]
-    samples, lengths = 0, list[int]()
+        return set(), samples, samples * ASSUMED_PROMPT_TOKENS, [note]
+    ids, lengths, template = set(), list[int](), lookup.checked.template
     for item in PromptReader(dataset, resolve_source(dataset), lambda prompt: None):
         if isinstance(item, Kept):
-            samples += 1
+            ids.add(item.prompt.id)
             with suppress(UnusableRowError):
                 if len(lengths) < _TOKENIZED_PROMPTS:
                     lengths.append(len(template.encode(template.render(item.prompt).text)))
     note = f"Estimated: prompts are as long as the source's first {_TOKENIZED_PROMPTS}, and the template takes them all"
-    return samples, round(samples * mean(lengths or [0])), [note]
+    return ids, len(ids), round(len(ids) * mean(lengths or [0])), [note]
 
 
 def _output_length(lookup: Lookup, name: str, committed: Sequence[Shard]) -> tuple[float, str]:

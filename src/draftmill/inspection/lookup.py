@@ -8,7 +8,7 @@ from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, Recipe
 from draftmill.stages.corpus import Corpus, DatasetArtifacts
 from draftmill.stages.export import export_spec
-from draftmill.stages.extract import extract_spec
+from draftmill.stages.extract import extract_spec, spec_ahead
 from draftmill.stages.generate import generate_spec, spec_to_use
 from draftmill.stages.ngram import ngram_spec
 from draftmill.stages.preflight import Checked
@@ -77,6 +77,10 @@ class Lookup:
             self.visited.add(self.checked.store.locate(own))
             spec = spec_to_use(self.checked.store, own, keep_answers=self.keep_answers, even_damaged=True)
             found.generations = self._recorded(spec)
+            if recipe.extraction.mode == "one_pass":
+                self.visited.add(
+                    self.checked.store.locate(spec_ahead(self.checked.store, recipe.extraction, target, spec))
+                )
         if found.generations:
             found.states = self._recorded(extract_spec(recipe.extraction, target, kind, found.generations, name))
         if data := found.extracted:

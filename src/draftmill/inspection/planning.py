@@ -12,8 +12,8 @@ from draftmill.inspection.amounts import Estimate, estimate
 from draftmill.inspection.lookup import Lookup, StoredDataset
 from draftmill.inspection.rates import Rates
 from draftmill.stages.evaluate import evaluate_spec
-from draftmill.stages.extract import extract_spec
-from draftmill.stages.room import Amount, shortage
+from draftmill.stages.extract import extract_spec, spec_ahead
+from draftmill.stages.room import Amount, shortage, unwritten
 from draftmill.stages.train import drafter_config
 from draftmill.store import Artifact
 from draftmill.target import defaults
@@ -97,21 +97,33 @@ class _Planner:
         extraction, size, left = self._recipe.extraction, 0, 0.0
         if not extraction.is_online:
             size = amount.states_bytes(self._target.shape, defaults.codec(extraction, self._target.shape))
-            left = 1 - self._written_states(stored, size) / max(1, size)
+            left = 1 - self._written_states(stored, expected, size) / max(1, size)
             left = max(0, left - unanswered) if extraction.mode == "one_pass" else left
         zstd = ["Assumed: zstd compresses states 1.4 times"] if extraction.codec == "zstd" and size else []
         yield row("extract", stored.states, amount.tokens, size, left, [*lengths, *zstd])
         yield row("validate", stored.verdicts, amount.tokens, _PER_VERDICT * amount.samples, bool(size), lengths)
 
-    def _written_states(self, stored: StoredDataset, most: int) -> int:
-        """By a run that did not finish them."""
-        if not stored.generations or (stored.states and stored.states.is_whole()):
+    def _written_states(self, stored: StoredDataset, expected: Estimate, size: int) -> int:
+        """By a run that did not finish them, or for an earlier version of the dataset."""
+        store, target, extraction = self._store, self._target, self._recipe.extraction
+        if (stored.states and stored.states.is_whole()) or not store.files.children("extract"):
             return 0
-        spec = extract_spec(
-            self._recipe.extraction, self._target, self._recipe.engine.kind, stored.generations, stored.name
-        )
-        self._written[stored.name] = min(most, sum(self._store.files.sizes(self._store.locate(spec)).values()))
-        return self._written[stored.name]
+        if stored.generations:
+            spec = extract_spec(extraction, target, self._recipe.engine.kind, stored.generations, stored.name)
+            written = size - unwritten(store, spec, target, stored.generations).states_bytes(
+                target.shape, extraction.codec
+            )
+        else:
+            spec = spec_ahead(store, extraction, target, expected.generations)
+            alike = [
+                made.path
+                for made in store.of_dataset("extract", stored.name)
+                if made.manifest.spec.settings == spec.settings
+            ]
+            most = max(sum(store.files.sizes(path).values()) for path in [store.locate(spec), *alike[:1]])
+            written = min(most, size * expected.answered // max(1, expected.amount.samples))
+        self._written[stored.name] = written
+        return written
 
     def _drafters(self) -> Iterator[PlannedStage]:
         recipe, shape, amount = self._recipe, self._target.shape, self._amount
@@ -146,8 +158,11 @@ class _Planner:
         samples = round((1 - held_out) * self._amount.samples)
         if cached := _cached(made, None, samples, tokens):
             return cached
-        # Online, the engine works beside the trainer, and the slower of the two sets the pace.
-        rates = [self._rate(stage) for stage in (["train", "extract"] if recipe.extraction.is_online else ["train"])]
+        # Online, the engine and the checks work beside the trainer, and the slowest sets the pace.
+        rates = [
+            self._rate(stage)
+            for stage in (["train", "extract", "validate"] if recipe.extraction.is_online else ["train"])
+        ]
         notes = [note for each in self._estimates for note in (*each.about_prompts, *each.about_outputs)]
         notes += [rate.assumption for rate in rates if rate.assumption]
         hours = tokens / min(rate.tokens_per_second for rate in rates) / 3600

@@ -295,6 +295,10 @@ class Recipe(Settings):
     ngram: NgramSettings = NgramSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
 
+    @property
+    def weights(self) -> dict[str, float]:
+        return {dataset.name: dataset.weight for dataset in self.datasets}
+
     def last_stage(self, until: StageName) -> StageName:
         return "ngram" if "eagle3" not in self.drafters and reaches(until, "ngram") else until
 

@@ -1,10 +1,10 @@
 """The validated samples of all datasets, split into training and held-out."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from draftmill.drafters.eagle3.batch import MIN_OUTPUT_TOKENS
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard
@@ -14,10 +14,12 @@ from draftmill.prompts.overlap import Benchmarks
 from draftmill.prompts.prompt import Prompt
 from draftmill.recipe import Recipe
 from draftmill.stages.prompt_table import PROMPTS, stored_prompt
-from draftmill.stages.stored_samples import Extracted
+from draftmill.stages.stored_samples import Answered, Extracted
 from draftmill.stages.verdicts import VERDICTS
 from draftmill.store import Artifact, Link
 from draftmill.store.tables import read_rows
+
+Data = TypeVar("Data", bound=Answered)
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,7 @@ class Corpus:
 
     @classmethod
     def of_recipe(cls, recipe: Recipe, datasets: Sequence[DatasetArtifacts], benchmarks: Benchmarks | None) -> Self:
-        weights = {dataset.name: dataset.weight for dataset in recipe.datasets}
-        return cls(datasets, benchmarks, keep_cut_off=recipe.training.keep_cut_off, weights=weights)
+        return cls(datasets, benchmarks, keep_cut_off=recipe.training.keep_cut_off, weights=recipe.weights)
 
     @property
     def is_online(self) -> bool:
@@ -87,7 +88,7 @@ class Corpus:
         """Duplicates go here and not earlier, so that no dataset's artifacts depend on another's."""
         keyed: dict[str, tuple[float, SampleRef]] = {}
         left_out: dict[str, Counter[str]] = {dataset.name: Counter() for dataset in self.datasets}
-        for dataset in self.datasets:
+        for dataset in by_claim(self.datasets, self.weights):
             shards = {shard.name: StatesShard(dataset.holder, shard) for shard in dataset.holder.shards()}
             overlapping = self._overlapping(dataset)
             for row in read_rows(dataset.verdicts, prefix=VERDICTS):
@@ -125,6 +126,11 @@ class Corpus:
         if not training:
             raise DataError("no dataset with a weight above 0 has a sample to train on")
         return training, [sample for key, sample in keyed if key < boundary]
+
+
+def by_claim(datasets: Iterable[Data], weights: Mapping[str, float]) -> list[Data]:
+    """A prompt that several datasets have belongs to the first of these."""
+    return sorted(datasets, key=lambda data: (-weights[data.name], data.generations.manifest.spec.fingerprint))
 
 
 def why_unfit(output_tokens: int, finish_reason: str, *, keep_cut_off: bool) -> str | None:

@@ -27,9 +27,7 @@ CAPTURED = "captured-"
 Planned = PlannedShard[ExtractionRequest]
 
 
-def states_spec(
-    settings: ExtractionSettings, target: Target, engine_kind: str, generations: Link, dataset: str
-) -> Spec:
+def _spec(settings: ExtractionSettings, target: Target, engine_kind: str, generations: Link, dataset: str) -> Spec:
     layers, codec = defaults.layers(settings, target.shape), defaults.codec(settings, target.shape)
     # One pass gives the states that a second would, so the two modes share their artifacts.
     storage = {"online": True} if settings.is_online else {"shard_bytes": defaults.shard_bytes(settings, target.shape)}
@@ -43,10 +41,16 @@ def states_spec(
     )
 
 
+def spec_ahead(store: Store, settings: ExtractionSettings, target: Target, generations: Spec) -> Spec:
+    """The states' place follows from the generations' fingerprint, before their content is known."""
+    link = Link(path=store.locate(generations), identity=generations.fingerprint, content="")
+    return _spec(settings, target, generations.settings["engine"], link, str(generations.dataset))
+
+
 def extract_spec(
     settings: ExtractionSettings, target: Target, engine_kind: str, generations: Artifact, dataset: str
 ) -> Spec:
-    return states_spec(settings, target, engine_kind, generations.link(), dataset)
+    return _spec(settings, target, engine_kind, generations.link(), dataset)
 
 
 def extract(
@@ -123,7 +127,11 @@ class _Work:
         theirs = self.reusable.shards
         self.unchanged = {shard.inputs: (donor, shard) for donor, shard in theirs[::-1] if not refusals([shard])}
         own = writer.all_committed()
-        captured = [shard for shard in (*own, *(shard for _, shard in theirs)) if shard.name.startswith(CAPTURED)]
+        # A shard that was lost keeps its samples and its place, or a training could not resume.
+        listed = earlier.shards() if (earlier := store.recorded(spec)) else []
+        captured = [
+            shard for shard in (*listed, *own, *(shard for _, shard in theirs)) if shard.name.startswith(CAPTURED)
+        ]
         self.plan = list(_plan(generations, spec, target, captured))
         committed = {(shard.name, shard.inputs) for shard in own}
         self.missing = [planned for planned in self.plan if (planned.name, planned.inputs) not in committed]

@@ -12,7 +12,7 @@ from draftmill.hashing import digest
 from draftmill.recipe import GenerationSettings
 from draftmill.stages.one_pass import OnePass
 from draftmill.stages.prompt_table import PROMPTS
-from draftmill.stages.reuse import Reusable
+from draftmill.stages.reuse import MOST_DONORS, Reusable
 from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum, obtain_within_ceiling, refusals
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, decode_rows, encode_rows, read_rows
@@ -33,8 +33,9 @@ SCHEMA = pa.schema(
 
 
 def generate_spec(
-    settings: GenerationSettings, target: Target, engine_kind: str, prompts: Artifact, dataset: str
+    settings: GenerationSettings, target: Target, engine_kind: str, prompts: Artifact | None, dataset: str
 ) -> Spec:
+    """Without `prompts`, only its settings mean anything."""
     # Greedy decoding uses neither top-p nor a seed, so changing them must not cost the generations.
     sampling = Sampling(settings.temperature, settings.top_p) if settings.temperature else Sampling()
     return Spec(
@@ -50,7 +51,7 @@ def generate_spec(
             "seed": settings.seed if settings.temperature else 0,
             "shard_rows": settings.shard_rows,
         },
-        upstream=(prompts.link_by_content(),),
+        upstream=(prompts.link_by_content(),) if prompts else (),
     )
 
 
@@ -85,6 +86,13 @@ def _donors(store: Store, spec: Spec, *, of_other_weights: bool) -> list[Artifac
         a for a in store.of_dataset("generate", str(spec.dataset)) if a.manifest.spec.fingerprint != spec.fingerprint
     )
     return [artifact for artifact in others if comparable(artifact.manifest.spec) == comparable(spec)]
+
+
+def answered_before(store: Store, spec: Spec) -> set[str]:
+    """The ids of the samples whose answers other artifacts of the dataset can give."""
+    donors = _donors(store, spec, of_other_weights=False)[:MOST_DONORS]
+    shards = ((donor, shard) for donor in donors for shard in donor.whole_shards())
+    return {row["sample_id"] for donor, shard in shards for row in decode_rows(donor.read(shard), ["sample_id"])}
 
 
 def generate(

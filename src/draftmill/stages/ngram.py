@@ -13,6 +13,7 @@ from draftmill.drafters.ngram.sglang_format import ExternalCorpus, external_corp
 from draftmill.engines.sglang.command import ngram_flags
 from draftmill.progress import raise_if_stopped, track
 from draftmill.recipe import Recipe
+from draftmill.stages.corpus import by_claim
 from draftmill.stages.ngram_samples import Sides, Text
 from draftmill.stages.preflight import Checked
 from draftmill.stages.stored_samples import Answered
@@ -32,7 +33,7 @@ _FILLED = 0.99
 
 
 def ngram_spec(recipe: Recipe, checked: Checked, datasets: Sequence[Answered]) -> Spec:
-    datasets = _in_order(datasets)
+    datasets = by_claim(datasets, recipe.weights)
     return Spec(
         stage="ngram",
         stage_version=STAGE_VERSION,
@@ -53,11 +54,9 @@ def ngram_spec(recipe: Recipe, checked: Checked, datasets: Sequence[Answered]) -
 
 def ngram(recipe: Recipe, checked: Checked, datasets: Sequence[Answered]) -> Artifact:
     spec = ngram_spec(recipe, checked, datasets)
-    return checked.store.obtain(spec, lambda writer: _build(writer, recipe, checked, _in_order(datasets)))
-
-
-def _in_order(datasets: Sequence[Answered]) -> list[Answered]:
-    return sorted(datasets, key=lambda dataset: dataset.generations.manifest.spec.fingerprint)
+    return checked.store.obtain(
+        spec, lambda writer: _build(writer, recipe, checked, by_claim(datasets, recipe.weights))
+    )
 
 
 def _build(writer: ArtifactWriter, recipe: Recipe, checked: Checked, datasets: list[Answered]) -> Artifact:

@@ -13,6 +13,7 @@ from draftmill.recipe import Recipe
 from draftmill.stages.corpus import overlaps, split_boundary, why_unfit
 from draftmill.stages.preflight import Checked
 from draftmill.stages.stored_samples import Answered
+from draftmill.store.tables import read_rows
 from draftmill.target import defaults
 
 TUNING_SHARE, MOST_TUNING_TOKENS = 0.15, 50_000
@@ -39,6 +40,7 @@ class Sides:
 
     @classmethod
     def of(cls, recipe: Recipe, checked: Checked, datasets: list[Answered]) -> Self:
+        """`datasets` are in the order of `by_claim`."""
         share = defaults.held_out(recipe.training, checked.target.shape)
         texts = _sound_texts(recipe, checked, datasets, share)
         boundary = split_boundary({text.split_key for text in texts}, share)
@@ -55,17 +57,18 @@ class Sides:
 
 def _sound_texts(recipe: Recipe, checked: Checked, datasets: list[Answered], held_out_share: float) -> list[Text]:
     """From each dataset in turn: all that is held out, and as much else as can be used. A loop would flatter τ."""
-    texts: dict[str, Text] = {}
+    texts = []
     room = recipe.ngram.corpus_tokens + MOST_TUNING_TOKENS
-    unlearnt = {dataset.name for dataset in recipe.datasets if not dataset.weight}
+    weights = recipe.weights
+    owners = {row["sample_id"]: data for data in datasets[::-1] for row in read_rows(data.generations, ["sample_id"])}
     for samples in zip_longest(*(dataset.samples() for dataset in datasets)):
         raise_if_stopped()
         for dataset, sample in zip(datasets, samples, strict=True):
-            if sample is None or sample.sample_id in texts:
+            if sample is None or owners[sample.sample_id] is not dataset:
                 continue
             trains = sample.split_key >= held_out_share
             if (
-                (trains and (room <= 0 or dataset.name in unlearnt))
+                (trains and (room <= 0 or not weights[dataset.name]))
                 or why_unfit(len(sample.output_ids), sample.finish_reason, keep_cut_off=recipe.training.keep_cut_off)
                 or overlaps(sample.prompt, checked.benchmarks)
                 or any(f.severity == "error" for f in check_structure(sample, checked.target, checked.template))
@@ -73,5 +76,5 @@ def _sound_texts(recipe: Recipe, checked: Checked, datasets: list[Answered], hel
                 continue
             room -= trains * len(sample.output_ids)
             tokens = np.concatenate([sample.prompt_ids, sample.output_ids])
-            texts[sample.sample_id] = Text(dataset.name, sample.split_key, tokens, len(sample.prompt_ids))
-    return list(texts.values())
+            texts.append(Text(dataset.name, sample.split_key, tokens, len(sample.prompt_ids)))
+    return texts

@@ -10,9 +10,9 @@ from functools import partial
 
 from draftmill.engines import Completion, Engine, ExtractionRequest, GenerationRequest, Refusal, Sampling
 from draftmill.recipe import ExtractionSettings
-from draftmill.stages.extract import CAPTURED, commit_states, planned_shard, size_of, states_spec
+from draftmill.stages.extract import CAPTURED, commit_states, planned_shard, size_of, spec_ahead
 from draftmill.stages.shards import one_behind
-from draftmill.store import ArtifactWriter, Link, Spec, Store
+from draftmill.store import ArtifactWriter, Spec, Store
 from draftmill.store.states import SampleStates, StatesHeader
 from draftmill.target import Target
 
@@ -32,9 +32,7 @@ class OnePass:
         self._full = False
 
     def writer_for(self, generations: Spec) -> ArtifactWriter:
-        """The states' place follows from the generations' fingerprint, before their content is known."""
-        link = Link(path=self._store.locate(generations), identity=generations.fingerprint, content="")
-        spec = states_spec(self._settings, self._target, self._engine.kind, link, str(generations.dataset))
+        spec = spec_ahead(self._store, self._settings, self._target, generations)
         stored = sum(self._store.files.sizes(self._store.locate(spec)).values())
         with self._lock:
             self._stored_bytes[spec.fingerprint] = stored
@@ -76,7 +74,9 @@ class OnePass:
         budget, free = 1e9 * (self._settings.budget_gb or math.inf), self._store.files.free_bytes()
         with self._lock:
             over_budget = sum(self._stored_bytes.values()) + size > budget
-            if not self._full and (over_budget or (free is not None and free < _DISK_LEFT_FREE * size)):
+            if not self._full and (
+                over_budget or (free is not None and free < size + _DISK_LEFT_FREE * spec.settings["shard_bytes"])
+            ):
                 logger.warning("There is no room for more states, so generation goes on without storing them")
                 self._full = True
             if not self._full:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -27,6 +27,8 @@ from draftmill.training.job import TOKENS_WINDOW_BYTES
 logger = logging.getLogger(__name__)
 
 REPLAY_BATCH_TOKENS = 4096
+RECENT_SAMPLES = 32
+"""If most of these fail, the engine has gone wrong. A dataset's ceiling alone would let thousands more go by."""
 
 
 def extract_and_check(
@@ -51,7 +53,9 @@ class OnlineStates:
         self.header, self.extraction = StatesHeader(**self._data.header), recipe.extraction
         self._datasets = corpus.datasets
         self._lock = threading.Lock()
-        self._failed: dict[str, str] = {}
+        self.failed: dict[tuple[str, str], str] = {}
+        """The finding's code, by dataset and sample."""
+        self._recent: deque[bool] = deque(maxlen=RECENT_SAMPLES)
         self._checked = 0
         shards = [shard for data in corpus.datasets for shard in data.generations.shards()]
 
@@ -67,7 +71,7 @@ class OnlineStates:
 
     @property
     def stats(self) -> dict[str, Any]:
-        return {"checked": self._checked, "left_out": dict(Counter(self._failed.values()))}
+        return {"checked": self._checked, "left_out": dict(Counter(self.failed.values()))}
 
     def read(self, wanted: Sequence[SampleRef]) -> list[SampleStates]:
         """Those that pass. It is an error once more have failed than validation allows."""
@@ -79,24 +83,32 @@ class OnlineStates:
             findings = [*outcome.findings, *self._outliers[sample.dataset]({"scales": outcome.scales})]
             if error := next((finding for finding in findings if finding.severity == "error"), None):
                 logger.warning("%s: leaving out sample %s: %s", sample.dataset, sample.sample_id, error.message)
-                self._count_failure(sample.sample_id, error.code)
             elif states:
                 passed.append(states)
-        with self._lock:
-            self._checked += len(distinct)
+            self._count(sample, error)
         return passed
 
-    def _count_failure(self, sample_id: str, code: str) -> None:
-        out_of = sum(data.verdicts.manifest.rows for data in self._datasets)
+    def _count(self, sample: SampleRef, error: Finding | None) -> None:
+        ceiling, _ = defaults.quarantine_ceilings(self._settings, self._checker.target.shape)
         with self._lock:
-            self._failed[sample_id] = code
-            ceiling, _ = defaults.quarantine_ceilings(self._settings, self._checker.target.shape)
-            if len(self._failed) > ceiling * out_of:
-                causes = ", ".join(f"{count} {cause}" for cause, count in self.stats["left_out"].items())
-                raise IntegrityError(
-                    f"the states of {len(self._failed)} of {out_of} samples failed their checks ({causes}), more than "
-                    "validation.max_quarantined allows"
-                )
+            self._checked += 1
+            self._recent.append(error is not None)
+            if error is None:
+                return
+            self.failed[sample.dataset, sample.sample_id] = error.code
+            codes = Counter(code for (dataset, _), code in self.failed.items() if dataset == sample.dataset)
+            total = next(data.verdicts.manifest.rows for data in self._datasets if data.name == sample.dataset)
+            if sum(self._recent) > max(0.5, ceiling) * RECENT_SAMPLES:
+                which = f"{sum(self._recent)} of the last {RECENT_SAMPLES} samples"
+            elif codes.total() > ceiling * total:
+                which = f"{codes.total()} of the {total} samples of {sample.dataset}"
+            else:
+                return
+            causes = ", ".join(f"{count} {code}" for code, count in codes.items())
+            raise IntegrityError(
+                f"the states of {which} failed their checks ({causes}), more than validation.max_quarantined allows. "
+                f"Such as: {error.message} Once the engine is put right, the same command resumes"
+            )
 
 
 def states_in_batches(

@@ -9,7 +9,7 @@ from draftmill.errors import StoreError
 from draftmill.excerpts import in_bytes
 from draftmill.recipe import ExtractionSettings
 from draftmill.stages.extract import extract_spec, still_to_write
-from draftmill.store import Artifact, Store
+from draftmill.store import Artifact, Spec, Store
 from draftmill.store.codecs import BLOCK, BYTES_PER_VALUE
 from draftmill.store.states import expected_size
 from draftmill.target import Shape, Target
@@ -50,10 +50,14 @@ def check_room(
     if (
         free is not None and new.states_bytes(target.shape, settings.codec) > free
     ):  # Only then is it worth a closer look.
-        requests = (r for name in unfinished for r in still_to_write(store, specs[name], target, generations[name]))
-        new = Amount.total(Amount(1, r.prompt_length, len(r.token_ids) - r.prompt_length) for r in requests)
+        new = Amount.total(unwritten(store, specs[name], target, generations[name]) for name in unfinished)
     if reason := shortage(store, settings, target.shape, everything, new.states_bytes(target.shape, settings.codec)):
         raise StoreError(f"{reason}\nThe generations are stored, and are kept with another codec or mode.")
+
+
+def unwritten(store: Store, spec: Spec, target: Target, generations: Artifact) -> Amount:
+    requests = still_to_write(store, spec, target, generations)
+    return Amount.total(Amount(1, r.prompt_length, len(r.token_ids) - r.prompt_length) for r in requests)
 
 
 def shortage(store: Store, settings: ExtractionSettings, shape: Shape, amount: Amount, new_bytes: int) -> str | None:
@@ -66,11 +70,13 @@ def shortage(store: Store, settings: ExtractionSettings, shape: Shape, amount: A
         reason = f"the states need {in_bytes(new_bytes)}, and {store.files.uri()} has {in_bytes(free)} free"
     else:
         return None
-    room = min(budget, math.inf if free is None else free)
+    stored = max(0, needed - new_bytes)
+    room = min(budget, math.inf if free is None else free + stored)
     codecs = [codec for codec in BYTES_PER_VALUE if codec != "int8" or shape.hidden_size % BLOCK == 0]
     sizes = {codec: amount.states_bytes(shape, codec) for codec in codecs}
     ways = [f"extraction.codec={codec}: {in_bytes(size)}" for codec, size in sizes.items() if size <= room]
     ways.append(f"extraction.mode=online: no states are stored, apart from a buffer of {settings.buffer_gb:g} GB")
     if samples := math.floor(amount.samples * room / needed):
         ways.append(f"lower limits on the datasets: about {samples:,} of the {amount.samples:,} samples")
-    return "\n  ".join([f"{reason}. These would fit:", *ways])
+    condition = f", once `draftmill gc` has freed the {in_bytes(stored)} that are stored" if stored and free else ""
+    return "\n  ".join([f"{reason}. These would fit{condition}:", *ways])

@@ -94,7 +94,7 @@ def _build(
         vocabulary = _vocabulary(corpus, samples, Eagle3Config(**resolved["drafter"]))
         frozen = read_embedding(target), read_head(target)[vocabulary]
         job = TrainingJob(writer.spec, settings, samples, vocabulary, *frozen, corpus.weights)
-        with feeding(job, online) if online else nullcontext() as buffer:
+        with feeding(job, online, writer) if online else nullcontext() as buffer:
             job = replace(job, buffer=buffer)
             if settings.ranks > 1:
                 launch_training(job, store)

@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 
@@ -30,7 +30,7 @@ from draftmill.stages.verdicts import (
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import read_states
 from draftmill.store.tables import PARQUET, decode_rows, encode_rows
-from draftmill.target import Target
+from draftmill.target import Target, defaults
 
 logger = logging.getLogger(__name__)
 
@@ -113,6 +113,9 @@ def _build(
     drawn = heapq.nsmallest(count, sound, key=lambda row: row["sample_id"])
     compared = dict(_look_closer(drawn, settings, checker, engine, data))
 
+    if data.is_online:
+        _enforce_probes(compared, len(drawn), settings, checker.target)
+
     def with_closer_look(row: Verdict) -> Verdict:
         if (outcome := compared.get(row["sample_id"])) and data.is_online:
             row |= {"scales": outcome.scales, "explained": outcome.explained}
@@ -187,6 +190,18 @@ def _look_closer(
             if finding := compare_aux(first, fresh, data.layers, settings.max_state_error):
                 outcome.findings.append(finding)
         yield sample_id, outcome
+
+
+def _enforce_probes(probes: Mapping[str, Outcome], drawn: int, settings: ValidationSettings, target: Target) -> None:
+    """Before the commit: they tell of the engine as it is now, so the next run must try again."""
+    if drawn and not probes:
+        raise IntegrityError(f"the engine could not extract any of the {drawn} samples that were tried")
+    errors = [next(f for f in probe.findings if f.severity == "error") for probe in probes.values() if _fails(probe)]
+    if len(errors) > defaults.quarantine_ceilings(settings, target.shape)[0] * len(probes):
+        raise IntegrityError(
+            f"the states of {len(errors)} of the {len(probes)} samples that were tried failed their checks, a larger "
+            f"share than validation.max_quarantined allows. Such as {errors[0].code}: {errors[0].message}"
+        )
 
 
 def _fails(outcome: Outcome) -> bool:

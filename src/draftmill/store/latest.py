@@ -24,7 +24,7 @@ def read_latest(files: Files, name: str) -> dict[str, Any]:
 
 
 def move_latest(files: Files, name: str, part: str, value: dict[str, Any]) -> None:
-    """`part` is `data` or `drafter`. Each has a `revision`, since new data can come without a new drafter."""
+    """`part` is `data`, `drafter` or `ngram`. Each has a `revision`, since new data can come without a new drafter."""
     pointer = read_latest(files, name)
     if pointer.get(part) != value:
         now = datetime.now(UTC).isoformat(timespec="seconds")
@@ -38,6 +38,6 @@ def pointed_at(files: Files) -> Iterator[str]:
             pointer = read_latest(files, file.removesuffix(".json"))
             for stages in (
                 *pointer.get("data", {}).get("datasets", {}).values(),
-                pointer.get("drafter", {}).get("stages", {}),
+                *(pointer.get(part, {}).get("stages", {}) for part in ("drafter", "ngram")),
             ):
                 yield from stages.values()

@@ -68,7 +68,9 @@ def _train(job: TrainingJob, store: Store, writer: ArtifactWriter, device: torch
             latest = {name: series[-1] for name, series in trainer.history.items()}
             if metrics:
                 if math.isnan(latest["loss"]):
-                    logger.warning("Skipped step %d: its loss or gradient is not finite", trainer.steps_done)
+                    logger.warning(
+                        "Skipped step %d: it has no samples, or its loss or gradient is not finite", trainer.steps_done
+                    )
                 last_end, started = time.monotonic(), last_end
                 speed = {"tokens_per_second": step.tokens / (last_end - started)}
                 metrics.add(trainer.steps_done, latest | speed | {"data_wait_seconds": batches.seconds - waited})

@@ -1,5 +1,6 @@
 """From shards to batches on the device, ahead of the step that needs them."""
 
+import contextvars
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -58,11 +59,12 @@ def packed_ahead(
         copies.synchronize()
         return batch
 
+    context = contextvars.copy_context()  # So that a wait for online states ends when the run is stopped.
     with ThreadPoolExecutor(1, thread_name_prefix="packer") as packer:
-        upcoming = deque(packer.submit(pack_next) for _ in range(BATCHES_AHEAD))
+        upcoming = deque(packer.submit(context.run, pack_next) for _ in range(BATCHES_AHEAD))
         while not isinstance(upcoming[0].exception(), StopIteration):
             batch = upcoming.popleft().result()
-            upcoming.append(packer.submit(pack_next))
+            upcoming.append(packer.submit(context.run, pack_next))
             for value in (*vars(batch).values(), *vars(batch.packing).values()) if batch else ():
                 if copies and isinstance(value, Tensor):
                     # Or the next copy could get its memory while the step still reads it.

@@ -85,7 +85,7 @@ class Trainer:
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.model.parameters() if p.grad is not None])
         loss, accuracy, gradient_norm = torch.cat([totals, norm[None]]).tolist()
         learning_rate = self._schedule.learning_rate(self.steps_done)
-        if math.isfinite(loss + gradient_norm):
+        if loss and math.isfinite(loss + gradient_norm):  # It is 0 if all the samples were left out.
             if gradient_norm > MAX_GRADIENT_NORM:
                 self._gradients *= MAX_GRADIENT_NORM / gradient_norm
             for group in self._optimizer.param_groups:

@@ -68,6 +68,8 @@ class SGLangEngine:
         self._resources = ExitStack()
         self._connection: _Connection | EngineError | None = None
         self._has_missed_states = False
+        self._silent: set[str] = set()
+        """Servers whose states did not come while they generated. Waiting for more would hold their slots."""
 
     def connect(self) -> None:
         """Launch and check the servers now, and not at the first request."""
@@ -94,7 +96,7 @@ class SGLangEngine:
                 raise RefusedError(_too_long(len(request.prompt_ids) + wanted, limits))
             wanted = min(wanted, room)
             payload = generation_payload(request, sampling, wanted, stops, logprobs=logprobs)
-            if spool:
+            if captures := slot.server.url not in self._silent and spool:
                 payload |= marked(len(request.prompt_ids))
                 unread.add(payload["rid"])
             reply = await slot.generate(payload)
@@ -110,9 +112,10 @@ class SGLangEngine:
             if not stopped and len(output) < wanted:
                 raise RefusedError(f"the server cut the answer at {len(output)} of {wanted} tokens, by its own limit")
             scores = [math.nan if score is None else score for score, *_ in meta.get("output_token_logprobs") or ()]
-            if spool:
-                spool.announce_rows(payload["rid"], len(request.prompt_ids) + len(output) - 1)
-                await _states_arrive(spool, payload["rid"], slot, limits)
+            if captures:
+                captures.announce_rows(payload["rid"], len(request.prompt_ids) + len(output) - 1)
+                if not await _states_arrive(captures, payload["rid"], slot, limits) and slot.server.limits is limits:
+                    self._silent.add(slot.server.url)
             return (
                 payload["rid"],
                 request,
