@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 SGLANG_VENV ?= .venv-sglang
 TOOLS ?= .tools
+TEST_PROCESSES ?= 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OPERATIONS := SGLANG_VENV=$(abspath $(SGLANG_VENV)) PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -m operations
@@ -12,7 +13,7 @@ demo: install
 	$(BIN)/draftmill run demo
 
 test: install-dev $(TOOLS)/bin/weed
-	PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest
+	PATH="$(abspath $(TOOLS))/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile
 
 test-sglang: install-dev $(SGLANG_VENV)/.installed
 	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m sglang

@@ -46,7 +46,7 @@ def test_a_whole_run(project):
         "#"
     }
     assert [attributes["src"][:18] for tag, attributes in page.elements if tag == "img"] == ["data:image/svg+xml"] * 4
-    for words in (MARKUP[:-2] + "\\u202e\\x1b", "τ by context length", "n-gram baseline", result.serve_command):
+    for words in (MARKUP[:-2] + "\\u202e\\x1b", "τ by context length", result.advice, *result.serve_commands.values()):
         assert words in page.text
 
     overview = rows_under("From source to training", html)

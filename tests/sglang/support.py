@@ -1,11 +1,16 @@
 import json
+import os
+import socket
 import threading
-from contextlib import suppress
+import time
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
 import psutil
+
+from draftmill.supervisor import SupervisedProcess
 
 PYTHON = str(Path(__file__).parent / "rig" / "python")
 API_KEY = "dummy-key-for-tests"
@@ -69,3 +74,26 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+@contextmanager
+def running_server(flags, log, env=None):
+    """Yields its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [PYTHON, "-m", "sglang.launch_server", *flags, "--host", "127.0.0.1", "--port", str(port)]
+    url = f"http://127.0.0.1:{port}"
+    with SupervisedProcess([*command, "--api-key", API_KEY], log, os.environ | (env or {})) as process:
+        deadline = time.monotonic() + 400
+        while not _healthy(url):
+            assert process.exit_code is None, process.log_tail(40)
+            assert time.monotonic() < deadline
+            time.sleep(0.5)
+        yield url
+
+
+def _healthy(url):
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    except httpx.RequestError:
+        return False

@@ -1,19 +1,27 @@
 """The whole flow on SGLang, the launcher, and the serving gate."""
 
 import json
+import shlex
 import signal
 import time
 
+import httpx
 import polars as pl
 import psutil
 import pytest
 
 from draftmill.drafters.eagle3 import sglang_format
+from draftmill.engines import GenerationRequest, Sampling
+from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import EngineError, ServingGateError
 from draftmill.flows.build import build_drafter
 from draftmill.progress import watching
+from draftmill.recipe import EngineSettings
+from draftmill.stages.corpus import by_claim
+from draftmill.stages.ngram_samples import Sides
+from draftmill.stages.stored_samples import Answered
 from draftmill.store.tables import read_rows
-from tests.sglang.support import API_KEY, PYTHON, sglang_processes
+from tests.sglang.support import API_KEY, PYTHON, running_server, sglang_processes
 from tests.support.project import Project, write_jsonl
 from tests.test_supervisor import is_running, wait_for
 
@@ -53,6 +61,31 @@ def test_states_need_no_second_pass_or_no_storage(project, server, mode):
     assert stored == ({"captured"} if mode == "one_pass" else set())
     assert list(server.spool.iterdir()) == []
     assert result.acceptance == pytest.approx(build_drafter(project.recipe("drafters=eagle3")).acceptance, rel=0.02)
+
+
+def test_the_printed_ngram_command_serves_in_just_the_steps_that_the_stage_reports(project):
+    project.write_prompts("sums", 120)
+    keys = "drafters=ngram", "evaluation.draft_length=7", "ngram.concurrency=1", "generation.max_new_tokens=24"
+    result, stages = build_drafter(project.recipe(*keys)), project.stages(*keys)
+    assert "external-corpus-path" in result.serve_command
+    datasets = [Answered(name, stages.tokenize(name), stages.generate(name)) for name in ("sums", "stories")]
+    held_out = Sides.of(stages.recipe, stages.checked, by_claim(datasets, stages.recipe.weights)).held_out
+    requests = [GenerationRequest(str(n), text.tokens[: text.prompt_length], 24) for n, text in enumerate(held_out)]
+
+    with running_server(shlex.split(result.serve_command)[3:], project.folder / "log") as url:
+        engine = SGLangEngine(stages.target, EngineSettings(kind="sglang", urls=[url]))
+        try:
+            engine.connect()
+            # The trie has learnt the warm-up and the checks.
+            httpx.post(
+                f"{url}/flush_cache", headers={"Authorization": f"Bearer {API_KEY}"}, trust_env=False
+            ).raise_for_status()
+            served = [next(engine.generate([[request]], Sampling(), logprobs=False)) for request in requests]
+        finally:
+            engine.release()
+    assert [completion.output_ids for completion in served] == [text.output.tolist() for text in held_out]
+    assert sum(completion.verification_steps for completion in served) == result.evaluation["ngram"]["steps"]
+    assert result.acceptance["ngram"] > 1.2
 
 
 def test_a_prompt_that_the_server_has_no_room_for_is_set_aside_up_to_a_ceiling(project, server):

@@ -16,7 +16,7 @@ from draftmill.stages.stored_samples import Answered
 from draftmill.store.tables import read_rows
 from draftmill.target import defaults
 
-TUNING_SHARE, MOST_TUNING_TOKENS = 0.15, 50_000
+TUNING_SHARE, MOST_TUNING_TOKENS = 0.15, 20_000
 
 
 @dataclass(frozen=True)
