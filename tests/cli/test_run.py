@@ -49,7 +49,8 @@ def test_json_is_alone_on_standard_output_and_the_summary_says_where_the_drafter
 
     summary, _ = finish(project.start("--set", "training.epochs=1", env=env))
     assert f"Drafter: {result['drafter']}\n" in summary
-    assert summary.count("Cached") == 11
+    assert summary.count("Cached") == 12
+    assert all(text in summary for text in (result["advice"], *result["serve_commands"].values()))
 
 
 def test_sigkill_in_generation_extraction_and_training_redoes_nothing_and_changes_nothing(project, prefect_url):

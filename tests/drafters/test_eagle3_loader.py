@@ -64,6 +64,11 @@ def test_any_number_of_ranks_gets_each_sample_once_and_no_step_is_empty(lengths,
         assert sum(source.shard.size for source in by_shard(order(window))) <= limit
 
 
+def test_a_window_of_small_shards_does_not_grow_with_the_corpus():
+    plan = plan_epoch(references([(5, 5)] * 1000, 2), 120, 2, 0, 0)
+    assert max(len(by_shard(order(window))) for _, window in groupby(plan, key=lambda step: step.window)) == 64
+
+
 def test_eight_ranks_get_work_of_equal_cost_from_shards_of_their_own():
     draw = random.Random(0)
     lengths = [

@@ -27,7 +27,7 @@ def test_each_flow_does_its_own_part_and_no_more(project):
         deployed.evaluate(recipe)
     assert built(deployed.train(recipe, epochs=1)) == ["evaluate", "export", "train"]
     evaluated = deployed.evaluate(recipe, draft_length=2, overrides=["training.epochs=1"])
-    assert (built(evaluated), evaluated.evaluation["eagle3"]["draft_length"]) == (["evaluate"], 2)
+    assert (built(evaluated), evaluated.evaluation["eagle3"]["draft_length"]) == (["evaluate", "ngram"], 2)
 
 
 def test_re_extraction_follows_the_weights_and_moves_latest_only_after_validation(project, monkeypatch):
@@ -44,7 +44,7 @@ def test_re_extraction_follows_the_weights_and_moves_latest_only_after_validatio
 
     save_tiny_model(model, seed=1)
     with monkeypatch.context() as patch:
-        patch.setattr("draftmill.store.states.STORED_DTYPE", torch.float16)
+        patch.setattr("draftmill.store.codecs.STORED_DTYPE", torch.float16)
         with pytest.raises(IntegrityError):
             deployed.re_extract(**run)
     assert latest() == first

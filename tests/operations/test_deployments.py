@@ -154,6 +154,13 @@ def test_two_workers_share_a_build_and_a_failed_dataset_lets_the_other_commit(cl
     assert expected.items() <= states.items()
 
 
+def test_workers_extract_nothing_before_the_budget_has_been_checked_for_all(cluster, project, bucket):
+    run = start(cluster, "build", project, bucket, on_workers=True, overrides=["extraction.budget_gb=0.00065"])
+    assert "budget_gb allows" in ended(cluster.client, run.id).state.message
+    assert [part.state.name for part in runs_of(cluster, "build-dataset", bucket)] == ["Completed"] * 2
+    assert Files(bucket).children("extract") == []
+
+
 def processes_of(run):
     """Among those that these tests started."""
     found = []

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from draftmill.drafters.eagle3.plan import most_shards
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard, fill_batches
 from draftmill.engines import Engine, ExtractionRequest, Refusal
 from draftmill.errors import IntegrityError
@@ -22,7 +23,6 @@ from draftmill.stages.verdicts import VERDICTS, Verdict, scale_check
 from draftmill.store.states import SampleStates, StatesHeader, as_stored
 from draftmill.store.tables import decode_rows, read_rows
 from draftmill.target import defaults
-from draftmill.training.job import TOKENS_WINDOW_BYTES
 
 logger = logging.getLogger(__name__)
 
@@ -57,9 +57,8 @@ class OnlineStates:
         """The finding's code, by dataset and sample."""
         self._recent: deque[bool] = deque(maxlen=RECENT_SAMPLES)
         self._checked = 0
-        shards = [shard for data in corpus.datasets for shard in data.generations.shards()]
 
-        @lru_cache(2 * TOKENS_WINDOW_BYTES * len(shards) // sum(shard.size for shard in shards) + 1)
+        @lru_cache(2 * most_shards(defaults.accumulation(recipe.training, checker.target.shape)))
         def generated(source: StatesShard) -> dict[str, Generated]:
             return {row["sample_id"]: to_generated(row) for row in decode_rows(source.artifact.read(source.shard))}
 

@@ -6,14 +6,11 @@ from typing import Self
 
 from torch import Tensor
 
-from draftmill.drafters.eagle3.plan import WINDOW_BYTES, PlannedStep, plan_epoch
+from draftmill.drafters.eagle3.plan import PlannedStep, plan_epoch
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard
 from draftmill.recipe import TrainingSettings
 from draftmill.store import Spec, Store
 from draftmill.store.tensors import decode_tensors, encode_tensors
-
-TOKENS_WINDOW_BYTES = 256_000_000
-"""Online, samples are shuffled within this much of the generations, which is some 50 million tokens."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +32,8 @@ class TrainingJob:
     def plan(self) -> list[PlannedStep]:
         settings = self.spec.settings
         arguments = self.samples, settings["batch_tokens"], settings["accumulation"], settings["seed"]
-        window = TOKENS_WINDOW_BYTES if settings.get("online") else WINDOW_BYTES
         return [
-            step for epoch in range(settings["epochs"]) for step in plan_epoch(*arguments, epoch, window, self.weights)
+            step for epoch in range(settings["epochs"]) for step in plan_epoch(*arguments, epoch, weights=self.weights)
         ]
 
     def encode(self) -> bytes:

@@ -14,8 +14,8 @@ import numpy as np
 
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard, fill_batches
 
-WINDOW_BYTES = 24_000_000_000
-"""Samples are shuffled within shards of at most this much, over all lanes."""
+WINDOW_BYTES, _WINDOW_SHARDS = 24_000_000_000, 64
+"""Samples are shuffled within at most this much, over all lanes. More shards would cost memory and mix no better."""
 _SHARDS_PER_LANE = 3
 """A window has room for these at least. With fewer it would end before a lane had enough for even steps."""
 
@@ -46,6 +46,11 @@ class PlannedStep:
 def cost(sample: SampleRef) -> float:
     mean_keys = (sample.prompt_tokens + sample.tokens) / 2
     return _ANY_ROW_COST * sample.tokens + sample.supervised_rows * (1 + _KEY_COST * mean_keys)
+
+
+def most_shards(lanes: int) -> int:
+    """In a window."""
+    return max(_WINDOW_SHARDS, _SHARDS_PER_LANE * lanes)
 
 
 def plan_epoch(
@@ -91,7 +96,7 @@ def _windows(samples: Sequence[SampleRef], lanes: int, limit: int) -> Iterator[l
     for index in np.argsort(progress, kind="stable"):
         sample = samples[index]
         if sample.shard not in held:
-            if sample.shard.memory_bytes > room:
+            if sample.shard.memory_bytes > room or len(held) == most_shards(lanes):
                 yield window
                 window, held, room = [[] for _ in range(lanes)], set(), limit
             held.add(sample.shard)
