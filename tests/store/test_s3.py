@@ -1,5 +1,6 @@
 """What differs on a real S3 server."""
 
+import gc
 import os
 import socket
 import socketserver
@@ -10,7 +11,7 @@ import pytest
 
 from draftmill.errors import StoreError
 from draftmill.store import Store
-from draftmill.store.files import PART_BYTES, s3_filesystem
+from draftmill.store.files import PART_BYTES, Files, s3_filesystem
 from tests.support.s3 import use_environment
 
 
@@ -69,3 +70,14 @@ def test_a_wrong_key_or_bucket_gets_one_line_before_any_work(
     ), line
     assert "Traceback" not in errors
     assert not any(secret in errors for secret in ("wrongsecret", "dummysecret"))
+
+
+@pytest.mark.parametrize("size", [0, 3_000_000])
+def test_a_large_read_is_writable_and_outlives_the_download(bucket, size):
+    files = Files(bucket)
+    files.write("file", b"a" * size)
+    view = files.read_large("file")
+    gc.collect()
+    others = [b"b" * size for _ in range(4)]
+    assert (view.readonly, bytes(view), len(others)) == (False, b"a" * size, 4)
+    assert files.read_large("missing") is None

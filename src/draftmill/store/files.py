@@ -1,6 +1,7 @@
 """The one wrapper over fsspec. A reader sees a whole file or none."""
 
 import base64
+import ctypes
 import errno
 import hashlib
 import os
@@ -27,6 +28,13 @@ Data = bytes | memoryview
 def read_large_file(path: str | Path) -> memoryview:
     """NumPy asks for huge pages, which take a fraction of the time to fill and to free."""
     return np.fromfile(path, np.uint8).data
+
+
+def _taken_over(data: bytes) -> memoryview:
+    """A writable view of bytes that nothing else holds. A copy would cost a fifth of a download's rate."""
+    alias: Any = (ctypes.c_uint8 * len(data)).from_address(np.frombuffer(data, np.uint8).ctypes.data)
+    alias.owner = data
+    return np.frombuffer(alias, np.uint8).data
 
 
 def s3_filesystem() -> Any:
@@ -71,7 +79,7 @@ class Files:
     def read_large(self, path: str) -> memoryview | None:
         """Writable, so that tensors can be views of it."""
         if not self._local:
-            return None if (data := self.read(path)) is None else np.frombuffer(data, np.uint8).copy().data
+            return None if (data := self.read(path)) is None else _taken_over(data)
         with self._explained("read", path), suppress(FileNotFoundError):
             return read_large_file(self._full(path))
         return None
