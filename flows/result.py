@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from draftmill.engines.sglang.command import launch_command, ngram_flags, speculative_flags
-from draftmill.stages.comparison import advice, better_drafter, evaluation_in
+from draftmill.stages.comparison import MEASURING_STAGES, advice, better_drafter, evaluation_in
 from draftmill.stages.ngram import CORPUS_FILE
 from draftmill.store.files import S3_SCHEME
 from draftmill.tasks.job import Job, StageResult
@@ -33,7 +33,7 @@ class RunResult(BaseModel):
 
 
 def summarise(job: Job, stages: list[StageResult]) -> RunResult:
-    evaluation = evaluation_in(job.open(stage) for stage in stages if stage.dataset is None)
+    evaluation = evaluation_in(job.open(stage) for stage in stages if stage.stage in MEASURING_STAGES)
     cost = job.recipe.evaluation.draft_cost
     result = RunResult(
         stages=stages,

@@ -6,11 +6,12 @@ from typing import Any
 from draftmill.store import Artifact
 
 DRAFTER_NAMES = {"eagle3": "EAGLE-3", "ngram": "n-gram"}
+MEASURING_STAGES = ("evaluate", "ngram")
 
 
 def evaluation_in(artifacts: Iterable[Artifact]) -> dict[str, Any]:
     """Each drafter's held-out results, as far as the artifacts have them."""
-    measured = (artifact for artifact in artifacts if artifact.manifest.spec.stage in ("evaluate", "ngram"))
+    measured = (artifact for artifact in artifacts if artifact.manifest.spec.stage in MEASURING_STAGES)
     return dict(sorted(item for artifact in measured for item in artifact.manifest.stats.items()))
 
 
