@@ -20,7 +20,8 @@ def encode_rows(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> bytes:
 
 def decode_rows(data: bytes, columns: Sequence[str] | None = None) -> list[dict[str, Any]]:
     """Lists of numbers come back as NumPy arrays, which take a ninth of the memory of Python's integers."""
-    table = pq.ParquetFile(pa.BufferReader(data)).read(columns)
+    # If one of Arrow's threads lets go of Python's bytes while the interpreter exits, the process aborts.
+    table = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False).read(columns, use_threads=False)
     cells = [_cells(column) for column in table.columns]
     return [dict(zip(table.column_names, row, strict=True)) for row in zip(*cells, strict=True)]
 
