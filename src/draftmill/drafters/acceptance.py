@@ -65,6 +65,20 @@ class Acceptance:
         }
 
 
+def walk(matched: Sequence[int], prompt_length: int, draft_length: int) -> Acceptance:
+    """From the accepted length of a draft at each output token.
+
+    Only the tokens where a step really starts count; an average over all would flatter easy stretches.
+    """
+    acceptance = Acceptance(draft_length, samples=1)
+    row = 0
+    while row < len(matched):
+        produced = min(matched[row] + 1, len(matched) - row)
+        acceptance.record_step(matched[row], produced, context=prompt_length + 1 + row)
+        row += produced
+    return acceptance
+
+
 def summary_by_dataset(
     samples: Iterable[tuple[str, Acceptance]], names: Sequence[str], draft_length: int
 ) -> dict[str, Any]:

@@ -13,6 +13,8 @@ class Draft:
     tokens: list[int]
     parents: list[int] | None = None
     """For a tree, the earlier index that each token follows, or -1 for the text itself. None makes a chain."""
+    proposal: torch.Tensor | None = None
+    """For a chain that was sampled, what each token was drawn from: [tokens, vocabulary]."""
 
     def accepted(self, wanted: Callable[[list[int]], int | None]) -> list[int]:
         """The indices along the path that the target takes. `wanted` gives its next token after such a path."""
@@ -23,6 +25,31 @@ class Draft:
                 path.append(end := index)
                 token = wanted(path)
         return path
+
+
+@dataclass(frozen=True)
+class DraftShape:
+    """As SGLang's flags have it."""
+
+    steps: int
+    topk: int
+    draft_tokens: int
+    """One more than are drafted: the token that the target has just produced counts too."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float
+    distribution: Callable[[torch.Tensor], torch.Tensor]
+    """From the target's logits to what it samples from, with that temperature and any top-p."""
+    generator: torch.Generator
+
+    def draw(self, weights: torch.Tensor) -> torch.Tensor:
+        """[rows, choices] -> [rows], on the host."""
+        return torch.multinomial(weights.cpu(), 1, generator=self.generator)[:, 0]
+
+    def uniform(self, *size: int) -> torch.Tensor:
+        return torch.rand(size, generator=self.generator)
 
 
 class DraftSession(Protocol):
@@ -53,6 +80,11 @@ class Verifier(Protocol):
 
         With `parents` they are a tree, as in a `Draft`, and each sees only the earlier text and its own ancestors.
         """
+
+    def logits(
+        self, tokens: Sequence[int], predictions: int, parents: Sequence[int] | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `append`, with [predictions, vocabulary] for the choices. Only sampling needs it."""
 
     def keep(self, indices: Sequence[int]) -> None:
         """Of the tokens that were read last, forget all but these, which are a path from the first."""

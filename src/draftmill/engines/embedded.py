@@ -206,6 +206,12 @@ class CachedSequence:
     def append(
         self, tokens: Sequence[int], predictions: int, parents: Sequence[int] | None = None
     ) -> tuple[list[int], torch.Tensor]:
+        logits, aux = self.logits(tokens, predictions, parents)
+        return logits.argmax(-1).tolist(), aux
+
+    def logits(
+        self, tokens: Sequence[int], predictions: int, parents: Sequence[int] | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         self._earlier = self._cache.get_seq_length()
         with self._engine._running() as model:
             output = model(
@@ -215,7 +221,7 @@ class CachedSequence:
                 logits_to_keep=predictions,
                 **(tree_inputs(model, parents, self._earlier) if parents else {}),
             )
-        return output.logits[0].argmax(-1).tolist(), _join_aux(output, self._layers)[0]
+        return output.logits[0], _join_aux(output, self._layers)[0]
 
     def keep(self, indices: Sequence[int]) -> None:
         layers: Any = self._cache.layers

@@ -12,11 +12,16 @@ def choose_tokens(logits: torch.Tensor, sampling: Sampling, uniform: torch.Tenso
     """
     if sampling.temperature == 0:
         return logits.argmax(-1)
+    cumulative = distribution(logits, sampling).cumsum(-1)
+    chosen = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    return chosen[:, 0].clamp(max=logits.shape[-1] - 1)
+
+
+def distribution(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """At a temperature above 0."""
     probabilities = ((logits - logits.amax(-1, keepdim=True)).double() / sampling.temperature).softmax(-1)
     if sampling.top_p < 1:
         ranked, order = probabilities.sort(-1, descending=True)
         outside = ranked.cumsum(-1) - ranked >= sampling.top_p
         probabilities = probabilities.scatter(-1, order, ranked.masked_fill(outside, 0))
-    cumulative = probabilities.cumsum(-1)
-    chosen = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-    return chosen[:, 0].clamp(max=logits.shape[-1] - 1)
+    return probabilities / probabilities.sum(-1, keepdim=True)

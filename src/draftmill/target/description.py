@@ -6,6 +6,8 @@ from typing import Any
 
 from draftmill.target.profiles import GENERIC, Profile
 
+MLA_KEYS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -20,6 +22,8 @@ class Shape:
     norm_eps: float
     rope: dict[str, Any]
     """As transformers 5's `rope_parameters`."""
+    mla: dict[str, int] | None = None
+    """`MLA_KEYS` and their values, if the target has DeepSeek's latent attention with a low-rank query."""
 
 
 @dataclass(frozen=True)

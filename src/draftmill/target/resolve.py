@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from draftmill.errors import RecipeError, first_line
 from draftmill.recipe import TargetSettings
-from draftmill.target.description import Shape, Target
+from draftmill.target.description import MLA_KEYS, Shape, Target
 from draftmill.target.files import fetch, folder_revision
 from draftmill.target.fitting import fit_profile
 
@@ -90,6 +90,7 @@ def _shape(config: Any, model: str) -> Shape:
         rope = dict(config.rope_parameters)
         # Per-layer rope comes as one mapping for each kind of layer. The drafter's one layer attends to everything.
         rope = rope.get("full_attention", rope)
+        mla: dict[str, Any] = {key: getattr(config, key, None) for key in MLA_KEYS}
         return Shape(
             num_layers=config.num_hidden_layers,
             hidden_size=config.hidden_size,
@@ -104,6 +105,7 @@ def _shape(config: Any, model: str) -> Shape:
             context_length=config.max_position_embeddings,
             norm_eps=config.rms_norm_eps,
             rope=rope,
+            mla=mla if all(mla.values()) else None,
         )
     except (AttributeError, TypeError) as error:
         raise RecipeError(f"target.model: {model} is no Llama-like decoder: {first_line(error)}") from None

@@ -12,19 +12,20 @@ from torch import Tensor
 
 from draftmill.drafters.eagle3.batch import Packing
 from draftmill.drafters.eagle3.fused import fused
-from draftmill.drafters.eagle3.kernels import choose_kernel, grouped
+from draftmill.drafters.eagle3.kernels import CausalKernel, choose_kernel, grouped
 
 
 def unrolled_attention(
-    q: Tensor, context: tuple[Tensor, Tensor], own: Sequence[tuple[Tensor, Tensor]], packing: Packing
+    q: Tensor, context: tuple[Tensor, Tensor], own: Sequence[tuple[Tensor, Tensor]], packing: Packing, window: int | None = None
 ) -> Tensor:
     """`q` and the result are [supervised, heads, head_dim].
 
     `context` is step 0's keys and values, [rows, kv_heads, head_dim]. `own` holds those of each later step so far,
     [supervised, kv_heads, head_dim].
     """
+    kernel = choose_kernel(q, packing, window)
     flat = [tensor for pair in own for tensor in pair]
-    attended: Tensor = _UnrolledAttention.apply(packing, q, *context, *flat)  # type: ignore[no-untyped-call]
+    attended: Tensor = _UnrolledAttention.apply(kernel, q, *context, *flat)  # type: ignore[no-untyped-call]
     return attended
 
 
@@ -32,8 +33,8 @@ class _UnrolledAttention(torch.autograd.Function):
     """By hand, because FlashAttention's log-sum-exp carries no gradient."""
 
     @staticmethod
-    def forward(ctx: Any, packing: Packing, q: Tensor, k: Tensor, v: Tensor, *own: Tensor) -> Tensor:
-        ctx.kernel = choose_kernel(q, packing)
+    def forward(ctx: Any, kernel: CausalKernel, q: Tensor, k: Tensor, v: Tensor, *own: Tensor) -> Tensor:
+        ctx.kernel = kernel
         out: Tensor
         out, lse = ctx.kernel.forward(q, k, v)
         for key, value in zip(own[0::2], own[1::2], strict=True):

@@ -1,18 +1,20 @@
 """The drafter's shape."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from typing import Any, Self
 
 from draftmill.target import Shape
 
-# The kinds of rope, and their keys, that SGLang and transformers compute alike.
-_ROPE_KEYS = {
+ROPE_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
     "yarn": ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
 }
+"""The kinds of rope, and their keys, that SGLang, vLLM and transformers compute alike."""
+MLA_ROPES = ("default", "yarn")
+"""Under MLA, both engines take any other kind for YaRN."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Eagle3Config:
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    """Under MLA, that of the values."""
     vocab_size: int
     draft_vocab_size: int
     context_length: int
@@ -31,10 +34,27 @@ class Eagle3Config:
     """The target's layers, in our numbering."""
     fc_norm: bool
     norm_output: bool
+    mla: dict[str, int] | None = None
+    """As `Shape.mla`. None is Llama's attention."""
+
+    # Only a warm start brings these.
+    norm_before_fc: bool = False
+    """One norm over the joined aux states."""
+    norm_before_residual: bool = False
+    """The residual is the normed state."""
+    window: int | None = None
+    """How many rows a row sees, itself included."""
 
     @classmethod
     def for_target(
-        cls, shape: Shape, layers: Sequence[int], draft_vocab_size: int, *, fc_norm: bool, norm_output: bool
+        cls,
+        shape: Shape,
+        layers: Sequence[int],
+        draft_vocab_size: int,
+        *,
+        fc_norm: bool,
+        norm_output: bool,
+        mla: bool = False,
     ) -> Self:
         return cls(
             hidden_size=shape.hidden_size,
@@ -46,15 +66,23 @@ class Eagle3Config:
             draft_vocab_size=draft_vocab_size,
             context_length=shape.context_length,
             norm_eps=shape.norm_eps,
-            rope=_servable_rope(shape.rope),
+            rope=_servable_rope(shape.rope, mla=mla),
             layers=list(layers),
             fc_norm=fc_norm,
             norm_output=norm_output,
+            mla=shape.mla if mla else None,
         )
 
+    def as_settings(self) -> dict[str, Any]:
+        """Without the fields at their default, so that a new one moves no fingerprint."""
+        values = ((each, getattr(self, each.name)) for each in fields(self))
+        return {each.name: value for each, value in values if each.default is MISSING or value != each.default}
 
-def _servable_rope(rope: Mapping[str, Any]) -> dict[str, Any]:
+
+def _servable_rope(rope: Mapping[str, Any], *, mla: bool) -> dict[str, Any]:
     """The drafter has its own attention, so its rope must match between training and serving, not the target's."""
-    kind = rope["rope_type"] if rope["rope_type"] in _ROPE_KEYS else "default"
-    kept = {key: rope[key] for key in _ROPE_KEYS[kind] if rope.get(key)}
+    kind = rope["rope_type"] if rope["rope_type"] in (MLA_ROPES if mla else ROPE_KEYS) else "default"
+    kept = {key: rope[key] for key in ROPE_KEYS[kind] if rope.get(key)}
+    if mla and not {"mscale", "mscale_all_dim"} <= kept.keys():  # With only one, the engines and transformers differ.
+        kept = {key: value for key, value in kept.items() if not key.startswith("mscale")}
     return {"rope_type": kind, "rope_theta": rope["rope_theta"], **kept}

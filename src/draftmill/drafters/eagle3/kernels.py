@@ -23,9 +23,11 @@ class CausalKernel(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
-def choose_kernel(q: Tensor, packing: Packing) -> CausalKernel:
+def choose_kernel(q: Tensor, packing: Packing, window: int | None = None) -> CausalKernel:
     head_dim = q.shape[-1]
-    if q.is_cuda and q.dtype == torch.bfloat16 and head_dim % 8 == 0 and head_dim <= 128:
+    if window and window < max(packing.row_counts):
+        return BlockKernel(packing, window)
+    if q.is_cuda and q.dtype == torch.bfloat16 and head_dim % 8 == 0 and head_dim <= 192:
         return FlashKernel(packing)
     return BlockKernel(packing)
 
@@ -61,8 +63,8 @@ class BlockKernel:
 
     BLOCK_QUERIES = 256
 
-    def __init__(self, packing: Packing) -> None:
-        self._packing = packing
+    def __init__(self, packing: Packing, window: int | None = None) -> None:
+        self._packing, self._window = packing, window or max(packing.row_counts)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         dtype = q.dtype
@@ -92,22 +94,23 @@ class BlockKernel:
         return d_q.flatten(1, 2).to(dtype), d_k.to(dtype), d_v.to(dtype)
 
     def _blocks(self) -> Iterator[tuple[slice, slice]]:
-        """Queries, and the keys up to the last of them."""
+        """Queries, and the keys that any of them sees."""
         first_query = first_key = 0
         for rows, supervised in zip(self._packing.row_counts, self._packing.supervised_counts, strict=True):
             for start in range(0, supervised, self.BLOCK_QUERIES):
                 end = min(start + self.BLOCK_QUERIES, supervised)
                 visible = rows - supervised + end
-                yield slice(first_query + start, first_query + end), slice(first_key, first_key + visible)
+                oldest = max(0, rows - supervised + start + 1 - self._window)
+                yield slice(first_query + start, first_query + end), slice(first_key + oldest, first_key + visible)
             first_query += supervised
             first_key += rows
 
-    @staticmethod
-    def _scores(q: Tensor, k: Tensor) -> Tensor:
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
         """[queries, kv_heads, group, keys]"""
-        future = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
+        every, own = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device), len(k) - len(q)
+        hidden = every.triu(own + 1) | every.tril(own - self._window)
         scores = torch.einsum("qhgd,khd->qhgk", q * q.shape[-1] ** -0.5, k)
-        return scores.masked_fill_(future[:, None, None], -torch.inf)
+        return scores.masked_fill_(hidden[:, None, None], -torch.inf)
 
 
 def grouped(per_head: Tensor, keys: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Soft cross-entropy against the target, over the draft vocabulary, a chunk of rows at a time.
+"""The loss against the target, over the draft vocabulary, a chunk of rows at a time.
 
 A chunk's logits give their gradient at once and are dropped, so memory does not grow with rows times vocabulary.
 """
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from draftmill.drafters.eagle3.batch import Batch
-from draftmill.drafters.eagle3.fused import fused, widened
+from draftmill.drafters.eagle3.objectives import LOSSES, Objective
 from draftmill.drafters.eagle3.rows import rolled
 from draftmill.drafters.eagle3.unroll import unroll
 from draftmill.drafters.eagle3.weights import WorkingWeights
@@ -19,7 +19,7 @@ CHUNK_ROWS = 4096
 
 
 def forward_and_backward(
-    weights: WorkingWeights, teacher_head: Tensor, batch: Batch, steps: int, all_rows: int
+    weights: WorkingWeights, teacher_head: Tensor, batch: Batch, steps: int, all_rows: int, objective: Objective = Objective()
 ) -> Tensor:
     """Adds the batch's share to the gradients, and returns its share of the loss and of step 0's accuracy.
 
@@ -38,8 +38,8 @@ def forward_and_backward(
         per_row = d_inputs, torch.stack(shares, dim=1), batch.teacher_states, batch.labels
         for x, share, teacher_states, labels in zip(*(tensor.chunk(count) for tensor in per_row), strict=True):
             logits, saved = weights.head.forward(x.flatten(0, 1))
-            teacher_logits = F.linear(teacher_states, teacher_head)
-            losses, d_logits, guesses = _cross_entropy(logits.view(len(x), steps, -1), teacher_logits, share)
+            teacher_logits = F.linear(teacher_states / objective.teacher_temperature, teacher_head)
+            losses, d_logits, guesses = LOSSES[objective.loss](logits.view(len(x), steps, -1), teacher_logits, share)
             del logits, teacher_logits
             d_x = weights.head.backward(d_logits.flatten(0, 1), saved)
             assert d_x is not None
@@ -49,12 +49,3 @@ def forward_and_backward(
             totals += torch.stack([losses.sum(), (weights.model.target_ids(guesses) == labels).sum() / all_rows])
     inputs.backward(d_inputs)
     return totals
-
-
-@fused
-def _cross_entropy(logits: Tensor, teacher_logits: Tensor, share: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For logits of [rows, steps, draft vocabulary]: each one's share of the loss, their gradient, step 0's guesses."""
-    teacher = widened(teacher_logits).softmax(-1)[:, None]
-    log_draft = widened(logits).log_softmax(-1)
-    d_logits = (log_draft.exp() - teacher) * share[..., None]
-    return -(teacher * log_draft).sum(-1) * share, d_logits.to(logits.dtype), logits[:, 0].argmax(-1)

@@ -12,6 +12,8 @@ from draftmill.devices import compute_dtype
 from draftmill.drafters.eagle3.batch import Batch
 from draftmill.drafters.eagle3.loss import forward_and_backward
 from draftmill.drafters.eagle3.model import Eagle3Model
+from draftmill.drafters.eagle3.muon import Muon
+from draftmill.drafters.eagle3.objectives import Objective
 from draftmill.drafters.eagle3.weights import WorkingWeights
 from draftmill.errors import TrainingError
 
@@ -49,15 +51,17 @@ class Trainer:
         device: torch.device,
         *,
         fp8: bool = False,
+        objective: Objective = Objective(),
+        optimizer: str = "adamw",
     ) -> None:
         dtype = compute_dtype(device)
         self._schedule = schedule
-        self._unroll_steps = unroll_steps
+        self._unroll_steps, self._objective = unroll_steps, objective
         self._teacher_head = teacher_head.to(device, dtype)
         self.model = model.to(device)
         self._weights = WorkingWeights(self.model, dtype, fp8=fp8)
         self._gradients = self._weights.allocate_gradients()
-        self._optimizer = torch.optim.AdamW(self.model.parameters(), betas=ADAM_BETAS, weight_decay=0, fused=True)
+        self._optimizers = _optimizers(self.model, optimizer)
         self.history: dict[str, list[float]] = {"loss": [], "accuracy": [], "gradient_norm": [], "learning_rate": []}
 
     @property
@@ -73,7 +77,7 @@ class Trainer:
         self._gradients.zero_()
         totals = self._gradients.new_zeros(2)
         for batch in batches:
-            totals += forward_and_backward(self._weights, self._teacher_head, batch, self._unroll_steps, all_rows)
+            totals += forward_and_backward(self._weights, self._teacher_head, batch, self._unroll_steps, all_rows, self._objective)
         self._weights.unfold_gradients()
         if distributed.is_initialized():
             distributed.all_reduce(self._gradients)
@@ -88,9 +92,10 @@ class Trainer:
         if loss and math.isfinite(loss + gradient_norm):  # It is 0 if all the samples were left out.
             if gradient_norm > MAX_GRADIENT_NORM:
                 self._gradients *= MAX_GRADIENT_NORM / gradient_norm
-            for group in self._optimizer.param_groups:
-                group["lr"] = learning_rate
-            self._optimizer.step()
+            for optimizer in self._optimizers.values():
+                for group in optimizer.param_groups:
+                    group["lr"] = learning_rate
+                optimizer.step()
             self._weights.refresh()
         else:
             loss = accuracy = gradient_norm = math.nan
@@ -105,10 +110,20 @@ class Trainer:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"model": self.model.state_dict(), "optimizer": self._optimizer.state_dict(), "history": self.history}
+        optimizers = {name: optimizer.state_dict() for name, optimizer in self._optimizers.items()}
+        return {"model": self.model.state_dict(), **optimizers, "history": self.history}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
-        self._optimizer.load_state_dict(state["optimizer"])
+        for name, optimizer in self._optimizers.items():
+            optimizer.load_state_dict(state[name])
         self._weights.refresh()
         self.history = {name: list(state["history"][name]) for name in self.history}
+
+
+def _optimizers(model: Eagle3Model, kind: str) -> dict[str, torch.optim.Optimizer]:
+    """By their keys in a checkpoint. The norms and the head are always AdamW's."""
+    matrices = [p for p in model.parameters() if kind == "muon" and p.dim() == 2 and p is not model.lm_head.weight]
+    rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
+    adam = torch.optim.AdamW(rest, betas=ADAM_BETAS, weight_decay=0, fused=True)
+    return {"optimizer": adam, **({"muon": Muon(matrices)} if matrices else {})}

@@ -27,17 +27,22 @@ class WorkingWeights:
             return self._all[-1]
 
         # Raw states have outliers that one scale can't span.
-        fc_gains = [gain for norm in model.fc_norm or () for gain in norm.parameters()]
+        fc_gains = [gain for norm in (model.input_norm, model.fc_norm) if norm for gain in norm.parameters()]
         self.fc = add(model.fc, gains=fc_gains, narrow=fp8 and bool(fc_gains))
         of_token, of_state, token_gain = slice(hidden), slice(hidden, None), [layer.input_layernorm.weight]
-        self.token_q = add(attention.q_proj, columns=of_token, gains=token_gain)
-        self.token_kv = add(attention.k_proj, attention.v_proj, columns=of_token, gains=token_gain)
-        self.state_q = add(attention.q_proj, columns=of_state)
-        self.state_kv = add(attention.k_proj, attention.v_proj, columns=of_state)
+        self.token_q = add(*attention.to_query, columns=of_token, gains=token_gain)
+        self.token_kv = add(*attention.to_key_and_value, columns=of_token, gains=token_gain)
+        self.state_q = add(*attention.to_query, columns=of_state)
+        self.state_kv = add(*attention.to_key_and_value, columns=of_state)
+        self._inner = {matrix: add(matrix) for matrix in attention.inner}
         self.attention_out = add(attention.o_proj)
         self.gate_up = add(mlp.gate_proj, mlp.up_proj)
         self.down = add(mlp.down_proj)
         self.head = add(model.lm_head)
+
+    def multiply(self, matrix: nn.Linear, x: Tensor) -> Tensor:
+        """By one of the attention's inner matrices."""
+        return self._inner[matrix](x)
 
     def allocate_gradients(self) -> Tensor:
         """Each parameter's gradient becomes a view of the result, which ranks can then sum in one call.
