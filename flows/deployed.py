@@ -9,7 +9,7 @@ from pydantic import Field
 
 from draftmill.errors import RecipeError
 from draftmill.flows.build import FLOW_OPTIONS
-from draftmill.flows.pipeline import Scope, run_pipeline
+from draftmill.flows.pipeline import Scope, run_evaluation, run_pipeline
 from draftmill.flows.result import RunResult
 from draftmill.recipe import Recipe, load_recipe, parse_recipe
 from draftmill.recipe.loading import recipe_from_text
@@ -30,6 +30,7 @@ Temperature = Annotated[float | None, Field(ge=0, le=2, description="0 is greedy
 Epochs = Annotated[int | None, Field(ge=1, le=1000, description="Passes over the samples. None: the recipe's.")]
 LearningRate = Annotated[float | None, Field(gt=0, le=1, description="The peak. None: the recipe's.")]
 DraftLength = Annotated[int | None, Field(ge=1, le=16, description="Tokens drafted a step. None: the recipe's.")]
+Drafter = Annotated[str, Field(description="A saved drafter's folder or hub id. Empty: the recipe's own.")]
 OnWorkers = Annotated[bool, Field(description="Run each dataset as a deployment, on the datasets' work pool.")]
 Retrain = Annotated[bool, Field(description="Go on to train, export and evaluate.")]
 Overrides = Annotated[
@@ -125,11 +126,15 @@ def train(
 
 @flow(name="evaluate", **FLOW_OPTIONS)
 def evaluate(
-    recipe: RecipeName, store: StoreName = "", draft_length: DraftLength = None, overrides: Overrides = ()
+    recipe: RecipeName,
+    store: StoreName = "",
+    draft_length: DraftLength = None,
+    overrides: Overrides = (),
+    drafter: Drafter = "",
 ) -> RunResult:
     """Measure a stored drafter's acceptance. Nothing is trained."""
     keys = {"evaluation.draft_length": draft_length}
-    return run_pipeline(_recipe(recipe, overrides, store, keys), Scope(since="evaluate"))
+    return run_evaluation(_recipe(recipe, overrides, store, keys), drafter)
 
 
 @flow(name="build-dataset", **FLOW_OPTIONS)

@@ -11,6 +11,7 @@ from prefect.futures import PrefectFuture, as_completed
 from draftmill.devices import guarded_by
 from draftmill.errors import DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
 from draftmill.flows.result import RunResult, summarise
+from draftmill.inspection.judging import recipe_for_saved_drafter
 from draftmill.progress import stop_on_exit, watching
 from draftmill.recipe import DatasetSettings, Recipe, StageName, builds_ngram, reaches
 from draftmill.recipe.base import as_list
@@ -37,6 +38,7 @@ class Scope:
     takes_gpu_slot: bool = True
     is_part: bool = False
     """Another run waits for this one, and moves the pointer and writes the report."""
+    moves_latest: bool = True
 
 
 def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
@@ -70,6 +72,13 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     return result
 
 
+def run_evaluation(recipe: Recipe, drafter: str | None, *, takes_gpu_slot: bool = True) -> RunResult:
+    if not drafter:
+        return run_pipeline(recipe, Scope(since="evaluate", takes_gpu_slot=takes_gpu_slot))
+    scope = Scope(takes_gpu_slot=takes_gpu_slot, moves_latest=False)
+    return run_pipeline(recipe_for_saved_drafter(recipe, drafter), scope)
+
+
 def _run_stages(job: Job, scope: Scope, stages: list[StageResult]) -> None:
     """`stages` gets each result as it comes, and so has them after a failure too."""
     data, drafters = _Datasets([dataset.name for dataset in job.recipe.datasets]), job.recipe.drafters
@@ -86,13 +95,13 @@ def _run_stages(job: Job, scope: Scope, stages: list[StageResult]) -> None:
     data.raise_first_failure()
 
     stages += [result for chain in data.results.values() for result in chain]
-    if reaches(scope.until, "validate") and scope.since == "tokenize" and not scope.is_part:
+    if reaches(scope.until, "validate") and scope.since == "tokenize" and scope.moves_latest and not scope.is_part:
         latest_task.submit(job, list(stages)).result()
     if ngram:
         stages.append(ngram.result())
     if reaches(scope.until, "train"):
         _run_eagle3(job, scope, data.results, stages)
-    if scope.until == job.recipe.last_stage("evaluate"):
+    if scope.until == job.recipe.last_stage("evaluate") and scope.moves_latest:
         latest_task.submit(job, [stage for stage in stages if not stage.dataset]).result()
 
 

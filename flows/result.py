@@ -5,9 +5,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from draftmill.engines.sglang.command import launch_command, ngram_flags, speculative_flags
+from draftmill.engines.sglang.command import launch_command, ngram_flags, serve_command
 from draftmill.stages.comparison import MEASURING_STAGES, advice, better_drafter, evaluation_in
+from draftmill.stages.export import engine_of, vllm_command
 from draftmill.stages.ngram import CORPUS_FILE
+from draftmill.stages.recommendation import Option, ranked_options, shape_advice
 from draftmill.store.files import S3_SCHEME
 from draftmill.tasks.job import Job, StageResult
 
@@ -30,6 +32,10 @@ class RunResult(BaseModel):
     """The drafter to serve."""
     recommended_by_dataset: dict[str, str | None] = {}
     advice: str | None = None
+    shape_advice: str | None = None
+    """Which chain or tree to serve EAGLE-3 with."""
+    shapes: list[Option] = []
+    """All that were measured, the fastest first."""
 
 
 def summarise(job: Job, stages: list[StageResult]) -> RunResult:
@@ -44,6 +50,8 @@ def summarise(job: Job, stages: list[StageResult]) -> RunResult:
             d.name: better_drafter(evaluation, cost, d.name) for d in job.recipe.datasets if evaluation
         },
         advice=advice(evaluation, cost),
+        shape_advice=shape_advice(evaluation, job.recipe.evaluation),
+        shapes=ranked_options(evaluation, job.recipe.evaluation),
     )
     for stage in stages:  # The export comes later, and so takes the n-gram drafter's place.
         if drafter := {"ngram": "ngram", "export": "eagle3"}.get(stage.stage):
@@ -55,10 +63,15 @@ def summarise(job: Job, stages: list[StageResult]) -> RunResult:
 def _serve_command(job: Job, stage: StageResult) -> str:
     on_s3, launch = stage.uri.startswith(S3_SCHEME), job.recipe.engine.launch
     folder = f"./drafter-{stage.uri.rsplit('/', 1)[1]}" if on_s3 else stage.uri
+    made, length = job.open(stage), job.recipe.evaluation.draft_length
+    own_flags = ["--tp-size", str(launch.tp), *launch.args] if launch else []
     if stage.stage == "ngram":
-        settings = job.open(stage).manifest.stats["ngram"]["settings"]
+        settings = made.manifest.stats["ngram"]["settings"]
         flags = ngram_flags(settings, f"{folder}/{CORPUS_FILE}", job.recipe.ngram.corpus_tokens)
+        command = launch_command(job.target, [*flags, *own_flags])
+    elif engine_of(made) == "vllm":
+        command = vllm_command(job.target, folder, length, launch.tp if launch else 1)
     else:
-        flags = speculative_flags(job.target, folder, job.recipe.evaluation.draft_length)
-    command = launch_command(job.target, [*flags, "--tp-size", str(launch.tp), *launch.args] if launch else flags)
+        uses_mla = "mla" in job.store.open(made.manifest.spec.upstream[0].path).manifest.spec.settings["drafter"]
+        command = serve_command(job.target, folder, length, own_flags, drafter_uses_mla=uses_mla)
     return f"{shlex.join(['aws', 's3', 'sync', stage.uri, folder])} && {command}" if on_s3 else command

@@ -1,5 +1,6 @@
 """What the tasks of one flow run share, and what they hand each other."""
 
+import logging
 from typing import Self
 
 from pydantic import BaseModel
@@ -11,8 +12,11 @@ from draftmill.stages.corpus import Corpus, DatasetArtifacts
 from draftmill.stages.one_pass import OnePass
 from draftmill.stages.online import OnlineStates
 from draftmill.stages.preflight import preflight
+from draftmill.stages.warm_start import overruled
 from draftmill.store import Artifact
 from draftmill.target import defaults
+
+logger = logging.getLogger(__name__)
 
 
 class StageResult(BaseModel):
@@ -46,7 +50,9 @@ class Job:
 
     def __init__(self, recipe: Recipe, until: StageName) -> None:
         self.checked = checked = preflight(recipe, until)
-        self.recipe = recipe
+        for note in overruled(recipe, checked.start) if checked.start else ():
+            logger.warning("%s", note)
+        self.recipe = recipe = checked.fitted(recipe)
         self.store, self.target, self.template = checked.store, checked.target, checked.template
         self.checker = Checker(self.target, self.template)
         layers = defaults.layers(recipe.extraction, self.target.shape) if reaches(until, "extract") else None

@@ -97,11 +97,15 @@ def train_task(job: Job, datasets: dict[str, DatasetResults], must_be_stored: bo
 
 @task(**task_options("export"))
 def export_task(job: Job, trained: StageResult) -> Any:
-    return finished(export(job.store, job.target, job.open(trained)))
+    return finished(export(job.store, job.target, job.open(trained), job.recipe.export))
 
 
 @task(**task_options("evaluate"))
 def evaluate_task(job: Job, datasets: dict[str, DatasetResults], trained: StageResult, exported: StageResult) -> Any:
     corpus, settings = job.corpus(datasets), job.recipe.evaluation
     drafter = job.open(trained), job.open(exported)
-    return finished(evaluate(job.store, settings, job.target, job.engine, corpus, *drafter, job.online(corpus)))
+    return finished(
+        evaluate(
+            job.store, settings, job.target, job.engine, corpus, *drafter, job.online(corpus), job.recipe.training.init
+        )
+    )

@@ -9,6 +9,10 @@ class RecipeError(DraftmillError):
     """A mistake in a recipe. The message starts with the key."""
 
 
+class DrafterFormatError(RecipeError):
+    """A saved drafter has something that can't be reproduced, or that an engine would ignore."""
+
+
 class DataError(DraftmillError):
     """The prompts, or the samples made from them, can't be used."""
 

@@ -3,13 +3,13 @@
 import pytest
 import safetensors.torch
 import torch
-from torch.nn import functional as F
 from transformers import LlamaConfig
 
 from draftmill.drafters.eagle3 import sglang_format
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.unroll import unroll
 from draftmill.drafters.eagle3.weights import WorkingWeights
+from tests.support import peers
 from tests.support.eagle3 import random_drafter, random_sample
 
 STEPS = 4
@@ -27,16 +27,7 @@ def specforge_logits(model, embedding, sample):
     weights = safetensors.torch.load(sglang_format.encode_weights(model.state_dict(), "float32"))
     peer.load_state_dict(weights | {"embed_tokens.weight": embedding}, strict=True)
 
-    rows = len(sample.aux)
-    mask = torch.full((1, 1, rows, rows), -torch.inf).triu(1)
-    ids, cache = F.pad(sample.token_ids, (0, STEPS)), [[], []]
-    state = peer.project_hidden_states(sample.aux[None])
-    for step in range(STEPS):
-        tokens = peer.embed_input_ids(ids[None, step + 1 : step + 1 + rows])
-        state = peer.backbone(tokens, state, cache, mask, torch.arange(rows)[None])
-        yield peer.compute_logits(state)[0]
-        if model.config.norm_output:
-            state = peer.norm(state)
+    return peers.specforge_logits(peer, sample, STEPS, norm_output=model.config.norm_output)
 
 
 @pytest.mark.filterwarnings("ignore:flash_attn is not found")

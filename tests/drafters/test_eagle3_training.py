@@ -8,11 +8,13 @@ import torch
 from draftmill.devices import default_device
 from draftmill.drafters.eagle3 import fp8
 from draftmill.drafters.eagle3.batch import at_step, pack
+from draftmill.drafters.eagle3.muon import Muon, by_eigenvalues, by_products
+from draftmill.drafters.eagle3.objectives import LOSSES, Objective
 from draftmill.drafters.eagle3.trainer import Schedule, Trainer
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.errors import TrainingError
 from draftmill.store.states import SampleStates
-from tests.support.eagle3 import plain_loss, random_drafter, random_sample, take_step
+from tests.support.eagle3 import AS_SPECULATORS, MLA, plain_loss, random_drafter, random_sample, take_step
 
 CPU = torch.device("cpu")
 # A one-token prompt, outputs shorter than the unroll, and one longer than a block of queries.
@@ -32,17 +34,17 @@ def ragged_samples(config):
     return [random_sample(config, prompt, output, seed) for seed, (prompt, output) in enumerate(LENGTHS)]
 
 
-def new_trainer(model, head, steps=3, device=CPU, fp8=False, total_steps=30):
-    return Trainer(model, head[model.t2d], Schedule(1e-2, 0.1, total_steps), steps, device, fp8=fp8)
+def new_trainer(model, head, steps=3, device=CPU, fp8=False, total_steps=30, **options):
+    return Trainer(model, head[model.t2d], Schedule(1e-2, 0.1, total_steps), steps, device, fp8=fp8, **options)
 
 
-def assert_same_loss_and_gradients(changes, steps, device, tolerance, fp8=False):
+def assert_same_loss_and_gradients(changes, steps, device, tolerance, fp8=False, objective=Objective()):
     plain, embedding, head = random_drafter(**changes)
     lean, samples = copy.deepcopy(plain), ragged_samples(plain.config)
-    expected = plain_loss(plain, embedding, head, samples, steps)
+    expected = plain_loss(plain, embedding, head, samples, steps, objective)
     expected.backward()
     batch = pack(samples, embedding, device)
-    trainer = new_trainer(lean, head, steps, device, fp8)
+    trainer = new_trainer(lean, head, steps, device, fp8, objective=objective)
     actual, _ = trainer.compute_gradients([batch], len(batch.supervised))
 
     assert actual.item() == pytest.approx(expected.item(), rel=tolerance / 10)
@@ -56,6 +58,41 @@ def assert_same_loss_and_gradients(changes, steps, device, tolerance, fp8=False)
 )
 def test_loss_and_gradients_equal_the_plain_implementation(changes, steps):
     assert_same_loss_and_gradients(changes, steps, CPU, tolerance=2e-5)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"mla": MLA}, {"mla": MLA, "head_dim": 32}, AS_SPECULATORS],
+    ids=["mla", "mla with wide values", "speculators' options"],
+)
+def test_so_they_do_for_other_kinds_of_drafter(changes):
+    assert_same_loss_and_gradients(changes, 3, CPU, tolerance=2e-5)
+
+
+@pytest.mark.parametrize("loss", list(LOSSES))
+def test_so_they_do_for_each_loss_with_a_sharper_teacher(loss):
+    assert_same_loss_and_gradients({}, 2, CPU, tolerance=2e-4, objective=Objective(loss, 0.7))
+
+
+@pytest.mark.parametrize("shape", [(24, 40), (40, 24), (32, 32)])
+def test_muon_steps_as_torchs_does_within_its_bf16_error(shape):
+    generator = torch.Generator().manual_seed(0)
+    ours, theirs = (torch.zeros(shape, requires_grad=True) for _ in range(2))
+    optimizers = Muon([ours]), torch.optim.Muon([theirs], weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    for gradient in torch.randn(3, *shape, generator=generator):
+        ours.grad, theirs.grad = gradient.clone(), gradient.clone()
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] = 0.1
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+@pytest.mark.parametrize("rank", [0, 3, 24])
+def test_the_cpus_and_the_gpus_ways_to_orthogonalize_agree(rank):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(24, rank, generator=generator) @ torch.randn(rank, 40, generator=generator)
+    x /= x.norm().clamp(min=1)
+    torch.testing.assert_close(by_eigenvalues(x), by_products(x), atol=1e-3, rtol=0)
 
 
 def test_so_they_do_with_the_head_in_chunks(monkeypatch):
@@ -88,7 +125,16 @@ def test_other_lengths_compile_nothing_more():
 
 
 @needs_a_gpu
-@pytest.mark.parametrize("changes", [{"head_dim": 64}, {"head_dim": 128, "num_kv_heads": 4}, {"head_dim": 12}], ids=str)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"head_dim": 64},
+        {"head_dim": 128, "num_kv_heads": 4},
+        {"head_dim": 12},
+        {"head_dim": 128, "mla": MLA | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}},
+    ],
+    ids=str,
+)
 def test_on_a_gpu_they_equal_it_within_bf16_error(changes):
     assert_same_loss_and_gradients(changes, 4, torch.device("cuda"), tolerance=0.05)
 

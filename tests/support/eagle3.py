@@ -8,7 +8,13 @@ from torch.nn import functional as F
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
+from draftmill.drafters.eagle3.objectives import Objective
+from draftmill.drafters.eagle3.unroll import unroll
+from draftmill.drafters.eagle3.weights import WorkingWeights
 from draftmill.store.states import SampleStates
+
+MLA = {"q_lora_rank": 24, "kv_lora_rank": 12, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
+AS_SPECULATORS = {"fc_norm": False, "norm_before_fc": True, "norm_before_residual": True, "window": 7}
 
 
 def random_drafter(**changes):
@@ -39,7 +45,8 @@ def random_drafter(**changes):
             if weight.dim() == 1:
                 weight.uniform_(0.5, 1.5)
         # Sharp attention, so that a wrong key or position changes the result.
-        model.midlayer.self_attn.q_proj.weight.mul_(4)
+        attention = model.midlayer.self_attn
+        (attention.q_b_proj if config.mla else attention.q_proj).weight.mul_(4)
     return model, embedding, head
 
 
@@ -61,6 +68,20 @@ def take_step(trainer, batches, all_samples=None):
     trainer.step([pack(samples, embedding, device) for samples in batches], rows)
 
 
+@torch.no_grad()
+def our_logits(model, embedding, sample, steps):
+    """Step k gives the supervised rows that have a label at that step."""
+    batch, weights = pack([sample], embedding, torch.device("cpu")), WorkingWeights(model, torch.float32)
+    return [weights.head(x)[: len(x) - step] for step, x in enumerate(unroll(weights, batch, steps))]
+
+
+def assert_same_logits(ours, every_row, sample):
+    for step, (own, theirs) in enumerate(zip(ours, every_row, strict=True)):
+        assert len(own) > 5
+        expected = theirs[sample.prompt_length - 1 : len(sample.token_ids) - 2 - step]
+        torch.testing.assert_close(own, expected, atol=1e-4, rtol=0)
+
+
 def plain_logits(model, embedding, sample, steps):
     """Every row through every step, under one explicit mask. Step k gives [N - 1, draft vocabulary].
 
@@ -75,17 +96,30 @@ def plain_logits(model, embedding, sample, steps):
     def linear(x, name):
         return x @ w[f"{name}.weight"].T
 
-    def heads(x, name):
-        projected = linear(x, f"midlayer.self_attn.{name}").view(rows, -1, config.head_dim)
-        return projected.repeat_interleave(config.num_heads // projected.shape[1], dim=1).transpose(0, 1)
+    def heads(x, name, count=config.num_heads):
+        projected = linear(x, f"midlayer.self_attn.{name}").view(rows, count, -1)
+        return projected.repeat_interleave(config.num_heads // count, dim=1).transpose(0, 1)
 
     def rope(x, positions):
-        frequencies = config.rope["rope_theta"] ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
-        angles = positions[:, None] * frequencies
-        a, b = x.chunk(2, -1)
+        size = x.shape[-1]
+        angles = positions[:, None] * config.rope["rope_theta"] ** -(torch.arange(0, size, 2) / size)
+        a, b = (x[..., 0::2], x[..., 1::2]) if config.mla else x.chunk(2, -1)
         return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
 
-    aux = sample.aux
+    def llama(x, positions):
+        k, v = (heads(x, name, config.num_kv_heads) for name in ("k_proj", "v_proj"))
+        return rope(heads(x, "q_proj"), positions), rope(k, positions), v
+
+    def mla(x, positions):
+        still, rank, prefix = config.mla["qk_nope_head_dim"], config.mla["kv_lora_rank"], "midlayer.self_attn"
+        q = heads(norm(linear(x, f"{prefix}.q_a_proj"), f"{prefix}.q_a_layernorm"), "q_b_proj")
+        latent = linear(x, f"{prefix}.kv_a_proj_with_mqa")
+        kv = heads(norm(latent[:, :rank], f"{prefix}.kv_a_layernorm"), "kv_b_proj")
+        shared = rope(latent[:, rank:], positions).expand(config.num_heads, -1, -1)
+        q = torch.cat([q[..., :still], rope(q[..., still:], positions)], -1)
+        return q, torch.cat([kv[..., :still], shared], -1), kv[..., still:]
+
+    aux = norm(sample.aux, "input_norm") if config.norm_before_fc else sample.aux
     if config.fc_norm:
         aux = torch.cat([norm(part, f"fc_norm.{i}") for i, part in enumerate(aux.chunk(3, -1))], -1)
     h = linear(aux, "fc")
@@ -94,12 +128,15 @@ def plain_logits(model, embedding, sample, steps):
     for k in range(steps):
         tokens = embedding[padded[k + 1 : k + 1 + rows]]
         x = torch.cat([norm(tokens, "midlayer.input_layernorm"), norm(h, "midlayer.hidden_norm")], -1)
-        positions = torch.arange(rows) + k
-        keys.append(rope(heads(x, "k_proj"), positions))
-        values.append(heads(x, "v_proj"))
-        mask = torch.cat([torch.ones(rows, rows).tril(), *[torch.eye(rows)] * k], 1).bool()
-        scores = rope(heads(x, "q_proj"), positions) @ torch.cat(keys, 1).mT / config.head_dim**0.5
+        q, key, value = (mla if config.mla else llama)(x, torch.arange(rows) + k)
+        keys.append(key)
+        values.append(value)
+        causal = torch.ones(rows, rows).tril().triu(1 - (config.window or rows))
+        mask = torch.cat([causal, *[torch.eye(rows)] * k], 1).bool()
+        scores = q @ torch.cat(keys, 1).mT / q.shape[-1] ** 0.5
         attended = scores.masked_fill(~mask, -torch.inf).softmax(-1) @ torch.cat(values, 1)
+        if config.norm_before_residual:
+            h = norm(h, "midlayer.hidden_norm")
         h = h + linear(attended.transpose(0, 1).flatten(1), "midlayer.self_attn.o_proj")
         x = norm(h, "midlayer.post_attention_layernorm")
         gated = F.silu(linear(x, "midlayer.mlp.gate_proj")) * linear(x, "midlayer.mlp.up_proj")
@@ -110,16 +147,29 @@ def plain_logits(model, embedding, sample, steps):
     return all_logits
 
 
-def plain_loss(model, embedding, head, samples, steps):
+def plain_objective(loss, p, logits):
+    acceptance = torch.minimum(p, logits.softmax(-1)).sum()
+    blend = (-3 * acceptance.detach()).exp()
+    return {
+        "cross_entropy": -(p * logits.log_softmax(-1)).sum(),
+        "lk_log": -acceptance.log(),
+        "lk_hybrid": blend * F.kl_div(logits.log_softmax(-1), p, reduction="sum") + (1 - blend) * (1 - acceptance),
+    }[loss]
+
+
+def plain_loss(model, embedding, head, samples, steps, objective=Objective()):
     vocabulary = torch.arange(len(model.d2t)) + model.d2t
     total, supervised = 0, 0
     for sample in samples:
         n, p = len(sample.token_ids), sample.prompt_length
         # teacher[t] is the target's distribution for token t + 1.
-        teacher = {p - 1 + i: row for i, row in enumerate((sample.final @ head.T)[:, vocabulary].softmax(-1))}
+        teacher = {
+            p - 1 + i: row
+            for i, row in enumerate((sample.final @ head.T / objective.teacher_temperature)[:, vocabulary].softmax(-1))
+        }
         for k, logits in enumerate(plain_logits(model, embedding, sample, steps)):
             for t in range(p - 1, n):
                 if t + k + 2 < n:
-                    total = total - 0.8**k * (teacher[t + k + 1] * logits[t].log_softmax(-1)).sum()
+                    total = total + 0.8**k * plain_objective(objective.loss, teacher[t + k + 1], logits[t])
                     supervised += k == 0
     return total / supervised

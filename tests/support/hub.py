@@ -1,4 +1,4 @@
-"""A folder of datasets behind the two routes of the hub's API that draftmill uses, for the real client to call."""
+"""A folder of datasets and models behind the routes of the hub's API that draftmill uses, for the real client to call."""
 
 import hashlib
 import json
@@ -32,6 +32,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
+        if model := re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
+            return self.model_file(*model.groups())
         info = re.fullmatch(r"/api/datasets/([^/]+/[^/]+)(?:/revision/(.+))?", path)
         route = info or re.fullmatch(r"/datasets/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if hub.failure:
@@ -51,12 +53,24 @@ class _Handler(BaseHTTPRequestHandler):
         hub.bytes_sent[route[3]] = hub.bytes_sent.get(route[3], 0) + len(data)
         return self.reply(206, data, {})
 
+    do_HEAD = do_GET
+
+    def model_file(self, repo, revision, name):
+        if not (files := self.server.files(repo)):
+            return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        if revision not in ("main", commit := self.server.commit(repo)):
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if name not in files:
+            return self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        data = files[name].read_bytes()
+        return self.reply(200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()})
+
     def reply(self, status, body, headers):
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def log_message(self, *_):
         pass

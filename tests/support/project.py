@@ -73,6 +73,7 @@ class Stages:
 
     def __init__(self, recipe):
         checked = preflight(recipe)
+        recipe = checked.fitted(recipe)
         self.recipe, self.store, self.target, self.template = recipe, checked.store, checked.target, checked.template
         self.checked, self.benchmarks = checked, checked.benchmarks
         self.engine = TransformersEngine(self.target, recipe.engine)

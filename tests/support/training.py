@@ -44,7 +44,7 @@ def rank_processes():
 def three_steps(rank=None):
     """Rank 0 has two batches to rank 1's one, then rank 1 has nothing, then rank 0. Without a rank, it does all."""
     model, _, head = random_drafter()
-    trainer = Trainer(model, head[model.t2d], Schedule(1e-2, 0, 3), 3, torch.device("cpu"))
+    trainer = Trainer(model, head[model.t2d], Schedule(1e-2, 0, 3), 3, torch.device("cpu"), optimizer="muon")
     a, b, c, d = (random_sample(model.config, 3 + seed, 2 + 9 * seed, seed) for seed in range(4))
     for by_rank in [([[a, d], [c]], [[b]]), ([[b, c]], []), ([], [[a], [d]])]:
         everything = [sample for batches in by_rank for batch in batches for sample in batch]

@@ -59,6 +59,14 @@ def build_parser() -> argparse.ArgumentParser:
         "--until", choices=STAGES, default=STAGES[-1], metavar="STAGE", help=f"stop after one of: {', '.join(STAGES)}"
     )
 
+    evaluate = recipe_command("evaluate", "measure the recipe's stored drafter, or another, on the held-out prompts")
+    evaluate.add_argument(
+        "--drafter",
+        metavar="PATH",
+        type=_not_empty,
+        help="a folder or hub id, as SpecForge, TorchSpec, speculators or draftmill saved it",
+    )
+
     recipe_command("plan", "list what is cached and what would run, with tokens, bytes and hours; loads no weights")
 
     prompts = command("prompts", "show how a source is read, and what is set aside", "columns.prompt=Task or limit=10")
@@ -97,12 +105,22 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _not_empty(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
 def _dispatch(arguments: argparse.Namespace) -> None:
     match arguments.command:
         case "run":
             from draftmill.cli.run import run
 
             run(arguments.recipe, arguments.overrides, arguments.until, as_json=arguments.json)
+        case "evaluate":
+            from draftmill.cli.run import evaluate
+
+            evaluate(arguments.recipe, arguments.overrides, arguments.drafter, as_json=arguments.json)
         case "plan":
             from draftmill.cli.plan import plan
 

@@ -1,11 +1,16 @@
-"""`draftmill run`."""
+"""`draftmill run` and `draftmill evaluate`."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from typing import TYPE_CHECKING
 
 from draftmill.cli.display import display
+from draftmill.errors import DrafterFormatError
 from draftmill.recipe import StageName, load_recipe
+
+if TYPE_CHECKING:
+    from draftmill.flows.result import RunResult
 
 
 def run(recipe_name: str, overrides: Sequence[str], until: StageName, *, as_json: bool) -> None:
@@ -23,6 +28,24 @@ def run(recipe_name: str, overrides: Sequence[str], until: StageName, *, as_json
         with prefect_api():
             result = build_drafter(recipe, until)
 
+    _print(result, as_json=as_json)
+
+
+def evaluate(recipe_name: str, overrides: Sequence[str], drafter: str | None, *, as_json: bool) -> None:
+    recipe = load_recipe(recipe_name, overrides)
+    with redirect_stdout(sys.stderr), display():
+        from draftmill.flows.build import evaluate_drafter
+        from draftmill.flows.server import prefect_api
+
+        with prefect_api():
+            try:
+                result = evaluate_drafter(recipe, drafter)
+            except DrafterFormatError as error:
+                raise DrafterFormatError(str(error).replace("training.init", "--drafter", bool(drafter))) from None
+    _print(result, as_json=as_json)
+
+
+def _print(result: "RunResult", *, as_json: bool) -> None:
     if as_json:
         print(result.model_dump_json(indent=2, ensure_ascii=True))
     else:

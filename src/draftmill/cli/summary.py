@@ -27,11 +27,15 @@ def print_summary(result: RunResult) -> None:
         taus = (f"{_number(each['tau'])} with {each['settings']['draft_tokens'] - 1}" for each in ngram["by_budget"])
         line(f"n-gram tau by tokens drafted: {', '.join(taus)}.")
     if report := result.evaluation.get("eagle3"):
+        if initial := report["initial"]:
+            line(f"It started from a drafter with tau {_number(initial['tau'])}.")
         if live := report["live"]:
             line(
                 f"Live check: {live['identical_outputs']} of {live['samples']} outputs equal plain decoding; "
                 f"tau {_number(live['tau'])} live, {_number(live['replay_tau'])} replayed."
             )
+            if sampled := live.get("sampled"):
+                line(f"Sampled at temperature {sampled['temperature']:g}: tau {_number(sampled['tau'])} live.")
         if served := report["served"]:
             line(
                 f"Served by SGLang: tau {_number(served['tau'])}, against {_number(served['offline_tau'])} offline; "
@@ -39,8 +43,8 @@ def print_summary(result: RunResult) -> None:
                 f"{served['tokens_per_second']:,.0f} tokens/s with the drafter and "
                 f"{served['tokens_per_second_without_drafter']:,.0f} without, {served['concurrency']} at a time."
             )
-    if result.advice:
-        line(result.advice)
+    for advice in filter(None, (result.advice, result.shape_advice)):
+        line(advice.replace("τ", "tau"))
     line()
     line(f"Report:  {result.report}")
     if result.drafter is None:

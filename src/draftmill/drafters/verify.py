@@ -56,7 +56,7 @@ def _verify(target: Verifier, newest: int, draft: Draft, sampler: Sampler | None
 def _choose(
     target: Verifier, tokens: Sequence[int], predictions: int, parents: list[int] | None, sampler: Sampler | None
 ) -> tuple[list[int], Tensor]:
-    """Sampling from the target, and following the draft while it agrees, rejects a fixed draft at just the right rate."""
+    """To sample from the target, and follow a fixed draft while it agrees, rejects at just the right rate."""
     if sampler is None:
         return target.append(tokens, predictions, parents)
     logits, aux = target.logits(tokens, predictions, parents)

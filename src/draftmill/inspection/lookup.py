@@ -57,6 +57,9 @@ class Lookup:
     damaged_manifests: list[str] = field(default_factory=list)
     """Those that were met on the way."""
 
+    def __post_init__(self) -> None:
+        self.recipe = self.checked.fitted(self.recipe)
+
     def dataset(self, dataset: DatasetSettings) -> StoredDataset:
         return self.from_prompts(dataset.name, self.prompts(dataset) or self._earlier_prompts(dataset))
 
@@ -103,7 +106,7 @@ class Lookup:
         """The n-gram drafter, the trained weights and the export, as far as they exist."""
         corpus, target = self.corpus(datasets), self.checked.target
         trained = self._recorded(train_spec(self.recipe.training, target, corpus)) if corpus else None
-        exported = self._recorded(export_spec(target, trained)) if trained else None
+        exported = self._recorded(export_spec(target, trained, self.recipe.export)) if trained else None
         return [artifact for artifact in (self.ngram(datasets), trained, exported) if artifact]
 
     def _recorded(self, spec: Spec) -> Artifact | None:

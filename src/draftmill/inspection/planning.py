@@ -141,8 +141,9 @@ class _Planner:
             yield short("ngram", *measured, _PER_CORPUS_TOKEN * min(recipe.ngram.corpus_tokens, amount.output_tokens))
         if not self._trains:
             return
+        start, layers = self._lookup.checked.start, defaults.layers(recipe.extraction, shape)
         with torch.device("meta"):
-            model = Eagle3Model(drafter_config(recipe.training, shape, defaults.layers(recipe.extraction, shape)))
+            model = Eagle3Model(start.config if start else drafter_config(recipe.training, shape, layers))
         parameters = sum(parameter.numel() for parameter in model.parameters())
         yield self._training(made.get("train"), held_out, torch.float32.itemsize * parameters)
         yield short("export", 0, 0, getattr(torch, self._target.dtype).itemsize * parameters)

@@ -5,6 +5,7 @@ from draftmill.recipe.loading import load_dataset_settings, load_recipe, parse_r
 from draftmill.recipe.schema import (
     EngineSettings,
     EvaluationSettings,
+    ExportSettings,
     ExtractionSettings,
     GenerationSettings,
     LaunchSettings,
@@ -22,6 +23,7 @@ __all__ = [
     "DatasetSettings",
     "EngineSettings",
     "EvaluationSettings",
+    "ExportSettings",
     "ExtractionSettings",
     "GenerationSettings",
     "LaunchSettings",

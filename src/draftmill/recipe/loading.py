@@ -136,6 +136,7 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
     anchor(fields, "store")
     anchor(fields.get("extraction"), "buffer")
     anchor(fields.get("training"), "cache")
+    anchor(fields.get("training"), "init", may_be_hub_id=True)
     anchor(fields.get("target"), "model", may_be_hub_id=True)
     if isinstance(engine := fields.get("engine"), dict):
         anchor(engine, "spool")

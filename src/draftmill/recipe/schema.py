@@ -5,7 +5,7 @@ import shlex
 import sys
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from draftmill.recipe.base import MAX_SEED, Settings, as_list
 from draftmill.recipe.datasets import DatasetSettings, checked_source
@@ -182,7 +182,17 @@ class ValidationSettings(Settings):
 class TrainingSettings(Settings):
     """How the EAGLE-3 drafter is trained."""
 
-    epochs: int = Field(4, ge=1)
+    init: str | None = Field(None, min_length=1)
+    """A saved drafter to start from: a folder, or a hub id with an optional @revision."""
+    attention: Literal["llama", "mla"] | None = None
+    """By default Llama's. `mla` needs a target that has it."""
+    epochs: int = Field(4, ge=0)
+    """At most. 0 takes `init` as it is."""
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """For the layer's matrices. The norms and the head always have AdamW."""
+    loss: Literal["cross_entropy", "lk_log", "lk_hybrid"] = "cross_entropy"
+    teacher_temperature: float = Field(1, ge=0.01, le=10)
+    """Below 1, the drafter learns a sharper distribution than the target's."""
     learning_rate: float | None = Field(None, gt=0)
     """The peak, between a linear warm-up and a cosine decay."""
     warmup: float = Field(0.05, ge=0, lt=1)
@@ -199,6 +209,10 @@ class TrainingSettings(Settings):
     """Feed the normed state to the next step (EAGLE 3.1)."""
     held_out: float | None = Field(None, gt=0, lt=1)
     """The share of conversations that is kept for evaluation."""
+    validation: float | None = Field(None, ge=0, lt=1)
+    """The most conversations, as a share, that are kept to choose the best epoch. 0 keeps the last epoch."""
+    patience: int = Field(2, ge=1)
+    """Training stops after this many epochs that are no better than an earlier one."""
     keep_cut_off: bool = True
     """Use answers that reached max_new_tokens."""
     exclude: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
@@ -232,6 +246,13 @@ class TrainingSettings(Settings):
     def _known_schemes(cls, sources: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(map(checked_source, sources))
 
+    @field_validator("epochs")
+    @classmethod
+    def _something_to_export(cls, epochs: int, info: ValidationInfo) -> int:
+        if not epochs and not info.data.get("init"):
+            raise ValueError("without training.init, give 1 or more")
+        return epochs
+
 
 _OneOrMore = BeforeValidator(as_list)
 
@@ -259,6 +280,13 @@ class NgramSettings(Settings):
     """Requests in flight in the replay."""
 
 
+class ExportSettings(Settings):
+    """How the EAGLE-3 drafter is saved."""
+
+    engine: Literal["sglang", "vllm"] | None = None
+    """What will serve it. By default SGLang."""
+
+
 class EvaluationSettings(Settings):
     """How acceptance is measured."""
 
@@ -274,6 +302,12 @@ class EvaluationSettings(Settings):
     """The run fails if served and offline acceptance differ by a larger share."""
     draft_cost: float = Field(0.03, ge=0, le=1)
     """The time that EAGLE-3 takes to draft a token, as a share of a step of the target. It only guides the advice."""
+    verify_cost: float = Field(0.01, ge=0, le=1)
+    """What each drafted token adds to a step of the target, as a share of it. It too only guides the advice."""
+    sweep_samples: int = Field(32, ge=0)
+    """Held-out prompts on which chains and trees of many shapes are measured. 0 turns that off."""
+    temperature: float | None = Field(None, ge=0)
+    """That of the requests that you will serve, for the sweep. By default generation's."""
 
 
 class Recipe(Settings):
@@ -293,6 +327,7 @@ class Recipe(Settings):
     validation: ValidationSettings = ValidationSettings()
     training: TrainingSettings = TrainingSettings()
     ngram: NgramSettings = NgramSettings()
+    export: ExportSettings = ExportSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
 
     @property

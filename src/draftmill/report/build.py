@@ -39,6 +39,7 @@ def report(
             "use": {"held_out": held_out, **(corpus.selection if corpus else {})},
             "serve_commands": serve_commands,
             "draft_cost": lookup.recipe.evaluation.draft_cost,
+            "verify_cost": lookup.recipe.evaluation.verify_cost,
             "failure": failure,
         },
         upstream=tuple(artifact.link() for artifact in artifacts),
@@ -48,7 +49,13 @@ def report(
         # matplotlib takes a second to import, which a cached run is spared.
         from draftmill.report.content import Content
         from draftmill.report.data_sections import add_data, uses_of
-        from draftmill.report.drafter_sections import add_acceptance, add_costs, add_training
+        from draftmill.report.drafter_sections import (
+            add_acceptance,
+            add_costs,
+            add_shapes,
+            add_training,
+            add_warm_start,
+        )
         from draftmill.report.rendering import to_html, to_ui_artifacts
 
         commands = {DRAFTER_NAMES[drafter]: command for drafter, command in (serve_commands or {}).items()}
@@ -63,6 +70,8 @@ def report(
                 add_training(content, trained)
         if evaluation := evaluation_in(shared):
             add_acceptance(content, evaluation, lookup.recipe.evaluation.draft_cost)
+            add_warm_start(content, evaluation)
+            add_shapes(content, evaluation, lookup.recipe.evaluation)
         add_costs(content, datasets, shared)
 
         files = {PAGE_FILE: to_html(content), UI_FILE: json.dumps(to_ui_artifacts(content))}

@@ -6,16 +6,26 @@ from typing import Any
 
 from draftmill.excerpts import in_bytes
 from draftmill.inspection.lookup import StoredDataset
+from draftmill.recipe import EvaluationSettings
 from draftmill.report.charts import acceptance_chart, training_chart
 from draftmill.report.content import Cell, Content, Table
 from draftmill.stages.comparison import DRAFTER_NAMES, advice, better_drafter
+from draftmill.stages.recommendation import cost_model, ranked_options, shape_advice
 from draftmill.stages.train import HISTORY
 from draftmill.store import Artifact
 from draftmill.store.tensors import decode_tensors
 
 
 def add_training(content: Content, trained: Artifact) -> None:
-    content.drafter_charts.append(training_chart(decode_tensors(trained.read(trained.shard(HISTORY)))))
+    if history := decode_tensors(trained.read(trained.shard(HISTORY))):
+        content.drafter_charts.append(training_chart(history))
+    if validation := trained.manifest.stats.get("validation"):
+        rows: list[list[Cell]] = [
+            [each["epoch"], round(each["tau"], 3), "exported" if each["epoch"] == validation["best_epoch"] else ""]
+            for each in validation["by_epoch"]
+        ]
+        note = f"On {validation['samples']:,} samples that are neither trained on nor held out."
+        content.drafter_tables.append(Table("epochs", "τ after each epoch", ["Epoch", "τ", "Choice"], rows, note))
     if (timing := trained.manifest.stats.get("timing")) and timing["tokens"]:
         waited, seconds = timing["waited_seconds"], timing["seconds"]
         row: list[Cell] = [
@@ -70,6 +80,39 @@ def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: 
     add("tau-by-context", "τ by context length", ["Tokens, up to", "Steps"], rows)
     if ngram := evaluation.get("ngram"):
         content.drafter_tables.append(_ngram_budgets(ngram))
+
+
+def add_warm_start(content: Content, evaluation: Mapping[str, Any]) -> None:
+    if not (initial := evaluation.get("eagle3", {}).get("initial")):
+        return
+    ours = evaluation["eagle3"]
+    pairs = [(name, counts["tau"], ours["by_dataset"][name]["tau"]) for name, counts in initial["by_dataset"].items()]
+    rows: list[list[Cell]] = [
+        [name, _rounded(before), _rounded(after), f"{after / before - 1:+.1%}" if before and after else None]
+        for name, before, after in [*pairs, ("All", initial["tau"], ours["tau"])]
+    ]
+    content.headline.append(("τ, before training", f"{initial['tau']:.2f}"))
+    columns = ["Dataset", "Started from", "Trained", "Change"]
+    content.drafter_tables.append(Table("warm-start", "τ beside the drafter it started from", columns, rows))
+
+
+def add_shapes(content: Content, evaluation: Mapping[str, Any], settings: EvaluationSettings) -> None:
+    if not (options := ranked_options(evaluation, settings)):
+        return
+    content.advice = " ".join(filter(None, [content.advice, shape_advice(evaluation, settings)]))
+    best_of_size = {(option.topk > 1, option.sampled, option.draft_tokens): option for option in reversed(options)}
+    rows: list[list[Cell]] = [
+        [o.steps, o.topk, o.draft_tokens, "sampled" if o.sampled else "likeliest", _rounded(o.tau), f"{o.speed_up:.2f}"]
+        for o in options
+        if o in best_of_size.values()
+    ]
+    sweep = evaluation["eagle3"]["sweep"]
+    note = (
+        f"Each chain, and the best tree of each size, on {sweep['samples']:,} held-out prompts at temperature "
+        f"{sweep['temperature']:g}. τ is measured. The speed-up assumes that {cost_model(settings)}."
+    )
+    columns = ["Steps", "Top-k", "Draft tokens", "Draft", "τ", "Speed-up"]
+    content.drafter_tables.append(Table("draft-shapes", "What to serve EAGLE-3 with", columns, rows, note))
 
 
 def _ngram_budgets(results: Mapping[str, Any]) -> Table:

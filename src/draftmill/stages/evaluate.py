@@ -1,7 +1,7 @@
 """Held-out acceptance of the drafter as it was exported."""
 
 import json
-from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from draftmill.devices import claim_device, default_device
@@ -15,21 +15,23 @@ from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.progress import track
 from draftmill.recipe import EvaluationSettings, LaunchSettings
 from draftmill.stages.corpus import Corpus
-from draftmill.stages.export import load_export
+from draftmill.stages.export import engine_of, load_export
 from draftmill.stages.held_out import draw_prompts
-from draftmill.stages.live_check import live_check, warn_of_disagreement
+from draftmill.stages.live_check import live_check, live_sampling, warn_of_disagreement
 from draftmill.stages.online import OnlineStates, states_in_batches
 from draftmill.stages.serving_gate import enforce_gate, measure_serving
+from draftmill.stages.shape_sweep import answers_at, served_sampling, sweep_shapes
+from draftmill.stages.warm_start import load_start
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.target import Target
 from draftmill.target.weights import read_embedding
 
-STAGE_VERSION = 2
+STAGE_VERSION = 3
 RESULTS_FILE = "acceptance.json"
 
 
 def evaluate_spec(settings: EvaluationSettings, engine: Engine, corpus: Corpus, exported: Artifact) -> Spec:
-    embedded, launched = _real_checks(settings, engine)
+    embedded, launched = _real_checks(settings, engine, exported)
     return Spec(
         stage="evaluate",
         stage_version=STAGE_VERSION,
@@ -37,18 +39,21 @@ def evaluate_spec(settings: EvaluationSettings, engine: Engine, corpus: Corpus, 
             "draft_length": settings.draft_length,
             "live_samples": settings.live_samples if embedded else 0,
             "served": _gate_settings(settings, launched.settings.launch) if launched else None,
+            "sweep_samples": settings.sweep_samples,
+            "sampling": asdict(served_sampling(settings, corpus)),
             "datasets": [dataset.name for dataset in corpus.datasets],
         },
         upstream=(exported.link(), *corpus.links()),
     )
 
 
-def _real_checks(settings: EvaluationSettings, engine: Engine) -> tuple[TransformersEngine | None, SGLangEngine | None]:
+def _real_checks(
+    settings: EvaluationSettings, engine: Engine, exported: Artifact
+) -> tuple[TransformersEngine | None, SGLangEngine | None]:
     # Each engine has its own real check. A server that someone else runs can't be given the drafter, and has none.
     embedded = engine if isinstance(engine, TransformersEngine) and settings.live_samples else None
-    launched = (
-        engine if isinstance(engine, SGLangEngine) and engine.settings.launch and settings.served_samples else None
-    )
+    can_serve = settings.served_samples and engine_of(exported) == "sglang"
+    launched = engine if isinstance(engine, SGLangEngine) and engine.settings.launch and can_serve else None
     return embedded, launched
 
 
@@ -61,28 +66,42 @@ def evaluate(
     trained: Artifact,
     exported: Artifact,
     online: OnlineStates | None = None,
+    init: str | None = None,
 ) -> Artifact:
-    embedded, launched = _real_checks(settings, engine)
+    """With `init`, the drafter that the training started from is measured too."""
+    embedded, launched = _real_checks(settings, engine, exported)
     spec = evaluate_spec(settings, engine, corpus, exported)
 
     def build(writer: ArtifactWriter) -> Artifact:
         claim_device()
-        _, held_out = corpus.split(trained.manifest.spec.settings["held_out"])
+        training, sampling = trained.manifest.spec.settings, served_sampling(settings, corpus)
+        _, held_out = corpus.split(training["held_out"])
         served = live = None
-        if launched:  # First, while no drafter of ours is on the GPU.
+        # The engine's work comes first, while no drafter of ours is on the GPU.
+        prompts = draw_prompts(corpus, held_out, target, settings.sweep_samples, online)
+        answers = answers_at(sampling, prompts, corpus, target, engine) if prompts else []
+        if launched:
             prompts = draw_prompts(corpus, held_out, target, settings.served_samples, online)
             launched.release()
             served = measure_serving(settings, launched.settings, target, prompts, trained, exported)
             # Before the commit, so that the next run measures again.
             enforce_gate(served, settings.max_served_gap, exported)
+        elif isinstance(engine, SGLangEngine) and not online:
+            engine.release()
 
-        drafter = Eagle3Drafter(load_export(exported), read_embedding(target), default_device())
-        counts = _replay(drafter, held_out, settings.draft_length, online)
-        replay = summary_by_dataset(counts, corpus.names, settings.draft_length)
+        models = [load_export(exported)]
+        models += [load_start(init, training["init"], target)] if init and training["epochs"] else []
+        embedding = read_embedding(target)
+        drafters = [Eagle3Drafter(model, embedding, default_device()) for model in models]
+        replay, *initial = _replay(drafters, held_out, corpus, settings.draft_length, online)
+        sweep = sweep_shapes(drafters[0], answers, sampling, target) if answers else None
         if embedded:
             prompts = draw_prompts(corpus, held_out, target, settings.live_samples, online)
-            live = live_check(drafter, embedded, target, prompts, settings.draft_length)
-        results = {"eagle3": {**replay, "live": live, "served": served}}
+            live = live_check(drafters[0], embedded, target, prompts, settings.draft_length)
+            if sampling.temperature:
+                live["sampled"] = live_sampling(drafters[0], embedded, target, prompts, settings.draft_length, sampling)
+        checks = {"live": live, "served": served, "sweep": sweep, "initial": initial[0] if initial else None}
+        results = {"eagle3": {**replay, **checks, "engine": engine_of(exported)}}
         data = json.dumps(results, indent=2).encode()
         shard = writer.commit(RESULTS_FILE, spec.upstream_content, data, suffix=None, rows=len(held_out))
         return writer.finish([shard], rows=len(held_out), stats=results)
@@ -103,10 +122,14 @@ def _gate_settings(settings: EvaluationSettings, launch: LaunchSettings | None) 
 
 
 def _replay(
-    drafter: Eagle3Drafter, held_out: list[SampleRef], draft_length: int, online: OnlineStates | None
-) -> Iterator[tuple[str, Acceptance]]:
+    drafters: list[Eagle3Drafter], held_out: list[SampleRef], corpus: Corpus, length: int, online: OnlineStates | None
+) -> list[dict[str, Any]]:
+    """For each drafter, in one pass over the states."""
+    counts: list[list[tuple[str, Acceptance]]] = [[] for _ in drafters]
     with track("evaluate by replay", "samples", len(held_out)) as meter:
         for batch in states_in_batches(held_out, online):
-            counts = drafter.replay([states for _, states in batch], draft_length)
-            yield from zip((sample.dataset for sample, _ in batch), counts, strict=True)
+            datasets, states = [sample.dataset for sample, _ in batch], [states for _, states in batch]
+            for drafter, own in zip(drafters, counts, strict=True):
+                own += zip(datasets, drafter.replay(states, length), strict=True)
             meter.advance(len(batch))
+    return [summary_by_dataset(own, corpus.names, length) for own in counts]

@@ -1,7 +1,7 @@
 """Held-out prompts for a real decoding loop, and the replay of what that loop produced."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from draftmill.drafters.eagle3.drafter import Eagle3Drafter
 from draftmill.drafters.eagle3.samples import SampleRef
 from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal
 from draftmill.errors import EngineError
+from draftmill.hashing import digest
 from draftmill.stages.corpus import Corpus
 from draftmill.stages.generate import answered_by
-from draftmill.stages.online import OnlineStates, states_in_batches
+from draftmill.stages.online import OnlineStates, read_into_memory
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
 
@@ -38,12 +39,11 @@ def draw_prompts(
     generation = corpus.datasets[0].generations.manifest.spec.settings
     was_greedy = not generation["temperature"] and all(answered_by(d.generations, target) for d in corpus.datasets)
     prompts = []
-    for batch in states_in_batches([by_id[sample_id] for sample_id in sorted(by_id)[:count]], online):
-        for _, view in batch:  # It would keep its whole shard in memory.
-            states = replace(view, token_ids=view.token_ids.clone(), aux=view.aux.clone(), final=view.final.clone())
-            room = min(generation["max_new_tokens"], target.shape.context_length - states.prompt_length)
-            request = GenerationRequest(states.sample_id, states.token_ids[: states.prompt_length].numpy(), room)
-            prompts.append(HeldOutPrompt(request, states, was_greedy))
+    for states in read_into_memory([by_id[sample_id] for sample_id in sorted(by_id)[:count]], online):
+        room = min(generation["max_new_tokens"], target.shape.context_length - states.prompt_length)
+        seed = int(digest(states.sample_id), 16) % 2**31
+        request = GenerationRequest(states.sample_id, states.token_ids[: states.prompt_length].numpy(), room, seed)
+        prompts.append(HeldOutPrompt(request, states, was_greedy))
     return prompts
 
 

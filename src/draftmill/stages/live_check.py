@@ -5,10 +5,12 @@ from typing import Any
 
 from draftmill.drafters import Acceptance, speculate
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
+from draftmill.drafters.protocol import Sampler
 from draftmill.engines import Sampling
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.progress import track
 from draftmill.stages.held_out import HeldOutPrompt, replayed, states_of
+from draftmill.stages.shape_sweep import sampler_of
 from draftmill.target import Target
 
 logger = logging.getLogger(__name__)
@@ -19,20 +21,7 @@ TOLERANCE = 0.05
 def live_check(
     drafter: Eagle3Drafter, engine: TransformersEngine, target: Target, prompts: list[HeldOutPrompt], draft_length: int
 ) -> dict[str, Any]:
-    live, outputs = Acceptance(draft_length), {}
-    with track("evaluate live", "samples", len(prompts)) as meter:
-        for prompt in prompts:
-            outputs[prompt.request.sample_id], acceptance = speculate(
-                engine.verifier(drafter.layers),
-                drafter,
-                prompt.request.prompt_ids.tolist(),
-                max_new_tokens=prompt.request.max_new_tokens,
-                stop_token_ids=target.stop_token_ids,
-                draft_length=draft_length,
-            )
-            live.add(acceptance)
-            meter.advance()
-
+    outputs, live = _speculate_on(prompts, drafter, engine, target, draft_length)
     plain = {prompt.request.sample_id: prompt.stored_output for prompt in prompts}
     sampled = [prompt.request for prompt in prompts if not prompt.was_greedy]
     plain |= {completion.sample_id: completion.output_ids for completion in engine.generate([sampled], Sampling())}
@@ -41,6 +30,45 @@ def live_check(
         "identical_outputs": sum(output == plain[sample_id] for sample_id, output in outputs.items()),
         "replay_tau": replayed(drafter, states_of(prompts, plain, engine, drafter.layers), draft_length).tau,
     }
+
+
+def live_sampling(
+    drafter: Eagle3Drafter,
+    engine: TransformersEngine,
+    target: Target,
+    prompts: list[HeldOutPrompt],
+    draft_length: int,
+    sampling: Sampling,
+) -> dict[str, Any]:
+    """Chains that are drawn from the drafter, and verified by rejection sampling."""
+    sampler = sampler_of(sampling)
+    _, live = _speculate_on(prompts, drafter.drafting(sampler), engine, target, draft_length, sampler)
+    return {"temperature": sampling.temperature, "tau": live.tau, "steps": live.steps}
+
+
+def _speculate_on(
+    prompts: list[HeldOutPrompt],
+    drafter: Eagle3Drafter,
+    engine: TransformersEngine,
+    target: Target,
+    draft_length: int,
+    sampler: Sampler | None = None,
+) -> tuple[dict[str, list[int]], Acceptance]:
+    live, outputs = Acceptance(draft_length), {}
+    with track("evaluate live, sampling" if sampler else "evaluate live", "samples", len(prompts)) as meter:
+        for prompt in prompts:
+            outputs[prompt.request.sample_id], acceptance = speculate(
+                engine.verifier(drafter.layers),
+                drafter,
+                prompt.request.prompt_ids.tolist(),
+                max_new_tokens=prompt.request.max_new_tokens,
+                stop_token_ids=target.stop_token_ids,
+                draft_length=draft_length,
+                sampler=sampler,
+            )
+            live.add(acceptance)
+            meter.advance()
+    return outputs, live
 
 
 def warn_of_disagreement(live: dict[str, Any]) -> None:

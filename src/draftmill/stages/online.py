@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -120,3 +121,12 @@ def states_in_batches(
             found = {states.sample_id: states for states in online.read(batch)} if online else stored
             if pairs := [(sample, found[sample.sample_id]) for sample in batch if sample.sample_id in found]:
                 yield pairs
+
+
+def read_into_memory(samples: Sequence[SampleRef], online: OnlineStates | None) -> list[SampleStates]:
+    """As copies, since a view would keep its whole shard."""
+    return [
+        replace(view, token_ids=view.token_ids.clone(), aux=view.aux.clone(), final=view.final.clone())
+        for batch in states_in_batches(samples, online)
+        for _, view in batch
+    ]

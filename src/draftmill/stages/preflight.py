@@ -4,6 +4,7 @@ import logging
 import shutil
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from draftmill.engines.sglang.layers import sglang_layer_ids
 from draftmill.errors import DataError, RecipeError, SourceUnreachableError, StoreError
@@ -16,6 +17,9 @@ from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, StageName,
 from draftmill.store import Store
 from draftmill.target import Shape, Target, defaults
 
+if TYPE_CHECKING:
+    from draftmill.stages.warm_start import WarmStart
+
 logger = logging.getLogger(__name__)
 
 SAMPLED_ROWS = 100
@@ -27,6 +31,14 @@ class Checked:
     target: Target
     template: ChatTemplate
     benchmarks: Benchmarks | None
+    start: "WarmStart | None" = None
+
+    def fitted(self, recipe: Recipe) -> Recipe:
+        """The recipe, with the layers that its warm start reads."""
+        if self.start is None:
+            return recipe
+        extraction = recipe.extraction.model_copy(update={"layers": tuple(self.start.config.layers)})
+        return recipe.model_copy(update={"extraction": extraction})
 
 
 def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
@@ -38,19 +50,26 @@ def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
     _check_engine(recipe.engine, until)
     checked = open_recipe(recipe, until)
 
+    from draftmill.stages.export import check_exportable
+    from draftmill.stages.train import drafter_config
     from draftmill.target.weights import check_tensor_names
 
     target = checked.target
     if reaches(until, "extract"):
-        layers = defaults.layers(recipe.extraction, target.shape)
+        layers = defaults.layers(checked.fitted(recipe).extraction, target.shape)
         defaults.codec(recipe.extraction, target.shape)
         if reaches(until, "validate"):
             check_tensor_names(target)
         if reaches(until, "train"):
             _check_training(recipe.training, target.shape)
             _check_online(recipe)
-        if reaches(until, "export") or recipe.engine.kind == "sglang":
+            config = checked.start.config if checked.start else drafter_config(recipe.training, target.shape, layers)
+            if reaches(until, "export"):
+                check_exportable(config, target, recipe.export)
+        if recipe.engine.kind == "sglang":
             sglang_layer_ids(target.architecture, layers)
+        if checked.start:  # A wrong tensor must not wait for days of extraction.
+            checked.start.load(target)
 
     try:
         checked.store.check_writable()
@@ -65,10 +84,12 @@ def open_recipe(recipe: Recipe, until: StageName = "evaluate") -> Checked:
     benchmarks = _read_benchmarks(recipe.training.exclude) if until == "ngram" or reaches(until, "train") else None
 
     # transformers takes seconds to import, and a missing file should not wait for that.
+    from draftmill.stages.warm_start import warm_start
     from draftmill.target.resolve import resolve_target
 
     target, tokenizer = resolve_target(recipe.target)
-    return Checked(Store(recipe.store), target, ChatTemplate(tokenizer, target.profile), benchmarks)
+    start = warm_start(recipe.training.init, target) if recipe.training.init and "eagle3" in recipe.drafters else None
+    return Checked(Store(recipe.store), target, ChatTemplate(tokenizer, target.profile), benchmarks, start)
 
 
 def _check_store_is_named(recipe: Recipe) -> None:
@@ -87,7 +108,6 @@ def _check_engine(engine: EngineSettings, until: StageName) -> None:
 def _check_training(settings: TrainingSettings, shape: Shape) -> None:
     import torch
 
-    defaults.draft_vocab_size(settings, shape)
     if (batches := defaults.accumulation(settings, shape)) % settings.ranks:
         logger.warning("%d processes can't share %d batches a step evenly, so some will wait", settings.ranks, batches)
     if 0 < (gpus := torch.cuda.device_count()) < settings.processes:

@@ -38,7 +38,9 @@ def measure_serving(
     with scratch_folder() as folder:
         for shard in exported.shards():  # A verified copy, since the store may be on S3.
             (folder / shard.file).write_bytes(exported.read(shard))
-        engine = SGLangEngine(target, engine_settings, drafter=ServedDrafter(folder, settings.draft_length))
+        engine = SGLangEngine(
+            target, engine_settings, drafter=ServedDrafter(folder, settings.draft_length, bool(model.config.mla))
+        )
         try:
             served, served_speed = _timed(engine, prompts, "serve with the drafter")
         finally:

@@ -5,45 +5,57 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 
-import torch
-
 from draftmill.devices import claim_device, default_device
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
+from draftmill.drafters.eagle3.objectives import Objective
 from draftmill.drafters.eagle3.samples import SampleRef
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
-from draftmill.errors import WorkerLostError
+from draftmill.errors import RecipeError, WorkerLostError
 from draftmill.recipe import TrainingSettings
 from draftmill.stages.corpus import Corpus
 from draftmill.stages.feeding import feeding
-from draftmill.stages.online import OnlineStates
+from draftmill.stages.online import OnlineStates, read_into_memory
+from draftmill.stages.warm_start import load_start, warm_start
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
 from draftmill.target import Shape, Target, defaults
 from draftmill.target.weights import read_embedding, read_head
 from draftmill.training.job import TrainingJob
 from draftmill.training.launch import launch_training
-from draftmill.training.loop import WEIGHTS, run_training
+from draftmill.training.loop import WEIGHTS, commit_weights, run_training
 
 logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 1
 HISTORY = "history"
+MAX_VALIDATION_BYTES = 4_000_000_000
+"""Every rank holds these states in memory, since finding them again would mean reading most shards."""
+MIN_VALIDATION_SAMPLES = 16
+"""With fewer, chance would choose the epoch. Only the default share is held to this."""
 
 
 def drafter_config(settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> Eagle3Config:
-    size = defaults.draft_vocab_size(settings, shape)
-    return Eagle3Config.for_target(shape, layers, size, fc_norm=settings.fc_norm, norm_output=settings.norm_output)
+    """Of a drafter that starts from nothing."""
+    size, mla = defaults.draft_vocab_size(settings, shape), defaults.uses_mla(settings, shape)
+    return Eagle3Config.for_target(
+        shape, layers, size, fc_norm=settings.fc_norm, norm_output=settings.norm_output, mla=mla
+    )
 
 
 def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Spec:
-    config = drafter_config(settings, target.shape, corpus.layers)
+    start = warm_start(settings.init, target) if settings.init else None
+    config = start.config if start else drafter_config(settings, target.shape, corpus.layers)
+    if list(config.layers) != corpus.layers:
+        raise RecipeError(f"training.init: it reads layers {config.layers}, and the states are of {corpus.layers}")
+    objective = Objective(settings.loss, settings.teacher_temperature)
+    validation = len(_validation_samples(settings, target.shape, corpus))
     return Spec(
         stage="train",
         stage_version=STAGE_VERSION,
         settings={
             "revision": target.revision,
-            "drafter": asdict(config),
+            "drafter": config.as_settings(),
             "epochs": settings.epochs,
             "learning_rate": defaults.learning_rate(settings, target.shape),
             "warmup": settings.warmup,
@@ -52,6 +64,10 @@ def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Sp
             "unroll_steps": settings.unroll_steps,
             "held_out": defaults.held_out(settings, target.shape),
             "seed": settings.seed,
+            **({"init": start.revision} if start else {}),
+            **({} if settings.optimizer == "adamw" else {"optimizer": settings.optimizer}),
+            **({} if objective == Objective() else {"objective": asdict(objective)}),
+            **({"validation": validation, "patience": settings.patience} if validation else {}),
             **({"fp8": True} if settings.fp8 else {}),
             **({"online": True} if corpus.is_online else {}),
             **corpus.selection,
@@ -88,18 +104,18 @@ def _build(
     for name, counts in corpus.left_out.items():
         if counts:
             logger.info("%s: left out of training: %s", name, ", ".join(f"{n} {why}" for why, n in counts.items()))
+    validation = _validation_samples(settings, target.shape, corpus)
+    withheld = set(validation)
+    samples = [sample for sample in samples if resolved["epochs"] and sample not in withheld]
     weights, history = writer.committed(WEIGHTS, inputs), writer.committed(HISTORY, inputs)
     if weights is None:
-        claim_device()
-        vocabulary = _vocabulary(corpus, samples, Eagle3Config(**resolved["drafter"]))
-        frozen = read_embedding(target), read_head(target)[vocabulary]
-        job = TrainingJob(writer.spec, settings, samples, vocabulary, *frozen, corpus.weights)
-        with feeding(job, online, writer) if online else nullcontext() as buffer:
-            job = replace(job, buffer=buffer)
-            if settings.ranks > 1:
-                launch_training(job, store)
-            else:
-                run_training(job, store, default_device())
+        start = load_start(settings.init, resolved["init"], target) if settings.init else None
+        if start and not samples:
+            commit_weights(writer, start.state_dict(), {}, 0, {"steps": 0, "skipped_steps": 0})
+        else:
+            claim_device()
+            job = _job(writer.spec, settings, target, corpus, samples, start)
+            _run(replace(job, validation=read_into_memory(validation, online)), store, writer, online)
         if (weights := writer.committed(WEIGHTS, inputs)) is None:
             raise WorkerLostError("training ended, but its weights are not in the store")
     if history is None:  # A copy, so that a report need not fetch gigabytes for its curves.
@@ -110,6 +126,38 @@ def _build(
     return writer.finish([weights, history], rows=len(samples), stats=stats)
 
 
-def _vocabulary(corpus: Corpus, samples: list[SampleRef], config: Eagle3Config) -> torch.Tensor:
-    """From the training side alone: held-out tokens in the vocabulary would flatter τ."""
-    return most_frequent_tokens(corpus.outputs(samples), config.vocab_size, config.draft_vocab_size)
+def _validation_samples(settings: TrainingSettings, shape: Shape, corpus: Corpus) -> list[SampleRef]:
+    held_out = defaults.held_out(settings, shape)
+    share = held_out / 2 if settings.validation is None else settings.validation
+    if not (share and settings.epochs):
+        return []
+    # A token has four states, in bf16.
+    samples = corpus.validation(held_out, share, MAX_VALIDATION_BYTES // (8 * shape.hidden_size))
+    return samples if settings.validation or len(samples) >= MIN_VALIDATION_SAMPLES else []
+
+
+def _job(
+    spec: Spec,
+    settings: TrainingSettings,
+    target: Target,
+    corpus: Corpus,
+    samples: list[SampleRef],
+    start: Eagle3Model | None,
+) -> TrainingJob:
+    config = Eagle3Config(**spec.settings["drafter"])
+    if start:
+        vocabulary = start.t2d.nonzero().flatten()
+    else:  # From the training side alone: held-out tokens in the vocabulary would flatter τ.
+        vocabulary = most_frequent_tokens(corpus.outputs(samples), config.vocab_size, config.draft_vocab_size)
+    frozen = read_embedding(target), read_head(target)[vocabulary]
+    initial = start.state_dict() if start else None
+    return TrainingJob(spec, settings, samples, vocabulary, *frozen, corpus.weights, initial=initial)
+
+
+def _run(job: TrainingJob, store: Store, writer: ArtifactWriter, online: OnlineStates | None) -> None:
+    with feeding(job, online, writer) if online else nullcontext() as buffer:
+        job = replace(job, buffer=buffer)
+        if job.settings.ranks > 1:
+            launch_training(job, store)
+        else:
+            run_training(job, store, default_device())

@@ -67,6 +67,12 @@ def held_out(settings: TrainingSettings, shape: Shape) -> float:
     return settings.held_out or (0.02 if _is_large(shape) else 0.08)
 
 
+def uses_mla(settings: TrainingSettings, shape: Shape) -> bool:
+    if settings.attention == "mla" and not shape.mla:
+        raise RecipeError("training.attention: mla takes its sizes from the target, which has no MLA with q_lora_rank")
+    return settings.attention == "mla"
+
+
 def quarantine_ceilings(settings: ValidationSettings, shape: Shape) -> tuple[float, float]:
     """For damaged samples, and for those together with bad answers. Small models often loop."""
     if settings.max_quarantined is not None:

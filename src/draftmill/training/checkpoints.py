@@ -7,6 +7,7 @@ from draftmill.drafters.eagle3.trainer import Trainer
 from draftmill.errors import DamagedShardError
 from draftmill.store import ArtifactWriter, Shard
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
+from draftmill.training.selection import Selection
 
 logger = logging.getLogger(__name__)
 
@@ -14,9 +15,9 @@ CHECKPOINT = "checkpoint-"
 
 
 class Checkpoints:
-    def __init__(self, writer: ArtifactWriter, trainer: Trainer) -> None:
+    def __init__(self, writer: ArtifactWriter, trainer: Trainer, selection: Selection) -> None:
         self._writer = writer
-        self._trainer = trainer
+        self._trainer, self._selection = trainer, selection
         self._inputs = writer.spec.upstream_content
         self._last_saved = time.monotonic()
 
@@ -27,15 +28,18 @@ class Checkpoints:
     def resume(self) -> None:
         for shard in reversed(self._stored()):
             try:
-                self._trainer.load_state_dict(decode_tensors(self._writer.read(shard)))
+                state = decode_tensors(self._writer.read(shard))
             except DamagedShardError:
                 logger.warning("Skipping %s, which is damaged", shard.file)
             else:
+                self._trainer.load_state_dict(state)
+                self._selection.load_state_dict(state)
                 logger.info("Resuming training after step %d", self._trainer.steps_done)
                 return
 
     def save(self) -> None:
-        name, data = f"{CHECKPOINT}{self._trainer.steps_done:09d}", encode_tensors(self._trainer.state_dict())
+        name = f"{CHECKPOINT}{self._trainer.steps_done:09d}"
+        data = encode_tensors(self._trainer.state_dict() | self._selection.state_dict())
         self._writer.commit(name, self._inputs, data, suffix=PT, rows=0)
         for shard in self._stored()[:-1]:
             self._writer.discard(shard)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from draftmill.drafters.eagle3.plan import PlannedStep, plan_epoch
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard
 from draftmill.recipe import TrainingSettings
 from draftmill.store import Spec, Store
+from draftmill.store.states import SampleStates
 from draftmill.store.tensors import decode_tensors, encode_tensors
 
 
@@ -27,6 +28,10 @@ class TrainingJob:
     """By dataset."""
     buffer: str | None = None
     """Online, where the states arrive. The samples' shards are then those of the generations."""
+    validation: list[SampleStates] = field(default_factory=list)
+    """For choosing the epoch to keep."""
+    initial: dict[str, Tensor] | None = None
+    """The weights to start from."""
 
     @cached_property
     def plan(self) -> list[PlannedStep]:
@@ -45,7 +50,12 @@ class TrainingJob:
             )
             for source, own in by_shard(self.samples).items()
         ]
-        records = {"spec": self.spec.model_dump_json(), "settings": self.settings.model_dump_json(), "samples": shards}
+        records: dict[str, Any] = {
+            "spec": self.spec.model_dump_json(),
+            "settings": self.settings.model_dump_json(),
+            "samples": shards,
+        }
+        records["validation"] = [vars(sample) for sample in self.validation]
         return encode_tensors({each.name: getattr(self, each.name) for each in fields(self)} | records)
 
     @classmethod
@@ -60,6 +70,7 @@ class TrainingJob:
             for path, name, rows in values["samples"]
             for dataset, sample_id, prompt_tokens, tokens in rows
         ]
+        values["validation"] = [SampleStates(**sample) for sample in values["validation"]]
         values["spec"] = Spec.model_validate_json(values["spec"])
         values["settings"] = TrainingSettings.model_validate_json(values["settings"])
         return cls(**values)

@@ -5,17 +5,17 @@ import math
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 from draftmill.drafters.eagle3.batch import Batch
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.loader import packed_ahead, stream
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.plan import PlannedStep
+from draftmill.drafters.eagle3.objectives import Objective
 from draftmill.drafters.eagle3.samples import by_shard
 from draftmill.drafters.eagle3.shard_cache import ShardCache
 from draftmill.drafters.eagle3.trainer import Schedule, Trainer
@@ -30,6 +30,7 @@ from draftmill.training.buffer import StateBuffer
 from draftmill.training.checkpoints import Checkpoints
 from draftmill.training.job import TrainingJob
 from draftmill.training.metrics import Metrics
+from draftmill.training.selection import Selection
 
 logger = logging.getLogger(__name__)
 
@@ -51,11 +52,14 @@ def _train(job: TrainingJob, store: Store, writer: ArtifactWriter, device: torch
     rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
     plan = job.plan
     trainer = _new_trainer(job, len(plan), device)
-    checkpoints = Checkpoints(writer, trainer)
+    selection = Selection(job.validation, job.embedding, job.settings.patience)
+    checkpoints = Checkpoints(writer, trainer, selection)
     checkpoints.resume()
     _check_ranks_agree(trainer.steps_done, device)
 
     resumed = trainer.steps_done
+    if "init" in settings and not resumed:
+        selection.measure(0, trainer.weights)
     with ExitStack() as stack:
         samples = stack.enter_context(closing(_samples(job, store, resumed, rank, ranks)))
         batches = _Timed(stack.enter_context(closing(packed_ahead(samples, job.embedding, device))))
@@ -65,30 +69,49 @@ def _train(job: TrainingJob, store: Store, writer: ArtifactWriter, device: torch
         for step in plan[resumed:]:
             waited = batches.seconds
             trainer.step(batches.take(len(step.batches(batch_tokens, rank, ranks))), step.supervised_rows)
-            latest = {name: series[-1] for name, series in trainer.history.items()}
+            latest, done = {name: series[-1] for name, series in trainer.history.items()}, trainer.steps_done
+            latest["tokens_per_second"] = step.tokens / (time.monotonic() - last_end)
+            ends_epoch = done == len(plan) or plan[done].epoch > step.epoch
+            if ends_epoch and (tau := selection.measure(step.epoch + 1, trainer.weights)):
+                latest["validation_tau"] = tau
+                logger.info("Epoch %d: τ is %.3f on %d validation samples", step.epoch + 1, tau, len(job.validation))
+            last_end, goes_on = time.monotonic(), done < len(plan) and not selection.has_stalled
             if metrics:
                 if math.isnan(latest["loss"]):
-                    logger.warning(
-                        "Skipped step %d: it has no samples, or its loss or gradient is not finite", trainer.steps_done
-                    )
-                last_end, started = time.monotonic(), last_end
-                speed = {"tokens_per_second": step.tokens / (last_end - started)}
-                metrics.add(trainer.steps_done, latest | speed | {"data_wait_seconds": batches.seconds - waited})
-                if _checkpoint_is_due(plan, trainer.steps_done, checkpoints, job.settings.checkpoint_minutes):
+                    logger.warning("Skipped step %d: it has no samples, or its loss or gradient is not finite", done)
+                metrics.add(done, latest | {"data_wait_seconds": batches.seconds - waited})
+                if goes_on and (ends_epoch or checkpoints.minutes_since_save >= job.settings.checkpoint_minutes):
                     checkpoints.save()
             meter.advance(note=f"epoch {step.epoch + 1}/{settings['epochs']}, loss {latest['loss']:.2f}")
+            if not goes_on:
+                break
+        if trainer.steps_done < len(plan):
+            logger.info("Stopping early, since τ no longer rises")
+            if job.buffer:  # Or a rank would wait for states that it has asked for ahead, and that have no room.
+                StateBuffer(job.buffer).close()
 
     timing = {
-        "tokens": sum(step.tokens for step in plan[resumed:]),
+        "tokens": sum(step.tokens for step in plan[resumed : trainer.steps_done]),
         "seconds": time.monotonic() - began,
         "waited_seconds": _most(batches.seconds, device),
         "ranks": ranks,
     }
     if rank == 0:
-        model = trainer.model
-        data = encode_tensors({"config": asdict(model.config), "model": model.state_dict(), "history": trainer.history})
-        stats = {"steps": len(plan), "skipped_steps": trainer.steps_skipped, "timing": timing}
-        writer.commit(WEIGHTS, job.spec.upstream_content, data, suffix=PT, rows=len(job.samples), stats=stats)
+        stats = {"steps": trainer.steps_done, "skipped_steps": trainer.steps_skipped, "timing": timing}
+        stats |= {"validation": selection.summary()} if selection.taus else {}
+        kept = selection.best_weights or trainer.model.state_dict()
+        commit_weights(writer, kept, trainer.history, len(job.samples), stats)
+
+
+def commit_weights(
+    writer: ArtifactWriter,
+    weights: dict[str, Tensor],
+    history: dict[str, list[float]],
+    rows: int,
+    stats: dict[str, Any],
+) -> None:
+    data = encode_tensors({"config": writer.spec.settings["drafter"], "model": weights, "history": history})
+    writer.commit(WEIGHTS, writer.spec.upstream_content, data, suffix=PT, rows=rows, stats=stats)
 
 
 def _samples(
@@ -134,15 +157,15 @@ def _most(value: float, device: torch.device) -> float:
 def _new_trainer(job: TrainingJob, total_steps: int, device: torch.device) -> Trainer:
     settings = job.spec.settings
     model = Eagle3Model(Eagle3Config(**settings["drafter"]))
-    model.initialise(job.vocabulary, job.teacher_head, settings["seed"])
+    if job.initial:
+        model.load_state_dict(job.initial)
+    else:
+        model.initialise(job.vocabulary, job.teacher_head, settings["seed"])
     schedule = Schedule(settings["learning_rate"], settings["warmup"], total_steps)
-    return Trainer(model, job.teacher_head, schedule, settings["unroll_steps"], device, fp8=job.settings.fp8)
+    options = {"objective": Objective(**settings.get("objective", {})), "optimizer": settings.get("optimizer", "adamw")}
+    return Trainer(model, job.teacher_head, schedule, settings["unroll_steps"], device, fp8=job.settings.fp8, **options)
 
 
 def _check_ranks_agree(steps_done: int, device: torch.device) -> None:
     if _most(steps_done, device) != -_most(-steps_done, device):
         raise WorkerLostError("the ranks found different checkpoints; is another run training the same drafter?")
-
-
-def _checkpoint_is_due(plan: list[PlannedStep], done: int, checkpoints: Checkpoints, minutes: float) -> bool:
-    return done < len(plan) and (plan[done].epoch > plan[done - 1].epoch or checkpoints.minutes_since_save >= minutes)

@@ -16,7 +16,11 @@ from draftmill.drafters.eagle3.kernels import CausalKernel, choose_kernel, group
 
 
 def unrolled_attention(
-    q: Tensor, context: tuple[Tensor, Tensor], own: Sequence[tuple[Tensor, Tensor]], packing: Packing, window: int | None = None
+    q: Tensor,
+    context: tuple[Tensor, Tensor],
+    own: Sequence[tuple[Tensor, Tensor]],
+    packing: Packing,
+    window: int | None = None,
 ) -> Tensor:
     """`q` and the result are [supervised, heads, head_dim].
 

@@ -73,6 +73,9 @@ class Eagle3Config:
             mla=shape.mla if mla else None,
         )
 
+    def turned_on(self, *options: str) -> list[str]:
+        return [option for option in options if getattr(self, option)]
+
     def as_settings(self) -> dict[str, Any]:
         """Without the fields at their default, so that a new one moves no fingerprint."""
         values = ((each, getattr(self, each.name)) for each in fields(self))

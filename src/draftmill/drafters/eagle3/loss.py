@@ -19,7 +19,12 @@ CHUNK_ROWS = 4096
 
 
 def forward_and_backward(
-    weights: WorkingWeights, teacher_head: Tensor, batch: Batch, steps: int, all_rows: int, objective: Objective = Objective()
+    weights: WorkingWeights,
+    teacher_head: Tensor,
+    batch: Batch,
+    steps: int,
+    all_rows: int,
+    objective: Objective = Objective(),
 ) -> Tensor:
     """Adds the batch's share to the gradients, and returns its share of the loss and of step 0's accuracy.
 

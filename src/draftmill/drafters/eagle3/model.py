@@ -69,6 +69,9 @@ class Eagle3Model(nn.Module):
                 bound = module.in_features**-0.5
                 module.weight.uniform_(-bound, bound, generator=generator)
         self.lm_head.weight.copy_(teacher_head)
+        self.set_vocabulary(vocabulary)
+
+    def set_vocabulary(self, vocabulary: Tensor) -> None:
         self.d2t.copy_(vocabulary - torch.arange(len(vocabulary)))
         self.t2d.fill_(False)[vocabulary] = True
 

@@ -59,8 +59,8 @@ class Trainer:
         self._unroll_steps, self._objective = unroll_steps, objective
         self._teacher_head = teacher_head.to(device, dtype)
         self.model = model.to(device)
-        self._weights = WorkingWeights(self.model, dtype, fp8=fp8)
-        self._gradients = self._weights.allocate_gradients()
+        self.weights = WorkingWeights(self.model, dtype, fp8=fp8)
+        self._gradients = self.weights.allocate_gradients()
         self._optimizers = _optimizers(self.model, optimizer)
         self.history: dict[str, list[float]] = {"loss": [], "accuracy": [], "gradient_norm": [], "learning_rate": []}
 
@@ -77,8 +77,10 @@ class Trainer:
         self._gradients.zero_()
         totals = self._gradients.new_zeros(2)
         for batch in batches:
-            totals += forward_and_backward(self._weights, self._teacher_head, batch, self._unroll_steps, all_rows, self._objective)
-        self._weights.unfold_gradients()
+            totals += forward_and_backward(
+                self.weights, self._teacher_head, batch, self._unroll_steps, all_rows, self._objective
+            )
+        self.weights.unfold_gradients()
         if distributed.is_initialized():
             distributed.all_reduce(self._gradients)
             distributed.all_reduce(totals)
@@ -96,7 +98,7 @@ class Trainer:
                 for group in optimizer.param_groups:
                     group["lr"] = learning_rate
                 optimizer.step()
-            self._weights.refresh()
+            self.weights.refresh()
         else:
             loss = accuracy = gradient_norm = math.nan
         for series, value in zip(self.history.values(), (loss, accuracy, gradient_norm, learning_rate), strict=True):
@@ -117,7 +119,7 @@ class Trainer:
         self.model.load_state_dict(state["model"])
         for name, optimizer in self._optimizers.items():
             optimizer.load_state_dict(state[name])
-        self._weights.refresh()
+        self.weights.refresh()
         self.history = {name: list(state["history"][name]) for name in self.history}
 
 

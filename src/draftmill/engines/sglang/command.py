@@ -8,17 +8,25 @@ from draftmill.engines.sglang.layers import DEEPSEEK_CLASSES
 from draftmill.target import Target
 
 
-def speculative_flags(target: Target, drafter_path: str, draft_length: int) -> list[str]:
+def speculative_flags(
+    target: Target, drafter_path: str, draft_length: int, *, drafter_uses_mla: bool = False
+) -> list[str]:
     # The drafter would inherit the target's back end, and on some GPUs an MLA target's takes nothing but MLA.
-    uses_mla = target.architecture in DEEPSEEK_CLASSES
+    needs_own_backend = target.architecture in DEEPSEEK_CLASSES and not drafter_uses_mla
     return [
         *("--speculative-algorithm", "EAGLE3"),
         *("--speculative-draft-model-path", drafter_path),
-        *("--speculative-num-steps", str(draft_length)),
-        *("--speculative-eagle-topk", "1"),
         # SGLang counts the token that the target has just produced.
-        *("--speculative-num-draft-tokens", str(draft_length + 1)),
-        *(("--speculative-draft-attention-backend", "flashinfer") if uses_mla else ()),
+        *shape_flags(draft_length, 1, draft_length + 1),
+        *(("--speculative-draft-attention-backend", "flashinfer") if needs_own_backend else ()),
+    ]
+
+
+def shape_flags(steps: int, topk: int, draft_tokens: int) -> list[str]:
+    return [
+        *("--speculative-num-steps", str(steps)),
+        *("--speculative-eagle-topk", str(topk)),
+        *("--speculative-num-draft-tokens", str(draft_tokens)),
     ]
 
 
@@ -57,5 +65,13 @@ def launch_command(target: Target, flags: Sequence[str]) -> str:
     return shlex.join(["python", "-m", "sglang.launch_server", *model_flags(target), *flags])
 
 
-def serve_command(target: Target, drafter_path: str, draft_length: int, extra_flags: Sequence[str] = ()) -> str:
-    return launch_command(target, [*speculative_flags(target, drafter_path, draft_length), *extra_flags])
+def serve_command(
+    target: Target,
+    drafter_path: str,
+    draft_length: int,
+    extra_flags: Sequence[str] = (),
+    *,
+    drafter_uses_mla: bool = False,
+) -> str:
+    flags = speculative_flags(target, drafter_path, draft_length, drafter_uses_mla=drafter_uses_mla)
+    return launch_command(target, [*flags, *extra_flags])

@@ -40,6 +40,7 @@ EXTRACTIONS_AHEAD = 16
 class ServedDrafter:
     folder: Path
     draft_length: int
+    uses_mla: bool = False
 
 
 @dataclass(frozen=True)
@@ -241,7 +242,12 @@ class SGLangEngine:
 
     def _flags(self) -> list[str]:
         if self._drafter:
-            return speculative_flags(self._target, str(self._drafter.folder), self._drafter.draft_length)
+            return speculative_flags(
+                self._target,
+                str(self._drafter.folder),
+                self._drafter.draft_length,
+                drafter_uses_mla=self._drafter.uses_mla,
+            )
         return capture_flags(sglang_layer_ids(self._target.architecture, self._layers)) if self._layers else []
 
 

@@ -1,0 +1,162 @@
+"""The `config.json` of a drafter that SpecForge, TorchSpec, speculators or draftmill saved."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, PositiveFloat, TypeAdapter, ValidationError
+
+from draftmill.drafters.eagle3.config import MLA_ROPES, ROPE_KEYS, Eagle3Config
+from draftmill.errors import DrafterFormatError
+from draftmill.target.description import MLA_KEYS
+
+LLAMA_CLASS, MLA_CLASS = "LlamaForCausalLMEagle3", "Eagle3DeepseekV2ForCausalLM"
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+
+_USES_MLA = {LLAMA_CLASS: False, "Eagle3LlamaForCausalLM": False, MLA_CLASS: True, "Eagle3DeepseekV3ForCausalLM": True}
+# Keys that change the maths somewhere, and the only value of each that is reproduced here.
+_ONLY = {
+    "num_hidden_layers": 1,
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "bias": False,
+    "tie_word_embeddings": False,
+    "logit_scale": 1,
+    "partial_rotary_factor": 1,
+    "rope_interleave": True,
+    "quantization_config": None,
+    "num_aux_hidden_states": 3,
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+    "parallel_draft_step": 1,
+}
+_ONLY_IN_ROPE = {"partial_rotary_factor": 1, "truncate": True, "attn_factor": 1, "extrapolation_factor": 1}
+_YARN_MAY_LACK = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+
+_Size = Annotated[int, Field(ge=1, le=2**24)]
+
+
+class _Fields(BaseModel):
+    """With transformers' defaults."""
+
+    hidden_size: _Size
+    intermediate_size: _Size
+    num_attention_heads: _Size
+    vocab_size: _Size
+    num_key_value_heads: _Size | None = None
+    head_dim: _Size | None = None
+    draft_vocab_size: _Size | None = None
+    max_position_embeddings: _Size = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    rope_theta: PositiveFloat = 10_000.0
+    rope_parameters: dict[str, Any] = {}
+    rope_scaling: dict[str, Any] = {}
+    fc_norm: bool = False
+    use_aux_norm: bool = False
+    norm_output: bool = False
+    norm_before_fc: bool = False
+    norm_before_residual: bool = False
+    sliding_window: _Size | None = None
+    use_sliding_window: bool = False
+    layer_types: list[str] = []
+
+
+def is_speculators(saved: Mapping[str, Any]) -> bool:
+    return "speculators_model_type" in saved
+
+
+def layer_ids(saved: Mapping[str, Any]) -> tuple[list[int] | None, bool]:
+    """The ids, if it has any, and whether they are SGLang's. Those outside `eagle_config` are vLLM's, and so ours."""
+    for_sglang = _section(saved, "eagle_config").get(LAYER_IDS)
+    ids = _checked(LAYER_IDS, list[int] | None, for_sglang or saved.get(LAYER_IDS) or None)
+    if ids and (len(ids) != 3 or sorted(set(ids)) != ids):
+        raise DrafterFormatError(f"{LAYER_IDS} is {ids[:8]}, and not three layers in rising order")
+    return ids, bool(for_sglang)
+
+
+def decode_config(saved: Mapping[str, Any], layers: Sequence[int]) -> Eagle3Config:
+    flat = {**saved, **_section(saved, "transformer_layer_config"), **_section(saved, "eagle_config")}
+    flat = {key: value for key, value in flat.items() if value is not None}
+    uses_mla, fields = _uses_mla(saved), _checked("", _Fields, flat)
+    _check_only(flat, _ONLY | {"target_hidden_size": fields.hidden_size})
+    fc_norm, heads = fields.fc_norm or fields.use_aux_norm, fields.num_attention_heads
+    if fc_norm and fields.norm_before_fc:
+        raise DrafterFormatError("it has both fc_norm and norm_before_fc")
+    if heads % (kv_heads := fields.num_key_value_heads or heads):
+        raise DrafterFormatError(f"{heads} attention heads can't share {kv_heads} key and value heads")
+    mla = {key: _checked(key, _Size, flat.get(key)) for key in (*MLA_KEYS, "v_head_dim") if uses_mla}
+    slides = "sliding_attention" in fields.layer_types if fields.layer_types else fields.use_sliding_window
+    return Eagle3Config(
+        hidden_size=fields.hidden_size,
+        intermediate_size=fields.intermediate_size,
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=mla.pop("v_head_dim", None) or fields.head_dim or fields.hidden_size // heads,
+        vocab_size=fields.vocab_size,
+        draft_vocab_size=fields.draft_vocab_size or fields.vocab_size,
+        context_length=fields.max_position_embeddings,
+        norm_eps=fields.rms_norm_eps,
+        rope=_rope(fields, uses_mla),
+        layers=list(layers),
+        fc_norm=fc_norm,
+        norm_output=fields.norm_output,
+        mla=mla or None,
+        norm_before_fc=fields.norm_before_fc,
+        norm_before_residual=fields.norm_before_residual,
+        window=fields.sliding_window if slides else None,
+    )
+
+
+def _uses_mla(saved: Mapping[str, Any]) -> bool:
+    if is_speculators(saved):
+        # A Qwen3 layer, which is what no type means there, also normalises its queries and keys.
+        kinds = {"model_type": "qwen3", **_section(saved, "transformer_layer_config")}
+        _check_only({**saved, **kinds}, {"speculators_model_type": "eagle3", "model_type": "llama"})
+        return False
+    name = next(iter(_checked("architectures", list[str], saved.get("architectures"))), None)
+    if name not in _USES_MLA:
+        raise DrafterFormatError(f"its architecture is {name!s:.80}, and those known are {', '.join(_USES_MLA)}")
+    return _USES_MLA[name]
+
+
+def _rope(fields: _Fields, uses_mla: bool) -> dict[str, Any]:
+    """As in transformers 5, the older key wins."""
+    given = {"rope_theta": fields.rope_theta, **fields.rope_parameters, **fields.rope_scaling}
+    given = {key: value for key, value in given.items() if value is not None}
+    kind = str(given.get("rope_type", given.get("type", "default")))
+    if kind not in (known := MLA_ROPES if uses_mla else tuple(ROPE_KEYS)):
+        raise DrafterFormatError(f"its rope is of type {kind:.80}, and those reproduced for it are {', '.join(known)}")
+    given.setdefault("original_max_position_embeddings", fields.max_position_embeddings)
+    if kind == "yarn" and not given.get("mscale_all_dim") and given.get("mscale") == 1:  # As if neither were given.
+        given = {key: value for key, value in given.items() if not key.startswith("mscale")}
+    if ("mscale" in given) != ("mscale_all_dim" in given):
+        raise DrafterFormatError(
+            "its rope has only one of mscale and mscale_all_dim, which each engine reads its own way"
+        )
+    keys = [key for key in ("rope_theta", *ROPE_KEYS[kind]) if key in given or key not in _YARN_MAY_LACK]
+    named = {"rope_type", "type", "original_max_position_embeddings", *keys}
+    _check_only(given, {key: _ONLY_IN_ROPE.get(key) for key in given.keys() - named})
+    return {"rope_type": kind} | {
+        key: _checked(key, _Size if key.endswith("embeddings") else PositiveFloat, given.get(key)) for key in keys
+    }
+
+
+def _check_only(given: Mapping[str, Any], only: Mapping[str, Any]) -> None:
+    for key, value in only.items():
+        if given.get(key, value) != value:
+            raise DrafterFormatError(f"it has {key:.80}: {given[key]!s:.80}, which draftmill can't reproduce")
+
+
+def _section(saved: Mapping[str, Any], key: str) -> dict[str, Any]:
+    section: dict[str, Any] = _checked(key, dict[str, Any], saved.get(key) or {})
+    return section
+
+
+def _checked(key: str, kind: Any, value: Any) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise DrafterFormatError(f"config.json: {key or problem['loc'][0]}: {problem['msg'].lower()}") from None

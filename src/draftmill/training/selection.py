@@ -1,0 +1,60 @@
+"""Choosing the epoch to keep, by τ on samples that are neither trained on nor reported."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from draftmill.drafters.eagle3.drafter import replay
+from draftmill.drafters.eagle3.weights import WorkingWeights
+from draftmill.grouping import group_within
+from draftmill.store.states import SampleStates
+
+DRAFT_LENGTH = 3
+_BATCH_TOKENS = 4096
+
+
+class Selection:
+    """Every rank has one, and all come to the same decisions. Only the first keeps the best weights."""
+
+    def __init__(self, samples: Sequence[SampleStates], embedding: Tensor, patience: int) -> None:
+        self._samples, self._embedding, self._patience = samples, embedding, patience
+        self.taus: dict[int, float] = {}
+        """By the number of epochs done."""
+        self.best_weights: dict[str, Tensor] | None = None
+
+    @property
+    def best_epoch(self) -> int | None:
+        """Of equals, the latest."""
+        return max(self.taus, key=lambda epoch: (self.taus[epoch], epoch), default=None)
+
+    @property
+    def has_stalled(self) -> bool:
+        """A warm start's own τ is left aside: a new optimizer often loses some of it before it gains."""
+        taus = [tau for epoch, tau in self.taus.items() if epoch]
+        return len(taus) > self._patience and max(taus[-self._patience :]) <= max(taus[: -self._patience])
+
+    def measure(self, epoch: int, weights: WorkingWeights) -> float | None:
+        if not self._samples:
+            return None
+        rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+        batches = group_within(self._samples, _BATCH_TOKENS, lambda sample: len(sample.token_ids))[rank::ranks]
+        counts = [each for batch in batches for each in replay(weights, self._embedding, batch, DRAFT_LENGTH)]
+        totals = torch.tensor([sum(c.tokens for c in counts), sum(c.steps for c in counts)]).to(weights.model.d2t)
+        if ranks > 1:
+            distributed.all_reduce(totals)
+        self.taus[epoch] = int(totals[0]) / int(totals[1])
+        if rank == 0 and self.best_epoch == epoch:
+            self.best_weights = {name: w.to("cpu", copy=True) for name, w in weights.model.state_dict().items()}
+        return self.taus[epoch]
+
+    def summary(self) -> dict[str, Any]:
+        by_epoch = [{"epoch": epoch, "tau": tau} for epoch, tau in self.taus.items()]
+        return {"samples": len(self._samples), "by_epoch": by_epoch, "best_epoch": self.best_epoch}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"taus": self.taus, "best_weights": self.best_weights}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.taus, self.best_weights = dict(state.get("taus", {})), state.get("best_weights")

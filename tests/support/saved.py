@@ -1,0 +1,30 @@
+"""Random drafters for the tiny targets, saved to a folder."""
+
+import json
+
+import safetensors.torch
+import torch
+
+from draftmill.drafters.eagle3 import sglang_format, vllm_format
+from draftmill.engines.sglang.layers import sglang_layer_ids
+from tests.support.eagle3 import random_drafter
+
+VOCABULARY = torch.arange(10, 310, 3)
+
+
+def drafter_of(**changes):
+    return random_drafter(**{"hidden_size": 64, "vocab_size": 320, "draft_vocab_size": 100} | changes)[0]
+
+
+def save_drafter(folder, model, target, engine="sglang", config=None, tensors=None):
+    """`config` and `tensors` are changes. None takes a tensor out."""
+    if engine == "vllm":
+        fields, encode = vllm_format.encode_config(model.config, target, 3), vllm_format.encode_weights
+    else:
+        ids = sglang_layer_ids(target.architecture, model.config.layers)
+        fields, encode = sglang_format.encode_config(model.config, ids, "float32"), sglang_format.encode_weights
+    weights = safetensors.torch.load(encode(model.state_dict(), "float32")) | (tensors or {})
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(fields | (config or {})))
+    safetensors.torch.save_file({n: w for n, w in weights.items() if w is not None}, folder / "model.safetensors")
+    return folder

@@ -1,0 +1,73 @@
+"""The best epoch is kept, and training stops when τ no longer rises."""
+
+import pytest
+import torch
+
+from draftmill.devices import default_device
+from draftmill.drafters.eagle3.drafter import Eagle3Drafter
+from draftmill.errors import StoppedError
+from draftmill.progress import watching
+from draftmill.stages.held_out import replayed
+from draftmill.stages.online import read_into_memory
+from draftmill.stages.train import load_trained
+from draftmill.target.weights import read_embedding
+from draftmill.training.selection import Selection
+from tests.support.training import contents, trained
+
+# So few samples are soon learnt by heart.
+OVERFITS = ("training.epochs=40", "training.validation=0.25", "training.accumulation=2")
+
+
+def test_the_best_epoch_is_exported_also_after_a_resume(project):
+    stages = project.stages(*OVERFITS, f"store={project.folder / 'other'}")
+    unbroken = trained(stages)
+    stats, validation = unbroken.manifest.stats, unbroken.manifest.stats["validation"]
+    taus = [each["tau"] for each in validation["by_epoch"]]
+    assert len(taus) < 40
+    assert taus[-1] < max(taus) == taus[validation["best_epoch"] - 1]
+
+    corpus = stages.corpus()
+    (training, held_out), chosen = corpus.split(0.2), corpus.validation(0.2, 0.25, 10**6)
+    assert not set(chosen) & set(held_out)
+    assert (stats["training_samples"], validation["samples"]) == (len(training) - len(chosen), len(chosen))
+    drafter = Eagle3Drafter(load_trained(unbroken), read_embedding(stages.target), default_device())
+    assert replayed(drafter, read_into_memory(chosen, None), 3).tau == pytest.approx(max(taus))
+
+    def stop(meter):
+        if meter.label == "train" and meter.done == stats["steps"] - 1 and not meter.closed:
+            raise StoppedError("by the test")
+
+    with watching(stop), pytest.raises(StoppedError):
+        trained(project.stages(*OVERFITS))
+    resumed = trained(project.stages(*OVERFITS))
+    assert resumed.manifest.stats["validation"] == validation
+    torch.testing.assert_close(contents(resumed)["model"], contents(unbroken)["model"])
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="ranks would take GPUs")
+def test_two_ranks_that_are_fed_online_through_a_small_buffer_stop_together(project):
+    online = "extraction={mode: online, buffer_gb: 0.0002}", "training.processes=2"
+    validation = trained(project.stages(*OVERFITS, *online)).manifest.stats["validation"]
+    assert 2 < len(validation["by_epoch"]) < 40
+
+
+def test_the_validation_samples_stay_within_their_limits(project):
+    corpus = project.stages().corpus()
+    assert 100 < sum(sample.tokens for sample in corpus.validation(0.2, 0.9, 200)) <= 200
+    assert len(corpus.validation(0.2, 0.99, 10**6)) == len(corpus.split(0.2)[0]) - 1
+    assert "validation" not in trained(project.stages()).manifest.stats  # Too few for the default share.
+
+
+@pytest.mark.parametrize(
+    ("taus", "best", "stalled"),
+    [
+        ({1: 1.5, 2: 1.4}, 1, False),
+        ({1: 1.5, 2: 1.4, 3: 1.5}, 3, True),
+        ({1: 1.5, 2: 1.4, 3: 1.6}, 3, False),
+        ({0: 2.0, 1: 1.7, 2: 1.8, 3: 1.9}, 0, False),
+    ],
+)
+def test_patience(taus, best, stalled):
+    selection = Selection([], torch.empty(0), patience=2)
+    selection.load_state_dict({"taus": taus})
+    assert (selection.best_epoch, selection.has_stalled) == (best, stalled)
