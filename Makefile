@@ -15,7 +15,7 @@ demo: install
 test: install-dev $(TOOLS)/bin/weed
 	PATH="$(abspath $(TOOLS))/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile
 
-test-sglang: install-dev $(SGLANG_VENV)/.installed
+test-sglang: install-dev $(SGLANG_VENV)/vllm/.installed
 	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m sglang
 
 # In halves, so that `make -j2` can share them out.
@@ -50,15 +50,20 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PIP) --editable .
 	touch $@
 
-# SpecForge is only an oracle for the drafter's logits. Its own requirements would replace torch.
+# The peers are only oracles and baselines. Their own requirements would replace torch and fsspec.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(PIP) --editable '.[dev]'
-	$(PIP) --no-deps specforge
+	$(PIP) --no-deps specforge speculators hs-connectors datasets
 	touch $@
 
 $(SGLANG_VENV)/.installed: tests/sglang/rig/requirements.txt
 	$(PYTHON) -m venv $(SGLANG_VENV)
 	$(SGLANG_VENV)/bin/python -m pip install --quiet --no-deps --requirement $<
+	touch $@
+
+# vLLM's loader checks the export. It borrows SGLang's libraries, but stays off its path.
+$(SGLANG_VENV)/vllm/.installed: tests/sglang/rig/vllm-requirements.txt $(SGLANG_VENV)/.installed
+	$(SGLANG_VENV)/bin/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) --requirement $<
 	touch $@
 
 # SeaweedFS is the tests' S3 server, Compose checks docker/, and sshd is a second host. Without them those tests skip.

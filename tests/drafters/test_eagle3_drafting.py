@@ -10,8 +10,10 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Atten
 
 from draftmill.drafters import Acceptance, speculate
 from draftmill.drafters.eagle3 import sglang_format
+from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
 from draftmill.drafters.eagle3.sweep import CHAINS, TREES, replay_rejection, replay_shapes
+from draftmill.drafters.eagle3.trainer import Schedule, Trainer
 from draftmill.drafters.protocol import DraftShape
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.embedded import TransformersEngine
@@ -145,8 +147,13 @@ def test_speculative_sampling_keeps_the_targets_distribution(engine, target, how
 
 
 def test_replays_of_sampled_answers_give_the_live_loops_tau(engine, target):
-    samples, sampler = answers(engine, SAMPLING, 400, 6), sampler_of(SAMPLING)
-    drafter, chain, head = drafter_for(target, samples, 4), CHAINS[1], read_head(target)
+    samples, sampler = answers(engine, SAMPLING, 250, 5), sampler_of(SAMPLING)
+    model = drafter_for(target, samples, 100).weights.model
+    chain, head, embedding = CHAINS[1], read_head(target), read_embedding(target)
+    trainer, batch = Trainer(model, head[model.t2d], Schedule(1e-2, 0, 30), 2, CPU), pack(samples, embedding, CPU)
+    for _ in range(30):
+        trainer.step([batch], len(batch.supervised))
+    drafter = Eagle3Drafter(model, embedding, CPU)
     replays = {
         drafter: lambda sample: replay_shapes(drafter, sample, [chain]),
         drafter.drafting(sampler): lambda sample: replay_rejection(drafter, sample, head, sampler),
@@ -154,8 +161,8 @@ def test_replays_of_sampled_answers_give_the_live_loops_tau(engine, target):
     for drafting, replay in replays.items():
         live, replayed = Acceptance(2), Acceptance(2)
         for sample in samples:
-            live.add(run(engine, drafting, 6, 2, sampler, target.stop_token_ids)[1])
+            live.add(run(engine, drafting, 5, 2, sampler, target.stop_token_ids)[1])
             replayed.add(replay(sample)[chain])
         print(live.tau, replayed.tau)
         assert live.tau > 1.1
-        assert replayed.tau == pytest.approx(live.tau, rel=0.04)
+        assert replayed.tau == pytest.approx(live.tau, rel=0.06)

@@ -22,12 +22,10 @@ from draftmill.target.weights import read_embedding
 from tests.support.eagle3 import AS_SPECULATORS, MLA, assert_same_logits, our_logits, random_sample
 from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model, target_of
 from tests.support.peers import scramble, specforge_logits, speculators_logits
-from tests.support.saved import VOCABULARY, drafter_of, save_drafter
+from tests.support.saved import VOCABULARY, YARN, drafter_of, save_drafter
 from tests.support.training import trained
 
 STEPS = 3
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 16}
-YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 
 pytestmark = pytest.mark.filterwarnings("ignore:flash_attn is not found")
 

@@ -10,6 +10,8 @@ from draftmill.engines.sglang.layers import sglang_layer_ids
 from tests.support.eagle3 import random_drafter
 
 VOCABULARY = torch.arange(10, 310, 3)
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 32.0, "original_max_position_embeddings": 16}
+YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 
 
 def drafter_of(**changes):

@@ -26,7 +26,7 @@ from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.target import Target
 from draftmill.target.weights import read_embedding
 
-STAGE_VERSION = 3
+STAGE_VERSION = 2
 RESULTS_FILE = "acceptance.json"
 
 

@@ -9,7 +9,7 @@ from draftmill.drafters.eagle3 import sglang_format, vllm_format
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.saved_config import LAYER_IDS, decode_config
-from draftmill.drafters.eagle3.saved_weights import decode_weights
+from draftmill.drafters.eagle3.saved_weights import EMBEDDING, decode_weights
 from draftmill.engines.sglang.command import serve_command
 from draftmill.engines.sglang.layers import sglang_layer_ids
 from draftmill.errors import DrafterFormatError
@@ -17,6 +17,7 @@ from draftmill.recipe import ExportSettings
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.tensors import decode_tensors
 from draftmill.target import Target
+from draftmill.target.weights import read_embedding
 from draftmill.training.loop import WEIGHTS
 
 STAGE_VERSION = 1
@@ -57,6 +58,8 @@ def export(store: Store, target: Target, trained: Artifact, settings: ExportSett
         weights = decode_tensors(trained.read(trained.shard(WEIGHTS)))["model"]
         if spec.settings["format"] == "vllm":
             fields = vllm_format.encode_config(config, target, CARD_DRAFT_LENGTH)
+            if not config.mla:  # Without it, speculators can run on memory that it never filled. vLLM drops the copy.
+                weights[EMBEDDING] = read_embedding(target)
             tensors = vllm_format.encode_weights(weights, target.dtype)
         else:
             fields = sglang_format.encode_config(config, spec.settings["layer_ids"], target.dtype)
@@ -79,7 +82,8 @@ def engine_of(exported: Artifact) -> str:
 def load_export(exported: Artifact) -> Eagle3Model:
     saved = json.loads(exported.read(exported.shard(CONFIG_FILE)))
     config = decode_config(saved, saved.get(LAYER_IDS) or saved["draftmill"]["layers"])
-    return decode_weights(config, safetensors.torch.load(exported.read(exported.shard(WEIGHTS_FILE))))
+    tensors = safetensors.torch.load(exported.read(exported.shard(WEIGHTS_FILE)))
+    return decode_weights(config, tensors, tensors.get(EMBEDDING))
 
 
 def vllm_command(target: Target, drafter_path: str, draft_length: int, tp: int = 1) -> str:

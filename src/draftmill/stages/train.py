@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 
-from draftmill.devices import claim_device, default_device
+from torch import Tensor
+
+from draftmill.devices import claim_device, default_device, release_memory
 from draftmill.drafters.eagle3.config import Eagle3Config
+from draftmill.drafters.eagle3.lookup_heads import TOKENS_PER_DIMENSION, start_lookup_heads
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.objectives import Objective
 from draftmill.drafters.eagle3.samples import SampleRef
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.errors import RecipeError, WorkerLostError
+from draftmill.grouping import group_within
 from draftmill.recipe import TrainingSettings
 from draftmill.stages.corpus import Corpus
 from draftmill.stages.feeding import feeding
@@ -49,7 +53,7 @@ def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Sp
     if list(config.layers) != corpus.layers:
         raise RecipeError(f"training.init: it reads layers {config.layers}, and the states are of {corpus.layers}")
     objective = Objective(settings.loss, settings.teacher_temperature)
-    validation = len(_validation_samples(settings, target.shape, corpus))
+    validation = len(split_three_ways(settings, target.shape, corpus)[1])
     return Spec(
         stage="train",
         stage_version=STAGE_VERSION,
@@ -64,7 +68,7 @@ def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Sp
             "unroll_steps": settings.unroll_steps,
             "held_out": defaults.held_out(settings, target.shape),
             "seed": settings.seed,
-            **({"init": start.revision} if start else {}),
+            **({"init": start.revision} if start else _initialisation(settings, config)),
             **({} if settings.optimizer == "adamw" else {"optimizer": settings.optimizer}),
             **({} if objective == Objective() else {"objective": asdict(objective)}),
             **({"validation": validation, "patience": settings.patience} if validation else {}),
@@ -74,6 +78,11 @@ def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Sp
         },
         upstream=corpus.links(),
     )
+
+
+def _initialisation(settings: TrainingSettings, config: Eagle3Config) -> dict[str, str]:
+    is_head = settings.initialisation == "head" or (settings.initialisation == "lookup" and config.mla)
+    return {} if is_head else {"initialisation": settings.initialisation}
 
 
 def train(
@@ -100,13 +109,10 @@ def _build(
     online: OnlineStates | None,
 ) -> Artifact:
     resolved, inputs = writer.spec.settings, writer.spec.upstream_content
-    samples, held_out = corpus.split(resolved["held_out"])
+    samples, validation, held_out = split_three_ways(settings, target.shape, corpus)
     for name, counts in corpus.left_out.items():
         if counts:
             logger.info("%s: left out of training: %s", name, ", ".join(f"{n} {why}" for why, n in counts.items()))
-    validation = _validation_samples(settings, target.shape, corpus)
-    withheld = set(validation)
-    samples = [sample for sample in samples if resolved["epochs"] and sample not in withheld]
     weights, history = writer.committed(WEIGHTS, inputs), writer.committed(HISTORY, inputs)
     if weights is None:
         start = load_start(settings.init, resolved["init"], target) if settings.init else None
@@ -115,6 +121,8 @@ def _build(
         else:
             claim_device()
             job = _job(writer.spec, settings, target, corpus, samples, start)
+            if resolved.get("initialisation") == "lookup":
+                job = replace(job, initial=_with_lookup_heads(job, online))
             _run(replace(job, validation=read_into_memory(validation, online)), store, writer, online)
         if (weights := writer.committed(WEIGHTS, inputs)) is None:
             raise WorkerLostError("training ended, but its weights are not in the store")
@@ -126,14 +134,21 @@ def _build(
     return writer.finish([weights, history], rows=len(samples), stats=stats)
 
 
-def _validation_samples(settings: TrainingSettings, shape: Shape, corpus: Corpus) -> list[SampleRef]:
-    held_out = defaults.held_out(settings, shape)
-    share = held_out / 2 if settings.validation is None else settings.validation
-    if not (share and settings.epochs):
-        return []
+def split_three_ways(
+    settings: TrainingSettings, shape: Shape, corpus: Corpus
+) -> tuple[list[SampleRef], list[SampleRef], list[SampleRef]]:
+    """The samples to train on, those that choose the best epoch, and the held-out ones."""
+    held_out_share = defaults.held_out(settings, shape)
+    training, held_out = corpus.split(held_out_share)
+    if not settings.epochs:
+        return [], [], held_out
+    share = held_out_share / 2 if settings.validation is None else settings.validation
     # A token has four states, in bf16.
-    samples = corpus.validation(held_out, share, MAX_VALIDATION_BYTES // (8 * shape.hidden_size))
-    return samples if settings.validation or len(samples) >= MIN_VALIDATION_SAMPLES else []
+    validation = corpus.validation(held_out_share, share, MAX_VALIDATION_BYTES // (8 * shape.hidden_size))
+    if settings.validation is None and len(validation) < MIN_VALIDATION_SAMPLES:
+        validation = []
+    withheld = set(validation)
+    return [sample for sample in training if sample not in withheld], validation, held_out
 
 
 def _job(
@@ -152,6 +167,20 @@ def _job(
     frozen = read_embedding(target), read_head(target)[vocabulary]
     initial = start.state_dict() if start else None
     return TrainingJob(spec, settings, samples, vocabulary, *frozen, corpus.weights, initial=initial)
+
+
+def _with_lookup_heads(job: TrainingJob, online: OnlineStates | None) -> dict[str, Tensor]:
+    """Here and not in the ranks, since online only this process can get states."""
+    model, seed = Eagle3Model(Eagle3Config(**job.spec.settings["drafter"])), job.spec.settings["seed"]
+    model.initialise(job.vocabulary, job.teacher_head, seed)
+    # Ids are hashes, so the lowest are a fair draw.
+    ordered = sorted(job.samples, key=lambda sample: sample.sample_id)
+    drawn = group_within(ordered, TOKENS_PER_DIMENSION * model.config.hidden_size, lambda sample: sample.tokens)[0]
+    states = sorted(read_into_memory(drawn, online), key=lambda sample: sample.sample_id)
+    start_lookup_heads(model, states, job.embedding, seed, default_device())
+    weights = model.cpu().state_dict()
+    release_memory()
+    return weights
 
 
 def _run(job: TrainingJob, store: Store, writer: ArtifactWriter, online: OnlineStates | None) -> None:

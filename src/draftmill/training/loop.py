@@ -160,7 +160,8 @@ def _new_trainer(job: TrainingJob, total_steps: int, device: torch.device) -> Tr
     if job.initial:
         model.load_state_dict(job.initial)
     else:
-        model.initialise(job.vocabulary, job.teacher_head, settings["seed"])
+        head = None if settings.get("initialisation") == "random" else job.teacher_head
+        model.initialise(job.vocabulary, head, settings["seed"])
     schedule = Schedule(settings["learning_rate"], settings["warmup"], total_steps)
     options = {"objective": Objective(**settings.get("objective", {})), "optimizer": settings.get("optimizer", "adamw")}
     return Trainer(model, job.teacher_head, schedule, settings["unroll_steps"], device, fp8=job.settings.fp8, **options)

@@ -61,14 +61,15 @@ class Eagle3Model(nn.Module):
         )
 
     @torch.no_grad()
-    def initialise(self, vocabulary: Tensor, teacher_head: Tensor, seed: int) -> None:
-        """`vocabulary` is the rising target ids to draft from. `teacher_head` is their rows of the target's head."""
+    def initialise(self, vocabulary: Tensor, teacher_head: Tensor | None, seed: int) -> None:
+        """`vocabulary` is the rising target ids to draft from. `teacher_head`, their rows of the target's, starts ours."""
         generator = torch.Generator().manual_seed(seed)
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 bound = module.in_features**-0.5
                 module.weight.uniform_(-bound, bound, generator=generator)
-        self.lm_head.weight.copy_(teacher_head)
+        if teacher_head is not None:
+            self.lm_head.weight.copy_(teacher_head)
         self.set_vocabulary(vocabulary)
 
     def set_vocabulary(self, vocabulary: Tensor) -> None:

@@ -44,7 +44,8 @@ def layer_config(config: Eagle3Config, dtype: str) -> dict[str, Any]:
     """The part that transformers knows."""
     scaling = {key: value for key, value in config.rope.items() if key != "rope_theta"}
     if config.mla:
-        kind = {"model_type": "deepseek_v3", **config.mla, "v_head_dim": config.head_dim, "first_k_dense_replace": 1}
+        # Both engines read this type as DeepSeek-V3's config. vLLM would take `deepseek_v3` itself for an MTP layer.
+        kind = {"model_type": "kimi_k2", **config.mla, "v_head_dim": config.head_dim, "first_k_dense_replace": 1}
     else:
         kind = {"model_type": "llama", "head_dim": config.head_dim}
     return {

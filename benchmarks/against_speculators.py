@@ -1,0 +1,106 @@
+"""speculators' EAGLE-3 on the quality run's training samples, scored by our replay. See docs/benchmarks.md.
+
+The model, loss, optimizers and schedule are speculators', with the defaults of its training script. Only the loop is
+here, since its own needs a GPU and a dataset in its format.
+"""
+
+import argparse
+import tempfile
+from typing import Any
+
+import torch
+from quality_store import open_run, parser_with_overrides
+from speculators.models.eagle3 import Eagle3DraftModel
+from speculators.models.eagle3.data import shift_batch
+from speculators.train.cli import create_transformer_layer_config
+from speculators.train.config.schema import TrainConfig
+from speculators.train.data import CollateFn
+from speculators.train.optimizers import build_optimizers
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import get_linear_schedule_with_warmup
+
+from draftmill.drafters.eagle3.drafter import Eagle3Drafter
+from draftmill.drafters.eagle3.muon import orthogonalized
+from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
+from draftmill.grouping import group_within
+from draftmill.stages.held_out import replayed
+from draftmill.stages.online import read_into_memory
+from draftmill.stages.train import split_three_ways
+from draftmill.stages.warm_start import warm_start
+from draftmill.store.states import SampleStates
+from draftmill.target import Target, defaults
+from draftmill.target.weights import read_embedding
+
+CPU = torch.device("cpu")
+
+
+def in_their_format(sample: SampleStates) -> dict[str, Tensor]:
+    """The rows that we don't store are zeros, which no loss reads."""
+    length = len(sample.token_ids)
+    return {
+        "input_ids": sample.token_ids.long(),
+        "hidden_states": F.pad(sample.aux, (0, 0, 0, 1)),
+        "verifier_last_hidden_states": F.pad(sample.final, (0, 0, sample.prompt_length - 1, 1)),
+        "loss_mask": (torch.arange(length) >= sample.prompt_length) & (torch.arange(length) < length - 1),
+        "lengths": torch.tensor([length]),
+        "position_ids": torch.arange(length),
+    }
+
+
+def new_peer(target: Target, layers: list[int], vocabulary: Tensor, options: dict[str, Any]) -> Any:
+    config = create_transformer_layer_config(target.model, 1, "llama", "silu", options["sliding_window"], [])
+    t2d = torch.zeros(target.shape.vocab_size, dtype=torch.bool).index_fill_(0, vocabulary, True)
+    own = {"verifier_name_or_path": target.model, "target_layer_ids": layers, "draft_vocab_size": len(vocabulary)}
+    d2t = vocabulary - torch.arange(len(vocabulary))
+    peer = Eagle3DraftModel.from_training_args(config, **options | own | {"t2d": t2d, "d2t": d2t}).float()
+    peer.verifier_norm = torch.nn.Identity()  # Our final states have been through it.
+    return peer
+
+
+def train(peer: Any, batches: list[list[SampleStates]], options: dict[str, Any]) -> None:
+    optimizers = build_optimizers(peer, argparse.Namespace(**options))
+    schedules = [get_linear_schedule_with_warmup(each, len(batches) // 100, len(batches)) for each in optimizers]
+    loss_options, _ = peer.get_trainer_kwargs(**options)
+    for samples in batches:
+        rows = sum(len(sample.aux) for sample in samples)
+        collate = CollateFn(rows, peer.hidden_size, dtype=torch.float32, preprocess=shift_batch)
+        batch = collate([in_their_format(sample) for sample in samples])
+        _, loss, _ = peer(**{key: value for key, value in batch.items() if key != "error_records"}, **loss_options)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
+        for each in (*optimizers, *schedules):
+            each.step()
+        peer.zero_grad()
+
+
+def main() -> None:
+    parser = parser_with_overrides(__doc__)
+    parser.add_argument("learning_rates", type=float, nargs="+")
+    arguments = parser.parse_args()
+    # torch's Muon makes the same iterations in bf16, which takes a CPU hours.
+    torch.optim._muon._zeropower_via_newtonschulz = lambda gradient, *_: orthogonalized(gradient)
+
+    recipe, checked, corpus = open_run(arguments.overrides)
+    target, settings = checked.target, recipe.training
+    sides = split_three_ways(settings, target.shape, corpus)
+    size = defaults.draft_vocab_size(settings, target.shape)
+    vocabulary = most_frequent_tokens(corpus.outputs(sides[0]), target.shape.vocab_size, size)
+    training, validation, held_out = (read_into_memory(side, None) for side in sides)
+    for rate in arguments.learning_rates:
+        torch.manual_seed(settings.seed)
+        options = TrainConfig().flatten() | {"lr": rate, "muon_lr": rate}
+        options |= {"draft_attn_impl": "sdpa", "loss_implementation": "eager"}
+        peer = new_peer(target, corpus.layers, vocabulary, options)
+        epochs = ([training[i] for i in torch.randperm(len(training))] for _ in range(settings.epochs))
+        limit = defaults.batch_tokens(settings, target.shape)
+        train(peer, [b for epoch in epochs for b in group_within(epoch, limit, lambda s: len(s.token_ids))], options)
+        with tempfile.TemporaryDirectory() as folder:
+            peer.save_pretrained(folder)
+            drafter = Eagle3Drafter(warm_start(folder, target).load(target), read_embedding(target), CPU)
+        taus = [replayed(drafter, side, recipe.evaluation.draft_length).tau for side in (validation, held_out)]
+        print(f"learning rate {rate:g}: τ {taus[0]:.3f} on validation, {taus[1]:.3f} held out", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""The export for vLLM, through the code in vLLM's wheel."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from draftmill.target.weights import read_embedding
+from tests.support.eagle3 import AS_SPECULATORS, MLA, our_logits, random_sample
+from tests.support.models import TINY_DEEPSEEK, save_tiny_model, target_of
+from tests.support.saved import YARN, drafter_of, save_drafter
+
+pytestmark = pytest.mark.sglang
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 16}
+CASES = {
+    "yarn": {"rope": YARN},
+    "llama3": {"rope": LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}, "norm_output": False},
+    "speculators": AS_SPECULATORS,
+    "whole-vocabulary": {"draft_vocab_size": 320},
+    "mla": {"mla": MLA, "num_kv_heads": 4, "rope": YARN},
+    "mla-whole-vocabulary": {"mla": MLA, "num_kv_heads": 4, "draft_vocab_size": 320, "norm_before_residual": True},
+}
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory, pytestconfig):
+    folder, made = tmp_path_factory.mktemp("vllm"), {}
+    for name, changes in CASES.items():
+        target = target_of(save_tiny_model(folder / name / "target", TINY_DEEPSEEK if "mla" in changes else None))
+        model, embedding = drafter_of(layers=[1, 3, 6], **changes), read_embedding(target)
+        sample = random_sample(model.config, 1, 40)
+        save_drafter(folder / name / "drafter", model, target, "vllm")
+        inputs = {"aux": sample.aux[:-1], "embedded": embedding[sample.token_ids[1:-1]]}
+        safetensors.torch.save_file(inputs, folder / name / "inputs.safetensors")
+        made[name] = model, our_logits(model, embedding, sample, 1)[0], folder / name / "results.safetensors"
+
+    venv = Path(os.environ.get("SGLANG_VENV", pytestconfig.rootpath / ".venv-sglang"))
+    env = {"PYTHONPATH": str(venv / "vllm"), "VLLM_NO_USAGE_STATS": "1", "VLLM_CACHE_ROOT": str(folder / "cache")}
+    env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [venv / "bin/python", "-P", Path(__file__).with_name("vllm_oracle.py"), *(folder / n for n in CASES)]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return made
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_vllm_reads_the_layers_the_options_and_every_weight(cases, name):
+    model, logits, file = cases[name]
+    theirs = safetensors.torch.load_file(file)
+    assert (theirs["layers"].tolist(), theirs["norm_output"].item()) == ([1, 3, 6], model.config.norm_output)
+    torch.testing.assert_close(theirs["logits"][:, model.t2d], logits, atol=1e-4, rtol=0)
