@@ -17,7 +17,7 @@ ITERATIONS = 5
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 """Each iteration takes a singular value s to A s + B s^3 + C s^5."""
 _ADAM_RMS = 0.2
-"""Updates are scaled to about the size of AdamW's, so that one learning rate suits both."""
+"""Updates are scaled to about the size of AdamW's, whatever the matrix's shape."""
 
 
 class Muon(torch.optim.Optimizer):

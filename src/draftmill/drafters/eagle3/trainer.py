@@ -18,6 +18,8 @@ from draftmill.drafters.eagle3.weights import WorkingWeights
 from draftmill.errors import TrainingError
 
 ADAM_BETAS = (0.9, 0.95)
+MUON_RATE = 4
+"""Times the learning rate. The head starts out right, and wants smaller steps than the layer."""
 MAX_GRADIENT_NORM = 1.0
 MAX_SKIPPED_IN_A_ROW = 10
 
@@ -96,7 +98,7 @@ class Trainer:
                 self._gradients *= MAX_GRADIENT_NORM / gradient_norm
             for optimizer in self._optimizers.values():
                 for group in optimizer.param_groups:
-                    group["lr"] = learning_rate
+                    group["lr"] = learning_rate * (MUON_RATE if isinstance(optimizer, Muon) else 1)
                 optimizer.step()
             self.weights.refresh()
         else:

@@ -1,0 +1,36 @@
+"""What each choice of the training recipe gives on the quality run. See docs/benchmarks.md.
+
+The scores are on validation samples, so that choosing by them leaves the held-out prompts unseen.
+"""
+
+from quality_store import open_run, parser_with_overrides
+
+from draftmill.stages.train import train
+
+SHORT_RUN = ["epochs=1", "validation=0.12"]
+RECIPES = {
+    "plain": ["optimizer=adamw", "initialisation=random", "fc_norm=false", "norm_output=false"],
+    "eagle-3.1": ["optimizer=adamw", "initialisation=head"],
+    "muon": ["initialisation=head"],
+    "lookup-adamw": ["optimizer=adamw"],
+    "default": [],
+    "lk-hybrid": ["loss=lk_hybrid"],
+    "lk-log": ["loss=lk_log"],
+    "sharp-teacher": ["teacher_temperature=0.5"],
+}
+
+
+def main() -> None:
+    parser = parser_with_overrides(__doc__)
+    parser.add_argument("recipes", nargs="*", default=list(RECIPES), help=f"of: {', '.join(RECIPES)}")
+    arguments = parser.parse_args()
+    for name in arguments.recipes:
+        keys = [f"training.{key}" for key in (*SHORT_RUN, *RECIPES[name])]
+        recipe, checked, corpus = open_run([*keys, *arguments.overrides])
+        validation = train(checked.store, recipe.training, checked.target, corpus).manifest.stats["validation"]
+        taus = ", ".join(f"{epoch['tau']:.3f}" for epoch in validation["by_epoch"])
+        print(f"{name}: τ by epoch {taus}, on {validation['samples']} samples", flush=True)
+
+
+if __name__ == "__main__":
+    main()
