@@ -15,7 +15,10 @@ def main() -> None:
     arguments = parser.parse_args()
     recipe, checked, corpus = open_run(arguments.overrides)
     store, target = checked.store, checked.target
-    trained, (_, _, held_out) = train(store, recipe.training, target, corpus), split_three_ways(recipe.training, target.shape, corpus)
+    trained, (_, _, held_out) = (
+        train(store, recipe.training, target, corpus),
+        split_three_ways(recipe.training, target.shape, corpus),
+    )
     prompts = draw_prompts(corpus, held_out, target, len(held_out))
     engine = EngineSettings(kind="sglang", launch=LaunchSettings(python=arguments.python))
     print(measure_serving(recipe.evaluation, engine, target, prompts, trained, export(store, target, trained)))

@@ -163,6 +163,5 @@ def test_replays_of_sampled_answers_give_the_live_loops_tau(engine, target):
         for sample in samples:
             live.add(run(engine, drafting, 5, 2, sampler, target.stop_token_ids)[1])
             replayed.add(replay(sample)[chain])
-        print(live.tau, replayed.tau)
-        assert live.tau > 1.1
+        assert live.tau > 1.15
         assert replayed.tau == pytest.approx(live.tau, rel=0.06)

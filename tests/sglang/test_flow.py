@@ -40,7 +40,8 @@ def attach(server):
 
 
 def test_the_flow_runs_on_a_server_that_is_already_running_and_keeps_its_key_to_itself(project, server, prefect_url):
-    process = project.start("--json", "--set", attach(server), env={"PREFECT_API_URL": prefect_url})
+    keys = "--set", attach(server), "--set", "evaluation.temperature=0.5"
+    process = project.start("--json", *keys, env={"PREFECT_API_URL": prefect_url})
     output, errors = process.communicate(timeout=300)
     assert process.returncode == 0, errors
     result = json.loads(output)
@@ -48,6 +49,7 @@ def test_the_flow_runs_on_a_server_that_is_already_running_and_keeps_its_key_to_
     assert samples(result["stages"][1]["uri"]) == samples(project.stages().generate().uri)
     assert result["acceptance"]["eagle3"] >= 1
     assert result["evaluation"]["eagle3"]["served"] is None
+    assert any(shape["sampled"] for shape in result["shapes"])
     assert API_KEY not in output + errors
     assert not any(API_KEY.encode() in file.read_bytes() for file in project.store.rglob("*") if file.is_file())
 

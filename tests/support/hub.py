@@ -1,4 +1,4 @@
-"""A folder of datasets and models behind the routes of the hub's API that draftmill uses, for the real client to call."""
+"""A folder of datasets and models behind the hub's routes that draftmill uses, for the real client to call."""
 
 import hashlib
 import json

@@ -68,7 +68,7 @@ def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
                 check_exportable(config, target, recipe.export)
         if recipe.engine.kind == "sglang":
             sglang_layer_ids(target.architecture, layers)
-        if checked.start:  # A wrong tensor must not wait for days of extraction.
+        if checked.start and reaches(until, "train"):  # A wrong tensor must not wait for days of extraction.
             checked.start.load(target)
 
     try:

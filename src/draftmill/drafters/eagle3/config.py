@@ -86,6 +86,6 @@ def _servable_rope(rope: Mapping[str, Any], *, mla: bool) -> dict[str, Any]:
     """The drafter has its own attention, so its rope must match between training and serving, not the target's."""
     kind = rope["rope_type"] if rope["rope_type"] in (MLA_ROPES if mla else ROPE_KEYS) else "default"
     kept = {key: rope[key] for key in ROPE_KEYS[kind] if rope.get(key)}
-    if mla and not {"mscale", "mscale_all_dim"} <= kept.keys():  # With only one, the engines and transformers differ.
+    if not {"mscale", "mscale_all_dim"} <= kept.keys():  # With only one, the engines and transformers differ.
         kept = {key: value for key, value in kept.items() if not key.startswith("mscale")}
     return {"rope_type": kind, "rope_theta": rope["rope_theta"], **kept}

@@ -91,16 +91,18 @@ def _next_state(rows: Iterable[Tensor], hidden: int, device: torch.device) -> tu
 
     They are [hidden, 2 * hidden] and [hidden, hidden], and both give white vectors of the rank that is returned.
     """
-    moments, count = torch.zeros(3 * hidden, 3 * hidden, device=device), 0
-    for some in rows:
+    # In fp32, the rounding of a few huge channels could outweigh the ridge.
+    moments, count = torch.zeros(3 * hidden, 3 * hidden, dtype=torch.float64, device=device), 0
+    for some in map(Tensor.double, rows):
         moments.addmm_(some.T, some)
         count += len(some)
     moments /= max(1, count)
     from_input, from_state = _whitening(moments[:-hidden, :-hidden]), _whitening(moments[-hidden:, -hidden:])
-    left, _, right = torch.linalg.svd(from_state @ moments[-hidden:, :-hidden] @ from_input.T, full_matrices=False)
-    # The first pair is the mean, which all rows share. As products, the maps don't depend on the vectors' signs.
-    left, right = left[:, 1 : 1 + hidden // 2], right[1 : 1 + hidden // 2]
-    return left @ right @ from_input, left @ left.T @ from_state, len(right)
+    cross, rank = from_state @ moments[-hidden:, :-hidden] @ from_input.T, hidden // 2
+    # The strongest direction is the mean, which all rows share. As products, the maps don't depend on signs.
+    squares, directions = (x[..., -rank - 1 : -1] for x in torch.linalg.eigh(cross @ cross.T))
+    guess = directions * squares.clamp(min=_RIDGE).rsqrt() @ directions.T @ cross @ from_input
+    return guess.float(), (directions @ directions.T @ from_state).float(), rank
 
 
 def _token_maps(tokens: Tensor, head_rows: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,18 +111,19 @@ def _token_maps(tokens: Tensor, head_rows: Tensor, width: int) -> tuple[Tensor, 
     Gives the embeddings' whitening; their principal components as values, [blocks, width, hidden]; and from each block
     to the head's row of the same token, [blocks, hidden, width].
     """
-    moments = tokens.T @ tokens / len(tokens)
+    precise = tokens.T.double() @ tokens.double() / len(tokens)
+    moments = precise.float()
     components = torch.linalg.eigh(moments).eigenvectors.T.flip(0)[1:]  # Again, the first is the mean.
     blocks = max(1, len(components) // width)
     components = torch.unflatten(F.pad(components, (0, 0, 0, blocks * width - len(components))), 0, (blocks, width))
     variances = (components @ moments * components).sum(-1, keepdim=True).clamp(min=_RIDGE)
     sizes = _VALUE_SIZE * variances.mean(1, keepdim=True).rsqrt()
     regression = components @ (tokens.T @ head_rows / len(tokens)) / variances
-    return _whitening(moments), sizes * components, (_COPY_SIZE * regression / sizes).mT
+    return _whitening(precise).float(), sizes * components, (_COPY_SIZE * regression / sizes).mT
 
 
 def _whitening(moments: Tensor) -> Tensor:
-    identity = torch.eye(len(moments), device=moments.device)
+    identity = torch.eye(len(moments), dtype=moments.dtype, device=moments.device)
     factor = torch.linalg.cholesky(moments + _RIDGE * identity)
     inverse: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
     return inverse

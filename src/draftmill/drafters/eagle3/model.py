@@ -62,7 +62,7 @@ class Eagle3Model(nn.Module):
 
     @torch.no_grad()
     def initialise(self, vocabulary: Tensor, teacher_head: Tensor | None, seed: int) -> None:
-        """`vocabulary` is the rising target ids to draft from. `teacher_head`, their rows of the target's, starts ours."""
+        """`vocabulary` is the rising target ids to draft from. `teacher_head` is the target's head at those."""
         generator = torch.Generator().manual_seed(seed)
         for module in self.modules():
             if isinstance(module, nn.Linear):
