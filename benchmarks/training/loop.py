@@ -40,12 +40,14 @@ class EnoughError(Exception):
     pass
 
 
-def run(store: Store, config: Eagle3Config, samples: list[SampleRef], seconds: float) -> tuple[float, float]:
+def run(
+    store: Store, config: Eagle3Config, samples: list[SampleRef], seconds: float, optimizer: str
+) -> tuple[float, float]:
     """The seconds until the first step has ended, and tokens a second from then on."""
     frozen = [weight.cpu() for weight in frozen_weights(config)]
     settings = {"drafter": asdict(config), "batch_tokens": BATCH_TOKENS, "accumulation": ACCUMULATION}
     settings |= {"epochs": 1, "learning_rate": 1e-4, "warmup": 0.05, "unroll_steps": UNROLL_STEPS, "seed": 0}
-    spec = Spec(stage="train", stage_version=0, settings=settings)
+    spec = Spec(stage="train", stage_version=0, settings=settings | {"optimizer": optimizer})
     job = TrainingJob(spec, TrainingSettings(), samples, torch.arange(config.draft_vocab_size), *frozen)
     ends = []
 
@@ -68,6 +70,7 @@ def main() -> None:
     parser.add_argument("shape")
     parser.add_argument("--files", type=int, default=16, help="of 1 GB each, which are read again and again")
     parser.add_argument("--seconds", type=float, default=45, help="to time, after the first step")
+    parser.add_argument("--optimizer", choices=["muon", "adamw"], default=TrainingSettings().optimizer)
     options = parser.parse_args()
     config = config_of(options.shape)
     with tempfile.TemporaryDirectory() as folder:
@@ -75,7 +78,7 @@ def main() -> None:
         states, samples = write_shards(store, config, options.files)
         bare = None
         for name, kind in {"page cache": StatesShard, "disk": UncachedShard}.items():
-            first, rate = run(store, config, references(states, samples, 1000, kind), options.seconds)
+            first, rate = run(store, config, references(states, samples, 1000, kind), options.seconds, options.optimizer)
             bare = bare or bare_rate(config)
             gigabytes = rate * states.shards()[0].size / sum(len(sample.token_ids) for sample in samples) / 1e9
             print(f"{options.shape}, from the {name}: first step after {first:.0f} s; then, with no compiling,")

@@ -37,7 +37,6 @@ def test_it_is_served_at_the_offline_tau(project, attention):
     engine = SGLangEngine(stages.target, EngineSettings(kind="sglang", launch={"python": PYTHON}), corpus.layers)
     results = evaluate(stages.store, stages.recipe.evaluation, stages.target, engine, corpus, drafter, exported)
     served = results.manifest.stats["eagle3"]["served"]
-    print(served)
     assert served["identical_outputs"] == served["samples"] >= 24
     assert served["tau"] > 1.4
     assert served["tau"] == pytest.approx(served["offline_tau"], rel=0.005)
