@@ -78,7 +78,9 @@ def main() -> None:
         states, samples = write_shards(store, config, options.files)
         bare = None
         for name, kind in {"page cache": StatesShard, "disk": UncachedShard}.items():
-            first, rate = run(store, config, references(states, samples, 1000, kind), options.seconds, options.optimizer)
+            first, rate = run(
+                store, config, references(states, samples, 1000, kind), options.seconds, options.optimizer
+            )
             bare = bare or bare_rate(config)
             gigabytes = rate * states.shards()[0].size / sum(len(sample.token_ids) for sample in samples) / 1e9
             print(f"{options.shape}, from the {name}: first step after {first:.0f} s; then, with no compiling,")
