@@ -10,6 +10,9 @@ import sgl_kernel
 import torch
 from cpu_kernels import kernel
 
+# The MLA drafter calls this as it takes the target's embedding, whatever the device. A CPU has nothing to wait for.
+torch.cuda.synchronize = lambda device=None: None
+
 
 @kernel
 def assign_draft_cache_locs_contiguous_cpu(reqs, table, lens, out, _, topk, steps):
