@@ -9,7 +9,8 @@ from draftmill.devices import default_device
 from draftmill.drafters.eagle3 import fp8
 from draftmill.drafters.eagle3.batch import at_step, pack
 from draftmill.drafters.eagle3.muon import Muon, by_eigenvalues, by_products
-from draftmill.drafters.eagle3.objectives import LOSSES, Objective
+from draftmill.drafters.eagle3.noise import with_noise
+from draftmill.drafters.eagle3.objectives import LOSSES, Objective, StateLoss
 from draftmill.drafters.eagle3.trainer import Schedule, Trainer
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.errors import TrainingError
@@ -38,13 +39,13 @@ def new_trainer(model, head, steps=3, device=CPU, fp8=False, total_steps=30, **o
     return Trainer(model, head[model.t2d], Schedule(1e-2, 0.1, total_steps), steps, device, fp8=fp8, **options)
 
 
-def assert_same_loss_and_gradients(changes, steps, device, tolerance, fp8=False, objective=Objective()):
+def assert_same_loss_and_gradients(changes, steps, device, tolerance, fp8=False, **scoring):
     plain, embedding, head = random_drafter(**changes)
     lean, samples = copy.deepcopy(plain), ragged_samples(plain.config)
-    expected = plain_loss(plain, embedding, head, samples, steps, objective)
+    expected = plain_loss(plain, embedding, head, samples, steps, **scoring)
     expected.backward()
     batch = pack(samples, embedding, device)
-    trainer = new_trainer(lean, head, steps, device, fp8, objective=objective)
+    trainer = new_trainer(lean, head, steps, device, fp8, **scoring)
     actual, _ = trainer.compute_gradients([batch], len(batch.supervised))
 
     assert actual.item() == pytest.approx(expected.item(), rel=tolerance / 10)
@@ -72,6 +73,30 @@ def test_so_they_do_for_other_kinds_of_drafter(changes):
 @pytest.mark.parametrize("loss", list(LOSSES))
 def test_so_they_do_for_each_loss_with_a_sharper_teacher(loss):
     assert_same_loss_and_gradients({}, 2, CPU, tolerance=2e-4, objective=Objective(loss, 0.7))
+
+
+def test_so_they_do_with_the_state_loss(monkeypatch):
+    monkeypatch.setattr("draftmill.drafters.eagle3.loss.CHUNK_ROWS", 100)
+    root = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)) / 32
+    assert_same_loss_and_gradients({}, 3, CPU, tolerance=2e-5, state_loss=StateLoss(root @ root.T, 1 + 9 * root[0]))
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_a_frozen_head_stays_as_it_is_and_only_the_layers_matrices_decay(optimizer):
+    def after_a_step(weight_decay):
+        model, _, head = random_drafter()
+        model.lm_head.requires_grad_(False)
+        trainer = new_trainer(model, head, optimizer=optimizer, weight_decay=weight_decay)
+        take_step(trainer, [ragged_samples(model.config)])
+        assert not model.lm_head.weight.grad.any()
+        return dict(model.named_parameters()), trainer.history["learning_rate"][0]
+
+    (plain, rate), (decayed, _) = after_a_step(0), after_a_step(2)
+    shrinking = 2 * rate * (4 if optimizer == "muon" else 1)
+    for name, start in random_drafter()[0].named_parameters():
+        is_head = name == "lm_head.weight"
+        assert torch.equal(decayed[name], start) == is_head, name
+        torch.testing.assert_close(plain[name] - decayed[name], start * shrinking * (start.dim() == 2 and not is_head))
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24), (32, 32)])
@@ -172,6 +197,16 @@ def test_accumulating_uneven_batches_equals_one_batch():
         take_step(split, [samples[:1], samples[1:]])
     for series in ("loss", "gradient_norm", "accuracy"):
         assert split.history[series] == pytest.approx(whole.history[series], rel=1e-4)
+
+
+def test_noise_has_each_channels_size_changes_with_the_step_and_does_not_depend_on_batching():
+    model, embedding, _ = random_drafter()
+    samples, sizes = ragged_samples(model.config), torch.arange(96) / 10
+    batch = pack(samples, embedding, CPU)
+    noisy = with_noise(batch, sizes, step=7).aux
+    torch.testing.assert_close((noisy - batch.aux).std(0), sizes, rtol=0.2, atol=0)
+    assert torch.equal(noisy, torch.cat([with_noise(pack([each], embedding, CPU), sizes, 7).aux for each in samples]))
+    assert not torch.equal(noisy, with_noise(batch, sizes, step=8).aux)
 
 
 def test_training_lowers_the_loss():

@@ -16,7 +16,8 @@ def test_they_stay_as_released(project):
         f"datasets=[{{name: sums, source: {source}}}]",
         "generation={max_new_tokens: 3}",
         "extraction={}",
-        "training={epochs: 1, optimizer: adamw, initialisation: head}",
+        "training={epochs: 1, optimizer: adamw, initialisation: head, train_head: true}",
+        *(f"training.{key}=0" for key in ("state_loss", "state_noise", "weight_decay")),
     )
     assert stages.target.revision == COMMIT, "the model has a new commit, so these need pinning again"
     trained = train(stages.store, stages.recipe.training, stages.target, stages.corpus())

@@ -83,7 +83,11 @@ def assert_same_logits(ours, every_row, sample):
 
 
 def plain_logits(model, embedding, sample, steps):
-    """Every row through every step, under one explicit mask. Step k gives [N - 1, draft vocabulary].
+    return [x @ model.lm_head.weight.T for x in plain_head_inputs(model, embedding, sample, steps)]
+
+
+def plain_head_inputs(model, embedding, sample, steps):
+    """Every row through every step, under one explicit mask. Step k gives [N - 1, hidden].
 
     It reads the model's weights and calls none of its code.
     """
@@ -124,7 +128,7 @@ def plain_logits(model, embedding, sample, steps):
         aux = torch.cat([norm(part, f"fc_norm.{i}") for i, part in enumerate(aux.chunk(3, -1))], -1)
     h = linear(aux, "fc")
     padded = F.pad(sample.token_ids, (0, steps))
-    keys, values, all_logits = [], [], []
+    keys, values, head_inputs = [], [], []
     for k in range(steps):
         tokens = embedding[padded[k + 1 : k + 1 + rows]]
         x = torch.cat([norm(tokens, "midlayer.input_layernorm"), norm(h, "midlayer.hidden_norm")], -1)
@@ -141,10 +145,10 @@ def plain_logits(model, embedding, sample, steps):
         x = norm(h, "midlayer.post_attention_layernorm")
         gated = F.silu(linear(x, "midlayer.mlp.gate_proj")) * linear(x, "midlayer.mlp.up_proj")
         h = h + linear(gated, "midlayer.mlp.down_proj")
-        all_logits.append(linear(norm(h, "norm"), "lm_head"))
+        head_inputs.append(norm(h, "norm"))
         if config.norm_output:
             h = norm(h, "norm")
-    return all_logits
+    return head_inputs
 
 
 def plain_objective(loss, p, logits):
@@ -157,7 +161,7 @@ def plain_objective(loss, p, logits):
     }[loss]
 
 
-def plain_loss(model, embedding, head, samples, steps, objective=Objective()):
+def plain_loss(model, embedding, head, samples, steps, objective=Objective(), state_loss=None):
     vocabulary = torch.arange(len(model.d2t)) + model.d2t
     total, supervised = 0, 0
     for sample in samples:
@@ -167,9 +171,13 @@ def plain_loss(model, embedding, head, samples, steps, objective=Objective()):
             p - 1 + i: row
             for i, row in enumerate((sample.final @ head.T / objective.teacher_temperature)[:, vocabulary].softmax(-1))
         }
-        for k, logits in enumerate(plain_logits(model, embedding, sample, steps)):
+        for k, x in enumerate(plain_head_inputs(model, embedding, sample, steps)):
+            logits = x @ model.lm_head.weight.T
             for t in range(p - 1, n):
                 if t + k + 2 < n:
                     total = total + 0.8**k * plain_objective(objective.loss, teacher[t + k + 1], logits[t])
+                    if state_loss:
+                        gap = x[t] * state_loss.scale - sample.final[t + k + 1 - (p - 1)]
+                        total = total + 0.8**k * gap @ state_loss.metric @ gap
                     supervised += k == 0
     return total / supervised

@@ -195,6 +195,14 @@ class TrainingSettings(Settings):
     loss: Literal["cross_entropy", "lk_log", "lk_hybrid"] = "cross_entropy"
     teacher_temperature: float = Field(1, ge=0.01, le=10)
     """Below 1, the drafter learns a sharper distribution than the target's."""
+    state_loss: float | None = Field(None, ge=0, le=100)
+    """The weight of a second loss, which draws the head's input towards the target's final state."""
+    state_noise: float | None = Field(None, ge=0, le=10)
+    """Added to the aux states in training, as a share of each channel's standard deviation."""
+    train_head: bool | None = None
+    """Or leave it as it starts."""
+    weight_decay: float | None = Field(None, ge=0, le=10)
+    """Of the layer's matrices."""
     learning_rate: float | None = Field(None, gt=0)
     """The peak, between a linear warm-up and a cosine decay."""
     warmup: float = Field(0.05, ge=0, lt=1)

@@ -108,6 +108,7 @@ def _check_engine(engine: EngineSettings, until: StageName) -> None:
 def _check_training(settings: TrainingSettings, shape: Shape) -> None:
     import torch
 
+    defaults.trains_head(settings, shape)
     if (batches := defaults.accumulation(settings, shape)) % settings.ranks:
         logger.warning("%d processes can't share %d batches a step evenly, so some will wait", settings.ranks, batches)
     if 0 < (gpus := torch.cuda.device_count()) < settings.processes:

@@ -5,20 +5,17 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 
-from torch import Tensor
-
-from draftmill.devices import claim_device, default_device, release_memory
+from draftmill.devices import claim_device, default_device
 from draftmill.drafters.eagle3.config import Eagle3Config
-from draftmill.drafters.eagle3.lookup_heads import TOKENS_PER_DIMENSION, start_lookup_heads
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.objectives import Objective
 from draftmill.drafters.eagle3.samples import SampleRef
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.errors import RecipeError, WorkerLostError
-from draftmill.grouping import group_within
 from draftmill.recipe import TrainingSettings
 from draftmill.stages.corpus import Corpus
 from draftmill.stages.feeding import feeding
+from draftmill.stages.fitting import with_fits
 from draftmill.stages.online import OnlineStates, read_into_memory
 from draftmill.stages.warm_start import load_start, warm_start
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
@@ -71,6 +68,7 @@ def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Sp
             **({"init": start.revision} if start else _initialisation(settings, config)),
             **({} if settings.optimizer == "adamw" else {"optimizer": settings.optimizer}),
             **({} if objective == Objective() else {"objective": asdict(objective)}),
+            **_against_overfitting(settings, target.shape),
             **({"validation": validation, "patience": settings.patience} if validation else {}),
             **({"fp8": True} if settings.fp8 else {}),
             **({"online": True} if corpus.is_online else {}),
@@ -83,6 +81,17 @@ def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Sp
 def _initialisation(settings: TrainingSettings, config: Eagle3Config) -> dict[str, str]:
     is_head = settings.initialisation == "head" or (settings.initialisation == "lookup" and config.mla)
     return {} if is_head else {"initialisation": settings.initialisation}
+
+
+def _against_overfitting(settings: TrainingSettings, shape: Shape) -> dict[str, float]:
+    """Only those that are on."""
+    sizes = {
+        "state_loss": defaults.state_loss(settings, shape),
+        "state_noise": defaults.state_noise(settings, shape),
+        "weight_decay": defaults.weight_decay(settings, shape),
+    }
+    head = {} if defaults.trains_head(settings, shape) else {"train_head": False}
+    return {key: size for key, size in sizes.items() if size} | head
 
 
 def train(
@@ -120,9 +129,7 @@ def _build(
             commit_weights(writer, start.state_dict(), {}, 0, {"steps": 0, "skipped_steps": 0})
         else:
             claim_device()
-            job = _job(writer.spec, settings, target, corpus, samples, start)
-            if resolved.get("initialisation") == "lookup":
-                job = replace(job, initial=_with_lookup_heads(job, online))
+            job = with_fits(_job(writer.spec, settings, target, corpus, samples, start), online)
             _run(replace(job, validation=read_into_memory(validation, online)), store, writer, online)
         if (weights := writer.committed(WEIGHTS, inputs)) is None:
             raise WorkerLostError("training ended, but its weights are not in the store")
@@ -167,20 +174,6 @@ def _job(
     frozen = read_embedding(target), read_head(target)[vocabulary]
     initial = start.state_dict() if start else None
     return TrainingJob(spec, settings, samples, vocabulary, *frozen, corpus.weights, initial=initial)
-
-
-def _with_lookup_heads(job: TrainingJob, online: OnlineStates | None) -> dict[str, Tensor]:
-    """Here and not in the ranks, since online only this process can get states."""
-    model, seed = Eagle3Model(Eagle3Config(**job.spec.settings["drafter"])), job.spec.settings["seed"]
-    model.initialise(job.vocabulary, job.teacher_head, seed)
-    # Ids are hashes, so the lowest are a fair draw.
-    ordered = sorted(job.samples, key=lambda sample: sample.sample_id)
-    drawn = group_within(ordered, TOKENS_PER_DIMENSION * model.config.hidden_size, lambda sample: sample.tokens)[0]
-    states = sorted(read_into_memory(drawn, online), key=lambda sample: sample.sample_id)
-    start_lookup_heads(model, states, job.embedding, seed, default_device())
-    weights = model.cpu().state_dict()
-    release_memory()
-    return weights
 
 
 def _run(job: TrainingJob, store: Store, writer: ArtifactWriter, online: OnlineStates | None) -> None:

@@ -49,6 +49,32 @@ def learning_rate(settings: TrainingSettings, shape: Shape) -> float:
     return settings.learning_rate or min(0.6 / shape.hidden_size, 3e-3)
 
 
+def _guards_against_overfitting(settings: TrainingSettings, shape: Shape) -> bool:
+    """Small targets get little data. With much, the EAGLE-3 paper found that matching states holds a drafter back."""
+    return not (_is_large(shape) or settings.init or settings.initialisation == "random")
+
+
+def state_loss(settings: TrainingSettings, shape: Shape) -> float:
+    given = settings.state_loss
+    return 3.0 * _guards_against_overfitting(settings, shape) if given is None else given
+
+
+def state_noise(settings: TrainingSettings, shape: Shape) -> float:
+    given = settings.state_noise
+    return 0.4 * _guards_against_overfitting(settings, shape) if given is None else given
+
+
+def weight_decay(settings: TrainingSettings, shape: Shape) -> float:
+    given = settings.weight_decay
+    return 1.0 * _guards_against_overfitting(settings, shape) if given is None else given
+
+
+def trains_head(settings: TrainingSettings, shape: Shape) -> bool:
+    if settings.train_head is False and settings.initialisation == "random" and not settings.init:
+        raise RecipeError("training.train_head: with training.initialisation: random, the head would stay random")
+    return not _guards_against_overfitting(settings, shape) if settings.train_head is None else settings.train_head
+
+
 def batch_tokens(settings: TrainingSettings, shape: Shape) -> int:
     return settings.batch_tokens or (8192 if _is_large(shape) else 1024)
 

@@ -32,6 +32,9 @@ class TrainingJob:
     """For choosing the epoch to keep."""
     initial: dict[str, Tensor] | None = None
     """The weights to start from."""
+    state_loss: list[Tensor] | None = None
+    """The fields of a `StateLoss`."""
+    aux_noise: Tensor | None = None  # [3 * hidden]: standard deviations
 
     @cached_property
     def plan(self) -> list[PlannedStep]:

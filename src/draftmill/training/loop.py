@@ -15,7 +15,7 @@ from draftmill.drafters.eagle3.batch import Batch
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.loader import packed_ahead, stream
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.objectives import Objective
+from draftmill.drafters.eagle3.objectives import Objective, StateLoss
 from draftmill.drafters.eagle3.samples import by_shard
 from draftmill.drafters.eagle3.shard_cache import ShardCache
 from draftmill.drafters.eagle3.trainer import Schedule, Trainer
@@ -164,6 +164,9 @@ def _new_trainer(job: TrainingJob, total_steps: int, device: torch.device) -> Tr
         model.initialise(job.vocabulary, head, settings["seed"])
     schedule = Schedule(settings["learning_rate"], settings["warmup"], total_steps)
     options = {"objective": Objective(**settings.get("objective", {})), "optimizer": settings.get("optimizer", "adamw")}
+    options |= {"state_loss": job.state_loss and StateLoss(*job.state_loss), "aux_noise": job.aux_noise}
+    options["weight_decay"] = settings.get("weight_decay", 0)
+    model.lm_head.requires_grad_(settings.get("train_head", True))
     return Trainer(model, job.teacher_head, schedule, settings["unroll_steps"], device, fp8=job.settings.fp8, **options)
 
 

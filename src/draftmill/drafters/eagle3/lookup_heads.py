@@ -22,9 +22,6 @@ from draftmill.drafters.eagle3.weights import WorkingWeights
 from draftmill.store.codecs import dequantized
 from draftmill.store.states import SampleStates
 
-TOKENS_PER_DIMENSION = 32
-"""How many tokens the fit should see, for each dimension of the hidden state."""
-
 _SLOW_SHARE = 5 / 8
 """Of a head's dimensions, those that rope turns least. Look-up heads match in these, and self heads in the rest."""
 _LOOKUP_SCORE, _SELF_SCORE = 10.0, 12.0

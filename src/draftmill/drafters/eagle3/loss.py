@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from draftmill.drafters.eagle3.batch import Batch
-from draftmill.drafters.eagle3.objectives import LOSSES, Objective
+from draftmill.drafters.eagle3.objectives import LOSSES, Objective, StateLoss
 from draftmill.drafters.eagle3.rows import rolled
 from draftmill.drafters.eagle3.unroll import unroll
 from draftmill.drafters.eagle3.weights import WorkingWeights
@@ -25,6 +25,7 @@ def forward_and_backward(
     steps: int,
     all_rows: int,
     objective: Objective = Objective(),
+    state_loss: StateLoss | None = None,
 ) -> Tensor:
     """Adds the batch's share to the gradients, and returns its share of the loss and of step 0's accuracy.
 
@@ -48,6 +49,9 @@ def forward_and_backward(
             del logits, teacher_logits
             d_x = weights.head.backward(d_logits.flatten(0, 1), saved)
             assert d_x is not None
+            if state_loss:
+                distances, d_distances = state_loss.score(x, teacher_states, share)
+                losses, d_x = losses + distances, d_x.view_as(x) + d_distances
             x.copy_(d_x.view_as(x))
             del d_logits, d_x, saved
             # In target ids, so that a wrong vocabulary map shows.

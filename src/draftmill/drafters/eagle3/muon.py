@@ -21,8 +21,8 @@ _ADAM_RMS = 0.2
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor]) -> None:
-        super().__init__(matrices, {"lr": 0.0})
+    def __init__(self, matrices: Iterable[Tensor], weight_decay: float = 0) -> None:
+        super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -35,6 +35,8 @@ class Muon(torch.optim.Optimizer):
             for owner, (matrix, update) in enumerate(zip(turn, updates, strict=True)):
                 if ranks > 1:
                     distributed.broadcast(update, owner)
+                if group["weight_decay"]:
+                    matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 matrix.add_(update, alpha=-group["lr"] * _ADAM_RMS * math.sqrt(max(matrix.shape)))
 
     def _update(self, matrix: Tensor, *, ours: bool) -> Tensor:

@@ -7,6 +7,7 @@ Each function takes logits [rows, steps, draft vocabulary], the teacher's [rows,
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,19 @@ _SMALLEST = 1e-12
 class Objective:
     loss: str = "cross_entropy"
     teacher_temperature: float = 1.0
+
+
+class StateLoss(NamedTuple):
+    """Draws the head's input, times `scale`, towards the target's final state."""
+
+    metric: Tensor  # [hidden, hidden], times the loss's weight
+    scale: Tensor  # [hidden]
+
+    def score(self, head_inputs: Tensor, final: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+        """The weighted losses, and the gradient of `head_inputs` [rows, steps, hidden]. `final` is [rows, hidden]."""
+        gap = head_inputs * self.scale - final[:, None]
+        pull = gap @ self.metric * share[..., None]
+        return (gap * pull).sum(-1), 2 * pull * self.scale
 
 
 @fused

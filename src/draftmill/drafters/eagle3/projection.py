@@ -26,7 +26,7 @@ class Projection:
         self, parts: Sequence[Tensor], dtype: torch.dtype, columns: slice = slice(None), gains: Sequence[Tensor] = ()
     ) -> None:
         self.parts, self.columns = parts, columns
-        self._dtype, self._gains = dtype, gains
+        self._dtype, self._gains, self._learns = dtype, gains, parts[0].requires_grad
         self.refresh()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -44,9 +44,9 @@ class Projection:
 
     def backward(self, d_out: Tensor, saved: Sequence[Tensor], *, for_input: bool = True) -> Tensor | None:
         (x,) = saved
-        if x.dtype == self.gradient.dtype:
+        if self._learns and x.dtype == self.gradient.dtype:
             self.gradient.addmm_(d_out.T, x)
-        else:
+        elif self._learns:
             torch.addmm(self.gradient, d_out.T, x, out_dtype=self.gradient.dtype, out=self.gradient)
         return d_out @ self._weight if for_input else None
 
@@ -89,7 +89,8 @@ class Fp8Projection(Projection):
 
     def backward(self, d_out: Tensor, saved: Sequence[Tensor], *, for_input: bool = True) -> Tensor | None:
         scaled, transposed = fp8.quantize(d_out, fp8.GRADIENTS)
-        self.gradient += fp8.product(transposed, fp8.Scaled(*saved), self._dtype)
+        if self._learns:
+            self.gradient += fp8.product(transposed, fp8.Scaled(*saved), self._dtype)
         return fp8.product(scaled, self._transposed, self._dtype) if for_input else None
 
 

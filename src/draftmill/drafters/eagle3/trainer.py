@@ -13,7 +13,8 @@ from draftmill.drafters.eagle3.batch import Batch
 from draftmill.drafters.eagle3.loss import forward_and_backward
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.muon import Muon
-from draftmill.drafters.eagle3.objectives import Objective
+from draftmill.drafters.eagle3.noise import with_noise
+from draftmill.drafters.eagle3.objectives import Objective, StateLoss
 from draftmill.drafters.eagle3.weights import WorkingWeights
 from draftmill.errors import TrainingError
 
@@ -54,16 +55,21 @@ class Trainer:
         *,
         fp8: bool = False,
         objective: Objective = Objective(),
+        state_loss: StateLoss | None = None,
+        aux_noise: Tensor | None = None,
         optimizer: str = "adamw",
+        weight_decay: float = 0,
     ) -> None:
         dtype = compute_dtype(device)
         self._schedule = schedule
         self._unroll_steps, self._objective = unroll_steps, objective
         self._teacher_head = teacher_head.to(device, dtype)
+        self._state_loss = StateLoss(*(each.to(device, dtype) for each in state_loss)) if state_loss else None
+        self._aux_noise = None if aux_noise is None else aux_noise.to(device, dtype)
         self.model = model.to(device)
         self.weights = WorkingWeights(self.model, dtype, fp8=fp8)
         self._gradients = self.weights.allocate_gradients()
-        self._optimizers = _optimizers(self.model, optimizer)
+        self._optimizers = _optimizers(self.model, optimizer, weight_decay)
         self.history: dict[str, list[float]] = {"loss": [], "accuracy": [], "gradient_norm": [], "learning_rate": []}
 
     @property
@@ -78,9 +84,16 @@ class Trainer:
         """Returns the loss and the accuracy. Each of `all_rows` weighs the same, whichever batch or rank has it."""
         self._gradients.zero_()
         totals = self._gradients.new_zeros(2)
-        for batch in batches:
+        for clean in batches:
+            batch = clean if self._aux_noise is None else with_noise(clean, self._aux_noise, self.steps_done)
             totals += forward_and_backward(
-                self.weights, self._teacher_head, batch, self._unroll_steps, all_rows, self._objective
+                self.weights,
+                self._teacher_head,
+                batch,
+                self._unroll_steps,
+                all_rows,
+                self._objective,
+                self._state_loss,
             )
         self.weights.unfold_gradients()
         if distributed.is_initialized():
@@ -125,9 +138,14 @@ class Trainer:
         self.history = {name: list(state["history"][name]) for name in self.history}
 
 
-def _optimizers(model: Eagle3Model, kind: str) -> dict[str, torch.optim.Optimizer]:
-    """By their keys in a checkpoint. The norms and the head are always AdamW's."""
-    matrices = [p for p in model.parameters() if kind == "muon" and p.dim() == 2 and p is not model.lm_head.weight]
-    rest = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
+def _optimizers(model: Eagle3Model, kind: str, weight_decay: float) -> dict[str, torch.optim.Optimizer]:
+    """By their keys in a checkpoint. The norms and the head are always AdamW's, and never decay."""
+    apart = kind == "muon" or weight_decay > 0
+    matrices = [p for p in model.parameters() if apart and p.dim() == 2 and p is not model.lm_head.weight]
+    rest = [p for p in model.parameters() if p.requires_grad and not any(p is matrix for matrix in matrices)]
     adam = torch.optim.AdamW(rest, betas=ADAM_BETAS, weight_decay=0, fused=True)
-    return {"optimizer": adam, **({"muon": Muon(matrices)} if matrices else {})}
+    if kind == "muon":
+        return {"optimizer": adam, "muon": Muon(matrices, weight_decay)}
+    if matrices:
+        adam.add_param_group({"params": matrices, "weight_decay": weight_decay})
+    return {"optimizer": adam}

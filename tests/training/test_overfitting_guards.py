@@ -1,0 +1,40 @@
+"""The state loss, the noise, weight decay and the frozen head, from the recipe to the weights."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from draftmill.errors import RecipeError
+from draftmill.recipe import TrainingSettings
+from draftmill.target import defaults
+from draftmill.target.weights import read_head
+from tests.support.models import target_of
+from tests.support.training import contents, trained
+
+
+def test_each_key_reaches_the_weights(project):
+    def weights(*overrides):
+        return contents(trained(project.stages("training.epochs=1", *overrides)))["model"]
+
+    guarded = weights()
+    scale = guarded["lm_head.weight"] / read_head(project.stages().target)[guarded["t2d"]]
+    torch.testing.assert_close(scale, scale.median(0).values.expand_as(scale))
+    assert scale.mean() > 3  # As the tiny target's last norm.
+    assert not torch.equal(weights("training.train_head=true")["lm_head.weight"], guarded["lm_head.weight"])
+    for key in ("state_loss", "state_noise", "weight_decay"):
+        assert not torch.equal(weights(f"training.{key}=0")["fc.weight"], guarded["fc.weight"]), key
+
+
+@pytest.mark.parametrize(
+    ("hidden_size", "keys"), [(2048, {}), (576, {"init": "some/drafter"}), (576, {"initialisation": "random"})]
+)
+def test_they_are_off_for_a_large_target_and_for_a_head_that_is_not_the_targets(tiny_model, hidden_size, keys):
+    shape, settings = replace(target_of(tiny_model).shape, hidden_size=hidden_size), TrainingSettings(**keys)
+    assert defaults.trains_head(settings, shape)
+    assert not any(each(settings, shape) for each in (defaults.state_loss, defaults.state_noise, defaults.weight_decay))
+
+
+def test_a_random_head_is_not_frozen(project):
+    with pytest.raises(RecipeError, match="the head would stay random"):
+        trained(project.stages("training.initialisation=random", "training.train_head=false"))
