@@ -13,7 +13,7 @@ from draftmill.drafters.eagle3.state_fit import aux_spread, final_scale, start_f
 from draftmill.errors import IntegrityError
 from draftmill.grouping import group_within
 from draftmill.stages.online import OnlineStates, read_into_memory
-from draftmill.store.states import SampleStates
+from draftmill.store.states import Fetch, SampleStates
 from draftmill.training.job import TrainingJob
 
 TOKENS_PER_DIMENSION = 128
@@ -21,7 +21,7 @@ MAX_BYTES = 13_000_000_000
 """Of states in memory. At Kimi-K2.5's shape that is 32 tokens for each dimension."""
 
 
-def with_fits(job: TrainingJob, online: OnlineStates | None) -> TrainingJob:
+def with_fits(job: TrainingJob, online: OnlineStates | None, fetch: Fetch) -> TrainingJob:
     settings, device = job.spec.settings, default_device()
     has_lookup = settings.get("initialisation") == "lookup"
     # A head that learns by the logits alone finds its own scale.
@@ -29,7 +29,7 @@ def with_fits(job: TrainingJob, online: OnlineStates | None) -> TrainingJob:
     if not (has_lookup or needs_scale or "state_noise" in settings):
         return job
     config = Eagle3Config(**settings["drafter"])
-    states = _draw(job, config.hidden_size, online)
+    states = _draw(job, config.hidden_size, online, fetch)
     metric, scale = state_metric(states, device), final_scale(states, device)
     if "state_loss" in settings:
         job = replace(job, state_loss=[settings["state_loss"] * metric, scale])
@@ -49,10 +49,10 @@ def with_fits(job: TrainingJob, online: OnlineStates | None) -> TrainingJob:
     return job
 
 
-def _draw(job: TrainingJob, hidden_size: int, online: OnlineStates | None) -> list[SampleStates]:
+def _draw(job: TrainingJob, hidden_size: int, online: OnlineStates | None, fetch: Fetch) -> list[SampleStates]:
     """Ids are hashes, so the lowest are a fair draw."""
     tokens = min(TOKENS_PER_DIMENSION * hidden_size, MAX_BYTES // (8 * hidden_size))  # Four bf16 states a token.
     drawn = group_within(sorted(job.samples, key=lambda s: s.sample_id), tokens, lambda s: s.tokens)[0]
-    if not (states := read_into_memory(drawn, online)):
+    if not (states := read_into_memory(drawn, online, fetch)):
         raise IntegrityError(f"the states of all {len(drawn)} samples that training starts from failed their checks")
     return sorted(states, key=lambda s: s.sample_id)

@@ -21,7 +21,8 @@ from draftmill.recipe import Recipe, ValidationSettings
 from draftmill.stages.corpus import Corpus
 from draftmill.stages.stored_samples import Extracted, to_generated
 from draftmill.stages.verdicts import VERDICTS, Verdict, scale_check
-from draftmill.store.states import SampleStates, StatesHeader, as_stored
+from draftmill.store import Artifact
+from draftmill.store.states import Fetch, SampleStates, StatesHeader, as_stored
 from draftmill.store.tables import decode_rows, read_rows
 from draftmill.target import defaults
 
@@ -112,21 +113,23 @@ class OnlineStates:
 
 
 def states_in_batches(
-    samples: Sequence[SampleRef], online: OnlineStates | None
+    samples: Sequence[SampleRef], online: OnlineStates | None, fetch: Fetch = Artifact.read_large
 ) -> Iterator[list[tuple[SampleRef, SampleStates]]]:
     """From the store, or else from the engine."""
     for shard, members in by_shard(samples).items():
-        stored = {} if online else shard.read()
+        stored = {} if online else shard.read(fetch)
         for batch in fill_batches(members, REPLAY_BATCH_TOKENS):
             found = {states.sample_id: states for states in online.read(batch)} if online else stored
             if pairs := [(sample, found[sample.sample_id]) for sample in batch if sample.sample_id in found]:
                 yield pairs
 
 
-def read_into_memory(samples: Sequence[SampleRef], online: OnlineStates | None) -> list[SampleStates]:
+def read_into_memory(
+    samples: Sequence[SampleRef], online: OnlineStates | None, fetch: Fetch = Artifact.read_large
+) -> list[SampleStates]:
     """As copies, since a view would keep its whole shard."""
     return [
         replace(view, token_ids=view.token_ids.clone(), aux=view.aux.clone(), final=view.final.clone())
-        for batch in states_in_batches(samples, online)
+        for batch in states_in_batches(samples, online, fetch)
         for _, view in batch
     ]

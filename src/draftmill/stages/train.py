@@ -129,8 +129,9 @@ def _build(
             commit_weights(writer, start.state_dict(), {}, 0, {"steps": 0, "skipped_steps": 0})
         else:
             claim_device()
-            job = with_fits(_job(writer.spec, settings, target, corpus, samples, start), online)
-            _run(replace(job, validation=read_into_memory(validation, online)), store, writer, online)
+            job = _job(writer.spec, settings, target, corpus, samples, start)
+            job = with_fits(job, online, fetch := job.fetcher(store))
+            _run(replace(job, validation=read_into_memory(validation, online, fetch)), store, writer, online)
         if (weights := writer.committed(WEIGHTS, inputs)) is None:
             raise WorkerLostError("training ended, but its weights are not in the store")
     if history is None:  # A copy, so that a report need not fetch gigabytes for its curves.

@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass, field, fields
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from torch import Tensor
 
 from draftmill.drafters.eagle3.plan import PlannedStep, plan_epoch
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard
+from draftmill.drafters.eagle3.shard_cache import ShardCache
+from draftmill.folders import cache_folder
 from draftmill.recipe import TrainingSettings
-from draftmill.store import Spec, Store
-from draftmill.store.states import SampleStates
+from draftmill.store import Artifact, Spec, Store
+from draftmill.store.files import S3_SCHEME
+from draftmill.store.states import Fetch, SampleStates
 from draftmill.store.tensors import decode_tensors, encode_tensors
 
 
@@ -43,6 +47,14 @@ class TrainingJob:
         return [
             step for epoch in range(settings["epochs"]) for step in plan_epoch(*arguments, epoch, weights=self.weights)
         ]
+
+    def fetcher(self, store: Store) -> Fetch:
+        """How to read the samples' shards: from S3, through this host's cache."""
+        if not (self.settings.cache_gb and store.files.uri().startswith(S3_SCHEME)):
+            return Artifact.read_large
+        folder = Path(self.settings.cache) if self.settings.cache else cache_folder("shards")
+        shards = (source.shard for source in by_shard(self.samples))
+        return ShardCache(folder, round(1e9 * self.settings.cache_gb), shards).read
 
     def encode(self) -> bytes:
         shards = [

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,14 +15,10 @@ from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.loader import packed_ahead, stream
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.objectives import Objective, StateLoss
-from draftmill.drafters.eagle3.samples import by_shard
-from draftmill.drafters.eagle3.shard_cache import ShardCache
 from draftmill.drafters.eagle3.trainer import Schedule, Trainer
 from draftmill.errors import TrainingError, WorkerLostError
-from draftmill.folders import cache_folder
 from draftmill.progress import track
 from draftmill.store import ArtifactWriter, Store
-from draftmill.store.files import S3_SCHEME
 from draftmill.store.states import SampleStates
 from draftmill.store.tensors import PT, encode_tensors
 from draftmill.training.buffer import StateBuffer
@@ -117,17 +112,13 @@ def commit_weights(
 def _samples(
     job: TrainingJob, store: Store, start: int, rank: int, ranks: int
 ) -> Generator[list[SampleStates], None, None]:
-    batch_tokens, settings = job.spec.settings["batch_tokens"], job.settings
+    batch_tokens = job.spec.settings["batch_tokens"]
     if job.buffer:
         buffer = StateBuffer(job.buffer)
         if rank == 0:
             buffer.ask_from(start)
         return buffer.stream(job.plan, start, batch_tokens, rank, ranks)
-    if not (settings.cache_gb and store.files.uri().startswith(S3_SCHEME)):
-        return stream(job.plan[start:], batch_tokens, rank, ranks)
-    folder = Path(settings.cache) if settings.cache else cache_folder("shards")
-    cache = ShardCache(folder, round(1e9 * settings.cache_gb), (source.shard for source in by_shard(job.samples)))
-    return stream(job.plan[start:], batch_tokens, rank, ranks, cache.read)
+    return stream(job.plan[start:], batch_tokens, rank, ranks, job.fetcher(store))
 
 
 class _Timed:
