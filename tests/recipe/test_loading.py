@@ -55,7 +55,7 @@ def test_a_recipe_saved_on_windows_is_the_same(load, encoding):
         ("training.epoch=2", "training.epoch: unknown key; did you mean epochs?"),
         ("trainig.epochs=2", "trainig: unknown key; did you mean training?"),
         ("datasets.0.limt=2", "datasets.math.v2.limt: unknown key; did you mean limit?"),
-        ("training.epochs=0", "training.epochs: input should be greater than or equal to 1, not 0"),
+        ("training.epochs=0", "training.epochs: without training.init, give 1 or more, not 0"),
         ("training.epochs=yes", "training.epochs: this key takes no true or false"),
         ("training.learning_rate=.nan", "training.learning_rate: input should be a finite number"),
         ("extraction.layers=[3, 2, 1]", "extraction.layers: give three different layers in rising order"),

@@ -30,7 +30,8 @@ def test_it_trains_what_stored_states_would_within_its_buffer_and_keeps_no_state
     online = trained(project.stages(ONLINE, f"extraction.buffer={buffer}", "extraction.buffer_gb=0.00025"))
     assert 50_000 < max(peaks) <= 250_000
     assert list(buffer.iterdir()) == list((project.store / "extract").rglob("*.pt")) == []
-    assert online.manifest.stats["online"] == {"checked": 2 * online.manifest.rows, "left_out": {}}
+    # Once for the fits, and once in each epoch.
+    assert online.manifest.stats["online"] == {"checked": 3 * online.manifest.rows, "left_out": {}}
     assert_same_training(contents(online), contents(trained(project.stages())))
 
 
@@ -54,8 +55,9 @@ def test_it_resumes_without_extracting_for_finished_steps_and_remembers_what_the
             trained(with_one_damaged())
     shutil.copytree(project.store, project.folder / "copy")
     assert contents(trained(with_one_damaged()))["history"] == contents(unbroken)["history"]
+    # The fits and the second epoch.
     mended = trained(project.stages(*keys, f"store={project.folder / 'copy'}")).manifest
-    assert mended.stats["online"] == {"checked": mended.rows, "left_out": {"not_finite": 1}}
+    assert mended.stats["online"] == {"checked": 2 * mended.rows, "left_out": {"not_finite": 1}}
 
 
 @pytest.mark.parametrize(
