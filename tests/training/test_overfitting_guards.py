@@ -20,7 +20,7 @@ def test_each_key_reaches_the_weights(project):
     guarded = weights()
     scale = guarded["lm_head.weight"] / read_head(project.stages().target)[guarded["t2d"]]
     torch.testing.assert_close(scale, scale.median(0).values.expand_as(scale))
-    assert scale.mean() > 3  # As the tiny target's last norm.
+    assert scale.mean() > 2  # The tiny target's last norm has gains from 1 to 8.
     assert not torch.equal(weights("training.train_head=true")["lm_head.weight"], guarded["lm_head.weight"])
     for key in ("state_loss", "state_noise", "weight_decay"):
         assert not torch.equal(weights(f"training.{key}=0")["fc.weight"], guarded["fc.weight"]), key
