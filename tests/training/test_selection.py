@@ -5,6 +5,7 @@ import torch
 
 from draftmill.devices import default_device
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
+from draftmill.drafters.eagle3.trainer import Schedule
 from draftmill.errors import StoppedError
 from draftmill.progress import watching
 from draftmill.stages.held_out import replayed
@@ -18,7 +19,9 @@ from tests.support.training import contents, trained
 OVERFITS = ("training.epochs=40", "training.validation=0.25", "training.accumulation=2")
 
 
-def test_the_best_epoch_is_exported_also_after_a_resume(project):
+def test_the_best_epoch_is_exported_also_after_a_resume(project, monkeypatch):
+    # Uphill after a few steps, so that chance can't make the last epoch as good as the best.
+    monkeypatch.setattr(Schedule, "learning_rate", lambda _, step: 3e-3 if step < 6 else -2e-2)
     stages = project.stages(*OVERFITS, f"store={project.folder / 'other'}")
     unbroken = trained(stages)
     stats, validation = unbroken.manifest.stats, unbroken.manifest.stats["validation"]
