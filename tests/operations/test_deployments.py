@@ -137,10 +137,9 @@ def test_two_workers_share_a_build_and_a_failed_dataset_lets_the_other_commit(cl
     parts = {run.name: run for run in runs_of(cluster, "build-dataset", bucket)}
     assert {name: run.state.name for name, run in parts.items()} == {"sums": "Completed", "stories": "Failed"}
     logs = [(cluster.folder / f"{host}.log").read_text() for host in "ab"]
-    assert sorted([name for name, run in parts.items() if str(run.id) in log] for log in logs) == [
-        ["stories"],
-        ["sums"],
-    ]
+    # Both may ask for one run, and the one that the server refuses logs its id too.
+    taken = [re.findall(r"Flow run '(\w+)' submitted to infrastructure", log) for log in logs]
+    assert sorted(taken) == [["stories"], ["sums"]]
     assert Files(bucket).read("latest/recipe.json") is None
 
     project.write_prompts("stories", 16)
