@@ -7,13 +7,14 @@ from quality_store import open_run, parser_with_overrides
 
 from draftmill.stages.train import train
 
-SHORT_RUN = ["epochs=1", "validation=0.12"]
+SHORT_RUN = ["epochs=1", "unroll_steps=3", "validation=0.12"]
 UNGUARDED = ["state_loss=0", "state_noise=0", "weight_decay=0", "train_head=true"]
 RECIPES = {
     "plain": ["optimizer=adamw", "initialisation=random", "fc_norm=false", "norm_output=false"],
     "eagle-3.1": [*UNGUARDED, "optimizer=adamw", "initialisation=head"],
     "muon": [*UNGUARDED, "initialisation=head"],
-    "lookup": UNGUARDED,
+    "lookup": [*UNGUARDED, "attention_width=1"],
+    "wide": UNGUARDED,
     "default": [],
     "lk-hybrid": ["loss=lk_hybrid"],
     "lk-log": ["loss=lk_log"],

@@ -59,6 +59,20 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(project, kill_at
     assert not list(project.store.glob("train/*/checkpoint-*"))
 
 
+def test_damaged_fits_are_made_again(project, caplog):
+    def kill(meter):
+        if meter.label == "train" and not meter.closed:
+            raise Killed
+
+    with watching(kill), pytest.raises(Killed):
+        trained(project.stages("training.epochs=1"))
+    (file,) = project.store.glob("train/*/fits-*")
+    file.write_bytes(file.read_bytes()[::-1])
+    assert trained(project.stages("training.epochs=1")).manifest.stats["skipped_steps"] == 0
+    assert f"Fitting again, since {file.name} is damaged" in caplog.text
+    assert not list(project.store.glob("train/*/fits-*"))
+
+
 def test_the_trainer_refuses_a_shard_that_was_damaged_after_validation(project):
     stages = project.stages()
     states = stages.corpus().datasets[0].states

@@ -55,9 +55,9 @@ def test_it_resumes_without_extracting_for_finished_steps_and_remembers_what_the
             trained(with_one_damaged())
     shutil.copytree(project.store, project.folder / "copy")
     assert contents(trained(with_one_damaged()))["history"] == contents(unbroken)["history"]
-    # The fits and the second epoch.
+    # The second epoch alone: the fits are stored.
     mended = trained(project.stages(*keys, f"store={project.folder / 'copy'}")).manifest
-    assert mended.stats["online"] == {"checked": 2 * mended.rows, "left_out": {"not_finite": 1}}
+    assert mended.stats["online"] == {"checked": mended.rows, "left_out": {"not_finite": 1}}
 
 
 @pytest.mark.parametrize(

@@ -24,11 +24,11 @@ def contents(artifact):
     return decode_tensors(artifact.read(artifact.shard("weights")))
 
 
-def assert_same_training(ours, expected):
-    """Ranks add in another order, so the last bits differ, and Muon magnifies that. One step moves a weight by 2e-3."""
+def assert_same_training(ours, expected, atol=1e-4):
+    """Ranks add in another order, so the last bits differ. One step moves a weight by 2e-3."""
     for name, series in expected["history"].items():
         assert ours["history"][name] == pytest.approx(series, rel=1e-3), name
-    torch.testing.assert_close(ours["model"], expected["model"], atol=8e-4, rtol=0)
+    torch.testing.assert_close(ours["model"], expected["model"], atol=atol, rtol=0)
 
 
 def rank_processes():

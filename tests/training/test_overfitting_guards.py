@@ -32,7 +32,7 @@ def test_each_key_reaches_the_weights(project):
 def test_they_are_off_for_a_large_target_and_for_a_head_that_is_not_the_targets(tiny_model, hidden_size, keys):
     shape, settings = replace(target_of(tiny_model).shape, hidden_size=hidden_size), TrainingSettings(**keys)
     assert defaults.trains_head(settings, shape)
-    assert not any(each(settings, shape) for each in (defaults.state_loss, defaults.state_noise, defaults.weight_decay))
+    assert defaults.regularisers(settings, shape) == {}
 
 
 def test_a_random_head_is_not_frozen(project):

@@ -186,6 +186,8 @@ class TrainingSettings(Settings):
     """A saved drafter to start from: a folder, or a hub id with an optional @revision."""
     attention: Literal["llama", "mla"] | None = None
     """By default Llama's. `mla` needs a target that has it."""
+    attention_width: int | None = Field(None, ge=1, le=8)
+    """Without `init`, the drafter has this many times the target's attention heads and KV heads."""
     initialisation: Literal["lookup", "head", "random"] = "lookup"
     """Without `init`. `head` starts the head from the target's rows. `lookup` also fits some attention heads."""
     epochs: int = Field(4, ge=0)

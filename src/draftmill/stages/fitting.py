@@ -3,56 +3,107 @@
 Here and not in the ranks, since online only this process can get states.
 """
 
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from draftmill.devices import default_device, release_memory
-from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.lookup_heads import start_lookup_heads
-from draftmill.drafters.eagle3.model import Eagle3Model
+from draftmill.drafters.eagle3.samples import SampleRef
 from draftmill.drafters.eagle3.state_fit import aux_spread, final_scale, start_fusion, state_metric
-from draftmill.errors import IntegrityError
+from draftmill.errors import DamagedShardError, IntegrityError
 from draftmill.grouping import group_within
-from draftmill.stages.online import OnlineStates, read_into_memory
-from draftmill.store.states import Fetch, SampleStates
+from draftmill.store import ArtifactWriter
+from draftmill.store.states import SampleStates
+from draftmill.store.tensors import PT, decode_tensors, encode_tensors
 from draftmill.training.job import TrainingJob
 
+logger = logging.getLogger(__name__)
+
+FITS = "fits"
+"""A shard that, like a checkpoint, the finished artifact leaves out."""
 TOKENS_PER_DIMENSION = 128
 MAX_BYTES = 13_000_000_000
 """Of states in memory. At Kimi-K2.5's shape that is 32 tokens for each dimension."""
 
 
-def with_fits(job: TrainingJob, online: OnlineStates | None, fetch: Fetch) -> TrainingJob:
+def tokens_within(memory_bytes: int, hidden_size: int) -> int:
+    """A token has four states, in bf16."""
+    return memory_bytes // (8 * hidden_size)
+
+
+def prepared(
+    job: TrainingJob,
+    validation: Sequence[SampleRef],
+    writer: ArtifactWriter,
+    read: Callable[[Sequence[SampleRef]], list[SampleStates]],
+) -> TrainingJob:
+    """With its fits and its validation states. Their samples share shards, so one pass reads both."""
+    fits = _stored(writer) if _needs_fits(job) else {}
+    drawn = _draw(job) if fits is None else []
+    states = {sample.sample_id: sample for sample in read([*drawn, *validation])}
+
+    def passed(samples: Sequence[SampleRef]) -> list[SampleStates]:
+        return [states[sample.sample_id] for sample in samples if sample.sample_id in states]
+
+    if fits is None:
+        if not passed(drawn):
+            raise IntegrityError(
+                f"the states of all {len(drawn)} samples that training starts from failed their checks"
+            )
+        fits = _fitted(job, passed(drawn))
+        writer.commit(FITS, writer.spec.upstream_content, encode_tensors(fits), suffix=PT, rows=0)
+        release_memory()
+    return replace(job, validation=passed(validation), **fits)
+
+
+def _has_lookup(job: TrainingJob) -> bool:
+    return job.spec.settings.get("initialisation") == "lookup"
+
+
+def _needs_scale(job: TrainingJob) -> bool:
+    """A head that learns by the logits alone finds its own scale."""
+    return "state_loss" in job.spec.settings or not job.spec.settings.get("train_head", True)
+
+
+def _needs_fits(job: TrainingJob) -> bool:
+    return _has_lookup(job) or _needs_scale(job) or "state_noise" in job.spec.settings
+
+
+def _stored(writer: ArtifactWriter) -> dict[str, Any] | None:
+    if shard := writer.committed(FITS, writer.spec.upstream_content):
+        try:
+            fits: dict[str, Any] = decode_tensors(writer.read(shard))
+            return fits
+        except DamagedShardError:
+            logger.warning("Fitting again, since %s is damaged", shard.file)
+            writer.discard(shard)
+    return None
+
+
+def _draw(job: TrainingJob) -> list[SampleRef]:
+    """Ids are hashes, so the lowest are a fair draw."""
+    hidden_size = job.spec.settings["drafter"]["hidden_size"]
+    tokens = min(TOKENS_PER_DIMENSION * hidden_size, tokens_within(MAX_BYTES, hidden_size))
+    return group_within(sorted(job.samples, key=lambda s: s.sample_id), tokens, lambda s: s.tokens)[0]
+
+
+def _fitted(job: TrainingJob, states: Sequence[SampleStates]) -> dict[str, Any]:
+    """Fields of the job."""
     settings, device = job.spec.settings, default_device()
-    has_lookup = settings.get("initialisation") == "lookup"
-    # A head that learns by the logits alone finds its own scale.
-    needs_scale = "state_loss" in settings or not settings.get("train_head", True)
-    if not (has_lookup or needs_scale or "state_noise" in settings):
-        return job
-    config = Eagle3Config(**settings["drafter"])
-    states = _draw(job, config.hidden_size, online, fetch)
+    fits: dict[str, Any] = {}
     metric, scale = state_metric(states, device), final_scale(states, device)
     if "state_loss" in settings:
-        job = replace(job, state_loss=[settings["state_loss"] * metric, scale])
+        fits["state_loss"] = [settings["state_loss"] * metric, scale]
     if "state_noise" in settings:
-        job = replace(job, aux_noise=settings["state_noise"] * aux_spread(states, device))
+        fits["aux_noise"] = settings["state_noise"] * aux_spread(states, device)
     if not job.initial and settings.get("initialisation") != "random":
-        model = Eagle3Model(config)
-        model.initialise(job.vocabulary, job.teacher_head, settings["seed"])
-        if has_lookup:
+        model = job.first_model()
+        if _has_lookup(job):
             start_fusion(model, states, metric, device)
             start_lookup_heads(model, states, job.embedding, settings["seed"], device)
-        weights = model.cpu().state_dict()
-        if needs_scale:
-            weights["lm_head.weight"] *= scale
-        job = replace(job, initial=weights)
-    release_memory()
-    return job
-
-
-def _draw(job: TrainingJob, hidden_size: int, online: OnlineStates | None, fetch: Fetch) -> list[SampleStates]:
-    """Ids are hashes, so the lowest are a fair draw."""
-    tokens = min(TOKENS_PER_DIMENSION * hidden_size, MAX_BYTES // (8 * hidden_size))  # Four bf16 states a token.
-    drawn = group_within(sorted(job.samples, key=lambda s: s.sample_id), tokens, lambda s: s.tokens)[0]
-    if not (states := read_into_memory(drawn, online, fetch)):
-        raise IntegrityError(f"the states of all {len(drawn)} samples that training starts from failed their checks")
-    return sorted(states, key=lambda s: s.sample_id)
+        fits["initial"] = model.cpu().state_dict()
+        if _needs_scale(job):
+            fits["initial"]["lm_head.weight"] *= scale
+    return fits

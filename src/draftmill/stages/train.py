@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 
 from draftmill.devices import claim_device, default_device
 from draftmill.drafters.eagle3.config import Eagle3Config
@@ -15,7 +16,7 @@ from draftmill.errors import RecipeError, WorkerLostError
 from draftmill.recipe import TrainingSettings
 from draftmill.stages.corpus import Corpus
 from draftmill.stages.feeding import feeding
-from draftmill.stages.fitting import with_fits
+from draftmill.stages.fitting import prepared, tokens_within
 from draftmill.stages.online import OnlineStates, read_into_memory
 from draftmill.stages.warm_start import load_start, warm_start
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
@@ -39,8 +40,10 @@ MIN_VALIDATION_SAMPLES = 16
 def drafter_config(settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> Eagle3Config:
     """Of a drafter that starts from nothing."""
     size, mla = defaults.draft_vocab_size(settings, shape), defaults.uses_mla(settings, shape)
+    width = defaults.attention_width(settings, shape)
+    widened = replace(shape, num_heads=width * shape.num_heads, num_kv_heads=width * shape.num_kv_heads)
     return Eagle3Config.for_target(
-        shape, layers, size, fc_norm=settings.fc_norm, norm_output=settings.norm_output, mla=mla
+        widened, layers, size, fc_norm=settings.fc_norm, norm_output=settings.norm_output, mla=mla
     )
 
 
@@ -68,7 +71,8 @@ def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Sp
             **({"init": start.revision} if start else _initialisation(settings, config)),
             **({} if settings.optimizer == "adamw" else {"optimizer": settings.optimizer}),
             **({} if objective == Objective() else {"objective": asdict(objective)}),
-            **_against_overfitting(settings, target.shape),
+            **defaults.regularisers(settings, target.shape),
+            **({} if defaults.trains_head(settings, target.shape) else {"train_head": False}),
             **({"validation": validation, "patience": settings.patience} if validation else {}),
             **({"fp8": True} if settings.fp8 else {}),
             **({"online": True} if corpus.is_online else {}),
@@ -81,17 +85,6 @@ def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Sp
 def _initialisation(settings: TrainingSettings, config: Eagle3Config) -> dict[str, str]:
     is_head = settings.initialisation == "head" or (settings.initialisation == "lookup" and config.mla)
     return {} if is_head else {"initialisation": settings.initialisation}
-
-
-def _against_overfitting(settings: TrainingSettings, shape: Shape) -> dict[str, float]:
-    """Only those that are on."""
-    sizes = {
-        "state_loss": defaults.state_loss(settings, shape),
-        "state_noise": defaults.state_noise(settings, shape),
-        "weight_decay": defaults.weight_decay(settings, shape),
-    }
-    head = {} if defaults.trains_head(settings, shape) else {"train_head": False}
-    return {key: size for key, size in sizes.items() if size} | head
 
 
 def train(
@@ -130,8 +123,8 @@ def _build(
         else:
             claim_device()
             job = _job(writer.spec, settings, target, corpus, samples, start)
-            job = with_fits(job, online, fetch := job.fetcher(store))
-            _run(replace(job, validation=read_into_memory(validation, online, fetch)), store, writer, online)
+            read = partial(read_into_memory, online=online, fetch=job.fetcher(store))
+            _run(prepared(job, validation, writer, read), store, writer, online)
         if (weights := writer.committed(WEIGHTS, inputs)) is None:
             raise WorkerLostError("training ended, but its weights are not in the store")
     if history is None:  # A copy, so that a report need not fetch gigabytes for its curves.
@@ -151,8 +144,7 @@ def split_three_ways(
     if not settings.epochs:
         return [], [], held_out
     share = held_out_share / 2 if settings.validation is None else settings.validation
-    # A token has four states, in bf16.
-    validation = corpus.validation(held_out_share, share, MAX_VALIDATION_BYTES // (8 * shape.hidden_size))
+    validation = corpus.validation(held_out_share, share, tokens_within(MAX_VALIDATION_BYTES, shape.hidden_size))
     if settings.validation is None and len(validation) < MIN_VALIDATION_SAMPLES:
         validation = []
     withheld = set(validation)

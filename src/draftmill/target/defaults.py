@@ -5,6 +5,7 @@ from draftmill.recipe import ExtractionSettings, GenerationSettings, TrainingSet
 from draftmill.target.description import Shape
 
 LARGE_HIDDEN_SIZE = 2048
+SMALL_DATA_REGULARISERS = {"state_loss": 3.0, "state_noise": 0.4, "weight_decay": 1.0}
 
 
 def _is_large(shape: Shape) -> bool:
@@ -54,19 +55,11 @@ def _guards_against_overfitting(settings: TrainingSettings, shape: Shape) -> boo
     return not (_is_large(shape) or settings.init or settings.initialisation == "random")
 
 
-def state_loss(settings: TrainingSettings, shape: Shape) -> float:
-    given = settings.state_loss
-    return 3.0 * _guards_against_overfitting(settings, shape) if given is None else given
-
-
-def state_noise(settings: TrainingSettings, shape: Shape) -> float:
-    given = settings.state_noise
-    return 0.4 * _guards_against_overfitting(settings, shape) if given is None else given
-
-
-def weight_decay(settings: TrainingSettings, shape: Shape) -> float:
-    given = settings.weight_decay
-    return 1.0 * _guards_against_overfitting(settings, shape) if given is None else given
+def regularisers(settings: TrainingSettings, shape: Shape) -> dict[str, float]:
+    """By their keys. Only those that are on."""
+    usual = SMALL_DATA_REGULARISERS if _guards_against_overfitting(settings, shape) else {}
+    sizes = usual | settings.model_dump(include=set(SMALL_DATA_REGULARISERS), exclude_none=True)
+    return {key: size for key, size in sizes.items() if size}
 
 
 def trains_head(settings: TrainingSettings, shape: Shape) -> bool:
@@ -97,6 +90,21 @@ def uses_mla(settings: TrainingSettings, shape: Shape) -> bool:
     if settings.attention == "mla" and not shape.mla:
         raise RecipeError("training.attention: mla takes its sizes from the target, which has no MLA with q_lora_rank")
     return settings.attention == "mla"
+
+
+def attention_width(settings: TrainingSettings, shape: Shape) -> int:
+    """A look-up head copies only as much of a token as its values hold, and a small target's are few."""
+    has_lookup = settings.initialisation == "lookup" and settings.attention != "mla"
+    can_double = shape.hidden_size % (2 * shape.num_heads) == 0
+    width = settings.attention_width or (2 if has_lookup and can_double and not _is_large(shape) else 1)
+    if width > 1 and settings.attention == "mla":
+        raise RecipeError("training.attention_width: an MLA drafter has the target's heads")
+    if width > 1 and shape.hidden_size % (width * shape.num_heads):
+        raise RecipeError(
+            f"training.attention_width: {width} gives {width * shape.num_heads} heads, and transformers loads "
+            f"only a number that divides the hidden size, {shape.hidden_size}"
+        )
+    return width
 
 
 def quarantine_ceilings(settings: ValidationSettings, shape: Shape) -> tuple[float, float]:

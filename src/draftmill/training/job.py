@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from draftmill.drafters.eagle3.config import Eagle3Config
+from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.plan import PlannedStep, plan_epoch
 from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard
 from draftmill.drafters.eagle3.shard_cache import ShardCache
@@ -47,6 +49,16 @@ class TrainingJob:
         return [
             step for epoch in range(settings["epochs"]) for step in plan_epoch(*arguments, epoch, weights=self.weights)
         ]
+
+    def first_model(self) -> Eagle3Model:
+        settings = self.spec.settings
+        model = Eagle3Model(Eagle3Config(**settings["drafter"]))
+        if self.initial:
+            model.load_state_dict(self.initial)
+        else:
+            head = None if settings.get("initialisation") == "random" else self.teacher_head
+            model.initialise(self.vocabulary, head, settings["seed"])
+        return model
 
     def fetcher(self, store: Store) -> Fetch:
         """How to read the samples' shards: from S3, through this host's cache."""

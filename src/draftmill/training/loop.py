@@ -11,9 +11,7 @@ import torch
 from torch import Tensor, distributed
 
 from draftmill.drafters.eagle3.batch import Batch
-from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.loader import packed_ahead, stream
-from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.objectives import Objective, StateLoss
 from draftmill.drafters.eagle3.trainer import Schedule, Trainer
 from draftmill.errors import TrainingError, WorkerLostError
@@ -146,13 +144,7 @@ def _most(value: float, device: torch.device) -> float:
 
 
 def _new_trainer(job: TrainingJob, total_steps: int, device: torch.device) -> Trainer:
-    settings = job.spec.settings
-    model = Eagle3Model(Eagle3Config(**settings["drafter"]))
-    if job.initial:
-        model.load_state_dict(job.initial)
-    else:
-        head = None if settings.get("initialisation") == "random" else job.teacher_head
-        model.initialise(job.vocabulary, head, settings["seed"])
+    settings, model = job.spec.settings, job.first_model()
     schedule = Schedule(settings["learning_rate"], settings["warmup"], total_steps)
     options = {"objective": Objective(**settings.get("objective", {})), "optimizer": settings.get("optimizer", "adamw")}
     options |= {"state_loss": job.state_loss and StateLoss(*job.state_loss), "aux_noise": job.aux_noise}
