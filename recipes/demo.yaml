@@ -11,5 +11,5 @@ datasets:
   - {name: B7_sharegpt, source: ./demo/sharegpt.json, limit: 20, shuffle: true}
   - {name: B8_sweagent, source: ./demo/sweagent.jsonl, limit: 20, shuffle: true}
 generation: {max_new_tokens: 32}
-training: {epochs: 4, draft_vocab_size: 2048, batch_tokens: 512, held_out: 0.15}
+training: {epochs: 2, draft_vocab_size: 2048, held_out: 0.15}
 evaluation: {live_samples: 4}
