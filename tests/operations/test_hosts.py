@@ -9,7 +9,7 @@ import pytest
 from draftmill.supervisor import SupervisedProcess
 from tests.operations.support import eventually
 from tests.support.tools import find_program, free_ports
-from tests.support.training import assert_same_training, contents, trained
+from tests.support.training import STEADY, assert_same_training, contents, trained
 
 pytestmark = pytest.mark.operations
 
@@ -29,9 +29,9 @@ def ssh(tmp_path):
 
 
 def test_two_hosts_train_what_one_does(project, ssh):
-    alone = trained(project.stages("training.accumulation=2", f"store={project.folder / 'other'}"))
+    alone = trained(project.stages(STEADY, "training.accumulation=2", f"store={project.folder / 'other'}"))
     hosts = ["training.hosts=[127.0.0.1]", "training.address=127.0.0.1", f"training.ssh={json.dumps(ssh)}"]
-    together = trained(project.stages("training.accumulation=2", *hosts, f"store={project.folder / 'a $b; c'}"))
+    together = trained(project.stages(STEADY, "training.accumulation=2", *hosts, f"store={project.folder / 'a $b; c'}"))
     assert "Accepted publickey" in (project.folder / "sshd.log").read_text()
     assert together.path == alone.path
     assert_same_training(contents(together), contents(alone))

@@ -134,10 +134,10 @@ def test_the_export_has_sglangs_layout(project):
         "t2d": (320,),
         "fc.weight": (64, 192),
         "lm_head.weight": (128, 64),
-        "midlayer.self_attn.q_proj.weight": (64, 128),
-        "midlayer.self_attn.k_proj.weight": (32, 128),
-        "midlayer.self_attn.v_proj.weight": (32, 128),
-        "midlayer.self_attn.o_proj.weight": (64, 64),
+        "midlayer.self_attn.q_proj.weight": (128, 128),
+        "midlayer.self_attn.k_proj.weight": (64, 128),
+        "midlayer.self_attn.v_proj.weight": (64, 128),
+        "midlayer.self_attn.o_proj.weight": (64, 128),
         "midlayer.mlp.gate_proj.weight": (128, 64),
         "midlayer.mlp.up_proj.weight": (128, 64),
         "midlayer.mlp.down_proj.weight": (64, 128),
@@ -146,6 +146,7 @@ def test_the_export_has_sglangs_layout(project):
     assert all(torch.equal(weights[name], weight) for name, weight in contents(trained(stages))["model"].items())
     assert config["architectures"] == ["LlamaForCausalLMEagle3"]
     assert config["eagle_config"]["eagle_aux_hidden_state_layer_ids"] == [1, 3, 4]
+    assert (config["num_attention_heads"], config["num_key_value_heads"], config["head_dim"]) == (8, 4, 16)
     assert (config["vocab_size"], config["draft_vocab_size"], config["max_position_embeddings"]) == (320, 128, 512)
     assert config["rope_theta"] == AutoConfig.from_pretrained(folder).rope_parameters["rope_theta"] == 10_000
     assert "--speculative-algorithm EAGLE3 --speculative-draft-model-path ." in (folder / "README.md").read_text()

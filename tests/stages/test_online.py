@@ -8,7 +8,7 @@ from draftmill.errors import EngineError, IntegrityError, RecipeError, StoreUnre
 from draftmill.store.files import Files
 from draftmill.training.buffer import StateBuffer
 from tests.support.project import with_fault
-from tests.support.training import assert_same_training, contents, trained
+from tests.support.training import STEADY, assert_same_training, contents, trained
 
 ONLINE = "extraction.mode=online"
 
@@ -118,7 +118,7 @@ def test_a_buffer_that_is_smaller_than_a_batch_is_refused(project):
 
 
 def test_two_ranks_fed_through_s3_train_what_one_process_does(project, bucket):
-    keys = ONLINE, "training.accumulation=2", "training.epochs=1"
+    keys = ONLINE, STEADY, "training.accumulation=2", "training.epochs=1"
     alone = trained(project.stages(*keys, f"store={project.folder / 'other'}"))
     ranks = trained(project.stages(*keys, "training.processes=2", f"extraction.buffer={bucket}"))
     assert_same_training(contents(ranks), contents(alone))

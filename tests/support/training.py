@@ -12,6 +12,9 @@ from draftmill.drafters.eagle3.trainer import Schedule, Trainer
 from draftmill.store.tensors import decode_tensors
 from tests.support.eagle3 import random_drafter, random_sample, take_step
 
+# For comparing whole runs under different ranks. Within a few steps, Muon magnifies the last bits a hundred times.
+STEADY = "training.optimizer=adamw"
+
 
 def trained(stages):
     from draftmill.stages.train import train
@@ -24,11 +27,11 @@ def contents(artifact):
     return decode_tensors(artifact.read(artifact.shard("weights")))
 
 
-def assert_same_training(ours, expected, atol=1e-4):
+def assert_same_training(ours, expected):
     """Ranks add in another order, so the last bits differ. One step moves a weight by 2e-3."""
     for name, series in expected["history"].items():
         assert ours["history"][name] == pytest.approx(series, rel=1e-3), name
-    torch.testing.assert_close(ours["model"], expected["model"], atol=atol, rtol=0)
+    torch.testing.assert_close(ours["model"], expected["model"], atol=1e-4, rtol=0)
 
 
 def rank_processes():
@@ -49,7 +52,7 @@ def three_steps(rank=None):
     for by_rank in [([[a, d], [c]], [[b]]), ([[b, c]], []), ([], [[a], [d]])]:
         everything = [sample for batches in by_rank for batch in batches for sample in batch]
         take_step(trainer, [everything] if rank is None else by_rank[rank], everything)
-    return {"model": model.state_dict(), "history": trainer.history}
+    return {"model": model.state_dict(), "history": trainer.history, "muon": trainer.state_dict()["muon"]["state"]}
 
 
 @contextmanager

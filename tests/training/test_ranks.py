@@ -8,7 +8,15 @@ import torch
 
 from draftmill.errors import RecipeError, StoppedError, WorkerLostError
 from draftmill.progress import watching
-from tests.support.training import assert_same_training, contents, one_of_two, rank_processes, three_steps, trained
+from tests.support.training import (
+    STEADY,
+    assert_same_training,
+    contents,
+    one_of_two,
+    rank_processes,
+    three_steps,
+    trained,
+)
 from tests.test_supervisor import is_running
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="ranks would take GPUs")
@@ -20,11 +28,13 @@ def test_the_update_is_one_processs_also_when_shares_are_uneven_or_empty(tmp_pat
     with subprocess.Popen(command, cwd=pytestconfig.rootpath), one_of_two(0, tmp_path / "meeting"):
         first = three_steps(0)
     torch.testing.assert_close(torch.load(tmp_path / "result"), first, atol=0, rtol=0)
-    assert_same_training(first, three_steps())
+    assert_same_training(first, alone := three_steps())
+    # Of every matrix, and not only of its own, or the first rank's checkpoint would not resume elsewhere.
+    torch.testing.assert_close(first["muon"], alone["muon"], atol=1e-5, rtol=0)
 
 
 def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(project):
-    settings = ("training.accumulation=2", "training.epochs=12", "training.checkpoint_minutes=0")
+    settings = (STEADY, "training.accumulation=2", "training.epochs=12", "training.checkpoint_minutes=0")
     unbroken = contents(trained(project.stages(*settings, f"store={project.folder / 'other'}")))
     starts, ranks, listening = [], [], set()
 
@@ -54,7 +64,7 @@ def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(project)
 
     assert starts[:2] == [0, 2]
     assert 4 <= starts[2] < len(unbroken["history"]["loss"])
-    assert_same_training(resumed, unbroken, atol=8e-4)  # Over this many steps, Muon magnifies the last bits.
+    assert_same_training(resumed, unbroken)
     assert sorted(file.name.split("-")[0] for file in project.store.glob("train/*/*.pt")) == ["history", "weights"]
 
 
