@@ -5,6 +5,9 @@ import pytest
 
 from draftmill.drafters.eagle3.trainer import Trainer
 from draftmill.errors import EngineError, IntegrityError, RecipeError, StoreUnreachableError
+from draftmill.stages.evaluate import evaluate
+from draftmill.stages.export import export
+from draftmill.stages.train import train
 from draftmill.store.files import Files
 from draftmill.training.buffer import StateBuffer
 from tests.support.project import with_fault
@@ -123,3 +126,27 @@ def test_two_ranks_fed_through_s3_train_what_one_process_does(project, bucket):
     ranks = trained(project.stages(*keys, "training.processes=2", f"extraction.buffer={bucket}"))
     assert_same_training(contents(ranks), contents(alone))
     assert not any(Files(bucket).sizes("").values())
+
+
+def test_extraction_ends_with_the_training_though_the_buffer_has_room(project, monkeypatch):
+    stages = project.stages(ONLINE, "training.epochs=200")
+    online = stages.online(corpus := stages.corpus())
+    monkeypatch.setattr(Trainer, "step", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(stages.store, stages.recipe.training, stages.target, corpus, online)
+    assert online.stats["checked"] < 100 * len(corpus.split(0.2)[0])
+
+
+def test_held_out_samples_that_fail_are_counted(project):
+    keys = ONLINE, "validation.max_quarantined=0.5", "evaluation={live_samples: 0, sweep_samples: 0}"
+    stages = project.stages(*keys)
+    drafter, corpus = trained(stages), stages.corpus()
+    held_out = corpus.split(0.2)[1]
+    broken = {sample.sample_id for sample in held_out[:2]}
+    with_fault(
+        stages, "extract", lambda all_: (replace(r, aux=r.aux / 0) if r.sample_id in broken else r for r in all_)
+    )
+    store, target, settings = stages.store, stages.target, stages.recipe.evaluation
+    made = drafter, export(store, target, drafter), stages.online(corpus)
+    results = evaluate(store, settings, target, stages.engine, corpus, *made).manifest.stats["eagle3"]
+    assert (results["samples"], results["online"]["left_out"]) == (len(held_out) - 2, {"not_finite": 2})

@@ -36,10 +36,14 @@ def add_training(content: Content, trained: Artifact) -> None:
         ]
         note = "For the process that waited longest, since the last resume."
         if online := trained.manifest.stats.get("online"):
-            left_out = ", ".join(f"{count} {code}" for code, count in online["left_out"].items()) or "none"
-            note += f" States were extracted online, and checked {online['checked']:,} times. Left out: {left_out}."
+            note += f" {_online_checks(online)}"
         columns = ["Time", "Tokens a second", "Waited for data", "Share"]
         content.costs.append(Table("feeding", "Feeding the trainer", columns, [row], note))
+
+
+def _online_checks(online: Mapping[str, Any]) -> str:
+    left_out = ", ".join(f"{count} {code}" for code, count in online["left_out"].items()) or "none"
+    return f"States were extracted online, and checked {online['checked']:,} times. Left out: {left_out}."
 
 
 def _duration(seconds: float) -> str:
@@ -66,7 +70,7 @@ def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: 
         columns.append("Serve")
         for row, name in zip(rows, [*ours["by_dataset"], None], strict=True):
             row.append(DRAFTER_NAMES.get(better_drafter(evaluation, draft_cost, name) or ""))
-    notes = " ".join([note, *_real_checks(ours)])
+    notes = " ".join([note, *([_online_checks(ours["online"])] if "online" in ours else []), *_real_checks(ours)])
     content.drafter_tables.append(Table("tau-by-dataset", "τ by dataset", columns, rows, notes))
 
     rates = zip(*(results["by_position"] for results in evaluation.values()), strict=True)

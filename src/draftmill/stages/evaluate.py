@@ -88,6 +88,10 @@ def evaluate(
             enforce_gate(served, settings.max_served_gap, exported)
         elif isinstance(engine, SGLangEngine) and not online:
             engine.release()
+        if (
+            online
+        ):  # A launched server must start before a drafter is on the GPU: it refuses GPUs that are unevenly full.
+            online.read(held_out[:1])
 
         models = [load_export(exported)]
         models += [load_start(init, training["init"], target)] if init and training["epochs"] else []
@@ -102,6 +106,8 @@ def evaluate(
                 live["sampled"] = live_sampling(drafters[0], embedded, target, prompts, settings.draft_length, sampling)
         checks = {"live": live, "served": served, "sweep": sweep, "initial": initial[0] if initial else None}
         results = {"eagle3": {**replay, **checks, "engine": engine_of(exported)}}
+        if online:
+            results["eagle3"]["online"] = online.stats
         data = json.dumps(results, indent=2).encode()
         shard = writer.commit(RESULTS_FILE, spec.upstream_content, data, suffix=None, rows=len(held_out))
         return writer.finish([shard], rows=len(held_out), stats=results)

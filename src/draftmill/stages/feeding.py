@@ -40,7 +40,7 @@ def feeding(job: TrainingJob, online: OnlineStates, writer: ArtifactWriter) -> I
     def feed_or_close() -> None:
         try:
             free = buffer.files.free_bytes()
-            _feed(job, online, writer, buffer, max_bytes if free is None else min(max_bytes, free // 2))
+            _feed(job, online, writer, buffer, max_bytes if free is None else min(max_bytes, free // 2), ended)
         except Exception as error:
             failures.append(error)  # Before the trainer can notice.
             while not ended.wait(_CLOSE_AGAIN_SECONDS):  # The fault may be the buffer's own.
@@ -61,7 +61,14 @@ def feeding(job: TrainingJob, online: OnlineStates, writer: ArtifactWriter) -> I
                 buffer.close()
 
 
-def _feed(job: TrainingJob, online: OnlineStates, writer: ArtifactWriter, buffer: StateBuffer, max_bytes: int) -> None:
+def _feed(
+    job: TrainingJob,
+    online: OnlineStates,
+    writer: ArtifactWriter,
+    buffer: StateBuffer,
+    max_bytes: int,
+    ended: threading.Event,
+) -> None:
     def extract(lane: Lane) -> tuple[bytes, Lane]:
         passed = online.read(lane)
         ids = {states.sample_id for states in passed}
@@ -73,7 +80,7 @@ def _feed(job: TrainingJob, online: OnlineStates, writer: ArtifactWriter, buffer
     ahead: deque[tuple[int, int, Future[tuple[bytes, Lane]]]] = deque()
     threads = ThreadPoolExecutor(LANES_AHEAD, thread_name_prefix="online-states")
     try:
-        while True:
+        while not ended.is_set():
             for step, index, lane in islice(lanes, LANES_AHEAD - len(ahead)):
                 ahead.append((step, index, threads.submit(context.copy().run, extract, lane)))
             if not ahead:
