@@ -8,6 +8,7 @@ import torch
 
 from draftmill.errors import RecipeError, StoppedError, WorkerLostError
 from draftmill.progress import watching
+from draftmill.stages.train import train_spec
 from tests.support.training import (
     STEADY,
     assert_same_training,
@@ -46,6 +47,7 @@ def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(project)
         elif len(starts) == 1 and meter.done == 2:
             raise StoppedError("by the test")
         elif len(starts) == 2 and meter.advanced >= 2 and not ranks:
+            assert not list(project.store.glob("train/*/job-*"))  # Neither this run's nor the killed one's.
             ranks.extend(rank_processes())
             family = [*ranks, *ranks[0].parents()[:3]]
             listening.update(
@@ -56,6 +58,9 @@ def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(project)
     with watching(watch):
         with pytest.raises(StoppedError):
             trained(project.stages(*settings))
+        stages = project.stages(*settings)
+        killed = stages.store.writer(train_spec(stages.recipe.training, stages.target, stages.corpus()))
+        killed.commit("job-killed", "", b"left behind", suffix=".pt", rows=0)
         with pytest.raises(WorkerLostError, match="a training process on this host died") as lost:
             trained(project.stages(*settings, "training.processes=2"))
         assert (len(ranks), any(map(is_running, ranks)), listening) == (2, False, {"127.0.0.1"})

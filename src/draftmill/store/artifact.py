@@ -39,7 +39,7 @@ class Artifact:
         return read_verified(self.files, self.path, shard)
 
     def read_large(self, shard: Shard) -> Data:
-        return _verified(self.files.read_large(f"{self.path}/{shard.file}"), self.files, self.path, shard)
+        return read_large_verified(self.files, self.path, shard)
 
     def whole_shards(self) -> list[Shard]:
         """By a listing, so without their checksums."""
@@ -64,6 +64,10 @@ class Artifact:
 
 def read_verified(files: Files, folder: str, shard: Shard) -> bytes:
     return _verified(files.read(f"{folder}/{shard.file}"), files, folder, shard)
+
+
+def read_large_verified(files: Files, folder: str, shard: Shard) -> Data:
+    return _verified(files.read_large(f"{folder}/{shard.file}"), files, folder, shard)
 
 
 def _verified(data: _Data | None, files: Files, folder: str, shard: Shard) -> _Data:

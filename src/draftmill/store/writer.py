@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from draftmill import __version__
 from draftmill.hashing import checksum, digest
-from draftmill.store.artifact import Artifact, read_verified
-from draftmill.store.files import Files
+from draftmill.store.artifact import Artifact, read_large_verified, read_verified
+from draftmill.store.files import Data, Files
 from draftmill.store.manifest import (
     COMMITS_FOLDER,
     FORMAT_VERSION,
@@ -53,6 +53,9 @@ class ArtifactWriter:
 
     def read(self, shard: Shard) -> bytes:
         return read_verified(self._files, self._path, shard)
+
+    def read_large(self, shard: Shard) -> Data:
+        return read_large_verified(self._files, self._path, shard)
 
     def commit(
         self,

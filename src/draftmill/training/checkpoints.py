@@ -28,7 +28,7 @@ class Checkpoints:
     def resume(self) -> None:
         for shard in reversed(self._stored()):
             try:
-                state = decode_tensors(self._writer.read(shard))
+                state = decode_tensors(self._writer.read_large(shard))
             except DamagedShardError:
                 logger.warning("Skipping %s, which is damaged", shard.file)
             else:

@@ -15,7 +15,7 @@ from draftmill.drafters.eagle3.shard_cache import ShardCache
 from draftmill.folders import cache_folder
 from draftmill.recipe import TrainingSettings
 from draftmill.store import Artifact, Spec, Store
-from draftmill.store.files import S3_SCHEME
+from draftmill.store.files import S3_SCHEME, Data
 from draftmill.store.states import Fetch, SampleStates
 from draftmill.store.tensors import decode_tensors, encode_tensors
 
@@ -86,7 +86,7 @@ class TrainingJob:
         return encode_tensors({each.name: getattr(self, each.name) for each in fields(self)} | records)
 
     @classmethod
-    def decode(cls, data: bytes, store: Store) -> Self:
+    def decode(cls, data: Data, store: Store) -> Self:
         values = decode_tensors(data)
         states = {path: store.open(path) for path in {path for path, _, _ in values["samples"]}}
         shards = {

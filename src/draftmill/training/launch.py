@@ -7,7 +7,7 @@ import socket
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,7 +18,7 @@ from draftmill.errors import StoreError, TrainingError, WorkerLostError
 from draftmill.folders import scratch_folder
 from draftmill.progress import Meter, raise_if_stopped, track
 from draftmill.recipe import TrainingSettings
-from draftmill.store import Store
+from draftmill.store import ArtifactWriter, Shard, Store
 from draftmill.store.tensors import PT
 from draftmill.supervisor import SupervisedProcess
 from draftmill.training.job import TrainingJob
@@ -26,7 +26,7 @@ from draftmill.training.rank import MARK
 
 logger = logging.getLogger(__name__)
 
-_LOOPBACK = "127.0.0.1"
+_LOOPBACK, _JOB = "127.0.0.1", "job-"
 _THREADS_PER_RANK = 4
 """For packing batches. torchrun would allow one."""
 
@@ -37,7 +37,8 @@ def launch_training(job: TrainingJob, store: Store) -> None:
     address = _address(settings)
     with ExitStack() as stack:
         port = stack.enter_context(_meeting_place(address))
-        shard = writer.commit(f"job-{uuid.uuid4().hex}", job.spec.upstream_content, job.encode(), suffix=PT, rows=0)
+        _discard(writer, [left for left in writer.all_committed() if left.name.startswith(_JOB)])  # By killed runs.
+        shard = writer.commit(f"{_JOB}{uuid.uuid4().hex}", job.spec.upstream_content, job.encode(), suffix=PT, rows=0)
         logs = stack.enter_context(scratch_folder())
         try:
             common = [store.files.uri(), store.locate(job.spec), shard.model_dump_json(), address, str(port)]
@@ -45,10 +46,16 @@ def launch_training(job: TrainingJob, store: Store) -> None:
             for index, name in enumerate([None, *settings.hosts]):
                 arguments = [*common, str(index * settings.processes), str(settings.ranks)]
                 hosts.append(_Host(name, settings, arguments, logs / f"{index}.log", stack))
-            _follow(hosts)
+            _follow(hosts, on_start=lambda: _discard(writer, [shard]))
         finally:
-            with suppress(StoreError):
-                writer.discard(shard)
+            _discard(writer, [shard])
+
+
+def _discard(writer: ArtifactWriter, jobs: list[Shard]) -> None:
+    """A job has the first weights, the embedding and the validation states, which are gigabytes."""
+    with suppress(StoreError):
+        for shard in jobs:
+            writer.discard(shard)
 
 
 def _address(settings: TrainingSettings) -> str:
@@ -101,7 +108,8 @@ class _Host:
                 self.last_words = [*self.last_words[-59:], line]
 
 
-def _follow(hosts: list[_Host]) -> None:
+def _follow(hosts: list[_Host], on_start: Callable[[], None]) -> None:
+    """`on_start` is called once every rank has its job."""
     meter: Meter | None = None
     with ExitStack() as stack:
         while True:
@@ -113,6 +121,7 @@ def _follow(hosts: list[_Host]) -> None:
                 if "text" in message:
                     logger.log(message["level"], "%s", message["text"])
                 elif meter is None:
+                    on_start()
                     meter = stack.enter_context(track("train", "steps", message["total"], resumed=message["done"]))
                 else:
                     meter.advance(message["done"] - meter.done, message["note"])

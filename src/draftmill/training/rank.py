@@ -15,7 +15,7 @@ from torch import distributed
 from draftmill.errors import DraftmillError, TrainingError
 from draftmill.progress import Meter, watching
 from draftmill.store import Shard, Store
-from draftmill.store.artifact import read_verified
+from draftmill.store.artifact import read_large_verified
 from draftmill.training.job import TrainingJob
 from draftmill.training.loop import run_training
 
@@ -54,7 +54,7 @@ def _train(arguments: argparse.Namespace) -> None:
     shard = Shard.model_validate_json(arguments.job)
     if store.files.size(f"{arguments.artifact}/{shard.file}") is None:
         raise TrainingError(f"training.hosts: a host does not see this run's files in {store.files.uri()}")
-    job = TrainingJob.decode(read_verified(store.files, arguments.artifact, shard), store)
+    job = TrainingJob.decode(read_large_verified(store.files, arguments.artifact, shard), store)
     distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
         store=distributed.TCPStore(arguments.address, arguments.port),  # type: ignore[attr-defined]

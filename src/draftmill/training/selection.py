@@ -57,4 +57,7 @@ class Selection:
         return {"taus": self.taus, "best_weights": self.best_weights}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.taus, self.best_weights = dict(state.get("taus", {})), state.get("best_weights")
+        self.taus, best = dict(state.get("taus", {})), state.get("best_weights")
+        if best and not (distributed.is_initialized() and distributed.get_rank()):
+            # As copies, since a view would keep the whole checkpoint.
+            self.best_weights = {name: weight.clone() for name, weight in best.items()}
