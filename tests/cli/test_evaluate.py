@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from draftmill.flows.build import build_drafter
+from draftmill.inspection.judging import recipe_for_saved_drafter
 from tests.support.eagle3 import AS_SPECULATORS
 from tests.support.models import target_of
 from tests.support.project import Project, write_times
@@ -74,6 +75,11 @@ def test_one_with_other_layers_stores_no_states_and_one_for_vllm_is_exported_for
     assert result["evaluation"]["eagle3"]["samples"] == built.result.evaluation["eagle3"]["samples"]
     assert result["serve_command"].startswith("vllm serve")
     assert "num_speculative_tokens" in result["shape_advice"]
+
+
+def test_one_that_reads_a_layer_which_sglang_cannot_give_is_for_vllm_too(built, tiny_model):
+    folder = save_drafter(built.folder / "low", drafter_of(layers=[0, 2, 4]), target_of(tiny_model), "vllm")
+    assert recipe_for_saved_drafter(built.recipe(), str(folder)).export.engine == "vllm"
 
 
 def test_a_warm_start_is_reported_beside_the_drafter_that_it_started_from(built, command):

@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 
 from draftmill.flows.build import build_drafter
+from draftmill.stages.export import export
 from draftmill.store import Spec, Store
 from tests.support.project import write_times
+from tests.support.training import trained
 
 OTHER = "extraction.layers=[1, 3, 6]"
 
@@ -54,3 +56,10 @@ def test_it_spares_a_live_runs_work_and_what_a_killed_run_can_resume(project, co
         assert len(collected(command, project, "--delete")) == 1
         assert not any((project.store / "train").iterdir())
         assert any(project.store.glob("extract/sums/*/*.pt"))
+
+
+def test_it_keeps_the_stored_drafter_that_the_recipe_starts_from(project, command):
+    stages = project.stages("training.epochs=1")
+    exported = export(stages.store, stages.target, trained(stages))
+    assert exported.uri in collected(command, project)
+    assert exported.uri not in collected(command, project, "--set", f"training.init={exported.uri}")

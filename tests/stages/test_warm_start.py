@@ -17,13 +17,13 @@ from draftmill.drafters.eagle3.saved_config import LAYER_IDS, decode_config, lay
 from draftmill.errors import DrafterFormatError, RecipeError
 from draftmill.stages.export import export, load_export
 from draftmill.stages.train import load_trained
-from draftmill.stages.warm_start import warm_start
-from draftmill.target.weights import read_embedding
+from draftmill.stages.warm_start import overruled, warm_start
+from draftmill.target.weights import read_embedding, read_head
 from tests.support.eagle3 import AS_SPECULATORS, MLA, assert_same_logits, our_logits, random_sample
 from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model, target_of
 from tests.support.peers import scramble, specforge_logits, speculators_logits
 from tests.support.saved import VOCABULARY, YARN, drafter_of, save_drafter
-from tests.support.training import trained
+from tests.support.training import contents, trained
 
 STEPS = 3
 
@@ -227,6 +227,38 @@ def test_any_value_in_a_config_is_read_or_refused(target, data, for_vllm):
         assert decode_config(saved, config.layers).hidden_size >= 1
     except DrafterFormatError:
         pass
+
+
+def test_layers_on_which_the_engines_disagree_are_refused_and_so_is_a_url(tmp_path, target):
+    model = drafter_of(layers=[1, 3, 6])
+    assert loaded(save_drafter(tmp_path, model, target, config={LAYER_IDS: [1, 3, 6]}), target).config == model.config
+    with pytest.raises(DrafterFormatError, match=r"SGLang would read layers \[1, 3, 6\] .* vLLM \[0, 2, 5\]"):
+        loaded(save_drafter(tmp_path, model, target, config={LAYER_IDS: [0, 2, 5]}), target)
+    with pytest.raises(DrafterFormatError, match="copy the drafter to a folder"):
+        loaded("s3://bucket/export/abc", target)
+
+
+def test_keys_that_the_saved_drafter_overrules_are_named(project, target):
+    start = warm_start(str(save_drafter(project.folder / "start", drafter_of(fc_norm=False), target)), target)
+    notes = overruled(project.recipe("training={fc_norm: true, attention_width: 2}"), start)
+    assert [note.split()[0] for note in notes] == ["training.fc_norm", "training.attention_width"]
+
+
+def test_a_state_loss_takes_the_saved_heads_scale(project, target):
+    model, keys = drafter_of(), (f"training.init={project.folder / 'start'}", "training.epochs=1")
+
+    def first_loss(*more):
+        save_drafter(project.folder / "start", model, target)
+        return contents(trained(project.stages(*keys, "training.state_loss=1", *more)))["history"]["loss"][0]
+
+    model.lm_head.weight.data.normal_()
+    with pytest.raises(RecipeError, match="it needs a head like the target's"):
+        first_loss()
+    model.lm_head.weight.data.copy_(read_head(target)[model.t2d])
+    plain = first_loss("training.unroll_steps=1")
+    model.lm_head.weight.data *= (gains := torch.linspace(1, 4, 64))
+    model.norm.weight.data /= gains
+    assert first_loss("training.unroll_steps=1") == pytest.approx(plain, rel=1e-4)
 
 
 def test_a_hub_id_is_pinned_to_its_commit(hub, target, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from draftmill.errors import StoreError
 from draftmill.inspection.lookup import Lookup
@@ -31,6 +32,8 @@ def find_garbage(store: Store, lookups: Sequence[Lookup]) -> list[Garbage]:
     for lookup in lookups:
         lookup.drafter([lookup.dataset(dataset) for dataset in lookup.recipe.datasets])
         kept |= lookup.visited  # With the first artifact that is missing, whose shards a killed run may have left.
+        if start := lookup.checked.start:
+            kept |= {path for path in _artifact_paths(store) if _same_folder(store.files.uri(path), start.model)}
     found = []
     for path in _artifact_paths(store):
         with suppress(_NewerFormatError):
@@ -61,6 +64,10 @@ def _artifact_paths(store: Store) -> Iterator[str]:
     for stage in (*STAGES, "report"):
         for folder in store.folders_of(stage):
             yield from (f"{folder}/{name}" for name in store.files.children(folder) if _FINGERPRINT.fullmatch(name))
+
+
+def _same_folder(one: str, other: str) -> bool:
+    return Path(one).resolve() == Path(other).resolve()
 
 
 def _manifest(store: Store, path: str) -> Manifest | None:

@@ -1,8 +1,9 @@
 """The recipe that measures a saved drafter: a warm start from it, with no epochs."""
 
-from draftmill.drafters.eagle3 import sglang_format
+from draftmill.errors import RecipeError
 from draftmill.inspection.lookup import Lookup
 from draftmill.recipe import ExportSettings, Recipe
+from draftmill.stages.export import check_exportable
 from draftmill.stages.preflight import open_recipe
 
 
@@ -15,6 +16,9 @@ def recipe_for_saved_drafter(recipe: Recipe, drafter: str) -> Recipe:
     if not all(lookup.from_prompts(d.name, lookup.prompts(d)).states for d in recipe.datasets):
         # Only the held-out samples need states, and storing them all could take terabytes.
         recipe = recipe.model_copy(update={"extraction": recipe.extraction.model_copy(update={"mode": "online"})})
-    if recipe.export.engine is None and sglang_format.ignored_options(lookup.checked.start.config):
+    try:
+        if recipe.export.engine is None:
+            check_exportable(lookup.checked.start.config, lookup.checked.target, recipe.export)
+    except RecipeError:
         recipe = recipe.model_copy(update={"export": ExportSettings(engine="vllm")})
     return recipe

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.saved_config import decode_config, is_speculators, layer_ids
+from draftmill.drafters.eagle3.saved_config import LAYER_IDS, decode_config, is_speculators, layer_ids
 from draftmill.drafters.eagle3.saved_weights import decode_weights
 from draftmill.engines.sglang.layers import layers_of_sglang_ids
 from draftmill.errors import DrafterFormatError, first_line
@@ -79,11 +79,15 @@ def overruled(recipe: Recipe, start: WarmStart) -> list[str]:
         "training.draft_vocab_size": (training.draft_vocab_size, config.draft_vocab_size),
         "training.attention": (training.attention, "mla" if config.mla else "llama"),
     }
+    for norm in sorted({"fc_norm", "norm_output"} & training.model_fields_set):
+        given_and_taken[f"training.{norm}"] = getattr(training, norm), getattr(config, norm)
     notes = [
         f"{key} is {taken}, as in {start.model}, and not {given}"
         for key, (given, taken) in given_and_taken.items()
         if given not in (None, taken)
     ]
+    if training.attention_width:
+        notes.append(f"training.attention_width is not used: {start.model} has {config.num_heads} heads")
     return [*notes, start.doubt] if start.doubt else notes
 
 
@@ -97,6 +101,8 @@ def _naming(init: str) -> Iterator[None]:
 
 def _locate(init: str) -> tuple[str, str, Path]:
     """The model, its revision, and its config."""
+    if "://" in init:
+        raise DrafterFormatError("it takes a folder or a hub id, and no URL; copy the drafter to a folder first")
     folder = Path(init).absolute()
     try:
         if folder.is_dir() or init.startswith(("/", ".")):
@@ -133,6 +139,11 @@ def _layers(saved: dict[str, Any], target: Target) -> list[int]:
     if ids is None:  # The engines' default is ours.
         return list(defaults.layers(ExtractionSettings(), target.shape))
     layers = layers_of_sglang_ids(target.architecture, ids) if are_sglangs else ids
+    if (for_vllm := saved.get(LAYER_IDS)) and for_vllm != layers:
+        raise DrafterFormatError(
+            f"SGLang would read layers {layers} by its eagle_config, and vLLM {for_vllm!s:.80} by its {LAYER_IDS}; "
+            "take the wrong one out of config.json"
+        )
     if layers[0] < 0 or layers[-1] >= target.shape.num_layers:
         raise DrafterFormatError(f"it reads layers {layers}, and the target has 0 to {target.shape.num_layers - 1}")
     return layers
