@@ -6,6 +6,7 @@ here, since its own needs a GPU and a dataset in its format.
 
 import argparse
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,12 +22,13 @@ from torch.nn import functional as F
 from transformers import get_linear_schedule_with_warmup
 
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
+from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.muon import orthogonalized
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.grouping import group_within
 from draftmill.stages.held_out import replayed
 from draftmill.stages.online import read_into_memory
-from draftmill.stages.train import split_three_ways
+from draftmill.stages.train import load_trained, split_three_ways, train_spec
 from draftmill.stages.warm_start import warm_start
 from draftmill.store.states import SampleStates
 from draftmill.target import Target, defaults
@@ -76,7 +78,8 @@ def train(peer: Any, batches: list[list[SampleStates]], options: dict[str, Any])
 
 def main() -> None:
     parser = parser_with_overrides(__doc__)
-    parser.add_argument("learning_rates", type=float, nargs="+")
+    parser.add_argument("learning_rates", type=float, nargs="*")
+    parser.add_argument("--confirm-on", type=Path, metavar="RECIPE", help="also score its other held-out samples")
     arguments = parser.parse_args()
     # torch's Muon makes the same iterations in bf16, which takes a CPU hours.
     torch.optim._muon._zeropower_via_newtonschulz = lambda gradient, *_: orthogonalized(gradient)
@@ -87,6 +90,17 @@ def main() -> None:
     size = defaults.draft_vocab_size(settings, target.shape)
     vocabulary = most_frequent_tokens(corpus.outputs(sides[0]), target.shape.vocab_size, size)
     training, validation, held_out = (read_into_memory(side, None) for side in sides)
+    scored = {"validation": validation, "held out": held_out}
+    if arguments.confirm_on:
+        known = {sample.sample_id for side in sides for sample in side}
+        more = open_run([], arguments.confirm_on)[2].split(defaults.held_out(settings, target.shape))[1]
+        scored["other"] = read_into_memory([sample for sample in more if sample.sample_id not in known], None)
+
+    def report(name: str, model: Eagle3Model) -> None:
+        drafter, length = Eagle3Drafter(model, read_embedding(target), CPU), recipe.evaluation.draft_length
+        taus = (f"{key} ({len(side)}) {replayed(drafter, side, length).tau:.3f}" for key, side in scored.items())
+        print(f"{name}: τ {', '.join(taus)}", flush=True)
+
     for rate in arguments.learning_rates:
         torch.manual_seed(settings.seed)
         options = TrainConfig().flatten() | {"lr": rate, "muon_lr": rate}
@@ -97,9 +111,9 @@ def main() -> None:
         train(peer, [b for epoch in epochs for b in group_within(epoch, limit, lambda s: len(s.token_ids))], options)
         with tempfile.TemporaryDirectory() as folder:
             peer.save_pretrained(folder)
-            drafter = Eagle3Drafter(warm_start(folder, target).load(target), read_embedding(target), CPU)
-        taus = [replayed(drafter, side, recipe.evaluation.draft_length).tau for side in (validation, held_out)]
-        print(f"learning rate {rate:g}: τ {taus[0]:.3f} on validation, {taus[1]:.3f} held out", flush=True)
+            report(f"speculators at {rate:g}", warm_start(folder, target).load(target))
+    if ours := checked.store.find(train_spec(settings, target, corpus)):
+        report("draftmill", load_trained(ours))
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ def parser_with_overrides(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def open_run(overrides: Sequence[str]) -> tuple[Recipe, Checked, Corpus]:
-    recipe = load_recipe(RECIPE, overrides)
+def open_run(overrides: Sequence[str], file: Path = RECIPE) -> tuple[Recipe, Checked, Corpus]:
+    recipe = load_recipe(file, overrides)
     lookup = Lookup(recipe, checked := open_recipe(recipe))
     if (corpus := lookup.corpus([lookup.dataset(dataset) for dataset in recipe.datasets])) is None:
-        raise SystemExit(f"first run: draftmill run {RECIPE} --until validate, with the same --set")
+        raise SystemExit(f"first run: draftmill run {file} --until validate, with the same --set")
     return recipe, checked, corpus
