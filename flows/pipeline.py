@@ -89,7 +89,8 @@ def _run_stages(job: Job, scope: Scope, stages: list[StageResult]) -> None:
         ngram = tasks.ngram_task.submit(job, {name: chain[:2] for name, chain in data.results.items()})
     if scope.since == "tokenize" and reaches(scope.until, "extract") and data.results:
         # Only now are the states of all datasets known by their size.
-        tasks.room_task.submit(job, {name: chain[1] for name, chain in data.results.items()}).result()
+        generations = {name: chain[1] for name, chain in data.results.items()}
+        tasks.room_task.submit(job, generations, reaches(scope.until, "train")).result()
         going_on = (dataset for dataset in job.recipe.datasets if dataset.name in data.results)
         data.finish({d.name: _submit_extraction(job, d, scope, data.results[d.name]) for d in going_on})
     data.raise_first_failure()

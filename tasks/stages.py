@@ -14,7 +14,7 @@ from draftmill.stages.export import export
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
 from draftmill.stages.ngram import ngram
-from draftmill.stages.room import check_room
+from draftmill.stages.room import check_room, training_room
 from draftmill.stages.stored_samples import Answered, Extracted
 from draftmill.stages.tokenize import tokenize
 from draftmill.stages.train import train, train_spec
@@ -66,9 +66,10 @@ def ngram_task(job: Job, chains: dict[str, list[StageResult]]) -> Any:
 
 
 @task(**task_options("check room"))
-def room_task(job: Job, generations: dict[str, StageResult]) -> None:
+def room_task(job: Job, generations: dict[str, StageResult], trains: bool) -> None:
     opened = {name: job.open(result) for name, result in generations.items()}
-    check_room(job.store, job.recipe.extraction, job.target, job.engine.kind, opened)
+    reserved = training_room(job.recipe, job.checked) if trains else 0
+    check_room(job.store, job.recipe.extraction, job.target, job.engine.kind, opened, reserved)
 
 
 @task(**task_options("extract", "{dataset}"))

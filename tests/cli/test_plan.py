@@ -2,8 +2,10 @@ import json
 
 import pytest
 
+from draftmill.errors import StoreError
 from draftmill.flows.build import build_drafter
 from tests.support.project import write_times
+from tests.support.training import trained
 
 
 @pytest.fixture
@@ -66,7 +68,26 @@ def test_after_a_run_all_is_cached_and_a_change_is_costed_by_measured_rates(proj
 
     changed = plan("extraction.layers=[1, 3, 6]")
     for name in ("extract sums", "validate sums", "train"):
-        assert (changed[name]["cached"], changed[name]["assumptions"]) == (False, [])
+        assert not changed[name]["cached"]
+        assert [note for note in changed[name]["assumptions"] if not note.startswith("At most")] == []
         assert changed[name]["hours"] > 0
     assert changed["bytes"] == pytest.approx(done["bytes"], rel=0.05)
+    assert "differs in optimizer" in " ".join(plan("training.optimizer=adamw")["train"]["assumptions"])
     assert write_times(project.store) == files
+
+
+def test_a_stored_training_is_shown_with_what_it_took(project, plan):
+    stats = trained(project.stages(key := "training.validation=0.25")).manifest.stats
+    planned = plan(key)["train"]
+    assert (planned["samples"], planned["tokens"]) == (stats["training_samples"], stats["timing"]["tokens"])
+
+
+@pytest.mark.usefixtures("prefect_url")
+def test_checkpoints_need_room_too(project, plan, monkeypatch):
+    planned = plan()
+    free = planned["extract sums"]["bytes"] + planned["extract stories"]["bytes"] + planned["train"]["bytes"]
+    monkeypatch.setattr("draftmill.store.files.Files.free_bytes", lambda _: free)
+    assert "for training's checkpoints" in plan()["shortage"]
+    with pytest.raises(StoreError, match="for training's checkpoints"):
+        build_drafter(project.recipe("drafters=eagle3"))
+    assert build_drafter(project.recipe("drafters=eagle3"), "extract").stages[-1].stage == "extract"

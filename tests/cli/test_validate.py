@@ -115,3 +115,15 @@ def test_a_damaged_manifest_and_an_empty_store_are_faults(project, command):
     Path(project.stages().extract().uri, "manifest.json").write_text("{")
     code, output, _ = command("validate", project.recipe_file)
     assert (code, "FAULT damaged_manifest" in output) == (1, True)
+
+
+def test_damaged_verdicts_stop_no_command_and_cost_no_drafter(project, command):
+    run_all(project)
+    flipped, gone = (next(Path(project.stages().validate(n).uri).glob("verdicts-*")) for n in ("sums", "stories"))
+    flip(flipped)
+    gone.unlink()
+    before = write_times(project.store)
+    assert command("plan", project.recipe_file)[0] == command("gc", project.recipe_file, "--delete")[0] == 0
+    assert write_times(project.store) == before
+    faults = json.loads(command("validate", project.recipe_file, "--json")[1])["faults"]
+    assert [fault["code"] for fault in faults] == ["checksum_mismatch", "missing_shard"]

@@ -17,7 +17,7 @@ def test_they_stay_as_released(project):
         "generation={max_new_tokens: 3}",
         "extraction={}",
         "training={epochs: 1, optimizer: adamw, initialisation: head, train_head: true}",
-        *(f"training.{key}=0" for key in ("state_loss", "state_noise", "weight_decay")),
+        *(f"training.{key}=0" for key in ("state_loss", "state_noise", "weight_decay", "validation")),
     )
     assert stages.target.revision == COMMIT, "the model has a new commit, so these need pinning again"
     trained = train(stages.store, stages.recipe.training, stages.target, stages.corpus())

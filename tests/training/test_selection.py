@@ -58,6 +58,9 @@ def test_the_validation_samples_stay_within_their_limits(project):
     corpus = project.stages().corpus()
     assert 100 < sum(sample.tokens for sample in corpus.validation(0.2, 0.9, 200)) <= 200
     assert len(corpus.validation(0.2, 0.99, 10**6)) == len(corpus.split(0.2)[0]) - 1
+    lengths = sorted(sample.tokens for sample in corpus.validation(0.2, 0.9, 10**6))
+    short = [sample.tokens for sample in corpus.validation(0.2, 0.9, 10**6, lengths[-1] - 1)]
+    assert sorted(short) == [length for length in lengths if length < lengths[-1]] != []
     assert "validation" not in trained(project.stages()).manifest.stats  # Too few for the default share.
 
 

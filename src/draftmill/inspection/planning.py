@@ -6,15 +6,13 @@ from functools import cache
 
 import torch
 
-from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.engines.factory import make_engine
 from draftmill.inspection.amounts import Estimate, estimate
 from draftmill.inspection.lookup import Lookup, StoredDataset
 from draftmill.inspection.rates import Rates
 from draftmill.stages.evaluate import evaluate_spec
 from draftmill.stages.extract import extract_spec, spec_ahead
-from draftmill.stages.room import Amount, shortage, unwritten
-from draftmill.stages.train import drafter_config
+from draftmill.stages.room import Amount, drafter_weights, shortage, training_room, unwritten
 from draftmill.store import Artifact
 from draftmill.target import defaults
 
@@ -71,7 +69,8 @@ class _Planner:
             new[stage.stage] += 0 if stage.cached else stage.bytes
         extraction, short = self._recipe.extraction, None
         if new["extract"] > 0 and not extraction.is_online:
-            short = shortage(self._store, extraction, self._target.shape, self._amount, new["extract"])
+            reserved = training_room(self._recipe, self._lookup.checked)
+            short = shortage(self._store, extraction, self._target.shape, self._amount, new["extract"], reserved)
         return Plan(stages, sum(s.bytes for s in stages), sum(new.values()), sum(s.hours for s in stages), short)
 
     def _data(self, stored: StoredDataset, expected: Estimate) -> Iterator[PlannedStage]:
@@ -141,10 +140,7 @@ class _Planner:
             yield short("ngram", *measured, _PER_CORPUS_TOKEN * min(recipe.ngram.corpus_tokens, amount.output_tokens))
         if not self._trains:
             return
-        start, layers = self._lookup.checked.start, defaults.layers(recipe.extraction, shape)
-        with torch.device("meta"):
-            model = Eagle3Model(start.config if start else drafter_config(recipe.training, shape, layers))
-        parameters = sum(parameter.numel() for parameter in model.parameters())
+        parameters = drafter_weights(recipe, self._lookup.checked)
         yield self._training(made.get("train"), held_out, torch.float32.itemsize * parameters)
         yield short("export", 0, 0, getattr(torch, self._target.dtype).itemsize * parameters)
         if (corpus := self._lookup.corpus(self._stored)) and "export" in made:
@@ -157,7 +153,7 @@ class _Planner:
         recipe, pairs = self._recipe, zip(self._recipe.datasets, self._estimates, strict=True)
         tokens = round(recipe.training.epochs * (1 - held_out) * sum(d.weight * e.amount.tokens for d, e in pairs))
         samples = round((1 - held_out) * self._amount.samples)
-        if cached := _cached(made, None, samples, tokens):
+        if made and (cached := _cached(made, None, made.manifest.rows, made.manifest.stats.get("tokens", tokens))):
             return cached
         # Online, the engine and the checks work beside the trainer, and the slowest sets the pace.
         rates = [
@@ -166,6 +162,8 @@ class _Planner:
         ]
         notes = [note for each in self._estimates for note in (*each.about_prompts, *each.about_outputs)]
         notes += [rate.assumption for rate in rates if rate.assumption]
+        if recipe.training.epochs and recipe.training.validation != 0:
+            notes.append("At most: validation samples are not trained on, and training stops when τ no longer rises")
         hours = tokens / min(rate.tokens_per_second for rate in rates) / 3600
         return PlannedStage("train", None, False, samples, tokens, size, hours, list(dict.fromkeys(notes)))
 

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from draftmill.devices import default_device
 from draftmill.errors import StoreError
 from draftmill.inspection.lookup import Lookup
 from draftmill.stages.room import Amount
+from draftmill.stages.train import config_to_train
 from draftmill.store import Artifact
 from draftmill.target import defaults
 
@@ -34,6 +36,8 @@ class _Reference:
 _CPU = _Reference("a CPU", 30, 576, {"generate": 150, "extract": 350, "validate": 5000, "train": 700})
 _GPUS = _Reference("GPUs", 61, 7168, {"generate": 2000, "extract": 20_000, "validate": 10_000, "train": 30_000})
 _TOKENIZED_PER_SECOND, _MOST_SPEED_UP = 250_000, 20
+_UNSTATED: dict[str, Any] = {"optimizer": "adamw", "fp8": False, "train_head": True}
+"""What a training's manifest leaves out."""
 
 
 class Rates:
@@ -41,9 +45,12 @@ class Rates:
 
     def __init__(self, lookup: Lookup) -> None:
         self._recipe, self._store, self._target = lookup.recipe, lookup.checked.store, lookup.checked.target
+        self._start = lookup.checked.start
 
     def of(self, stage: str) -> Rate:
-        measured = self._training() if stage == "train" else _over_busy_time(self._spans(stage))
+        if stage == "train":
+            return self._training() or self._assumed(stage)
+        measured = _over_busy_time(self._spans(stage))
         return Rate(measured) if measured else self._assumed(stage)
 
     def seconds_of(self, stage: str) -> tuple[float, str]:
@@ -67,16 +74,31 @@ class Rates:
         ours = (settings["revision"], settings["engine"]) == (self._target.revision, self._recipe.engine.kind)
         return Amount.generated(generations) if ours and generations.manifest.rows else None
 
-    def _training(self) -> float | None:
-        training = self._recipe.training
-        wanted = self._target.revision, defaults.draft_vocab_size(training, self._target.shape), training.unroll_steps
+    def _training(self) -> Rate | None:
+        training, shape = self._recipe.training, self._target.shape
+        wanted = {
+            "drafter": config_to_train(self._recipe, shape, self._start).as_settings(),
+            "unroll_steps": training.unroll_steps,
+            "batch_tokens": defaults.batch_tokens(training, shape),
+            "accumulation": defaults.accumulation(training, shape),
+            "optimizer": training.optimizer,
+            "fp8": training.fp8,
+            "train_head": defaults.trains_head(training, shape),
+        }
+        measured = []
         for made in self._store.of_stage("train"):
-            settings, timing = made.manifest.spec.settings, made.manifest.stats.get("timing")
-            alike = (settings["revision"], settings["drafter"]["draft_vocab_size"], settings["unroll_steps"]) == wanted
-            if alike and timing and timing["tokens"]:
+            settings, timing = _UNSTATED | made.manifest.spec.settings, made.manifest.stats.get("timing")
+            if settings["revision"] == self._target.revision and timing and timing["tokens"]:
+                settings["drafter"] = settings["drafter"] | {"layers": wanted["drafter"]["layers"]}  # They cost alike.
                 busy = timing["seconds"] - timing["waited_seconds"] * ("online" in settings)
-                return float(timing["tokens"] / busy * training.ranks / timing["ranks"])
-        return None
+                rate = timing["tokens"] / busy * training.ranks / timing["ranks"]
+                differing = [key for key, value in wanted.items() if settings[key] != value]
+                measured.append(([*differing, *(["processes"] if training.ranks != timing["ranks"] else [])], rate))
+        if not measured:
+            return None
+        differing, rate = min(measured, key=lambda pair: len(pair[0]))
+        note = f"Estimated: train goes at the rate of an earlier one, which differs in {', '.join(differing)}"
+        return Rate(rate, note if differing else None)
 
     def _assumed(self, stage: str) -> Rate:
         if stage == "tokenize":

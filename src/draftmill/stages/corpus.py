@@ -1,5 +1,6 @@
 """The validated samples of all datasets, split into training and held-out."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -128,15 +129,22 @@ class Corpus:
             raise DataError("no dataset with a weight above 0 has a sample to train on")
         return training, [sample for key, sample in keyed if key < boundary]
 
-    def validation(self, held_out_share: float, share: float, max_tokens: int) -> list[SampleRef]:
-        """The training side's conversations next to the held-out ones: up to `share` of all, and never the last."""
+    def validation(
+        self, held_out_share: float, share: float, max_tokens: int, longest: float = math.inf
+    ) -> list[SampleRef]:
+        """The training side's conversations next to the held-out ones: up to `share` of all, and never the last.
+
+        One with more than `longest` tokens is passed over, so that a few can't take all of `max_tokens`.
+        """
         keyed, _ = self._usable
         training = set(self.split(held_out_share)[0])
         pairs = sorted((pair for pair in keyed if pair[1] in training), key=lambda pair: (pair[0], pair[1].sample_id))
         conversations = [[sample for _, sample in turns] for _, turns in groupby(pairs, key=lambda pair: pair[0])]
         chosen: list[SampleRef] = []
         for turns in conversations[: min(int(share * len({key for key, _ in keyed})), len(conversations) - 1)]:
-            if (max_tokens := max_tokens - sum(sample.tokens for sample in turns)) < 0:
+            if (tokens := sum(sample.tokens for sample in turns)) > longest:
+                continue
+            if (max_tokens := max_tokens - tokens) < 0:
                 break
             chosen += turns
         return chosen

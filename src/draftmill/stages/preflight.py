@@ -51,7 +51,7 @@ def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
     checked = open_recipe(recipe, until)
 
     from draftmill.stages.export import check_exportable
-    from draftmill.stages.train import drafter_config
+    from draftmill.stages.train import config_to_train
     from draftmill.target.weights import check_tensor_names
 
     target = checked.target
@@ -63,7 +63,7 @@ def preflight(recipe: Recipe, until: StageName = "evaluate") -> Checked:
         if reaches(until, "train"):
             _check_training(recipe.training, target.shape)
             _check_online(recipe)
-            config = checked.start.config if checked.start else drafter_config(recipe.training, target.shape, layers)
+            config = config_to_train(recipe, target.shape, checked.start)
             if reaches(until, "export"):
                 check_exportable(config, target, recipe.export)
         if recipe.engine.kind == "sglang":

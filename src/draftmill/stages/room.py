@@ -5,14 +5,22 @@ from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass
 from typing import Self
 
+import torch
+
+from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.errors import StoreError
 from draftmill.excerpts import in_bytes
-from draftmill.recipe import ExtractionSettings
+from draftmill.recipe import ExtractionSettings, Recipe
 from draftmill.stages.extract import extract_spec, still_to_write
+from draftmill.stages.preflight import Checked
+from draftmill.stages.train import config_to_train
 from draftmill.store import Artifact, Spec, Store
 from draftmill.store.codecs import BLOCK, BYTES_PER_VALUE
 from draftmill.store.states import expected_size
 from draftmill.target import Shape, Target
+
+_TRAINING_COPIES = 9
+"""The first weights, and during a save two checkpoints, each with the weights, the best ones and up to two moments."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +46,26 @@ class Amount:
         return expected_size(self.samples, self.prompt_tokens, self.output_tokens, shape.hidden_size, codec)
 
 
+def drafter_weights(recipe: Recipe, checked: Checked) -> int:
+    with torch.device("meta"):
+        model = Eagle3Model(config_to_train(recipe, checked.target.shape, checked.start))
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def training_room(recipe: Recipe, checked: Checked) -> int:
+    """The most that an unfinished training has in the store."""
+    return _TRAINING_COPIES * torch.float32.itemsize * drafter_weights(recipe, checked) if recipe.training.epochs else 0
+
+
 def check_room(
-    store: Store, settings: ExtractionSettings, target: Target, engine_kind: str, generations: Mapping[str, Artifact]
+    store: Store,
+    settings: ExtractionSettings,
+    target: Target,
+    engine_kind: str,
+    generations: Mapping[str, Artifact],
+    reserved: int = 0,
 ) -> None:
+    """`reserved` bytes must stay free."""
     specs = {name: extract_spec(settings, target, engine_kind, made, name) for name, made in generations.items()}
     unfinished = [] if settings.is_online else [name for name, spec in specs.items() if not store.find(spec)]
     if not unfinished:
@@ -48,10 +73,12 @@ def check_room(
     everything, free = Amount.total(map(Amount.generated, generations.values())), store.files.free_bytes()
     new = Amount.total(Amount.generated(generations[name]) for name in unfinished)
     if (
-        free is not None and new.states_bytes(target.shape, settings.codec) > free
+        free is not None and new.states_bytes(target.shape, settings.codec) + reserved > free
     ):  # Only then is it worth a closer look.
         new = Amount.total(unwritten(store, specs[name], target, generations[name]) for name in unfinished)
-    if reason := shortage(store, settings, target.shape, everything, new.states_bytes(target.shape, settings.codec)):
+    if reason := shortage(
+        store, settings, target.shape, everything, new.states_bytes(target.shape, settings.codec), reserved
+    ):
         raise StoreError(f"{reason}\nThe generations are stored, and are kept with another codec or mode.")
 
 
@@ -60,14 +87,18 @@ def unwritten(store: Store, spec: Spec, target: Target, generations: Artifact) -
     return Amount.total(Amount(1, r.prompt_length, len(r.token_ids) - r.prompt_length) for r in requests)
 
 
-def shortage(store: Store, settings: ExtractionSettings, shape: Shape, amount: Amount, new_bytes: int) -> str | None:
+def shortage(
+    store: Store, settings: ExtractionSettings, shape: Shape, amount: Amount, new_bytes: int, reserved: int = 0
+) -> str | None:
     """Why the states of `amount`, of which `new_bytes` are still to be written, don't fit, and what would."""
     budget, free = 1e9 * (settings.budget_gb or math.inf), store.files.free_bytes()
+    free = free and max(0, free - reserved)
     needed = amount.states_bytes(shape, settings.codec)
     if needed > budget:
         reason = f"the states need {in_bytes(needed)}, and extraction.budget_gb allows {in_bytes(budget)}"
     elif free is not None and new_bytes > free:
         reason = f"the states need {in_bytes(new_bytes)}, and {store.files.uri()} has {in_bytes(free)} free"
+        reason += f", apart from up to {in_bytes(reserved)} for training's checkpoints" if reserved else ""
     else:
         return None
     stored = max(0, needed - new_bytes)

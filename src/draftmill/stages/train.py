@@ -13,12 +13,12 @@ from draftmill.drafters.eagle3.objectives import Objective
 from draftmill.drafters.eagle3.samples import SampleRef
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.errors import RecipeError, WorkerLostError
-from draftmill.recipe import TrainingSettings
+from draftmill.recipe import Recipe, TrainingSettings
 from draftmill.stages.corpus import Corpus
 from draftmill.stages.feeding import feeding
 from draftmill.stages.fitting import prepared, tokens_within
 from draftmill.stages.online import OnlineStates, read_into_memory
-from draftmill.stages.warm_start import load_start, warm_start
+from draftmill.stages.warm_start import WarmStart, load_start, warm_start
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
 from draftmill.target import Shape, Target, defaults
@@ -47,13 +47,18 @@ def drafter_config(settings: TrainingSettings, shape: Shape, layers: Sequence[in
     )
 
 
+def config_to_train(recipe: Recipe, shape: Shape, start: WarmStart | None) -> Eagle3Config:
+    return start.config if start else drafter_config(recipe.training, shape, defaults.layers(recipe.extraction, shape))
+
+
 def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Spec:
+    """It reads no shard, so that `plan`, `gc` and `validate` work on a damaged store."""
     start = warm_start(settings.init, target) if settings.init else None
     config = start.config if start else drafter_config(settings, target.shape, corpus.layers)
     if list(config.layers) != corpus.layers:
         raise RecipeError(f"training.init: it reads layers {config.layers}, and the states are of {corpus.layers}")
     objective = Objective(settings.loss, settings.teacher_temperature)
-    validation = len(split_three_ways(settings, target.shape, corpus)[1])
+    selects = settings.epochs and settings.validation != 0
     return Spec(
         stage="train",
         stage_version=STAGE_VERSION,
@@ -73,7 +78,7 @@ def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Sp
             **({} if objective == Objective() else {"objective": asdict(objective)}),
             **defaults.regularisers(settings, target.shape),
             **({} if defaults.trains_head(settings, target.shape) else {"train_head": False}),
-            **({"validation": validation, "patience": settings.patience} if validation else {}),
+            **({"validation": settings.validation, "patience": settings.patience} if selects else {}),
             **({"fp8": True} if settings.fp8 else {}),
             **({"online": True} if corpus.is_online else {}),
             **corpus.selection,
@@ -119,8 +124,10 @@ def _build(
     if weights is None:
         start = load_start(settings.init, resolved["init"], target) if settings.init else None
         if start and not samples:
-            commit_weights(writer, start.state_dict(), {}, 0, {"steps": 0, "skipped_steps": 0})
+            commit_weights(writer, start.state_dict(), {}, 0, {"steps": 0, "skipped_steps": 0, "tokens": 0})
         else:
+            if not validation and "validation" in resolved:
+                logger.info("Too few samples can be kept for validation, so the last epoch will be exported")
             claim_device()
             job = _job(writer.spec, settings, target, corpus, samples, start)
             read = partial(read_into_memory, online=online, fetch=job.fetcher(store))
@@ -144,7 +151,8 @@ def split_three_ways(
     if not settings.epochs:
         return [], [], held_out
     share = held_out_share / 2 if settings.validation is None else settings.validation
-    validation = corpus.validation(held_out_share, share, tokens_within(MAX_VALIDATION_BYTES, shape.hidden_size))
+    max_tokens = tokens_within(MAX_VALIDATION_BYTES, shape.hidden_size)
+    validation = corpus.validation(held_out_share, share, max_tokens, max_tokens // MIN_VALIDATION_SAMPLES)
     if settings.validation is None and len(validation) < MIN_VALIDATION_SAMPLES:
         validation = []
     withheld = set(validation)

@@ -91,6 +91,7 @@ def _train(job: TrainingJob, store: Store, writer: ArtifactWriter, device: torch
     }
     if rank == 0:
         stats = {"steps": trainer.steps_done, "skipped_steps": trainer.steps_skipped, "timing": timing}
+        stats["tokens"] = sum(step.tokens for step in plan[: trainer.steps_done])
         stats |= {"validation": selection.summary()} if selection.taus else {}
         kept = selection.best_weights or trainer.model.state_dict()
         commit_weights(writer, kept, trainer.history, len(job.samples), stats)
