@@ -76,7 +76,7 @@ class Rates:
 
     def _training(self) -> Rate | None:
         training, shape = self._recipe.training, self._target.shape
-        wanted = {
+        wanted: dict[str, Any] = {
             "drafter": config_to_train(self._recipe, shape, self._start).as_settings(),
             "unroll_steps": training.unroll_steps,
             "batch_tokens": defaults.batch_tokens(training, shape),
