@@ -88,10 +88,9 @@ def evaluate(
             enforce_gate(served, settings.max_served_gap, exported)
         elif isinstance(engine, SGLangEngine) and not online:
             engine.release()
-        if (
-            online
-        ):  # A launched server must start before a drafter is on the GPU: it refuses GPUs that are unevenly full.
-            online.read(held_out[:1])
+        if isinstance(engine, SGLangEngine) and online:
+            # A launched server must start before a drafter is on the GPU: it refuses GPUs that are unevenly full.
+            engine.connect()
 
         models = [load_export(exported)]
         models += [load_start(init, training["init"], target)] if init and training["epochs"] else []
