@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 import torch
+from torch import distributed
 
 _guard: ContextVar[Callable[[], None] | None] = ContextVar("device_guard", default=None)
 
@@ -31,6 +32,11 @@ def default_device() -> torch.device:
 
 def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def rank_and_ranks() -> tuple[int, int]:
+    """A process that trains alone is the first of one."""
+    return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
 
 
 def release_memory() -> None:

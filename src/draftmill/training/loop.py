@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from draftmill.devices import rank_and_ranks
 from draftmill.drafters.eagle3.batch import Batch
 from draftmill.drafters.eagle3.loader import packed_ahead, stream
 from draftmill.drafters.eagle3.objectives import Objective, StateLoss
@@ -42,7 +43,7 @@ def run_training(job: TrainingJob, store: Store, device: torch.device) -> None:
 
 def _train(job: TrainingJob, store: Store, writer: ArtifactWriter, device: torch.device) -> None:
     settings, batch_tokens = job.spec.settings, job.spec.settings["batch_tokens"]
-    rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+    rank, ranks = rank_and_ranks()
     plan = job.plan
     trainer = _new_trainer(job, len(plan), device)
     selection = Selection(job.validation, job.embedding, job.settings.patience)

@@ -12,6 +12,7 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
+from draftmill.devices import rank_and_ranks
 from draftmill.errors import DraftmillError, TrainingError
 from draftmill.progress import Meter, watching
 from draftmill.store import Shard, Store
@@ -84,7 +85,7 @@ def _tell_progress(meter: Meter) -> None:
 
 class _Forwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not distributed.is_initialized() or distributed.get_rank() == 0:
+        if rank_and_ranks()[0] == 0:
             _tell(level=record.levelno, text=record.getMessage())
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from draftmill.devices import rank_and_ranks
 from draftmill.drafters.eagle3.drafter import replay
 from draftmill.drafters.eagle3.weights import WorkingWeights
 from draftmill.grouping import group_within
@@ -38,7 +39,7 @@ class Selection:
     def measure(self, epoch: int, weights: WorkingWeights) -> float | None:
         if not self._samples:
             return None
-        rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+        rank, ranks = rank_and_ranks()
         batches = group_within(self._samples, _BATCH_TOKENS, lambda sample: len(sample.token_ids))[rank::ranks]
         counts = [each for batch in batches for each in replay(weights, self._embedding, batch, DRAFT_LENGTH)]
         totals = torch.tensor([sum(c.tokens for c in counts), sum(c.steps for c in counts)]).to(weights.model.d2t)
@@ -58,6 +59,6 @@ class Selection:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.taus, best = dict(state.get("taus", {})), state.get("best_weights")
-        if best and not (distributed.is_initialized() and distributed.get_rank()):
+        if best and rank_and_ranks()[0] == 0:
             # As copies, since a view would keep the whole checkpoint.
             self.best_weights = {name: weight.clone() for name, weight in best.items()}

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, distributed
 
-from draftmill.devices import compute_dtype
+from draftmill.devices import compute_dtype, rank_and_ranks
 
 MOMENTUM = 0.95
 ITERATIONS = 5
@@ -27,7 +27,7 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
+        rank, ranks = rank_and_ranks()
         matrices = sorted(group["params"], key=lambda matrix: -matrix.numel() * min(matrix.shape))
         for first in range(0, len(matrices), ranks):
             turn = matrices[first : first + ranks]
