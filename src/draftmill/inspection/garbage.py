@@ -29,13 +29,14 @@ class Garbage:
 
 def find_garbage(store: Store, lookups: Sequence[Lookup]) -> list[Garbage]:
     kept = {*pointed_at(store.files), *read_runs(store.files)[0]}
+    paths = list(_artifact_paths(store))
     for lookup in lookups:
         lookup.drafter([lookup.dataset(dataset) for dataset in lookup.recipe.datasets])
         kept |= lookup.visited  # With the first artifact that is missing, whose shards a killed run may have left.
         if start := lookup.checked.start:
-            kept |= {path for path in _artifact_paths(store) if _same_folder(store.files.uri(path), start.model)}
+            kept |= {path for path in paths if _same_folder(store.files.uri(path), start.model)}
     found = []
-    for path in _artifact_paths(store):
+    for path in paths:
         with suppress(_NewerFormatError):
             if path not in kept and not _only_describes(store, path, kept) and (garbage := _own_files(store, path)):
                 found.append(garbage)
