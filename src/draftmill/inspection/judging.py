@@ -16,9 +16,9 @@ def recipe_for_saved_drafter(recipe: Recipe, drafter: str) -> Recipe:
     if not all(lookup.from_prompts(d.name, lookup.prompts(d)).states for d in recipe.datasets):
         # Only the held-out samples need states, and storing them all could take terabytes.
         recipe = recipe.model_copy(update={"extraction": recipe.extraction.model_copy(update={"mode": "online"})})
-    try:
-        if recipe.export.engine is None:
+    if recipe.export.engine is None:
+        try:
             check_exportable(lookup.checked.start.config, lookup.checked.target, recipe.export)
-    except RecipeError:
-        recipe = recipe.model_copy(update={"export": ExportSettings(engine="vllm")})
+        except RecipeError:
+            recipe = recipe.model_copy(update={"export": ExportSettings(engine="vllm")})
     return recipe

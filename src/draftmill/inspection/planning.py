@@ -162,7 +162,7 @@ class _Planner:
         ]
         notes = [note for each in self._estimates for note in (*each.about_prompts, *each.about_outputs)]
         notes += [rate.assumption for rate in rates if rate.assumption]
-        if recipe.training.epochs and recipe.training.validation != 0:
+        if recipe.training.may_choose_epoch:
             notes.append("At most: validation samples are not trained on, and training stops when τ no longer rises")
         hours = tokens / min(rate.tokens_per_second for rate in rates) / 3600
         return PlannedStage("train", None, False, samples, tokens, size, hours, list(dict.fromkeys(notes)))

@@ -84,16 +84,17 @@ class Rates:
             "optimizer": training.optimizer,
             "fp8": training.fp8,
             "train_head": defaults.trains_head(training, shape),
+            "processes": training.ranks,
         }
         measured = []
         for made in self._store.of_stage("train"):
             settings, timing = _UNSTATED | made.manifest.spec.settings, made.manifest.stats.get("timing")
             if settings["revision"] == self._target.revision and timing and timing["tokens"]:
                 settings["drafter"] = settings["drafter"] | {"layers": wanted["drafter"]["layers"]}  # They cost alike.
+                settings["processes"] = timing["ranks"]
                 busy = timing["seconds"] - timing["waited_seconds"] * ("online" in settings)
                 rate = timing["tokens"] / busy * training.ranks / timing["ranks"]
-                differing = [key for key, value in wanted.items() if settings[key] != value]
-                measured.append(([*differing, *(["processes"] if training.ranks != timing["ranks"] else [])], rate))
+                measured.append(([key for key, value in wanted.items() if settings[key] != value], rate))
         if not measured:
             return None
         differing, rate = min(measured, key=lambda pair: len(pair[0]))

@@ -253,6 +253,11 @@ class TrainingSettings(Settings):
     def ranks(self) -> int:
         return self.processes * (1 + len(self.hosts))
 
+    @property
+    def may_choose_epoch(self) -> bool:
+        """It does if enough samples can be kept for validation."""
+        return self.epochs > 0 and self.validation != 0
+
     @field_validator("exclude")
     @classmethod
     def _known_schemes(cls, sources: tuple[str, ...]) -> tuple[str, ...]:

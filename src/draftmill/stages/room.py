@@ -72,13 +72,11 @@ def check_room(
         return
     everything, free = Amount.total(map(Amount.generated, generations.values())), store.files.free_bytes()
     new = Amount.total(Amount.generated(generations[name]) for name in unfinished)
-    if (
-        free is not None and new.states_bytes(target.shape, settings.codec) + reserved > free
-    ):  # Only then is it worth a closer look.
+    if free is not None and new.states_bytes(target.shape, settings.codec) + reserved > free:
+        # Only then is it worth a closer look.
         new = Amount.total(unwritten(store, specs[name], target, generations[name]) for name in unfinished)
-    if reason := shortage(
-        store, settings, target.shape, everything, new.states_bytes(target.shape, settings.codec), reserved
-    ):
+    new_bytes = new.states_bytes(target.shape, settings.codec)
+    if reason := shortage(store, settings, target.shape, everything, new_bytes, reserved):
         raise StoreError(f"{reason}\nThe generations are stored, and are kept with another codec or mode.")
 
 
@@ -92,7 +90,7 @@ def shortage(
 ) -> str | None:
     """Why the states of `amount`, of which `new_bytes` are still to be written, don't fit, and what would."""
     budget, free = 1e9 * (settings.budget_gb or math.inf), store.files.free_bytes()
-    free = free and max(0, free - reserved)
+    free = None if free is None else max(0, free - reserved)
     needed = amount.states_bytes(shape, settings.codec)
     if needed > budget:
         reason = f"the states need {in_bytes(needed)}, and extraction.budget_gb allows {in_bytes(budget)}"

@@ -58,7 +58,6 @@ def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Sp
     if list(config.layers) != corpus.layers:
         raise RecipeError(f"training.init: it reads layers {config.layers}, and the states are of {corpus.layers}")
     objective = Objective(settings.loss, settings.teacher_temperature)
-    selects = settings.epochs and settings.validation != 0
     return Spec(
         stage="train",
         stage_version=STAGE_VERSION,
@@ -78,7 +77,7 @@ def train_spec(settings: TrainingSettings, target: Target, corpus: Corpus) -> Sp
             **({} if objective == Objective() else {"objective": asdict(objective)}),
             **defaults.regularisers(settings, target.shape),
             **({} if defaults.trains_head(settings, target.shape) else {"train_head": False}),
-            **({"validation": settings.validation, "patience": settings.patience} if selects else {}),
+            **({"validation": settings.validation, "patience": settings.patience} if settings.may_choose_epoch else {}),
             **({"fp8": True} if settings.fp8 else {}),
             **({"online": True} if corpus.is_online else {}),
             **corpus.selection,
