@@ -23,13 +23,13 @@ from transformers import get_linear_schedule_with_warmup
 
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.muon import orthogonalized
+from draftmill.training.muon import orthogonalized
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.grouping import group_within
-from draftmill.stages.held_out import replayed
-from draftmill.stages.online import read_into_memory
+from draftmill.evaluation.held_out import replayed
+from draftmill.data.online import read_into_memory
 from draftmill.stages.train import load_trained, split_three_ways, train_spec
-from draftmill.stages.warm_start import warm_start
+from draftmill.drafters.warm_start import warm_start
 from draftmill.store.states import SampleStates
 from draftmill.target import Target, defaults
 from draftmill.target.weights import read_embedding

@@ -5,10 +5,10 @@ from collections import Counter
 
 import torch
 
-from draftmill.inspection.lookup import Lookup
+from draftmill.lookup import Lookup
 from draftmill.integrity.tensors import row_errors
 from draftmill.recipe import load_recipe
-from draftmill.stages.preflight import open_recipe
+from draftmill.planning.preflight import open_recipe
 from draftmill.store.codecs import BYTES_PER_VALUE
 from draftmill.store.states import StatesHeader, decode_states, encode_states, read_states
 from draftmill.target.weights import read_head

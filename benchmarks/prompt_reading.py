@@ -47,8 +47,8 @@ def write_array(file: Path, *, rows: float = float("inf"), size: float = float("
 def tokenize_file(file: Path) -> None:
     """The real stage, in a process of its own, so that the peak memory is its alone."""
     from draftmill.recipe import parse_recipe
-    from draftmill.stages.preflight import preflight
-    from draftmill.stages.prompt_table import PROMPTS
+    from draftmill.planning.preflight import preflight
+    from draftmill.data.prompt_table import PROMPTS
     from draftmill.stages.tokenize import tokenize
     from draftmill.store.tables import read_rows
 

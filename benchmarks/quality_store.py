@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from draftmill.inspection.lookup import Lookup
+from draftmill.lookup import Lookup
 from draftmill.recipe import Recipe, load_recipe
-from draftmill.stages.corpus import Corpus
-from draftmill.stages.preflight import Checked, open_recipe
+from draftmill.data.corpus import Corpus
+from draftmill.planning.preflight import Checked, open_recipe
 
 RECIPE = Path(__file__).with_name("quality.yaml")
 

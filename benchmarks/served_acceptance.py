@@ -4,8 +4,8 @@ from quality_store import open_run, parser_with_overrides
 
 from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.stages.export import export
-from draftmill.stages.held_out import draw_prompts
-from draftmill.stages.serving_gate import measure_serving
+from draftmill.evaluation.held_out import draw_prompts
+from draftmill.evaluation.serving_gate import measure_serving
 from draftmill.stages.train import split_three_ways, train
 
 

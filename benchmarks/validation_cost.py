@@ -10,13 +10,13 @@ from contextlib import contextmanager
 
 import psutil
 
-from draftmill.engines.factory import make_engine
+from draftmill.engines.registry import make_engine
 from draftmill.integrity.checker import Checker
 from draftmill.recipe import load_recipe
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
-from draftmill.stages.preflight import preflight
-from draftmill.stages.stored_samples import Extracted
+from draftmill.planning.preflight import preflight
+from draftmill.data.dataset import Extracted
 from draftmill.stages.tokenize import tokenize
 from draftmill.stages.validate import validate
 from draftmill.store import Store

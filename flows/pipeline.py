@@ -1,7 +1,8 @@
-"""The DAG that every flow runs some of."""
+"""Running a part of the graph as Prefect tasks. Every flow comes through here."""
 
 import logging
 import signal
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -10,19 +11,22 @@ from prefect.futures import PrefectFuture, as_completed
 
 from draftmill.devices import guarded_by
 from draftmill.errors import DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
-from draftmill.flows.result import RunResult, summarise
-from draftmill.inspection.judging import recipe_for_saved_drafter
+from draftmill.flows.result import RunResult, summarise_run
+from draftmill.planning.preflight import check_recipe
+from draftmill.planning.saved_drafter import recipe_for_saved_drafter
 from draftmill.progress import stop_on_exit, watching
-from draftmill.recipe import DatasetSettings, Recipe, StageName, builds_ngram, reaches
+from draftmill.recipe import DatasetSettings, Recipe, StageName, reaches
 from draftmill.recipe.base import as_list
 from draftmill.report.build import PAGE_FILE
-from draftmill.tasks import stages as tasks
+from draftmill.stages.graph import GRAPH, Node, inputs_of, nodes_to_run
 from draftmill.tasks.gpu_slot import GpuSlot
-from draftmill.tasks.job import DatasetResults, Job, StageResult
 from draftmill.tasks.progress import ProgressBars
-from draftmill.tasks.report import report_task
-from draftmill.tasks.stored import find_dataset_task, latest_task
-from draftmill.tasks.workers import dispatch_task
+from draftmill.tasks.report import write_report_task
+from draftmill.tasks.results import StageResult
+from draftmill.tasks.stages import disk_budget_task, submit_node
+from draftmill.tasks.stored import find_stored_task, move_latest_task
+from draftmill.tasks.workers import run_on_worker_task
+from draftmill.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -49,26 +53,31 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
         raise RecipeError(
             "extraction.budget_gb: workers that capture in one pass can't share it; leave one of them out"
         )
-    job, slot = Job(recipe, scope.until), GpuSlot()
+    workspace, slot = check_recipe(recipe, scope.until), GpuSlot()
+    for entry in recipe.trained_drafters:
+        if entry.training.init:
+            key = f"drafters.{entry.name}.layers" if entry.layers else "extraction.layers"
+            for note in workspace.drafters[entry.name].warm_start_notes(entry.layers or recipe.extraction.layers, key):
+                logger.warning("%s", note)
     stages: list[StageResult] = []
     with ExitStack() as stack:  # Left in the other order: the tasks stop, then the engine, and then the slot is free.
-        stack.enter_context(job.store.in_use())
+        stack.enter_context(workspace.store.in_use())
         stack.callback(slot.give_back)
-        stack.callback(job.engine.release)
+        stack.callback(workspace.engine.release)
         stack.enter_context(stop_on_exit())
         stack.enter_context(watching(ProgressBars()))
         if scope.takes_gpu_slot:
             stack.enter_context(guarded_by(slot.take))
         try:
-            _run_stages(job, scope, stages)
+            _Run(workspace, scope, stages).run()
         except DraftmillError as error:
             if scope.is_part:
                 raise
-            job.engine.release()
-            raise _with_report(error, job, stages) from error
-        result = summarise(job, stages)
+            workspace.engine.release()
+            raise _with_report(error, workspace, stages) from error
+        result = summarise_run(workspace, stages)
         if not scope.is_part:
-            result.report = _report(job, stages, result.serve_commands, None)
+            result.report = _report(workspace, stages, result.serve_commands, None)
     return result
 
 
@@ -79,114 +88,119 @@ def run_evaluation(recipe: Recipe, drafter: str | None, *, takes_gpu_slot: bool 
     return run_pipeline(recipe_for_saved_drafter(recipe, drafter), scope)
 
 
-def _run_stages(job: Job, scope: Scope, stages: list[StageResult]) -> None:
-    """`stages` gets each result as it comes, and so has them after a failure too."""
-    data, drafters = _Datasets([dataset.name for dataset in job.recipe.datasets]), job.recipe.drafters
-    submit = _submit_generation if scope.since == "tokenize" else _submit_search
-    data.finish({dataset.name: submit(job, dataset, scope) for dataset in job.recipe.datasets})
-    ngram = None
-    if "ngram" in drafters and builds_ngram(scope.until) and not data.failures:
-        ngram = tasks.ngram_task.submit(job, {name: chain[:2] for name, chain in data.results.items()})
-    if scope.since == "tokenize" and reaches(scope.until, "extract") and data.results:
-        # Only now are the states of all datasets known by their size.
-        generations = {name: chain[1] for name, chain in data.results.items()}
-        tasks.room_task.submit(job, generations, reaches(scope.until, "train")).result()
-        going_on = (dataset for dataset in job.recipe.datasets if dataset.name in data.results)
-        data.finish({d.name: _submit_extraction(job, d, scope, data.results[d.name]) for d in going_on})
-    data.raise_first_failure()
+class _Run:
+    """One pass over the graph. A dataset or a drafter that fails lets the others finish and commit."""
 
-    stages += [result for chain in data.results.values() for result in chain]
-    if reaches(scope.until, "validate") and scope.since == "tokenize" and scope.moves_latest and not scope.is_part:
-        latest_task.submit(job, list(stages)).result()
-    if ngram:
-        stages.append(ngram.result())
-    if reaches(scope.until, "train"):
-        _run_eagle3(job, scope, data.results, stages)
-    if scope.until == job.recipe.last_stage("evaluate") and scope.moves_latest:
-        latest_task.submit(job, [stage for stage in stages if not stage.dataset]).result()
+    def __init__(self, workspace: Workspace, scope: Scope, stages: list[StageResult]) -> None:
+        """`stages` gets the results in the graph's order, and so has them after a failure too."""
+        self._workspace, self._recipe, self._scope, self._stages = workspace, workspace.recipe, scope, stages
+        self._nodes = nodes_to_run(self._recipe, scope.until)
+        self._results: dict[Node, StageResult] = {}
+        self._failures: dict[str, DraftmillError] = {}
 
+    def run(self) -> None:
+        scope, workspace = self._scope, self._workspace
+        builds_data = scope.since == "tokenize"
+        if builds_data:
+            goes_straight_on = reaches(scope.until, "extract") and not self._must_see_all_sizes()
+            self._build_datasets("generate", on_workers_until="validate" if goes_straight_on else "generate")
+        else:
+            self._finish({d.name: [find_stored_task.submit(workspace, d)] for d in self._recipe.datasets})
+        # The baseline needs no states and no GPU, so it runs beside the extraction.
+        baseline = self._submit([node for node in self._nodes_per("baseline") if not self._failures])
+        if builds_data and reaches(scope.until, "extract") and self._going_on():
+            # Only now are the states of all datasets known by their size.
+            generations = [self._results[Node("generate", dataset.name)] for dataset in self._going_on()]
+            disk_budget_task.submit(workspace, generations).result()
+            self._build_datasets(scope.until, on_workers_until="validate" if self._must_see_all_sizes() else None)
+        self._raise_first_failure("dataset")
 
-def _run_eagle3(job: Job, scope: Scope, chains: dict[str, list[StageResult]], stages: list[StageResult]) -> None:
-    datasets = {
-        name: DatasetResults(prompts=prompts, generations=generations, states=states, verdicts=verdicts)
-        for name, (prompts, generations, states, verdicts) in chains.items()
-    }
-    stages.append(trained := tasks.train_task.submit(job, datasets, scope.since == "evaluate").result())
-    if reaches(scope.until, "export"):
-        stages.append(exported := tasks.export_task.submit(job, trained).result())
-        if reaches(scope.until, "evaluate"):
-            stages.append(tasks.evaluate_task.submit(job, datasets, trained, exported).result())
+        self._stages += [self._results[node] for node in self._nodes_per("dataset")]
+        if builds_data and reaches(scope.until, "validate") and scope.moves_latest and not scope.is_part:
+            move_latest_task.submit(workspace, list(self._stages)).result()
+        self._stages += [future.result() for future in baseline]
+        self._build_drafters()
+        if scope.until == self._recipe.last_stage("evaluate") and scope.moves_latest:
+            finished = [stage for stage in self._stages if stage.drafter and stage.drafter not in self._failures]
+            move_latest_task.submit(workspace, finished).result()
+        self._raise_first_failure("drafter")
 
+    def _nodes_per(self, kind: str) -> list[Node]:
+        return [node for node in self._nodes if GRAPH[node.stage].per == kind]
 
-def _must_see_all_sizes(job: Job) -> bool:
-    """Before a worker extracts. Otherwise it goes straight on, and so loads the target only once."""
-    extraction = job.recipe.extraction
-    return extraction.mode == "stored" and bool(extraction.budget_gb or job.store.files.free_bytes() is not None)
+    def _going_on(self) -> list[DatasetSettings]:
+        return [dataset for dataset in self._recipe.datasets if dataset.name not in self._failures]
 
+    def _must_see_all_sizes(self) -> bool:
+        """Tells whether a worker waits for the disk budget. If not it goes straight on, and loads the target once."""
+        extraction, free = self._recipe.extraction, self._workspace.store.files.free_bytes()
+        return extraction.mode == "stored" and bool(extraction.budget_gb or free is not None)
 
-def _submit_generation(job: Job, dataset: DatasetSettings, scope: Scope) -> Chain:
-    # Once a worker has built the dataset, the tasks here find it cached.
-    whole = reaches(scope.until, "extract") and not _must_see_all_sizes(job)
-    dispatched: Any = (
-        [dispatch_task.submit(job, dataset, "validate" if whole else "generate")] if scope.on_workers else []
-    )
-    # Prefect swaps each future for its result before the task that takes it runs.
-    chain: list[Any] = [tasks.tokenize_task.submit(job, dataset, return_state=False, wait_for=dispatched)]
-    if reaches(scope.until, "generate"):
-        chain.append(tasks.generate_task.submit(job, dataset.name, chain[0]))
-    return [*dispatched, *chain]
+    def _build_datasets(self, until: StageName, on_workers_until: Literal["generate", "validate"] | None) -> None:
+        chains: dict[str, Chain] = {}
+        for dataset in self._going_on():
+            # Once a worker has built the dataset, the tasks here find it cached.
+            dispatched: Chain = []
+            if self._scope.on_workers and on_workers_until:
+                dispatched.append(run_on_worker_task.submit(self._workspace, dataset, on_workers_until))
+            own = (node for node in self._nodes if node.dataset == dataset.name and node not in self._results)
+            chains[dataset.name] = dispatched + self._submit([n for n in own if reaches(until, n.stage)], dispatched)
+        self._finish(chains)
 
+    def _build_drafters(self) -> None:
+        """Runs their nodes one after another, since each takes the GPUs."""
+        has_several = len(self._recipe.trained_drafters) > 1
+        for node in self._nodes_per("drafter"):
+            if node.drafter in self._failures:
+                continue
+            try:
+                self._results[node] = self._submit([node])[0].result()
+            except DraftmillError as error:
+                if not has_several or isinstance(error, StoppedError | StoreUnreachableError):
+                    raise
+                self._failures[str(node.drafter)] = error
+                logger.error("%s failed: %s", node.drafter, error)
+            else:
+                self._stages.append(self._results[node])
 
-def _submit_extraction(job: Job, dataset: DatasetSettings, scope: Scope, earlier: list[StageResult]) -> Chain:
-    again = scope.on_workers and _must_see_all_sizes(job)
-    dispatched: Any = [dispatch_task.submit(job, dataset, "validate")] if again else []
-    chain: list[Any] = [
-        tasks.extract_task.submit(job, dataset.name, earlier[1], return_state=False, wait_for=dispatched)
-    ]
-    if reaches(scope.until, "validate"):
-        chain.append(tasks.validate_task.submit(job, dataset.name, earlier[0], earlier[1], chain[0]))
-    return [*dispatched, *chain]
+    def _submit(self, nodes: list[Node], wait_for: Sequence[PrefectFuture[Any]] = ()) -> Chain:
+        futures: dict[Node, PrefectFuture[Any]] = {}
+        for node in nodes:
+            # Prefect swaps each future for its result before the task that takes it runs.
+            inputs = [futures.get(each) or self._results[each] for each in inputs_of(self._recipe, node)]
+            must_be_stored = node.stage == "train" and self._scope.since == "evaluate"
+            futures[node] = submit_node(self._workspace, node, inputs, wait_for=wait_for, must_be_stored=must_be_stored)
+        return list(futures.values())
 
-
-def _submit_search(job: Job, dataset: DatasetSettings, scope: Scope) -> Chain:
-    return [find_dataset_task.submit(job, dataset, needs_states=reaches(scope.until, "train"))]
-
-
-class _Datasets:
-    """A dataset that fails lets the others finish and commit. Then the run fails, and names it."""
-
-    def __init__(self, names: list[str]) -> None:
-        self.results: dict[str, list[StageResult]] = {name: [] for name in names}
-        self.failures: dict[str, DraftmillError] = {}
-
-    def finish(self, chains: dict[str, Chain]) -> None:
+    def _finish(self, chains: dict[str, Chain]) -> None:
         names = {chain[-1]: name for name, chain in chains.items()}
         for last in as_completed(list(names)):
             name = names[last]
             try:
-                self.results[name] += [stage for future in chains[name] for stage in as_list(future.result())]
+                self._results |= {stage.node: stage for future in chains[name] for stage in as_list(future.result())}
             except DraftmillError as error:
-                self.failures[name] = error
-                del self.results[name]
-                if self.results:
+                self._failures[name] = error
+                if self._going_on():
                     logger.error("%s failed, and the other datasets go on: %s", name, error)
 
-    def raise_first_failure(self) -> None:
-        if self.failures:
-            (name, first), *rest = self.failures.items()
+    def _raise_first_failure(self, kind: str) -> None:
+        if self._failures:
+            (name, first), *rest = self._failures.items()
             others = f" (also failed: {', '.join(name for name, _ in rest)})" if rest else ""
-            raise type(first)(f"dataset {name}: {first}{others}") from first
+            raise type(first)(f"{kind} {name}: {first}{others}") from first
 
 
-def _report(job: Job, stages: list[StageResult], serve_commands: dict[str, str], failure: str | None) -> str:
-    return f"{report_task.submit(job, stages, serve_commands, failure).result().uri}/{PAGE_FILE}"
+def _report(
+    workspace: Workspace, stages: list[StageResult], serve_commands: dict[str, str], failure: str | None
+) -> str:
+    return f"{write_report_task.submit(workspace, stages, serve_commands, failure).result().uri}/{PAGE_FILE}"
 
 
-def _with_report(error: DraftmillError, job: Job, stages: list[StageResult]) -> DraftmillError:
+def _with_report(error: DraftmillError, workspace: Workspace, stages: list[StageResult]) -> DraftmillError:
     note = ""
     if not isinstance(error, StoppedError | StoreUnreachableError):
         try:
-            note = f"\nReport: {_report(job, stages, {}, str(error))}"
+            note = f"\nReport: {_report(workspace, stages, {}, str(error))}"
         except Exception as second:  # It must not hide the first.
             logger.warning("No report could be written: %s", first_line(second))
     return type(error)(f"{error}{note}")

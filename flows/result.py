@@ -5,21 +5,25 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from draftmill.engines.sglang.command import launch_command, ngram_flags, serve_command
-from draftmill.stages.comparison import MEASURING_STAGES, advice, better_drafter, evaluation_in
-from draftmill.stages.export import engine_of, vllm_command
+from draftmill.drafters.stored import engine_of, family_and_config
+from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
+from draftmill.evaluation.comparison import MEASURING_STAGES, advice, better_drafter, collect_results
+from draftmill.evaluation.recommendation import Option, ranked_options, shape_advice
+from draftmill.registry import NGRAM
 from draftmill.stages.ngram import CORPUS_FILE
-from draftmill.stages.recommendation import Option, ranked_options, shape_advice
 from draftmill.store.files import S3_SCHEME
-from draftmill.tasks.job import Job, StageResult
+from draftmill.tasks.results import StageResult
+from draftmill.workspace import Workspace
 
 
 class RunResult(BaseModel):
     stages: list[StageResult]
     drafter: str | None = None
-    """EAGLE-3's export folder; or, if the run made no such drafter, the n-gram drafter's."""
+    """The first trained drafter's export folder; or, if the run exported none, the n-gram drafter's."""
+    drafters: dict[str, str] = {}
+    """Each drafter's folder."""
     serve_command: str | None = None
-    """For that drafter."""
+    """For `drafter`."""
     serve_commands: dict[str, str] = {}
     """For each drafter."""
     report: str | None = None
@@ -33,45 +37,47 @@ class RunResult(BaseModel):
     recommended_by_dataset: dict[str, str | None] = {}
     advice: str | None = None
     shape_advice: str | None = None
-    """Which chain or tree to serve EAGLE-3 with."""
+    """Which chain or tree to serve each trained drafter with."""
     shapes: list[Option] = []
-    """All that were measured, the fastest first."""
+    """All that were measured of the first trained drafter, the fastest first."""
 
 
-def summarise(job: Job, stages: list[StageResult]) -> RunResult:
-    evaluation = evaluation_in(job.open(stage) for stage in stages if stage.stage in MEASURING_STAGES)
-    cost = job.recipe.evaluation.draft_cost
-    result = RunResult(
+def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
+    settings, store = workspace.recipe.evaluation, workspace.store
+    evaluation = collect_results({str(s.drafter): store.open(s.path) for s in stages if s.stage in MEASURING_STAGES})
+    servable = [stage for kind in ("export", "ngram") for stage in stages if stage.stage == kind]
+    folders = {str(stage.drafter): stage.uri for stage in servable}
+    commands = {str(stage.drafter): _serve_command(workspace, stage) for stage in servable}
+    return RunResult(
         stages=stages,
+        drafter=next(iter(folders.values()), None),
+        drafters=folders,
+        serve_command=next(iter(commands.values()), None),
+        serve_commands=commands,
         evaluation=evaluation,
         acceptance={drafter: results["tau"] for drafter, results in evaluation.items()},
-        recommended=better_drafter(evaluation, cost),
+        recommended=better_drafter(evaluation, settings.draft_cost),
         recommended_by_dataset={
-            d.name: better_drafter(evaluation, cost, d.name) for d in job.recipe.datasets if evaluation
+            name: better_drafter(evaluation, settings.draft_cost, name)
+            for name in workspace.recipe.weights
+            if evaluation
         },
-        advice=advice(evaluation, cost),
-        shape_advice=shape_advice(evaluation, job.recipe.evaluation),
-        shapes=ranked_options(evaluation, job.recipe.evaluation),
+        advice=advice(evaluation, settings.draft_cost),
+        shape_advice=shape_advice(evaluation, settings),
+        shapes=ranked_options(evaluation, settings),
     )
-    for stage in stages:  # The export comes later, and so takes the n-gram drafter's place.
-        if drafter := {"ngram": "ngram", "export": "eagle3"}.get(stage.stage):
-            result.drafter, result.serve_command = stage.uri, _serve_command(job, stage)
-            result.serve_commands = {drafter: result.serve_command, **result.serve_commands}
-    return result
 
 
-def _serve_command(job: Job, stage: StageResult) -> str:
-    on_s3, launch = stage.uri.startswith(S3_SCHEME), job.recipe.engine.launch
+def _serve_command(workspace: Workspace, stage: StageResult) -> str:
+    recipe, target, on_s3 = workspace.recipe, workspace.target, stage.uri.startswith(S3_SCHEME)
     folder = f"./drafter-{stage.uri.rsplit('/', 1)[1]}" if on_s3 else stage.uri
-    made, length = job.open(stage), job.recipe.evaluation.draft_length
-    own_flags = ["--tp-size", str(launch.tp), *launch.args] if launch else []
+    made = workspace.store.open(stage.path)
     if stage.stage == "ngram":
-        settings = made.manifest.stats["ngram"]["settings"]
-        flags = ngram_flags(settings, f"{folder}/{CORPUS_FILE}", job.recipe.ngram.corpus_tokens)
-        command = launch_command(job.target, [*flags, *own_flags])
-    elif engine_of(made) == "vllm":
-        command = vllm_command(job.target, folder, length, launch.tp if launch else 1)
+        settings = made.manifest.stats[NGRAM]["settings"]
+        flags = SGLANG.ngram_flags(settings, f"{folder}/{CORPUS_FILE}", recipe.ngram.corpus_tokens)
+        command = SGLANG.command_with(target, flags, recipe.engine.launch)
     else:
-        uses_mla = "mla" in job.store.open(made.manifest.spec.upstream[0].path).manifest.spec.settings["drafter"]
-        command = serve_command(job.target, folder, length, own_flags, drafter_uses_mla=uses_mla)
+        family, config = family_and_config(workspace.store.open(made.manifest.spec.upstream[0].path))
+        speculation = family.speculation(config, folder, recipe.evaluation.draft_length)
+        command = SERVING_BACKENDS[engine_of(made)].command(target, speculation, recipe.engine.launch)
     return f"{shlex.join(['aws', 's3', 'sync', stage.uri, folder])} && {command}" if on_s3 else command

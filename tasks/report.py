@@ -7,10 +7,12 @@ from prefect import task
 from prefect.artifacts import create_image_artifact, create_markdown_artifact, create_table_artifact
 
 from draftmill.errors import first_line
-from draftmill.inspection.lookup import Lookup
-from draftmill.report.build import report, ui_artifacts
-from draftmill.tasks.job import Job, StageResult
+from draftmill.lookup import Lookup
+from draftmill.report.build import ui_artifacts, write_report
+from draftmill.stages.graph import all_nodes
+from draftmill.tasks.results import StageResult, open_all
 from draftmill.tasks.stages import finished, task_options
+from draftmill.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -22,17 +24,15 @@ _CREATE: dict[str, Any] = {
 
 
 @task(**task_options("report"))
-def report_task(job: Job, stages: list[StageResult], serve_commands: dict[str, str], failure: str | None) -> Any:
-    """A stage that passes a ceiling commits its artifact and then fails, so the store knows more than `stages`."""
-    # A run that got its datasets from the store, or that keeps answers, may have other weights' generations.
-    lookup = Lookup(job.recipe, job.checked, keep_answers=bool(stages) or job.recipe.generation.keep_answers)
-    tokenized = {stage.dataset: job.open(stage) for stage in stages if stage.stage == "tokenize"}
-    datasets = [
-        lookup.from_prompts(dataset.name, tokenized.get(dataset.name) or lookup.prompts(dataset))
-        for dataset in job.recipe.datasets
-    ]
-    shared = [job.open(stage) for stage in stages if stage.dataset is None]
-    made = report(lookup, datasets, shared, serve_commands=serve_commands, failure=failure)
+def write_report_task(
+    workspace: Workspace, stages: list[StageResult], serve_commands: dict[str, str], failure: str | None
+) -> Any:
+    """A stage that passes a threshold commits its artifact and then fails, so the store knows more than `stages`."""
+    results = open_all(workspace.store, stages)
+    # A run that got its datasets from the store may have other weights' generations.
+    lookup = Lookup(workspace, as_a_run_would=True, keep_answers=True if stages else None, known=results)
+    data = {node: found for node in all_nodes(workspace.recipe, []) if node.dataset and (found := lookup.find(node))}
+    made = write_report(workspace, data | results, serve_commands=serve_commands, failure=failure)
     try:
         for artifact in ui_artifacts(made):
             _CREATE[artifact["type"]](artifact["data"], key=artifact["key"], description=artifact["description"])

@@ -7,33 +7,44 @@ from prefect import task
 from prefect.states import Completed
 
 from draftmill.errors import DataError
-from draftmill.inspection.lookup import Lookup
-from draftmill.recipe import DatasetSettings
-from draftmill.stages.validate import enforce_ceilings
+from draftmill.lookup import Lookup
+from draftmill.recipe import DatasetSettings, reaches
+from draftmill.registry import DEFAULT_FAMILY, NGRAM
+from draftmill.stages.graph import nodes_to_run
+from draftmill.stages.validate import enforce_thresholds
 from draftmill.store.latest import move_latest
-from draftmill.tasks.job import Job, StageResult
+from draftmill.tasks.results import StageResult
 from draftmill.tasks.stages import task_options
+from draftmill.workspace import Workspace
+
+_POINTER_PARTS = {DEFAULT_FAMILY: "drafter", NGRAM: "ngram"}
 
 
 @task(**task_options("find", "{dataset.name}"))
-def find_dataset_task(job: Job, dataset: DatasetSettings, needs_states: bool) -> Any:
-    stored = Lookup(job.recipe, job.checked).dataset(dataset)
-    count, what = (4, "whole, validated states") if needs_states else (2, "whole generations")
-    if len(needed := stored.artifacts[:count]) < count or not all(artifact.is_whole() for artifact in needed):
+def find_stored_task(workspace: Workspace, dataset: DatasetSettings) -> Any:
+    """Finds what the run needs of a dataset, and builds none of it."""
+    lookup, needs_states = Lookup(workspace), reaches(workspace.until, "train")
+    nodes = [node for node in nodes_to_run(workspace.recipe, workspace.until) if node.dataset == dataset.name]
+    found = [artifact for node in nodes if (artifact := lookup.find(node)) and artifact.is_whole()]
+    if len(found) < len(nodes):
+        what = "whole, validated states" if needs_states else "whole generations"
         raise DataError(f"the store has no {what} for these settings; run build-data first")
-    if needs_states and (data := stored.extracted) and stored.verdicts:
-        enforce_ceilings(stored.verdicts, job.recipe.validation, job.target, data)
-    return Completed(name="Cached", data=[StageResult.of(artifact, dataset.name) for artifact in needed])
+    if needs_states:
+        data = lookup.dataset(dataset.name)
+        enforce_thresholds(data.verdicts, workspace.recipe.validation, workspace.target, data)
+    return Completed(name="Cached", data=[StageResult.of(artifact, dataset.name) for artifact in found])
 
 
 @task(**task_options("latest"))
-def latest_task(job: Job, stages: list[StageResult]) -> None:
-    """After validation, with the datasets' results; or at the end, with the drafters'."""
-    parts: dict[str, dict[str, Any]] = defaultdict(lambda: {"model": job.target.model, "revision": job.target.revision})
+def move_latest_task(workspace: Workspace, stages: list[StageResult]) -> None:
+    """Points at the datasets' results, after validation; or at the drafters', at the end. Each drafter has a slot."""
+    target = workspace.target
+    parts: dict[str, dict[str, Any]] = defaultdict(lambda: {"model": target.model, "revision": target.revision})
     for stage in stages:
-        if stage.dataset:
-            parts["data"].setdefault("datasets", {}).setdefault(stage.dataset, {})[stage.stage] = stage.path
+        if stage.drafter:
+            part = _POINTER_PARTS.get(stage.drafter, f"drafter:{stage.drafter}")
+            parts[part].setdefault("stages", {})[stage.stage] = stage.path
         else:
-            parts["ngram" if stage.stage == "ngram" else "drafter"].setdefault("stages", {})[stage.stage] = stage.path
+            parts["data"].setdefault("datasets", {}).setdefault(stage.dataset, {})[stage.stage] = stage.path
     for part, value in parts.items():
-        move_latest(job.store.files, job.recipe.name, part, value)
+        move_latest(workspace.store.files, workspace.recipe.name, part, value)

@@ -11,27 +11,28 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelling, Completed
 
 from draftmill.errors import DraftmillError, WorkerLostError
-from draftmill.inspection.lookup import Lookup
+from draftmill.lookup import Lookup
 from draftmill.progress import raise_if_stopped
 from draftmill.recipe import DatasetSettings
-from draftmill.tasks.job import Job
+from draftmill.stages.graph import Node, inputs_of
 from draftmill.tasks.stages import task_options
+from draftmill.workspace import Workspace
 
 DATASET_DEPLOYMENT = "build-dataset/draftmill"
 POLL_SECONDS = 2
 
 
 @task(**task_options("dispatch", "{dataset.name}"))
-def dispatch_task(job: Job, dataset: DatasetSettings, until: Literal["generate", "validate"]) -> Any:
-    lookup = Lookup(job.recipe, job.checked, keep_answers=job.recipe.generation.keep_answers)
-    stored = lookup.from_prompts(dataset.name, lookup.prompts(dataset))
-    last = stored.generations if until == "generate" else stored.verdicts
-    if last and all(artifact.is_whole() for artifact in stored.artifacts):
+def run_on_worker_task(workspace: Workspace, dataset: DatasetSettings, until: Literal["generate", "validate"]) -> Any:
+    lookup, last = Lookup(workspace, as_a_run_would=True), Node(until, dataset.name)
+    if all((made := lookup.find(node)) and made.is_whole() for node in (*inputs_of(workspace.recipe, last), last)):
         return Completed(name="Cached")
 
     # The commit, so that a push to the hub meanwhile can't give two workers two models.
-    target = job.recipe.target.model_copy(update={"revision": job.target.hub_revision})
-    recipe = job.recipe.model_copy(update={"target": target, "datasets": (dataset.model_copy(update={"weight": 1}),)})
+    target = workspace.recipe.target.model_copy(update={"revision": workspace.target.hub_revision})
+    recipe = workspace.recipe.model_copy(
+        update={"target": target, "datasets": (dataset.model_copy(update={"weight": 1}),)}
+    )
     # Defaults stay out, since one of them is this machine's Python.
     parameters = {"recipe": recipe.model_dump(mode="json", exclude_unset=True), "until": until}
     try:

@@ -14,9 +14,9 @@ import torch
 from shapes import DEVICE, config_of, frozen_weights
 from shards import references, write_shards
 
-from draftmill.drafters.eagle3.loader import READERS, packed_ahead, stream
-from draftmill.drafters.eagle3.plan import plan_epoch
-from draftmill.drafters.eagle3.shard_cache import ShardCache
+from draftmill.training.loader import READERS, packed_ahead, stream
+from draftmill.training.batching import plan_epoch
+from draftmill.training.shard_cache import ShardCache
 from draftmill.store import Artifact, Shard, Store
 from draftmill.store.files import read_large_file, s3_filesystem
 

@@ -18,12 +18,12 @@ from step import TIMED, WARM_UP, timed
 
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.config import Eagle3Config
-from draftmill.drafters.eagle3.samples import SampleRef, StatesShard
+from draftmill.store.sample_refs import SampleRef, StatesShard
 from draftmill.progress import Meter, watching
 from draftmill.recipe import TrainingSettings
 from draftmill.store import Artifact, Spec, Store
 from draftmill.store.states import Fetch, SampleStates
-from draftmill.training.job import TrainingJob
+from draftmill.training.inputs import TrainingJob
 from draftmill.training.loop import run_training
 
 BATCH_TOKENS, ACCUMULATION = 8192, 8

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.trainer import Schedule, Trainer
+from draftmill.training.trainer import Schedule, Trainer
 from draftmill.store.states import SampleStates
 
 SHAPES = {  # hidden, MLP, heads, KV heads, vocabulary, draft vocabulary

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from shapes import random_sample
 
 from draftmill.drafters.eagle3.config import Eagle3Config
-from draftmill.drafters.eagle3.samples import SampleRef, StatesShard
+from draftmill.store.sample_refs import SampleRef, StatesShard
 from draftmill.grouping import group_within
 from draftmill.store import Artifact, Shard, Spec, Store
 from draftmill.store.states import SampleStates, StatesHeader, encode_states, stored_size

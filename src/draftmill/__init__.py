@@ -1,3 +1,32 @@
-"""Build speculative-decoding drafters for large language models."""
+"""Build speculative-decoding drafters for large language models. docs/api.md describes the names offered here."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from draftmill.compat import serve_released_names
+
+if TYPE_CHECKING:
+    from draftmill.api import evaluate, plan, run
+    from draftmill.errors import DraftmillError
+    from draftmill.flows.result import RunResult
+    from draftmill.recipe import load_recipe
+    from draftmill.store import Store
 
 __version__ = "0.1.0"
+__all__ = ["DraftmillError", "RunResult", "Store", "evaluate", "load_recipe", "plan", "run"]
+
+_HOMES = {"DraftmillError": "errors", "RunResult": "flows.result", "Store": "store", "load_recipe": "recipe"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports each name at its first use, since SGLang and the ranks import this package and have no Prefect."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+serve_released_names()

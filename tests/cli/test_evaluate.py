@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from draftmill.flows.build import build_drafter
-from draftmill.inspection.judging import recipe_for_saved_drafter
+from draftmill.planning.saved_drafter import recipe_for_saved_drafter
 from tests.support.eagle3 import AS_SPECULATORS
 from tests.support.models import target_of
 from tests.support.project import Project, write_times

@@ -13,13 +13,13 @@ from draftmill.drafters.eagle3 import sglang_format
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
 from draftmill.drafters.eagle3.sweep import CHAINS, TREES, replay_rejection, replay_shapes
-from draftmill.drafters.eagle3.trainer import Schedule, Trainer
+from draftmill.training.trainer import Schedule, Trainer
 from draftmill.drafters.protocol import DraftShape
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sampling import distribution
 from draftmill.recipe import EngineSettings
-from draftmill.stages.shape_sweep import sampler_of
+from draftmill.evaluation.shape_sweep import sampler_of
 from draftmill.target.weights import read_embedding, read_head
 from tests.support.eagle3 import AS_SPECULATORS, MLA, random_drafter, random_sample
 from tests.support.models import TINY, save_tiny_model, target_of

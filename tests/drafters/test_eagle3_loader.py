@@ -9,9 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftmill.drafters.eagle3.loader import packed_ahead, stream
-from draftmill.drafters.eagle3.plan import cost, plan_epoch
-from draftmill.drafters.eagle3.samples import SampleRef, StatesShard, by_shard
+from draftmill.training.loader import packed_ahead, stream
+from draftmill.training.batching import cost, plan_epoch
+from draftmill.store.sample_refs import SampleRef, StatesShard, by_shard
 
 
 def order(plan, rank=0, ranks=1):

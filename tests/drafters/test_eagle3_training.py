@@ -8,10 +8,10 @@ import torch
 from draftmill.devices import default_device
 from draftmill.drafters.eagle3 import fp8
 from draftmill.drafters.eagle3.batch import at_step, pack
-from draftmill.drafters.eagle3.muon import Muon, by_eigenvalues, by_products
+from draftmill.training.muon import Muon, by_eigenvalues, by_products
 from draftmill.drafters.eagle3.noise import with_noise
-from draftmill.drafters.eagle3.objectives import LOSSES, Objective, StateLoss
-from draftmill.drafters.eagle3.trainer import Schedule, Trainer
+from draftmill.nn.losses import LOSSES, Objective, StateLoss
+from draftmill.training.trainer import Schedule, Trainer
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.errors import TrainingError
 from draftmill.store.states import SampleStates

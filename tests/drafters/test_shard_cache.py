@@ -1,6 +1,6 @@
 import pytest
 
-from draftmill.drafters.eagle3.shard_cache import ShardCache
+from draftmill.training.shard_cache import ShardCache
 from draftmill.store import Artifact, Spec, Store
 from draftmill.store.files import Files
 from tests.support.training import trained

@@ -2,7 +2,7 @@ import shlex
 
 from draftmill.flows.result import summarise
 from draftmill.stages.export import export
-from draftmill.tasks.job import Job, StageResult
+from draftmill.tasks.results import Job, StageResult
 from tests.support.training import trained
 
 

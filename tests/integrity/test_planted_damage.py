@@ -7,7 +7,7 @@ import torch
 
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.errors import IntegrityError
-from draftmill.stages.verdicts import VERDICTS
+from draftmill.data.verdicts import VERDICTS
 from draftmill.store.tables import read_rows
 from tests.support.kimi import CALL, IDS
 from tests.support.project import with_fault

@@ -17,9 +17,9 @@ from draftmill.errors import EngineError, ServingGateError
 from draftmill.flows.build import build_drafter
 from draftmill.progress import watching
 from draftmill.recipe import EngineSettings
-from draftmill.stages.corpus import by_claim
-from draftmill.stages.ngram_samples import Sides
-from draftmill.stages.stored_samples import Answered
+from draftmill.data.corpus import by_claim
+from draftmill.data.ngram_samples import Sides
+from draftmill.data.dataset import Answered
 from draftmill.store.tables import read_rows
 from tests.sglang.support import API_KEY, PYTHON, running_server, sglang_processes
 from tests.support.project import Project, write_jsonl

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from draftmill.stages.comparison import advice, better_drafter
-from draftmill.stages.corpus import by_claim
-from draftmill.stages.ngram_samples import Sides
-from draftmill.stages.stored_samples import Answered
+from draftmill.evaluation.comparison import advice, better_drafter
+from draftmill.data.corpus import by_claim
+from draftmill.data.ngram_samples import Sides
+from draftmill.data.dataset import Answered
 from tests.support.project import with_fault
 
 

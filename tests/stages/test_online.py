@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 
-from draftmill.drafters.eagle3.trainer import Trainer
+from draftmill.training.trainer import Trainer
 from draftmill.errors import EngineError, IntegrityError, RecipeError, StoreUnreachableError
 from draftmill.stages.evaluate import evaluate
 from draftmill.stages.export import export
 from draftmill.stages.train import train
 from draftmill.store.files import Files
-from draftmill.training.buffer import StateBuffer
+from draftmill.training.state_buffer import StateBuffer
 from tests.support.project import with_fault
 from tests.support.training import STEADY, assert_same_training, contents, trained
 
@@ -89,7 +89,7 @@ def test_too_many_stop_the_training_and_a_wrong_set_up_stops_the_run_before_it(p
 
 
 def test_an_engine_that_goes_wrong_is_stopped_before_a_datasets_ceiling(project, monkeypatch):
-    monkeypatch.setattr("draftmill.stages.online.RECENT_SAMPLES", 4)
+    monkeypatch.setattr("draftmill.data.online.RECENT_SAMPLES", 4)
     stages = project.stages(ONLINE, "validation.max_quarantined=0.5")
     with pytest.raises(IntegrityError, match="of the last 4 samples"):
         trained(damaging(stages, lambda states: replace(states, aux=states.aux / 0), list))

@@ -3,7 +3,7 @@
 import pytest
 
 from draftmill.errors import StoreError
-from draftmill.stages.room import check_room
+from draftmill.planning.disk_budget import check_room
 from draftmill.store.states import read_states
 from draftmill.store.tables import read_rows
 from tests.support.models import save_tiny_model

@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from draftmill.errors import DataError
-from draftmill.stages.prompt_table import PROMPTS, REJECTS
+from draftmill.data.prompt_table import PROMPTS, REJECTS
 from draftmill.store.tables import read_rows
 from tests.support.models import SMOLLM
 from tests.support.project import write_jsonl

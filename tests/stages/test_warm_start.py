@@ -17,7 +17,7 @@ from draftmill.drafters.eagle3.saved_config import LAYER_IDS, decode_config, lay
 from draftmill.errors import DrafterFormatError, RecipeError
 from draftmill.stages.export import export, load_export
 from draftmill.stages.train import load_trained
-from draftmill.stages.warm_start import overruled, warm_start
+from draftmill.drafters.warm_start import overruled, warm_start
 from draftmill.target.weights import read_embedding, read_head
 from tests.support.eagle3 import AS_SPECULATORS, MLA, assert_same_logits, our_logits, random_sample
 from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model, target_of

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.objectives import Objective
+from draftmill.nn.losses import Objective
 from draftmill.drafters.eagle3.unroll import unroll
 from draftmill.drafters.eagle3.weights import WorkingWeights
 from draftmill.store.states import SampleStates

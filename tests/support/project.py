@@ -11,14 +11,14 @@ import yaml
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.integrity.checker import Checker
 from draftmill.recipe import load_recipe
-from draftmill.stages.corpus import Corpus, DatasetArtifacts
+from draftmill.data.corpus import Corpus, DatasetArtifacts
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
 from draftmill.stages.ngram import ngram
-from draftmill.stages.one_pass import OnePass
-from draftmill.stages.online import OnlineStates
-from draftmill.stages.preflight import preflight
-from draftmill.stages.stored_samples import Answered, Extracted
+from draftmill.data.one_pass import OnePass
+from draftmill.data.online import OnlineStates
+from draftmill.planning.preflight import preflight
+from draftmill.data.dataset import Answered, Extracted
 from draftmill.stages.tokenize import tokenize
 from draftmill.stages.validate import validate
 

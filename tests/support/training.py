@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import distributed
 
-from draftmill.drafters.eagle3.trainer import Schedule, Trainer
+from draftmill.training.trainer import Schedule, Trainer
 from draftmill.store.tensors import decode_tensors
 from tests.support.eagle3 import random_drafter, random_sample, take_step
 

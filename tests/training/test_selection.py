@@ -5,11 +5,11 @@ import torch
 
 from draftmill.devices import default_device
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
-from draftmill.drafters.eagle3.trainer import Schedule
+from draftmill.training.trainer import Schedule
 from draftmill.errors import StoppedError
 from draftmill.progress import watching
-from draftmill.stages.held_out import replayed
-from draftmill.stages.online import read_into_memory
+from draftmill.evaluation.held_out import replayed
+from draftmill.data.online import read_into_memory
 from draftmill.stages.train import load_trained
 from draftmill.target.weights import read_embedding
 from draftmill.training.selection import Selection

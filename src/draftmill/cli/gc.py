@@ -9,20 +9,20 @@ from draftmill.cli.display import display
 from draftmill.cli.text import printable
 from draftmill.errors import RecipeError
 from draftmill.excerpts import in_bytes
-from draftmill.inspection.garbage import delete_garbage, find_garbage
-from draftmill.inspection.lookup import Lookup
+from draftmill.lookup import Lookup
+from draftmill.maintenance.garbage import delete_garbage, list_garbage
 from draftmill.recipe import load_recipe
-from draftmill.stages.preflight import open_recipe
+from draftmill.workspace import open_workspace
 
 
 def collect(recipe_names: Sequence[str], overrides: Sequence[str], *, delete: bool, as_json: bool) -> None:
     recipes = [load_recipe(name, overrides) for name in recipe_names]
     with redirect_stdout(sys.stderr), display():
-        lookups = [Lookup(recipe, open_recipe(recipe)) for recipe in recipes]
-        if len(stores := {lookup.checked.store.files.uri() for lookup in lookups}) > 1:
+        lookups = [Lookup(open_workspace(recipe)) for recipe in recipes]
+        if len(stores := {lookup.workspace.store.files.uri() for lookup in lookups}) > 1:
             raise RecipeError(f"store: the recipes must share one, and have {' and '.join(sorted(stores))}")
-        store = lookups[0].checked.store
-        found = find_garbage(store, lookups)
+        store = lookups[0].workspace.store
+        found = list_garbage(store, lookups)
         if delete:
             found = delete_garbage(store, found)
 

@@ -1,21 +1,22 @@
 """`draftmill inspect`: stored samples, decoded. It starts no flow and no engine."""
 
 import json
-import random
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
 
+import polars as pl
+
 from draftmill.cli.display import display
 from draftmill.cli.text import printable
+from draftmill.data.listing import BY_OUTPUT_LENGTH, load_samples, sample_table, to_entries
 from draftmill.errors import DataError, RecipeError
 from draftmill.excerpts import shortened
-from draftmill.inspection.labelling import Labelled, Side, label_sample
-from draftmill.inspection.listing import Entry, by_output_length, list_samples, load_samples
-from draftmill.inspection.lookup import Lookup
+from draftmill.lookup import Lookup
 from draftmill.recipe import load_recipe
-from draftmill.stages.preflight import open_recipe
+from draftmill.report.labelling import Labelled, Side, label_sample
+from draftmill.workspace import open_workspace
 
 DEFAULT_COUNT, SHOWN_CHARACTERS = 3, 2000
 
@@ -38,37 +39,39 @@ def inspect(recipe_name: str, overrides: Sequence[str], selection: Selection, *,
         names = ", ".join(dataset.name for dataset in recipe.datasets)
         raise RecipeError(f"--dataset: the recipe has no {selection.dataset}; it has {names}")
     with redirect_stdout(sys.stderr), display():
-        checked = open_recipe(recipe, until="validate")
-        datasets = [Lookup(recipe, checked).dataset(dataset) for dataset in wanted]
-        entries = [entry for dataset in datasets for entry in list_samples(dataset)]
-        if not entries:
+        workspace = open_workspace(recipe, until="validate")
+        datasets = [Lookup(workspace).dataset(dataset.name) for dataset in wanted]
+        if not (tables := [table for dataset in datasets if len(table := sample_table(dataset))]):
             raise DataError(f"{recipe.store} holds no samples of this recipe; give the same --set as its run had")
-        chosen = _choose(entries, selection)
+        chosen = to_entries(_choose(listed := pl.concat(tables), selection))
         samples = {dataset.name: load_samples(dataset, chosen) for dataset in datasets}
-        labelled = [label_sample(e, samples[e.dataset][e.sample_id], checked.target, checked.template) for e in chosen]
+        labelled = [
+            label_sample(e, samples[e.dataset][e.sample_id], workspace.target, workspace.template) for e in chosen
+        ]
 
     if as_json:
         print(json.dumps({"samples": [asdict(sample) for sample in labelled]}, indent=2))
         return
     for sample in labelled:
         print(printable("\n".join(_lines(sample, whole=selection.sample is not None))), end="\n\n")
-    judged = [entry.quarantined for entry in entries if entry.quarantined is not None]
-    print(f"Shown: {len(labelled)} of {len(entries):,} samples; {len(judged):,} validated, {sum(judged):,} quarantined")
+    judged = listed["quarantined"].drop_nulls()
+    print(f"Shown: {len(labelled)} of {len(listed):,} samples; {len(judged):,} validated, {judged.sum():,} quarantined")
 
 
-def _choose(entries: list[Entry], selection: Selection) -> list[Entry]:
+def _choose(samples: pl.DataFrame, selection: Selection) -> pl.DataFrame:
+    def at_most(count: int) -> int:
+        return min(count, len(samples))  # polars takes no number that is too large for a machine word.
+
     if selection.sample is not None:
-        found = [entry for entry in entries if entry.sample_id.startswith(selection.sample)]
-        if len(ids := {entry.sample_id for entry in found}) != 1:
-            raise DataError(f"{len(ids) or 'no'} samples have an id that starts with {selection.sample!r}")
+        found = samples.filter(pl.col("sample_id").str.starts_with(printable(selection.sample)))
+        if (count := found["sample_id"].n_unique()) != 1:
+            raise DataError(f"{count or 'no'} samples have an id that starts with {selection.sample!r}")
         return found
-    if selection.shortest:
-        return by_output_length(entries)[: selection.shortest]
-    if selection.longest:
-        return by_output_length(entries)[::-1][: selection.longest]
+    if count := selection.shortest or selection.longest or 0:
+        return samples.sort(BY_OUTPUT_LENGTH, descending=not selection.shortest).head(at_most(count))
     if selection.quarantined:
-        return [entry for entry in entries if entry.quarantined][: selection.quarantined]
-    return random.sample(entries, min(len(entries), selection.random or DEFAULT_COUNT))
+        return samples.filter("quarantined").head(at_most(selection.quarantined))
+    return samples.sample(at_most(selection.random or DEFAULT_COUNT), shuffle=True)
 
 
 def _lines(sample: Labelled, *, whole: bool) -> Iterator[str]:

@@ -10,23 +10,20 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.table import Table
 
+from draftmill import api
 from draftmill.cli.display import display
 from draftmill.cli.text import printable
 from draftmill.excerpts import in_bytes
 from draftmill.recipe import load_recipe
 
 if TYPE_CHECKING:
-    from draftmill.inspection.planning import Plan
+    from draftmill.planning.plan import Plan
 
 
 def plan(recipe_name: str, overrides: Sequence[str], *, as_json: bool) -> None:
     recipe = load_recipe(recipe_name, overrides)
     with redirect_stdout(sys.stderr), display():
-        from draftmill.inspection.lookup import Lookup
-        from draftmill.inspection.planning import plan_run
-        from draftmill.stages.preflight import open_recipe
-
-        planned = plan_run(Lookup(recipe, open_recipe(recipe), keep_answers=recipe.generation.keep_answers))
+        planned = api.plan(recipe)
     if as_json:
         print(json.dumps(asdict(planned), indent=2))
     else:
@@ -35,13 +32,14 @@ def plan(recipe_name: str, overrides: Sequence[str], *, as_json: bool) -> None:
 
 def _print(planned: "Plan") -> None:
     notes = list(dict.fromkeys(note for stage in planned.stages for note in stage.assumptions))
-    table = Table("Stage", "Dataset", "State", box=None, pad_edge=False)
+    has_several = sum(stage.stage == "train" for stage in planned.stages) > 1
+    table = Table("Stage", "Dataset or drafter" if has_several else "Dataset", "State", box=None, pad_edge=False)
     for heading in ("Samples", "Tokens", "Bytes", "Hours", "Notes"):
         table.add_column(heading, justify="right")
     for stage in planned.stages:
         table.add_row(
             stage.stage,
-            stage.dataset,
+            stage.dataset or (stage.drafter if has_several else None),
             "cached" if stage.cached else "to run",
             *(f"{count:,}" if count else "" for count in (stage.samples, stage.tokens)),
             in_bytes(stage.bytes),

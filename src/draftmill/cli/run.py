@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
+from draftmill import api
 from draftmill.cli.display import display
 from draftmill.errors import DrafterFormatError
 from draftmill.recipe import StageName, load_recipe
@@ -17,31 +18,17 @@ def run(recipe_name: str, overrides: Sequence[str], until: StageName, *, as_json
     recipe = load_recipe(recipe_name, overrides)
     # Whatever a library prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), display():
-        from draftmill.stages.preflight import preflight
-
-        # The flow checks too, but only after Prefect's server has taken its seconds to start.
-        preflight(recipe, until)
-
-        from draftmill.flows.build import build_drafter
-        from draftmill.flows.server import prefect_api
-
-        with prefect_api():
-            result = build_drafter(recipe, until)
-
+        result = api.run(recipe, until)
     _print(result, as_json=as_json)
 
 
 def evaluate(recipe_name: str, overrides: Sequence[str], drafter: str | None, *, as_json: bool) -> None:
     recipe = load_recipe(recipe_name, overrides)
     with redirect_stdout(sys.stderr), display():
-        from draftmill.flows.build import evaluate_drafter
-        from draftmill.flows.server import prefect_api
-
-        with prefect_api():
-            try:
-                result = evaluate_drafter(recipe, drafter)
-            except DrafterFormatError as error:
-                raise DrafterFormatError(str(error).replace("training.init", "--drafter", bool(drafter))) from None
+        try:
+            result = api.evaluate(recipe, drafter)
+        except DrafterFormatError as error:
+            raise DrafterFormatError(str(error).replace("training.init", "--drafter", bool(drafter))) from None
     _print(result, as_json=as_json)
 
 

@@ -1,13 +1,17 @@
 """The closing summary of a run."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from draftmill.cli.text import printable
+from draftmill.evaluation.comparison import title_of, trained_only
 from draftmill.flows.result import RunResult
-from draftmill.stages.comparison import DRAFTER_NAMES
-from draftmill.tasks.job import StageResult
+from draftmill.registry import NGRAM
+from draftmill.tasks.results import StageResult
 
 
 def print_summary(result: RunResult) -> None:
@@ -18,31 +22,22 @@ def print_summary(result: RunResult) -> None:
 
     line()
     console.print(_stages_table(result))
-    if shared := [f"{stage.stage}: {_state(stage)}" for stage in result.stages if not stage.dataset]:
-        line("   ".join(shared))
+    has_several = sum(stage.stage == "train" for stage in result.stages) > 1
+    rows: dict[str, list[str]] = {}
+    for stage in (stage for stage in result.stages if not stage.dataset):
+        label = f"{title_of(stage.drafter)}:  " if has_several and stage.drafter and stage.drafter != NGRAM else ""
+        rows.setdefault(label, []).append(f"{stage.stage}: {_state(stage)}")
+    for label, states in rows.items():
+        line(label + "   ".join(states))
     if result.evaluation:
         line()
         console.print(_acceptance_table(result))
     if ngram := result.evaluation.get("ngram"):
         taus = (f"{_number(each['tau'])} with {each['settings']['draft_tokens'] - 1}" for each in ngram["by_budget"])
         line(f"n-gram tau by tokens drafted: {', '.join(taus)}.")
-    if report := result.evaluation.get("eagle3"):
-        if initial := report["initial"]:
-            line(f"It started from a drafter with tau {_number(initial['tau'])}.")
-        if live := report["live"]:
-            line(
-                f"Live check: {live['identical_outputs']} of {live['samples']} outputs equal plain decoding; "
-                f"tau {_number(live['tau'])} live, {_number(live['replay_tau'])} replayed."
-            )
-            if sampled := live.get("sampled"):
-                line(f"Sampled at temperature {sampled['temperature']:g}: tau {_number(sampled['tau'])} live.")
-        if served := report["served"]:
-            line(
-                f"Served by SGLang: tau {_number(served['tau'])}, against {_number(served['offline_tau'])} offline; "
-                f"{served['identical_outputs']} of {served['samples']} outputs equal plain decoding; "
-                f"{served['tokens_per_second']:,.0f} tokens/s with the drafter and "
-                f"{served['tokens_per_second_without_drafter']:,.0f} without, {served['concurrency']} at a time."
-            )
+    for name, report in trained_only(result.evaluation).items():
+        for sentence in _checks(report):
+            line(f"{title_of(name)}: {sentence}" if has_several else sentence)
     for advice in filter(None, (result.advice, result.shape_advice)):
         line(advice.replace("τ", "tau"))
     line()
@@ -56,8 +51,27 @@ def print_summary(result: RunResult) -> None:
         return
     line(f"Drafter: {result.drafter}")
     line(f"Serve:   {result.serve_command}")
-    if len(result.serve_commands) > 1:
-        line(f"n-gram:  {result.serve_commands['ngram']}")
+    for name, command in list(result.serve_commands.items())[1:]:
+        line(f"{title_of(name) + ':':<8} {command}")
+
+
+def _checks(report: dict[str, Any]) -> Iterator[str]:
+    if initial := report["initial"]:
+        yield f"It started from a drafter with tau {_number(initial['tau'])}."
+    if live := report["live"]:
+        yield (
+            f"Live check: {live['identical_outputs']} of {live['samples']} outputs equal plain decoding; "
+            f"tau {_number(live['tau'])} live, {_number(live['replay_tau'])} replayed."
+        )
+        if sampled := live.get("sampled"):
+            yield f"Sampled at temperature {sampled['temperature']:g}: tau {_number(sampled['tau'])} live."
+    if served := report["served"]:
+        yield (
+            f"Served by SGLang: tau {_number(served['tau'])}, against {_number(served['offline_tau'])} offline; "
+            f"{served['identical_outputs']} of {served['samples']} outputs equal plain decoding; "
+            f"{served['tokens_per_second']:,.0f} tokens/s with the drafter and "
+            f"{served['tokens_per_second_without_drafter']:,.0f} without, {served['concurrency']} at a time."
+        )
 
 
 def _stages_table(result: RunResult) -> Table:
@@ -78,15 +92,17 @@ def _acceptance_table(result: RunResult) -> Table:
     (first, report), *others = result.evaluation.items()
     table = Table(box=None, pad_edge=False)
     table.add_column("Held-out acceptance")
-    beside = ["n-gram tau", "serve"] if others else []
-    for heading in ("samples", "tau" if first == "eagle3" else "n-gram tau", "by draft position", *beside):
+    beside = [*(f"{title_of(name)} tau" for name, _ in others), "serve"] if others else []
+    is_only_trained = list(trained_only(result.evaluation)) == [first]
+    for heading in ("samples", "tau" if is_only_trained else f"{title_of(first)} tau", "by draft position", *beside):
         table.add_column(heading, justify="right")
     for name, counts in [*report["by_dataset"].items(), ("(overall)", report)]:
         positions = " ".join("   -" if rate is None else f"{rate:4.0%}" for rate in counts["by_position"])
         cells = [name, str(counts["samples"]), _number(counts["tau"]), positions]
-        for _, other in others:
+        cells += [_number(other["by_dataset"].get(name, other)["tau"]) for _, other in others]
+        if others:
             better = result.recommended_by_dataset.get(name, result.recommended)
-            cells += [_number(other["by_dataset"].get(name, other)["tau"]), DRAFTER_NAMES.get(better or "", "-")]
+            cells.append(title_of(better) if better else "-")
         table.add_row(*cells)
     return table
 

@@ -15,11 +15,11 @@ from draftmill.recipe import load_recipe
 def validate(recipe_name: str, overrides: Sequence[str], *, as_json: bool) -> None:
     recipe = load_recipe(recipe_name, overrides)
     with redirect_stdout(sys.stderr), display():
-        from draftmill.inspection.audit import audit
-        from draftmill.inspection.lookup import Lookup
-        from draftmill.stages.preflight import open_recipe
+        from draftmill.lookup import Lookup
+        from draftmill.maintenance.audit import audit_store
+        from draftmill.workspace import open_workspace
 
-        result = audit(Lookup(recipe, open_recipe(recipe)))
+        result = audit_store(Lookup(open_workspace(recipe)))
     if not result.shards and not result.faults:
         raise StoreError(f"{recipe.store} holds nothing of this recipe; give the same --set as its run had")
 

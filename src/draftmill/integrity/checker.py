@@ -18,7 +18,7 @@ from draftmill.target import Target
 class Outcome:
     findings: list[Finding] = field(default_factory=list)
     scales: list[float] | None = None
-    """Of the three aux states and the final one."""
+    """Of each aux state, and then of the final one."""
     explained: float | None = None
 
 
@@ -66,15 +66,15 @@ class Checker:
         expected: Expectations,
     ) -> list[Outcome]:
         by_id = {states.sample_id: states for states in stored}
-        outcomes, readable = [], []
+        outcomes, readable, layers = [], [], expected.header["layers"]
         for sample in samples:
             outcomes.append(outcome := Outcome())
             if reason := refused.get(sample.sample_id):
                 outcome.findings.append(Finding("refused", f"The engine could not extract it: {reason}."))
-            elif malformed := list(check_form(by_id.get(sample.sample_id), sample, self.target.shape)):
+            elif malformed := list(check_form(by_id.get(sample.sample_id), sample, self.target.shape, layers)):
                 outcome.findings += malformed
             elif len(sample.output_ids):
-                findings, outcome.scales = check_values(by_id[sample.sample_id], expected.header["layers"])
+                findings, outcome.scales = check_values(by_id[sample.sample_id], layers)
                 outcome.findings += findings
                 in_vocabulary = 0 <= sample.output_ids.min() <= sample.output_ids.max() < self.target.shape.vocab_size
                 if outcome.scales and in_vocabulary:

@@ -16,7 +16,7 @@ SAME_SAMPLE_CORRELATION = 0.5
 
 
 def compare_aux(stored: SampleStates, fresh: SampleStates, layers: Sequence[int], max_error: float) -> Finding | None:
-    pairs = list(zip(stored.aux.chunk(3, -1), fresh.aux.chunk(3, -1), strict=True))
+    pairs = list(zip(stored.aux.chunk(len(layers), -1), fresh.aux.chunk(len(layers), -1), strict=True))
     outputs = len(stored.final)
 
     def differs(errors: Tensor) -> bool:

@@ -20,16 +20,19 @@ SAME_LAYER_ERROR = 0.01
 _COMPARED_ROWS = 32
 
 
-def check_form(states: SampleStates | None, sample: Generated, shape: Shape) -> Iterator[Finding]:
-    """The other checks need these to pass."""
+def check_form(
+    states: SampleStates | None, sample: Generated, shape: Shape, layers: Sequence[int] | None = None
+) -> Iterator[Finding]:
+    """Checks the tokens, shapes and types, which the other checks rely on. Without `layers`, any number will do."""
     if states is None:
         yield Finding("missing_states", "The shard holds no states for this sample.")
         return
     tokens = np.concatenate([sample.prompt_ids, sample.output_ids])
     if states.prompt_length != len(sample.prompt_ids) or not np.array_equal(states.token_ids.numpy(), tokens):
         yield Finding("token_mismatch", "The states are of other tokens than were generated.")
+    layer_count = len(layers) if layers else max(1, states.aux.shape[-1] // shape.hidden_size)
     for name, tensor, expected in (
-        ("aux", states.aux, (len(tokens) - 1, 3 * shape.hidden_size)),
+        ("aux", states.aux, (len(tokens) - 1, layer_count * shape.hidden_size)),
         ("final", states.final, (len(sample.output_ids), shape.hidden_size)),
     ):
         if tensor.shape != expected or tensor.dtype != STORED_DTYPE:
@@ -43,7 +46,7 @@ def layer_names(layers: Sequence[int]) -> list[str]:
 
 def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Finding], list[float] | None]:
     """Also each layer's scale: its median row's RMS, since a first token's can be a thousand times the others'."""
-    parts, names = [*states.aux.chunk(3, -1), states.final], layer_names(layers)
+    parts, names = [*states.aux.chunk(len(layers), -1), states.final], layer_names(layers)
     # One pass over the data: a NaN or an infinity anywhere in a row shows in its norm.
     norms = [_row_norms(part) for part in parts]
     for name, norm in zip(names, norms, strict=True):
@@ -56,7 +59,7 @@ def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Find
         if dead := (norm <= 1e-6 * norm.median()).nonzero().flatten().tolist():
             findings.append(Finding("dead_rows", f"{len(dead)} rows of {name} are zero, from row {dead[0]}."))
             break
-    rows = min(_COMPARED_ROWS, len(states.final))  # The last rows of all four are of the same tokens.
+    rows = min(_COMPARED_ROWS, len(states.final))  # The last rows of all parts are of the same tokens.
     for (first, a), (second, b) in combinations(zip(names, (part[-rows:] for part in parts), strict=True), 2):
         if row_errors(a, b).median() < SAME_LAYER_ERROR:
             findings.append(Finding("repeated_layer", f"The states of {first} and of {second} are the same."))

@@ -1,6 +1,7 @@
 """Recipes: their keys, and how they are read. See docs/recipes.md."""
 
 from draftmill.recipe.datasets import ColumnSettings, DatasetSettings
+from draftmill.recipe.drafters import DrafterSettings
 from draftmill.recipe.loading import load_dataset_settings, load_recipe, parse_recipe
 from draftmill.recipe.schema import (
     EngineSettings,
@@ -12,15 +13,16 @@ from draftmill.recipe.schema import (
     NgramSettings,
     Recipe,
     TargetSettings,
-    TrainingSettings,
     ValidationSettings,
 )
 from draftmill.recipe.stage_names import STAGES, StageName, builds_ngram, reaches
+from draftmill.recipe.training import TrainingSettings
 
 __all__ = [
     "STAGES",
     "ColumnSettings",
     "DatasetSettings",
+    "DrafterSettings",
     "EngineSettings",
     "EvaluationSettings",
     "ExportSettings",

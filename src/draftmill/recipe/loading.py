@@ -16,8 +16,10 @@ from draftmill.errors import RecipeError, first_line
 from draftmill.recipe.base import as_list
 from draftmill.recipe.catalog import CATALOG
 from draftmill.recipe.datasets import HUB_SCHEME, DatasetSettings
+from draftmill.recipe.drafters import DrafterSettings
 from draftmill.recipe.overrides import apply_override
 from draftmill.recipe.schema import Recipe
+from draftmill.recipe.training import TrainingSettings
 
 MAX_RECIPE_BYTES = 1_000_000
 STORE_VARIABLE = "DRAFTMILL_STORE"
@@ -50,6 +52,9 @@ def _finish(fields: dict[str, Any], name: str, overrides: Sequence[str], store_m
     if isinstance(datasets := fields.get("datasets"), list):  # So that an override finds a bare name.
         fields["datasets"] = [{"name": entry} if isinstance(entry, str) else entry for entry in datasets]
     for override in overrides:
+        if override.lstrip().startswith("drafters."):
+            listed = as_list(fields.get("drafters") or Recipe.model_fields["drafters"].default)
+            fields["drafters"] = [{"name": entry} if isinstance(entry, str) else entry for entry in listed]
         apply_override(fields, override)
     fields.setdefault("name", re.sub(r"[^\w.-]|^\W", "_", name)[:64])
     if fields.get("store") is None:
@@ -135,8 +140,9 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
 
     anchor(fields, "store")
     anchor(fields.get("extraction"), "buffer")
-    anchor(fields.get("training"), "cache")
-    anchor(fields.get("training"), "init", may_be_hub_id=True)
+    for section in (fields, *(entry for entry in as_list(fields.get("drafters")) if isinstance(entry, dict))):
+        anchor(section.get("training"), "cache")
+        anchor(section.get("training"), "init", may_be_hub_id=True)
     anchor(fields.get("target"), "model", may_be_hub_id=True)
     if isinstance(engine := fields.get("engine"), dict):
         anchor(engine, "spool")
@@ -190,6 +196,8 @@ def _describe(problem: ErrorDetails, fields: Mapping[str, Any]) -> str:
 
 
 def _keys_at(location: Sequence[str | int]) -> list[str]:
+    if location and location[0] == "drafters":  # An entry is located by its name.
+        return list((TrainingSettings if location[2:] else DrafterSettings).model_fields)
     model: type[BaseModel] = Recipe
     for part in location:
         if isinstance(part, str):

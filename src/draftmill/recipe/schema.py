@@ -7,9 +7,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
+from draftmill.errors import RecipeError
 from draftmill.recipe.base import MAX_SEED, Settings, as_list
-from draftmill.recipe.datasets import DatasetSettings, checked_source
+from draftmill.recipe.datasets import DatasetSettings
+from draftmill.recipe.drafters import DrafterSettings, Layers, TrainedDrafter, fill_in, parse_entries
 from draftmill.recipe.stage_names import StageName, reaches
+from draftmill.recipe.training import TrainingSettings
+from draftmill.registry import DEFAULT_FAMILY, NGRAM
 
 
 def _folder_or_s3(place: str) -> str:
@@ -132,8 +136,8 @@ class GenerationSettings(Settings):
 class ExtractionSettings(Settings):
     """Which hidden states are stored."""
 
-    layers: tuple[int, ...] | None = None
-    """Three layers, rising. Layer i is the input of zero-based layer i: transformers' hidden_states[i]."""
+    layers: Layers | None = None
+    """By default the drafters'. Layer i is the input of zero-based layer i: transformers' hidden_states[i]."""
     mode: Literal["stored", "one_pass", "online"] = "stored"
     """Extract in a second pass; capture while generating; or store none, and extract for each training step."""
     codec: Literal["bf16", "zstd", "int8"] = "bf16"
@@ -158,13 +162,6 @@ class ExtractionSettings(Settings):
     def _known_place(cls, buffer: str | None) -> str | None:
         return buffer and _folder_or_s3(buffer)
 
-    @field_validator("layers")
-    @classmethod
-    def _three_rising(cls, layers: tuple[int, ...] | None) -> tuple[int, ...] | None:
-        if layers is not None and (len(layers) != 3 or sorted(set(layers)) != list(layers)):
-            raise ValueError("give three different layers in rising order")
-        return layers
-
 
 class ValidationSettings(Settings):
     """How closely samples are checked, and how many may fail."""
@@ -177,98 +174,6 @@ class ValidationSettings(Settings):
     """Samples of each dataset that are extracted again, and compared."""
     max_state_error: float = Field(0.1, gt=0)
     """By what share of its length a row may differ between the two extractions."""
-
-
-class TrainingSettings(Settings):
-    """How the EAGLE-3 drafter is trained."""
-
-    init: str | None = Field(None, min_length=1)
-    """A saved drafter to start from: a folder, or a hub id with an optional @revision."""
-    attention: Literal["llama", "mla"] | None = None
-    """By default Llama's. `mla` needs a target that has it."""
-    attention_width: int | None = Field(None, ge=1, le=8)
-    """Without `init`, the drafter has this many times the target's attention heads and KV heads."""
-    initialisation: Literal["lookup", "head", "random"] = "lookup"
-    """Without `init`. `head` starts the head from the target's rows. `lookup` also fits some attention heads."""
-    epochs: int = Field(4, ge=0)
-    """At most. 0 takes `init` as it is."""
-    optimizer: Literal["muon", "adamw"] = "muon"
-    """For the layer's matrices. The norms and the head always have AdamW."""
-    loss: Literal["cross_entropy", "lk_log", "lk_hybrid"] = "cross_entropy"
-    teacher_temperature: float = Field(1, ge=0.01, le=10)
-    """Below 1, the drafter learns a sharper distribution than the target's."""
-    state_loss: float | None = Field(None, ge=0, le=100)
-    """The weight of a second loss, which draws the head's input towards the target's final state."""
-    state_noise: float | None = Field(None, ge=0, le=10)
-    """Added to the aux states in training, as a share of each channel's standard deviation."""
-    train_head: bool | None = None
-    """Or leave it as it starts."""
-    weight_decay: float | None = Field(None, ge=0, le=10)
-    """Of the layer's matrices."""
-    learning_rate: float | None = Field(None, gt=0)
-    """The peak, between a linear warm-up and a cosine decay."""
-    warmup: float = Field(0.05, ge=0, lt=1)
-    """The share of steps that warm up."""
-    batch_tokens: int | None = Field(None, ge=1)
-    """Tokens in a packed batch. A longer sample gets a batch of its own, and is never cut."""
-    accumulation: int | None = Field(None, ge=1, le=4096)
-    """Batches in one optimizer step, over all processes."""
-    unroll_steps: int = Field(4, ge=1, le=16)
-    draft_vocab_size: int | None = Field(None, ge=2)
-    fc_norm: bool = True
-    """Normalise each aux state before they are fused (EAGLE 3.1)."""
-    norm_output: bool = True
-    """Feed the normed state to the next step (EAGLE 3.1)."""
-    held_out: float | None = Field(None, gt=0, lt=1)
-    """The share of conversations that is kept for evaluation."""
-    validation: float | None = Field(None, ge=0, lt=1)
-    """The most conversations, as a share, that are kept to choose the best epoch. 0 keeps the last epoch."""
-    patience: int = Field(2, ge=1)
-    """Training stops after this many epochs that are no better than an earlier one."""
-    keep_cut_off: bool = True
-    """Use answers that reached max_new_tokens."""
-    exclude: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
-    """Benchmark files. A prompt that overlaps one of theirs is neither trained on nor held out."""
-    seed: int = Field(0, ge=0, le=MAX_SEED)
-    checkpoint_minutes: float = Field(15, ge=0)
-    """Time between checkpoints. The end of an epoch always gets one."""
-    cache: str | None = Field(None, min_length=1)
-    """The folder on each host that keeps shards from S3 for later epochs. By default under ~/.cache/draftmill."""
-    cache_gb: float = Field(100, ge=0)
-    """The most that it holds. 0 turns it off."""
-    fp8: bool = False
-    """Multiply matrices in FP8, on GPUs from Ada and Hopper on."""
-    processes: int = Field(1, ge=1, le=64)
-    """Processes on each host, one for each GPU."""
-    hosts: Annotated[tuple[Annotated[str, Field(pattern=r"^\w[\w.@:-]*$")], ...], BeforeValidator(as_list)] = ()
-    """Other hosts that train too, as ssh names them."""
-    ssh: tuple[str, ...] = Field(("ssh", "-oBatchMode=yes", "-oServerAliveInterval=15"), min_length=1)
-    """The command that reaches them."""
-    address: str | None = None
-    """This host, as they reach it. By default its name."""
-    wandb_project: str | None = None
-    """Also send the metrics to this Weights & Biases project."""
-
-    @property
-    def ranks(self) -> int:
-        return self.processes * (1 + len(self.hosts))
-
-    @property
-    def may_choose_epoch(self) -> bool:
-        """It does if enough samples can be kept for validation."""
-        return self.epochs > 0 and self.validation != 0
-
-    @field_validator("exclude")
-    @classmethod
-    def _known_schemes(cls, sources: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(map(checked_source, sources))
-
-    @field_validator("epochs")
-    @classmethod
-    def _something_to_export(cls, epochs: int, info: ValidationInfo) -> int:
-        if not epochs and not info.data.get("init"):
-            raise ValueError("without training.init, give 1 or more")
-        return epochs
 
 
 _OneOrMore = BeforeValidator(as_list)
@@ -290,7 +195,7 @@ class NgramSettings(Settings):
     )
     """By recency, or by frequency."""
     draft_tokens: Annotated[tuple[Annotated[int, Field(ge=2, le=128)], ...], _OneOrMore] = Field((8, 16), max_length=16)
-    """Budgets as SGLang counts them, besides the one that equals EAGLE-3's."""
+    """Budgets as SGLang counts them, besides the one that equals the trained drafters'."""
     corpus_tokens: int = Field(10_000_000, ge=100, le=100_000_000)
     """The limit of the external corpus."""
     concurrency: int = Field(8, ge=1, le=4096)
@@ -298,7 +203,7 @@ class NgramSettings(Settings):
 
 
 class ExportSettings(Settings):
-    """How the EAGLE-3 drafter is saved."""
+    """How trained drafters are saved."""
 
     engine: Literal["sglang", "vllm"] | None = None
     """What will serve it. By default SGLang."""
@@ -318,7 +223,7 @@ class EvaluationSettings(Settings):
     max_served_gap: float = Field(0.05, gt=0)
     """The run fails if served and offline acceptance differ by a larger share."""
     draft_cost: float = Field(0.03, ge=0, le=1)
-    """The time that EAGLE-3 takes to draft a token, as a share of a step of the target. It only guides the advice."""
+    """The time of a drafter's forward pass, as a share of a step of the target. It only guides the advice."""
     verify_cost: float = Field(0.01, ge=0, le=1)
     """What each drafted token adds to a step of the target, as a share of it. It too only guides the advice."""
     sweep_samples: int = Field(32, ge=0)
@@ -336,13 +241,13 @@ class Recipe(Settings):
     """Names the store's pointer to this recipe's newest results. By default, the file's name."""
     store: str = Field("./store", min_length=1)
     """A folder, or s3://bucket/prefix."""
-    drafters: Annotated[tuple[Literal["eagle3", "ngram"], ...], _OneOrMore] = Field(("eagle3", "ngram"), min_length=1)
-    """With `ngram` alone, no states are extracted and nothing is trained."""
     engine: EngineSettings = EngineSettings()
     generation: GenerationSettings = GenerationSettings()
     extraction: ExtractionSettings = ExtractionSettings()
     validation: ValidationSettings = ValidationSettings()
     training: TrainingSettings = TrainingSettings()
+    drafters: Annotated[tuple[str | DrafterSettings, ...], BeforeValidator(parse_entries)] = (DEFAULT_FAMILY, NGRAM)
+    """With `ngram` alone, no states are extracted and nothing is trained."""
     ngram: NgramSettings = NgramSettings()
     export: ExportSettings = ExportSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
@@ -351,8 +256,23 @@ class Recipe(Settings):
     def weights(self) -> dict[str, float]:
         return {dataset.name: dataset.weight for dataset in self.datasets}
 
+    @property
+    def trained_drafters(self) -> list[TrainedDrafter]:
+        return fill_in(self.drafters, self.training)
+
+    def check_store_is_named(self) -> None:
+        if "YOUR_BUCKET" in self.store:
+            raise RecipeError("store: name a bucket of your own, as in --set store=s3://BUCKET/PREFIX")
+
     def last_stage(self, until: StageName) -> StageName:
-        return "ngram" if "eagle3" not in self.drafters and reaches(until, "ngram") else until
+        return "ngram" if not self.trained_drafters and reaches(until, "ngram") else until
+
+    @field_validator("drafters")
+    @classmethod
+    def _valid_overrides(cls, drafters: tuple[str | DrafterSettings, ...], info: ValidationInfo) -> Any:
+        if "training" in info.data:  # Otherwise that section has a mistake of its own.
+            fill_in(drafters, info.data["training"])
+        return drafters
 
     @field_validator("datasets")
     @classmethod

@@ -1,46 +1,52 @@
 """The report as an artifact, so that a cached run reuses it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from draftmill import __version__
 from draftmill.errors import DamagedShardError
-from draftmill.inspection.lookup import Lookup, StoredDataset
-from draftmill.stages.comparison import DRAFTER_NAMES, evaluation_in
+from draftmill.evaluation.comparison import MEASURING_STAGES, collect_results, title_of
+from draftmill.registry import DEFAULT_FAMILY, NGRAM
+from draftmill.stages.graph import Node, chain_of
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.target import defaults
+from draftmill.workspace import Workspace
 
 STAGE_VERSION = 1
 PAGE_FILE, UI_FILE = "report.html", "artifacts.json"
 
 
-def report(
-    lookup: Lookup,
-    datasets: Sequence[StoredDataset],
-    shared: Sequence[Artifact],
+def write_report(
+    workspace: Workspace,
+    found: Mapping[Node, Artifact],
     *,
     serve_commands: Mapping[str, str] | None = None,
     failure: str | None = None,
 ) -> Artifact:
-    """`shared` are the ngram, train, export and evaluate artifacts, as far as the run got."""
-    checked = lookup.checked
-    artifacts = [*(artifact for dataset in datasets for artifact in dataset.artifacts), *shared]
-    corpus, held_out = lookup.corpus(list(datasets)), defaults.held_out(lookup.recipe.training, checked.target.shape)
+    """Reports on the artifacts that were `found`, which go as far as the run got."""
+    recipe, datasets = workspace.recipe, [chain_of(dataset.name, found) for dataset in workspace.recipe.datasets]
+    shared = {node: artifact for node, artifact in found.items() if node.drafter}
+    artifacts = [*(artifact for dataset in datasets for artifact in dataset.artifacts), *shared.values()]
+    corpus = workspace.corpus_of(datasets) if all(dataset.find("validate") for dataset in datasets) else None
+    held_out = defaults.held_out(recipe.training, workspace.target.shape)
     spec = Spec(
         stage="report",
         stage_version=STAGE_VERSION,
         settings={
             "version": __version__,
-            "model": checked.target.model,
+            "model": workspace.target.model,
             "datasets": {dataset.name: len(dataset.artifacts) for dataset in datasets},
             "built": [[artifact.manifest.created, artifact.manifest.seconds] for artifact in artifacts],
             "use": {"held_out": held_out, **(corpus.selection if corpus else {})},
             "serve_commands": serve_commands,
-            "draft_cost": lookup.recipe.evaluation.draft_cost,
-            "verify_cost": lookup.recipe.evaluation.verify_cost,
+            "draft_cost": recipe.evaluation.draft_cost,
+            "verify_cost": recipe.evaluation.verify_cost,
             "failure": failure,
+            **(
+                {"drafters": names} if set(names := [node.drafter for node in shared]) - {DEFAULT_FAMILY, NGRAM} else {}
+            ),
         },
         upstream=tuple(artifact.link() for artifact in artifacts),
     )
@@ -58,21 +64,22 @@ def report(
         )
         from draftmill.report.rendering import to_html, to_ui_artifacts
 
-        commands = {DRAFTER_NAMES[drafter]: command for drafter, command in (serve_commands or {}).items()}
-        content = Content(checked.target.model, checked.target.revision, failure, commands)
-        add_data(content, datasets, uses_of(corpus, held_out), checked)
-        if judged := [dataset.verdicts.manifest.stats for dataset in datasets if dataset.verdicts]:
+        commands = {title_of(drafter): command for drafter, command in (serve_commands or {}).items()}
+        content = Content(workspace.target.model, workspace.target.revision, failure, commands)
+        add_data(content, datasets, uses_of(corpus, held_out), workspace)
+        if judged := [dataset.verdicts.manifest.stats for dataset in datasets if dataset.find("validate")]:
             for name, key in (("samples checked", "samples"), ("quarantined", "quarantined")):
                 content.headline.append((name, f"{sum(stats[key] for stats in judged):,}"))
-        by_stage = {artifact.manifest.spec.stage: artifact for artifact in shared}
-        if trained := by_stage.get("train"):
+        trained = {str(node.drafter): artifact for node, artifact in shared.items() if node.stage == "train"}
+        for name, artifact in trained.items():
             with suppress(DamagedShardError):  # The next run trains again.
-                add_training(content, trained)
-        if evaluation := evaluation_in(shared):
-            add_acceptance(content, evaluation, lookup.recipe.evaluation.draft_cost)
+                add_training(content, artifact, name if len(trained) > 1 else None)
+        measured = {str(node.drafter): artifact for node, artifact in shared.items() if node.stage in MEASURING_STAGES}
+        if evaluation := collect_results(measured):
+            add_acceptance(content, evaluation, recipe.evaluation.draft_cost)
             add_warm_start(content, evaluation)
-            add_shapes(content, evaluation, lookup.recipe.evaluation)
-        add_costs(content, datasets, shared)
+            add_shapes(content, evaluation, recipe.evaluation)
+        add_costs(content, datasets, list({artifact.path: artifact for artifact in shared.values()}.values()))
 
         files = {PAGE_FILE: to_html(content), UI_FILE: json.dumps(to_ui_artifacts(content))}
         inputs = spec.upstream_content
@@ -80,7 +87,7 @@ def report(
         return writer.finish(shards, rows=1)
 
     def read_back() -> Artifact:
-        made = checked.store.obtain(spec, build)
+        made = workspace.store.obtain(spec, build)
         for shard in made.shards():
             made.read(shard)
         return made

@@ -11,24 +11,24 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from draftmill.evaluation.comparison import title_of
 from draftmill.report.content import Chart
-from draftmill.stages.comparison import DRAFTER_NAMES
 
 PERCENTILES = {"P10": 10, "median": 50, "P90": 90}
 
-_COLOURS = ("#2563eb", "#d97706")
+_COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#4b5563")
 _CURVE_POINTS = 300
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "draftmill"}
 
 
 def percentiles(lengths: Sequence[int]) -> list[int]:
-    """Each is the length of a real sample."""
+    """Takes the `PERCENTILES`. Each is the length of a real sample."""
     return [int(value) for value in np.percentile(lengths, list(PERCENTILES.values()), method="inverted_cdf")]
 
 
 def lengths_chart(dataset: str, prompts: Sequence[int], outputs: Sequence[int]) -> Chart:
     figure, panels = _figure(2)
-    for axes, lengths, name, colour in zip(panels, (prompts, outputs), ("Prompt", "Output"), _COLOURS, strict=True):
+    for axes, lengths, name, colour in zip(panels, (prompts, outputs), ("Prompt", "Output"), _COLOURS[:2], strict=True):
         width = max(1, (max(lengths) - min(lengths) + 40) // 40)
         counts, edges = np.histogram(lengths, np.arange(min(lengths), max(lengths) + width + 1, width) - 0.5)
         axes.stairs(counts, edges, fill=True, color=colour, alpha=0.75)
@@ -62,13 +62,14 @@ def training_chart(history: Mapping[str, Sequence[float]]) -> Chart:
 
 def acceptance_chart(evaluation: Mapping[str, Any]) -> Chart:
     figure, (datasets, positions, contexts) = _figure(3, height=3.0)
+    width = 0.8 / max(2, len(evaluation))
     for index, (drafter, results) in enumerate(evaluation.items()):
-        style = {"color": _COLOURS[index % len(_COLOURS)], "label": DRAFTER_NAMES.get(drafter, drafter)}
+        style = {"color": _COLOURS[index % len(_COLOURS)], "label": title_of(drafter)}
         taus = [counts["tau"] or np.nan for counts in results["by_dataset"].values()]
-        datasets.barh(np.arange(len(taus)) + 0.4 * index - 0.2, np.subtract(taus, 1), 0.4, left=1, **style)
+        datasets.barh(np.arange(len(taus)) + width * (index + 0.5) - 0.4, np.subtract(taus, 1), width, left=1, **style)
         datasets.set_yticks(range(len(taus)), [name[:22] for name in results["by_dataset"]])
         rates = [np.nan if rate is None else 100 * rate for rate in results["by_position"]]
-        positions.bar(np.arange(1, len(rates) + 1) + 0.4 * index - 0.2, rates, 0.4, **style)
+        positions.bar(np.arange(1, len(rates) + 1) + width * (index + 0.5) - 0.4, rates, width, **style)
         bounds = [bucket["up_to"] for bucket in results["by_context"]]
         contexts.plot(np.log2(bounds), [bucket["tau"] for bucket in results["by_context"]], marker="o", **style)
         contexts.set_xticks(np.log2(bounds), [f"{bound // 1024}k" if bound > 1000 else str(bound) for bound in bounds])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from draftmill.inspection.labelling import Labelled
+from draftmill.report.labelling import Labelled
 
 Cell = str | int | float | None
 

@@ -1,22 +1,25 @@
 """The report on the data: where each row went, and what the samples look like."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import polars as pl
+
+from draftmill.data.corpus import Corpus
+from draftmill.data.dataset import DatasetChain
+from draftmill.data.frames import read_frame
+from draftmill.data.listing import BY_OUTPUT_LENGTH, Entry, load_samples, sample_table, to_entries
+from draftmill.data.prompt_table import REJECTS
+from draftmill.data.shards import refusals
+from draftmill.data.verdicts import all_findings
 from draftmill.errors import DamagedShardError, DataError
-from draftmill.inspection.labelling import label_sample
-from draftmill.inspection.listing import Entry, by_output_length, list_samples, load_samples
-from draftmill.inspection.lookup import StoredDataset
 from draftmill.prompts.adapting import NOTICES
 from draftmill.prompts.reader import Tally
 from draftmill.report.charts import lengths_chart, percentiles
 from draftmill.report.content import Cell, Content, DatasetSection, Table
-from draftmill.stages.corpus import Corpus
-from draftmill.stages.preflight import Checked
-from draftmill.stages.prompt_table import REJECTS
-from draftmill.stages.shards import refusals
-from draftmill.store.tables import read_rows
+from draftmill.report.labelling import label_sample
+from draftmill.workspace import Workspace
 
 EXTREMES, QUARANTINED_SHOWN = 2, 5
 
@@ -47,23 +50,23 @@ def uses_of(corpus: Corpus | None, held_out_share: float) -> dict[str, Use]:
     return {name: Use(corpus.left_out[name], held_out[name], training[name]) for name in corpus.names}
 
 
-def add_data(content: Content, datasets: Sequence[StoredDataset], uses: Mapping[str, Use], checked: Checked) -> None:
+def add_data(content: Content, datasets: Sequence[DatasetChain], uses: Mapping[str, Use], checked: Workspace) -> None:
     rows: list[list[Cell]] = []
     lengths: list[list[Cell]] = []
     for dataset in datasets:
         content.datasets.append(section := DatasetSection(dataset.name))
         rows.append(_overview_row(dataset, uses.get(dataset.name)))
         try:
-            if dataset.prompts:
+            if dataset.find("tokenize"):
                 section.tables.append(_funnel(dataset, uses.get(dataset.name)))
-            if entries := list(list_samples(dataset)):
-                prompts, outputs = [e.prompt_tokens for e in entries], [e.output_tokens for e in entries]
-                reasons = Counter(entry.finish_reason for entry in entries)
+            if len(table := sample_table(dataset)):
+                prompts, outputs = table["prompt_tokens"].to_list(), table["output_tokens"].to_list()
+                reasons = [len(table.filter(finish_reason=reason)) for reason in ("stop", "length")]
                 spreads = [" / ".join(f"{mark:,}" for mark in percentiles(side)) for side in (prompts, outputs)]
-                lengths.append([dataset.name, *spreads, min(outputs), max(outputs), reasons["stop"], reasons["length"]])
+                lengths.append([dataset.name, *spreads, min(outputs), max(outputs), *reasons])
                 section.chart = lengths_chart(dataset.name, prompts, outputs)
-                section.tables += [_findings(dataset, entries)] if dataset.verdicts else []
-                shown = _shown(entries)
+                section.tables += [_findings(dataset, table)] if dataset.find("validate") else []
+                shown = _shown(table)
                 samples = load_samples(dataset, [entry for _, entry in shown])
                 for why, entry in shown:
                     labelled = label_sample(entry, samples[entry.sample_id], checked.target, checked.template)
@@ -78,8 +81,8 @@ def add_data(content: Content, datasets: Sequence[StoredDataset], uses: Mapping[
     content.overview.append(Table("lengths", "Lengths and finish reasons", columns, lengths, note))
 
 
-def _overview_row(dataset: StoredDataset, use: Use | None) -> list[Cell]:
-    prompts, generations, verdicts = dataset.prompts, dataset.generations, dataset.verdicts
+def _overview_row(dataset: DatasetChain, use: Use | None) -> list[Cell]:
+    prompts, generations, verdicts = dataset.find("tokenize"), dataset.find("generate"), dataset.find("validate")
     return [
         dataset.name,
         *((prompts.manifest.stats["rows_read"], prompts.manifest.rows) if prompts else (None, None)),
@@ -89,24 +92,24 @@ def _overview_row(dataset: StoredDataset, use: Use | None) -> list[Cell]:
     ]
 
 
-def _funnel(dataset: StoredDataset, use: Use | None) -> Table:
-    """Each step changes the count before it, so the last is explained by the first."""
-    assert dataset.prompts is not None
+def _funnel(dataset: DatasetChain, use: Use | None) -> Table:
+    """Follows the rows from the source to training. Each step changes the count before it."""
     stats = dataset.prompts.manifest.stats
     tally = Tally.from_stats(stats)
     examples: dict[tuple[bool, str], str] = {}
-    for reject in read_rows(dataset.prompts, prefix=REJECTS):
+    rejects = read_frame(dataset.prompts, prefix=REJECTS) if dataset.prompts.shards(REJECTS) else None
+    for reject in () if rejects is None else rejects.unique(["row_kept", "kind"], keep="first").to_dicts():
         place = f"{reject['file']} {'line' if reject['line'] else 'row'} {reject['line'] or reject['row']}".strip()
-        examples.setdefault((reject["row_kept"], reject["kind"]), f"Such as {place}: {reject['reason']}")
+        examples[reject["row_kept"], reject["kind"]] = f"Such as {place}: {reject['reason']}"
 
     steps = [(f"Rows set aside: {kind}", -count, examples[False, kind]) for kind, count in tally.rows_set_aside.items()]
     steps.append(("Other turns of the rows kept", tally.prompts + tally.turns_set_aside.total() - tally.rows_kept, ""))
     steps += [
         (f"Turns set aside: {kind}", -count, examples[True, kind]) for kind, count in tally.turns_set_aside.items()
     ]
-    if dataset.generations and (refused := refusals(dataset.generations.shards())):
+    if dataset.find("generate") and (refused := refusals(dataset.generations.shards())):
         steps.append(("Refused by the engine", -len(refused), f"Such as: {next(iter(refused.values()))}"))
-    if dataset.verdicts:
+    if dataset.find("validate"):
         steps.append(("Quarantined", -dataset.verdicts.manifest.stats["quarantined"], "See the findings"))
     if use:
         steps += [("Left out of training", -count, _LEFT_OUT[why]) for why, count in use.left_out.items()]
@@ -125,28 +128,24 @@ def _funnel(dataset: StoredDataset, use: Use | None) -> Table:
     )
 
 
-def _findings(dataset: StoredDataset, entries: Sequence[Entry]) -> Table:
-    assert dataset.verdicts is not None
-    found: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    for entry in entries:
-        for finding in entry.findings:
-            found[finding["severity"], finding["code"]].setdefault(entry.sample_id, finding["message"])
-    rows: list[list[Cell]] = [
-        [code, severity, len(samples), ": ".join(next(iter(samples.items())))]
-        for (severity, code), samples in sorted(found.items())
-    ]
-    stats, explained = dataset.verdicts.manifest.stats, [e.explained for e in entries if e.explained is not None]
-    note = (
-        f"The final states explain {sum(explained) / len(explained):.1%} of the checked tokens. " if explained else ""
-    )
+def _findings(dataset: DatasetChain, samples: pl.DataFrame) -> Table:
+    example = pl.format("{}: {}", pl.col("sample_id").first(), pl.col("message").first())
+    found = all_findings(samples).group_by("code", "severity").agg(pl.col("sample_id").n_unique(), example=example)
+    rows: list[list[Cell]] = [list(row) for row in found.sort("severity", "code").iter_rows()]
+    stats, explained = dataset.verdicts.manifest.stats, samples.select(pl.col("explained").mean()).item()
+    note = "" if explained is None else f"The final states explain {explained:.1%} of the checked tokens. "
     note += f"Of {stats['second_pass']} samples extracted again, {stats['second_pass_differs']} came out otherwise."
     return Table(f"findings-{dataset.name}", "Findings", ["Code", "Severity", "Samples", "Example"], rows, note)
 
 
-def _shown(entries: Sequence[Entry]) -> list[tuple[str, Entry]]:
-    ordered = by_output_length(entries)
-    # One for each kind of error.
-    by_code = {f["code"]: entry for entry in reversed(entries) for f in entry.findings if f["severity"] == "error"}
-    groups = {"Quarantined": [*by_code.values()][:QUARANTINED_SHOWN], "Shortest": ordered[:EXTREMES]}
-    groups["Longest"] = ordered[EXTREMES:][::-1][:EXTREMES]
-    return [(why, entry) for why, group in groups.items() for entry in {e.sample_id: e for e in group}.values()]
+def _shown(samples: pl.DataFrame) -> list[tuple[str, Entry]]:
+    ordered = samples.sort(BY_OUTPUT_LENGTH)
+    one_of_each_error = all_findings(samples).filter(severity="error").unique("code", keep="first", maintain_order=True)
+    groups = {
+        "Quarantined": samples.join(
+            one_of_each_error.head(QUARANTINED_SHOWN), "sample_id", "semi", maintain_order="left"
+        ),
+        "Shortest": ordered.head(EXTREMES),
+        "Longest": ordered[EXTREMES:].reverse().head(EXTREMES),
+    }
+    return [(why, entry) for why, group in groups.items() for entry in to_entries(group)]

@@ -1,31 +1,41 @@
-"""The report on the drafter, and on what each stage cost."""
+"""The report on the drafters, and on what each stage cost."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
+from draftmill.data.dataset import DatasetChain
+from draftmill.drafters.stored import HISTORY
+from draftmill.evaluation.comparison import advice, better_drafter, title_of, trained_only
+from draftmill.evaluation.recommendation import cost_model, ranked_options, shape_advice
 from draftmill.excerpts import in_bytes
-from draftmill.inspection.lookup import StoredDataset
 from draftmill.recipe import EvaluationSettings
 from draftmill.report.charts import acceptance_chart, training_chart
-from draftmill.report.content import Cell, Content, Table
-from draftmill.stages.comparison import DRAFTER_NAMES, advice, better_drafter
-from draftmill.stages.recommendation import cost_model, ranked_options, shape_advice
-from draftmill.stages.train import HISTORY
+from draftmill.report.content import Cell, Chart, Content, Table
 from draftmill.store import Artifact
 from draftmill.store.tensors import decode_tensors
 
+Part = TypeVar("Part", Chart, Table)
 
-def add_training(content: Content, trained: Artifact) -> None:
+
+def _about(drafter: str | None, part: Part) -> Part:
+    """Marks a chart or a table as one drafter's, where a report has several."""
+    return replace(part, key=f"{part.key}-{drafter}", title=f"{part.title}: {title_of(drafter)}") if drafter else part
+
+
+def add_training(content: Content, trained: Artifact, drafter: str | None = None) -> None:
     if history := decode_tensors(trained.read(trained.shard(HISTORY))):
-        content.drafter_charts.append(training_chart(history))
+        content.drafter_charts.append(_about(drafter, training_chart(history)))
     if validation := trained.manifest.stats.get("validation"):
         rows: list[list[Cell]] = [
             [each["epoch"], round(each["tau"], 3), "exported" if each["epoch"] == validation["best_epoch"] else ""]
             for each in validation["by_epoch"]
         ]
         note = f"On {validation['samples']:,} samples that are neither trained on nor held out."
-        content.drafter_tables.append(Table("epochs", "τ after each epoch", ["Epoch", "τ", "Choice"], rows, note))
+        content.drafter_tables.append(
+            _about(drafter, Table("epochs", "τ after each epoch", ["Epoch", "τ", "Choice"], rows, note))
+        )
     if (timing := trained.manifest.stats.get("timing")) and timing["tokens"]:
         waited, seconds = timing["waited_seconds"], timing["seconds"]
         row: list[Cell] = [
@@ -38,7 +48,7 @@ def add_training(content: Content, trained: Artifact) -> None:
         if online := trained.manifest.stats.get("online"):
             note += f" {_online_checks(online)}"
         columns = ["Time", "Tokens a second", "Waited for data", "Share"]
-        content.costs.append(Table("feeding", "Feeding the trainer", columns, [row], note))
+        content.costs.append(_about(drafter, Table("feeding", "Feeding the trainer", columns, [row], note)))
 
 
 def _online_checks(online: Mapping[str, Any]) -> str:
@@ -52,7 +62,7 @@ def _duration(seconds: float) -> str:
 
 def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: float) -> None:
     content.drafter_charts.append(acceptance_chart(evaluation))
-    names, ours = [DRAFTER_NAMES.get(drafter, drafter) for drafter in evaluation], next(iter(evaluation.values()))
+    names, ours = [title_of(drafter) for drafter in evaluation], next(iter(evaluation.values()))
     content.advice = advice(evaluation, draft_cost)
     content.headline += [(f"τ, {name}", f"{r['tau']:.2f}") for name, r in zip(names, evaluation.values(), strict=True)]
 
@@ -69,8 +79,11 @@ def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: 
     if content.advice:
         columns.append("Serve")
         for row, name in zip(rows, [*ours["by_dataset"], None], strict=True):
-            row.append(DRAFTER_NAMES.get(better_drafter(evaluation, draft_cost, name) or ""))
-    notes = " ".join([note, *([_online_checks(ours["online"])] if "online" in ours else []), *_real_checks(ours)])
+            row.append(title_of(best) if (best := better_drafter(evaluation, draft_cost, name)) else None)
+    notes, trained = note, trained_only(evaluation)
+    for name, results in trained.items():
+        if checks := [*([_online_checks(results["online"])] if "online" in results else []), *_real_checks(results)]:
+            notes = " ".join([notes, *([f"For {title_of(name)}:"] if len(trained) > 1 else []), *checks])
     content.drafter_tables.append(Table("tau-by-dataset", "τ by dataset", columns, rows, notes))
 
     rates = zip(*(results["by_position"] for results in evaluation.values()), strict=True)
@@ -87,36 +100,42 @@ def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: 
 
 
 def add_warm_start(content: Content, evaluation: Mapping[str, Any]) -> None:
-    if not (initial := evaluation.get("eagle3", {}).get("initial")):
-        return
-    ours = evaluation["eagle3"]
-    pairs = [(name, counts["tau"], ours["by_dataset"][name]["tau"]) for name, counts in initial["by_dataset"].items()]
-    rows: list[list[Cell]] = [
-        [name, _rounded(before), _rounded(after), f"{after / before - 1:+.1%}" if before and after else None]
-        for name, before, after in [*pairs, ("All", initial["tau"], ours["tau"])]
-    ]
-    content.headline.append(("τ, before training", f"{initial['tau']:.2f}"))
-    columns = ["Dataset", "Started from", "Trained", "Change"]
-    content.drafter_tables.append(Table("warm-start", "τ beside the drafter it started from", columns, rows))
+    trained = trained_only(evaluation)
+    for drafter, ours in trained.items():
+        if not (initial := ours.get("initial")):
+            continue
+        pairs = [(name, each["tau"], ours["by_dataset"][name]["tau"]) for name, each in initial["by_dataset"].items()]
+        rows: list[list[Cell]] = [
+            [name, _rounded(before), _rounded(after), f"{after / before - 1:+.1%}" if before and after else None]
+            for name, before, after in [*pairs, ("All", initial["tau"], ours["tau"])]
+        ]
+        whose = f"{title_of(drafter)} " if len(trained) > 1 else ""
+        content.headline.append((f"τ, {whose}before training", f"{initial['tau']:.2f}"))
+        columns = ["Dataset", "Started from", "Trained", "Change"]
+        table = Table("warm-start", "τ beside the drafter it started from", columns, rows)
+        content.drafter_tables.append(_about(drafter if whose else None, table))
 
 
 def add_shapes(content: Content, evaluation: Mapping[str, Any], settings: EvaluationSettings) -> None:
-    if not (options := ranked_options(evaluation, settings)):
-        return
-    content.advice = " ".join(filter(None, [content.advice, shape_advice(evaluation, settings)]))
-    best_of_size = {(option.topk > 1, option.sampled, option.draft_tokens): option for option in reversed(options)}
-    rows: list[list[Cell]] = [
-        [o.steps, o.topk, o.draft_tokens, "sampled" if o.sampled else "likeliest", _rounded(o.tau), f"{o.speed_up:.2f}"]
-        for o in options
-        if o in best_of_size.values()
-    ]
-    sweep = evaluation["eagle3"]["sweep"]
-    note = (
-        f"Each chain, and the best tree of each size, on {sweep['samples']:,} held-out prompts at temperature "
-        f"{sweep['temperature']:g}. τ is measured. The speed-up assumes that {cost_model(settings)}."
-    )
-    columns = ["Steps", "Top-k", "Draft tokens", "Draft", "τ", "Speed-up"]
-    content.drafter_tables.append(Table("draft-shapes", "What to serve EAGLE-3 with", columns, rows, note))
+    content.advice = " ".join(filter(None, [content.advice, shape_advice(evaluation, settings)])) or None
+    trained = trained_only(evaluation)
+    for drafter, results in trained.items():
+        if not (options := ranked_options(evaluation, settings, drafter)):
+            continue
+        best_of_size = {(option.topk > 1, option.sampled, option.draft_tokens): option for option in reversed(options)}
+        rows: list[list[Cell]] = [
+            [o.steps, o.topk, o.draft_tokens, ("likeliest", "sampled")[o.sampled], _rounded(o.tau), f"{o.speed_up:.2f}"]
+            for o in options
+            if o in best_of_size.values()
+        ]
+        sweep = results["sweep"]
+        note = (
+            f"Each chain, and the best tree of each size, on {sweep['samples']:,} held-out prompts at temperature "
+            f"{sweep['temperature']:g}. τ is measured. The speed-up assumes that {cost_model(settings)}."
+        )
+        columns = ["Steps", "Top-k", "Draft tokens", "Draft", "τ", "Speed-up"]
+        key = f"draft-shapes-{drafter}" if len(trained) > 1 else "draft-shapes"
+        content.drafter_tables.append(Table(key, f"What to serve {title_of(drafter)} with", columns, rows, note))
 
 
 def _ngram_budgets(results: Mapping[str, Any]) -> Table:
@@ -145,7 +164,7 @@ def _rounded(tau: float | None) -> float | None:
     return None if tau is None else round(tau, 2)
 
 
-def add_costs(content: Content, datasets: Sequence[StoredDataset], shared: Sequence[Artifact]) -> None:
+def add_costs(content: Content, datasets: Sequence[DatasetChain], shared: Sequence[Artifact]) -> None:
     named = [(artifact, dataset.name) for dataset in datasets for artifact in dataset.artifacts]
     stages: dict[str, list[tuple[Artifact, str]]] = {}
     for artifact, name in (*named, *((artifact, "") for artifact in shared)):

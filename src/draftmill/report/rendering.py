@@ -25,7 +25,7 @@ def to_html(content: Content) -> str:
 
 
 def to_ui_artifacts(content: Content) -> list[dict[str, Any]]:
-    """Tables have only counts and dataset names. Whatever can quote a dataset goes into a block of code."""
+    """Lists the UI's artifacts. Tables have only counts and names. What can quote a dataset goes in a code block."""
     tables = [*content.overview, _all_findings(content), *content.drafter_tables, *content.costs]
     charts = [*(section.chart for section in content.datasets if section.chart), *content.drafter_charts]
     blocks = [("The run failed", content.failure), ("Which drafter", content.advice)]
@@ -38,7 +38,11 @@ def to_ui_artifacts(content: Content) -> list[dict[str, Any]]:
             blocks.append((f"{why} sample", "\n".join(lines)))
     markdown = "\n\n".join(f"### {title}\n\n{as_code(text)}" for title, text in blocks if text)
     return [
-        *({"type": "table", "key": _key(t.key), "description": t.title, "data": t.records()} for t in tables if t.rows),
+        *(
+            {"type": "table", "key": _key(t.key), "description": as_inline(t.title), "data": t.records()}
+            for t in tables
+            if t.rows
+        ),
         *({"type": "image", "key": _key(c.key), "description": as_inline(c.title), "data": c.image} for c in charts),
         {"type": "markdown", "key": _key("summary"), "description": "Summary and samples", "data": markdown},
     ]

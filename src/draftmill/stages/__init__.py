@@ -1,5 +1,5 @@
-"""One plain function for each stage: settings and artifacts in, an artifact out.
+"""One file for each stage, and `graph.py`, which joins them. Settings and artifacts go in, and an artifact comes out.
 
-Each asks the store first, and does only what is missing. Each names its `STAGE_VERSION`, which goes up when the same
-inputs would give another result.
+Each stage asks the store first, and does only what is missing. Its `STAGE_VERSION` goes up when the same inputs would
+give another result.
 """

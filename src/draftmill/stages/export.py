@@ -1,73 +1,60 @@
-"""A folder that SGLang or vLLM serves."""
+"""A folder that a serving back end loads."""
 
 import json
-import shlex
+from typing import Any
 
-import safetensors.torch
-
-from draftmill.drafters.eagle3 import sglang_format, vllm_format
-from draftmill.drafters.eagle3.config import Eagle3Config
-from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.saved_config import LAYER_IDS, decode_config
-from draftmill.drafters.eagle3.saved_weights import EMBEDDING, decode_weights
-from draftmill.engines.sglang.command import serve_command
-from draftmill.engines.sglang.layers import sglang_layer_ids
+from draftmill.drafters.family import EXPORTED_DRAFT_LENGTH, AnyFamily
+from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.drafters.stored import (
+    CARD_FILE,
+    CONFIG_FILE,
+    WEIGHTS,
+    WEIGHTS_FILE,
+    ExportedWith,
+    TrainedWith,
+    family_and_config,
+)
+from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
 from draftmill.errors import DrafterFormatError
 from draftmill.recipe import ExportSettings
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.tensors import decode_tensors
 from draftmill.target import Target
-from draftmill.target.weights import read_embedding
-from draftmill.training.loop import WEIGHTS
 
 STAGE_VERSION = 1
-CONFIG_FILE, WEIGHTS_FILE, CARD_FILE = "config.json", "model.safetensors", "README.md"
-CARD_DRAFT_LENGTH = 3
-ENGINE_NAMES = {"sglang": "SGLang", "vllm": "vLLM"}
-_IGNORED = {"sglang": sglang_format.ignored_options, "vllm": vllm_format.ignored_options}
 
 
-def check_exportable(config: Eagle3Config, target: Target, settings: ExportSettings) -> None:
-    engine = settings.engine or "sglang"
-    if ignored := _IGNORED[engine](config):
-        able = [name for name, ignored_by in _IGNORED.items() if not ignored_by(config)]
+def check_backend_can_serve(family: AnyFamily, config: Any, target: Target, settings: ExportSettings) -> None:
+    name = settings.engine or DEFAULT_BACKEND
+    if ignored := family.ignored_options(config, name):
+        able = [other for other in SERVING_BACKENDS if not family.ignored_options(config, other)]
         remedy = f"set it to {able[0]}" if able else "so would the other engine"
-        raise DrafterFormatError(
-            f"export.engine: {ENGINE_NAMES[engine]} would ignore the drafter's {' and '.join(ignored)}; {remedy}"
-        )
-    _layer_ids(engine, target, config)
+        title = SERVING_BACKENDS[name].title
+        raise DrafterFormatError(f"export.engine: {title} would ignore the drafter's {' and '.join(ignored)}; {remedy}")
+    SERVING_BACKENDS[name].layer_ids(target, config.layers)
 
 
 def export_spec(target: Target, trained: Artifact, settings: ExportSettings | None = None) -> Spec:
-    engine = (settings and settings.engine) or "sglang"
-    layer_ids = _layer_ids(engine, target, Eagle3Config(**trained.manifest.spec.settings["drafter"]))
-    named = {"model": target.model} if engine == "vllm" else {}  # speculators opens the target by that name.
+    name = (settings and settings.engine) or DEFAULT_BACKEND
+    backend, (_, config) = SERVING_BACKENDS[name], family_and_config(trained)
+    model = target.model if backend.export_names_target else None
+    exported_with = ExportedWith(name, backend.layer_ids(target, config.layers), target.dtype, model)
     return Spec(
-        stage="export",
-        stage_version=STAGE_VERSION,
-        settings={"format": engine, "layer_ids": layer_ids, "dtype": target.dtype, **named},
-        upstream=(trained.link(),),
+        stage="export", stage_version=STAGE_VERSION, settings=exported_with.as_settings(), upstream=(trained.link(),)
     )
 
 
 def export(store: Store, target: Target, trained: Artifact, settings: ExportSettings | None = None) -> Artifact:
-    spec, config = export_spec(target, trained, settings), Eagle3Config(**trained.manifest.spec.settings["drafter"])
-    check_exportable(config, target, settings or ExportSettings())
+    spec, (family, config) = export_spec(target, trained, settings), family_and_config(trained)
+    check_backend_can_serve(family, config, target, settings or ExportSettings())
 
     def build(writer: ArtifactWriter) -> Artifact:
-        weights = decode_tensors(trained.read(trained.shard(WEIGHTS)))["model"]
-        if spec.settings["format"] == "vllm":
-            fields = vllm_format.encode_config(config, target, CARD_DRAFT_LENGTH)
-            if not config.mla:  # Without it, speculators can run on memory that it never filled. vLLM drops the copy.
-                weights[EMBEDDING] = read_embedding(target)
-            tensors = vllm_format.encode_weights(weights, target.dtype)
-        else:
-            fields = sglang_format.encode_config(config, spec.settings["layer_ids"], target.dtype)
-            tensors = sglang_format.encode_weights(weights, target.dtype)
+        weights, wanted = decode_tensors(trained.read(trained.shard(WEIGHTS)))["model"], ExportedWith.of(spec)
+        encoded = family.export(config, weights, target, wanted.format, wanted.layer_ids)
         files = {
-            CONFIG_FILE: json.dumps(fields, indent=2).encode(),
-            WEIGHTS_FILE: tensors,
-            CARD_FILE: _model_card(target, config, spec, trained).encode(),
+            CONFIG_FILE: json.dumps(encoded.config, indent=2).encode(),
+            WEIGHTS_FILE: encoded.weights,
+            CARD_FILE: _write_model_card(target, trained, wanted, encoded.card_rows).encode(),
         }
         shards = [writer.commit(name, spec.upstream_content, data, suffix=None, rows=0) for name, data in files.items()]
         return writer.finish(shards, rows=1)
@@ -75,60 +62,36 @@ def export(store: Store, target: Target, trained: Artifact, settings: ExportSett
     return store.obtain(spec, build)
 
 
-def engine_of(exported: Artifact) -> str:
-    return str(exported.manifest.spec.settings["format"])
-
-
-def load_export(exported: Artifact) -> Eagle3Model:
-    saved = json.loads(exported.read(exported.shard(CONFIG_FILE)))
-    config = decode_config(saved, saved.get(LAYER_IDS) or saved["draftmill"]["layers"])
-    tensors = safetensors.torch.load(exported.read(exported.shard(WEIGHTS_FILE)))
-    return decode_weights(config, tensors, tensors.get(EMBEDDING))
-
-
-def vllm_command(target: Target, drafter_path: str, draft_length: int, tp: int = 1) -> str:
-    speculation = {"method": "eagle3", "model": drafter_path, "num_speculative_tokens": draft_length}
-    words = ["vllm", "serve", target.model, "--speculative-config", json.dumps(speculation)]
-    words += ["--revision", target.hub_revision] if target.hub_revision else []
-    words += ["--trust-remote-code"] if target.trust_remote_code else []
-    return shlex.join([*words, "--tensor-parallel-size", str(tp)] if tp > 1 else words)
-
-
-def _layer_ids(engine: str, target: Target, config: Eagle3Config) -> list[int]:
-    return sglang_layer_ids(target.architecture, config.layers) if engine == "sglang" else list(config.layers)
-
-
-def _model_card(target: Target, config: Eagle3Config, spec: Spec, trained: Artifact) -> str:
+def _write_model_card(target: Target, trained: Artifact, exported: ExportedWith, family_rows: dict[str, str]) -> str:
+    (family, config), backend = family_and_config(trained), SERVING_BACKENDS[exported.format]
+    settings = Hyperparameters.of(trained.manifest.spec)
+    rows = {
+        "Target revision": f"`{target.revision}`",
+        "Target layers, as transformers' `hidden_states`": list(config.layers),
+        f"The same, as {backend.title} numbers them for this target": exported.layer_ids,
+        **family_rows,
+        "Training samples": f"{trained.manifest.rows:,}",
+        "Epochs": trained.manifest.stats.get("validation", {}).get("best_epoch", settings.epochs),
+        **({"Started from the drafter of revision": f"`{settings.init}`"} if settings.init else {}),
+    }
+    table = "".join(f"| {label} | {value} |\n" for label, value in rows.items())
     base_model = "" if target.is_local else f"base_model: {target.model}\n"
-    engine, layer_ids = spec.settings["format"], spec.settings["layer_ids"]
-    if engine == "vllm":
-        command = vllm_command(target, ".", CARD_DRAFT_LENGTH)
-    else:
-        command = serve_command(target, ".", CARD_DRAFT_LENGTH, drafter_uses_mla=bool(config.mla))
-    epochs = trained.manifest.stats.get("validation", {}).get("best_epoch", trained.manifest.spec.settings["epochs"])
-    start = trained.manifest.spec.settings.get("init")
-    started_from = f"| Started from the drafter of revision | `{start}` |\n" if start else ""
     # In an indented block, no character of a folder's name can act as Markdown.
+    command = backend.command(target, family.speculation(config, ".", EXPORTED_DRAFT_LENGTH))
     command = "    " + command.replace("\n", "\n    ")
     return f"""---
-{base_model}tags: [eagle3, speculative-decoding, {engine}, draftmill]
+{base_model}tags: [{TrainedWith.of(trained.manifest.spec).family}, speculative-decoding, {exported.format}, draftmill]
 ---
 
-# EAGLE-3 drafter
+# {family.title} drafter
 
-A speculative-decoding drafter, built with draftmill. Serve it with {ENGINE_NAMES[engine]}, from this folder,
+A speculative-decoding drafter, built with draftmill. Serve it with {backend.title}, from this folder,
 adding the flags that the target needs anyway, such as its tensor parallelism:
 
 {command}
 
 | | |
 |---|---|
-| Target revision | `{target.revision}` |
-| Target layers, as transformers' `hidden_states` | {list(config.layers)} |
-| The same, as {ENGINE_NAMES[engine]} numbers them for this target | {layer_ids} |
-| Draft vocabulary | {config.draft_vocab_size:,} of {config.vocab_size:,} tokens |
-| Training samples | {trained.manifest.rows:,} |
-| Epochs | {epochs} |
-{started_from}
+{table}
 The drafter shares the target's embedding, and fits no other model or revision.
 """

@@ -1,19 +1,20 @@
 """The target answers each prompt."""
 
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
 
+from draftmill.data.one_pass import OnePass
+from draftmill.data.prompt_table import PROMPTS
+from draftmill.data.reuse import MOST_DONORS, Reusable
+from draftmill.data.settings import GeneratedWith
+from draftmill.data.shards import PlannedShard, fill_shards, ids_checksum, obtain_unless_refused, refusals
 from draftmill.engines import Completion, Engine, GenerationRequest, Sampling, TokenIds
 from draftmill.errors import DamagedShardError
 from draftmill.hashing import digest
 from draftmill.recipe import GenerationSettings
-from draftmill.stages.one_pass import OnePass
-from draftmill.stages.prompt_table import PROMPTS
-from draftmill.stages.reuse import MOST_DONORS, Reusable
-from draftmill.stages.shards import PlannedShard, fill_shards, ids_checksum, obtain_within_ceiling, refusals
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, decode_rows, encode_rows, read_rows
 from draftmill.target import Target, defaults
@@ -35,52 +36,47 @@ SCHEMA = pa.schema(
 def generate_spec(
     settings: GenerationSettings, target: Target, engine_kind: str, prompts: Artifact | None, dataset: str
 ) -> Spec:
-    """Without `prompts`, only its settings mean anything."""
+    """Describes the target's own answers. Without `prompts`, only the settings mean anything."""
     # Greedy decoding uses neither top-p nor a seed, so changing them must not cost the generations.
     sampling = Sampling(settings.temperature, settings.top_p) if settings.temperature else Sampling()
+    generated_with = GeneratedWith(
+        revision=target.revision,
+        engine=engine_kind,
+        stop_token_ids=list(target.stop_token_ids),
+        max_new_tokens=defaults.max_new_tokens(settings, target.shape),
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        seed=settings.seed if settings.temperature else 0,
+        shard_rows=settings.shard_rows,
+    )
     return Spec(
         stage="generate",
         stage_version=STAGE_VERSION,
         dataset=dataset,
-        settings={
-            "revision": target.revision,
-            "engine": engine_kind,
-            "stop_token_ids": list(target.stop_token_ids),
-            "max_new_tokens": defaults.max_new_tokens(settings, target.shape),
-            **asdict(sampling),
-            "seed": settings.seed if settings.temperature else 0,
-            "shard_rows": settings.shard_rows,
-        },
+        settings=generated_with.as_settings(),
         upstream=(prompts.link_by_content(),) if prompts else (),
     )
 
 
 def spec_to_use(store: Store, own: Spec, *, keep_answers: bool, even_damaged: bool = False) -> Spec:
-    """With `keep_answers`, what other weights have answered stands in for what these have not."""
+    """Chooses the generations. With `keep_answers`, other weights' answers stand in where these have given none."""
     donors = _donors(store, own, of_other_weights=True) if keep_answers and not store.recorded(own) else []
     same_prompts = [donor for donor in donors if donor.manifest.spec.upstream_content == own.upstream_content]
     # These weights must not mend another's artifact under its name.
     if same_prompts and (even_damaged or same_prompts[0].is_whole()):
         return same_prompts[0].manifest.spec.model_copy(update={"dataset": own.dataset, "upstream": own.upstream})
-    if any(_weights(donor.manifest.spec) != _weights(own) for donor in donors):
+    settings = GeneratedWith.of(own)
+    if any(GeneratedWith.of(donor.manifest.spec).weights != settings.weights for donor in donors):
         # A mix, which must not pass for these weights' own answers.
-        return own.model_copy(update={"settings": own.settings | {"keeps": donors[0].manifest.spec.fingerprint}})
+        mixed = replace(settings, keeps=donors[0].manifest.spec.fingerprint)
+        return own.model_copy(update={"settings": mixed.as_settings()})
     return own
 
 
-def _weights(spec: Spec) -> tuple[str, str | None]:
-    return spec.settings["revision"], spec.settings.get("keeps")
-
-
-def answered_by(generations: Artifact, target: Target) -> bool:
-    """Whether these weights gave every answer."""
-    return _weights(generations.manifest.spec) == (target.revision, None)
-
-
 def _donors(store: Store, spec: Spec, *, of_other_weights: bool) -> list[Artifact]:
-    def comparable(of: Spec) -> object:
-        ignored = ("shard_rows", "revision", "keeps") if of_other_weights else ("shard_rows",)
-        return of.stage_version, {key: value for key, value in of.settings.items() if key not in ignored}
+    def comparable(other: Spec) -> object:
+        settings = replace(GeneratedWith.of(other), shard_rows=0)
+        return other.stage_version, replace(settings, revision="", keeps=None) if of_other_weights else settings
 
     others = (
         a for a in store.of_dataset("generate", str(spec.dataset)) if a.manifest.spec.fingerprint != spec.fingerprint
@@ -89,7 +85,7 @@ def _donors(store: Store, spec: Spec, *, of_other_weights: bool) -> list[Artifac
 
 
 def answered_before(store: Store, spec: Spec) -> set[str]:
-    """The ids of the samples whose answers other artifacts of the dataset can give."""
+    """Finds the ids of the samples whose answers other artifacts of the dataset can give."""
     donors = _donors(store, spec, of_other_weights=False)[:MOST_DONORS]
     shards = ((donor, shard) for donor in donors for shard in donor.whole_shards())
     return {row["sample_id"] for donor, shard in shards for row in decode_rows(donor.read(shard), ["sample_id"])}
@@ -106,8 +102,7 @@ def generate(
 ) -> Artifact:
     own = generate_spec(settings, target, engine.kind, prompts, dataset)
     spec = spec_to_use(store, own, keep_answers=settings.keep_answers)
-    sampling = Sampling(spec.settings["temperature"], spec.settings["top_p"])
-    seed, max_new_tokens = spec.settings["seed"], spec.settings["max_new_tokens"]
+    generated_with = GeneratedWith.of(spec)
     run = partial(one_pass.generate, one_pass.writer_for(spec)) if one_pass else engine.generate
 
     def build(writer: ArtifactWriter) -> Artifact:
@@ -117,8 +112,8 @@ def generate(
             GenerationRequest(
                 sample_id=row["sample_id"],
                 prompt_ids=row["prompt_ids"],
-                max_new_tokens=min(max_new_tokens, target.shape.context_length - len(row["prompt_ids"])),
-                seed=int(digest(seed, row["sample_id"]), 16) % 2**31,
+                max_new_tokens=min(generated_with.max_new_tokens, target.shape.context_length - len(row["prompt_ids"])),
+                seed=int(digest(generated_with.seed, row["sample_id"]), 16) % 2**31,
             )
             for row in rows
         ]
@@ -134,7 +129,7 @@ def generate(
             plan,
             settings.max_refused,
             ceiling_key="generation.max_refused",
-            run=lambda groups: run(groups, sampling),
+            run=lambda groups: run(groups, generated_with.sampling),
             commit=lambda planned, completions, refused: _commit(
                 writer, planned, completions, refused, split_keys, target.revision
             ),
@@ -145,7 +140,7 @@ def generate(
         stats = {key: sum(shard.stats[key] for shard in shards) for key in counts} | {"refused": len(refusals(shards))}
         return writer.finish(shards, rows=sum(shard.rows for shard in shards), stats=stats)
 
-    return obtain_within_ceiling(store, spec, settings.max_refused, build)
+    return obtain_unless_refused(store, spec, settings.max_refused, build)
 
 
 def _key(sample_id: str, prompt_ids: TokenIds) -> str:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from draftmill.data.prompt_table import PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA
+from draftmill.data.shards import ids_checksum
 from draftmill.engines import TokenIds
 from draftmill.errors import DataError
 from draftmill.hashing import digest
@@ -21,8 +23,6 @@ from draftmill.prompts.sources.files import Source
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.prompts.templating import ChatTemplate
 from draftmill.recipe import DatasetSettings
-from draftmill.stages.prompt_table import PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA
-from draftmill.stages.shards import ids_checksum
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, encode_rows
 from draftmill.target import Shape, Target
@@ -73,7 +73,7 @@ def tokenize(store: Store, dataset: DatasetSettings, target: Target, template: C
     source = resolve_source(dataset)
     spec = tokenize_spec(dataset, source.identity(), target, template)
     prompts = store.obtain(spec, lambda writer: _build(writer, dataset, source, target, template))
-    _enforce_ceiling(prompts, dataset)
+    _enforce_max_rejected(prompts, dataset)
     _warn_of_surprises(prompts, dataset)
     return prompts
 
@@ -154,8 +154,8 @@ def _row(kept: Kept[_Encoded]) -> dict[str, Any]:
     }
 
 
-def _enforce_ceiling(prompts: Artifact, dataset: DatasetSettings) -> None:
-    """After the commit, so that the rejects can be read, and on cached artifacts too."""
+def _enforce_max_rejected(prompts: Artifact, dataset: DatasetSettings) -> None:
+    """Fails a dataset with too many unusable rows. It runs after the commit, so that the rejects can be read."""
     stats = prompts.manifest.stats
     tally = Tally.from_stats(stats)
     if not tally.rows_read:

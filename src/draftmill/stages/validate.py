@@ -1,11 +1,29 @@
 """A verdict on every sample. Only those that pass reach training."""
 
-import heapq
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import islice
 
+import polars as pl
+
+from draftmill.data.dataset import DatasetChain, to_generated
+from draftmill.data.frames import decode_frame
+from draftmill.data.online import extract_and_check
+from draftmill.data.shards import refusals
+from draftmill.data.verdicts import (
+    SCHEMA,
+    VERDICTS,
+    ScaleCheck,
+    Verdict,
+    add_findings,
+    breach,
+    describe_quarantine,
+    passing_content,
+    summarise_verdicts,
+    to_frame,
+    with_findings,
+)
 from draftmill.engines import Engine, ExtractionRequest, Refusal
 from draftmill.errors import DamagedShardError, IntegrityError
 from draftmill.hashing import digest
@@ -14,19 +32,6 @@ from draftmill.integrity.samples import Sample
 from draftmill.integrity.second_pass import compare_aux
 from draftmill.progress import track
 from draftmill.recipe import ValidationSettings
-from draftmill.stages.online import extract_and_check
-from draftmill.stages.shards import refusals
-from draftmill.stages.stored_samples import Extracted, to_generated
-from draftmill.stages.verdicts import (
-    SCHEMA,
-    VERDICTS,
-    Verdict,
-    add_findings,
-    breach,
-    count_verdicts,
-    describe_quarantine,
-    scale_check,
-)
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import read_states
 from draftmill.store.tables import PARQUET, decode_rows, encode_rows
@@ -42,7 +47,7 @@ ONLINE_PROBES = 16
 CHECKS = "checks/samples-"
 
 
-def validate_spec(settings: ValidationSettings, target: Target, data: Extracted) -> Spec:
+def validate_spec(settings: ValidationSettings, target: Target, data: DatasetChain) -> Spec:
     return Spec(
         stage="validate",
         stage_version=STAGE_VERSION,
@@ -52,16 +57,18 @@ def validate_spec(settings: ValidationSettings, target: Target, data: Extracted)
     )
 
 
-def validate(store: Store, settings: ValidationSettings, checker: Checker, engine: Engine, data: Extracted) -> Artifact:
+def validate(
+    store: Store, settings: ValidationSettings, checker: Checker, engine: Engine, data: DatasetChain
+) -> Artifact:
     spec = validate_spec(settings, checker.target, data)
     verdicts = store.obtain(spec, lambda writer: _build(writer, settings, checker, engine, data))
 
-    enforce_ceilings(verdicts, settings, checker.target, data)
+    enforce_thresholds(verdicts, settings, checker.target, data)
     return verdicts
 
 
-def enforce_ceilings(verdicts: Artifact, settings: ValidationSettings, target: Target, data: Extracted) -> None:
-    """After the commit, so that the findings can be read, and on cached artifacts too."""
+def enforce_thresholds(verdicts: Artifact, settings: ValidationSettings, target: Target, data: DatasetChain) -> None:
+    """Fails a dataset with too many quarantined samples. It runs after the commit, so that the findings can be read."""
     stats, look = verdicts.manifest.stats, "`draftmill inspect RECIPE --quarantined` shows them"
     if reason := breach(stats, settings, target.shape):
         again = f". To extract again, delete {data.states.uri}" if stats["damaged"] and not data.is_online else ""
@@ -71,7 +78,7 @@ def enforce_ceilings(verdicts: Artifact, settings: ValidationSettings, target: T
 
 
 def check_shard(
-    settings: ValidationSettings, checker: Checker, data: Extracted, shard: Shard, samples: Sequence[Sample]
+    settings: ValidationSettings, checker: Checker, data: DatasetChain, shard: Shard, samples: Sequence[Sample]
 ) -> list[Verdict]:
     if data.is_online:
         outcomes = [checker.check_tokens(sample) for sample in samples]
@@ -99,45 +106,39 @@ def check_shard(
 
 
 def _build(
-    writer: ArtifactWriter, settings: ValidationSettings, checker: Checker, engine: Engine, data: Extracted
+    writer: ArtifactWriter, settings: ValidationSettings, checker: Checker, engine: Engine, data: DatasetChain
 ) -> Artifact:
     checks = _check_all(writer, data, partial(check_shard, settings, checker, data))
 
-    def rows_of(shards: Sequence[Shard]) -> Iterator[Verdict]:
-        return (row for shard in shards for row in decode_rows(writer.read(shard)))
-
-    outliers = scale_check(rows_of(checks), data)
+    checked = pl.concat(decode_frame(writer.read(shard)) for shard in checks)
+    outliers = ScaleCheck(checked, data.layers).find_outliers(checked)
     # Ids are hashes, so the lowest are a fair draw.
-    sound = (row for row in rows_of(checks) if not row["quarantined"] and not list(outliers(row)))
-    count = max(ONLINE_PROBES if data.is_online else 0, settings.second_pass)
-    drawn = heapq.nsmallest(count, sound, key=lambda row: row["sample_id"])
+    sound = checked.filter(~pl.col("quarantined"), ~pl.col("sample_id").is_in(list(outliers))).sort("sample_id")
+    drawn = sound.head(max(ONLINE_PROBES if data.is_online else 0, settings.second_pass)).to_dicts()
     compared = dict(_look_closer(drawn, settings, checker, engine, data))
-
     if data.is_online:
         _enforce_probes(compared, len(drawn), settings, checker.target)
+        probed = to_frame(
+            {"sample_id": key, "scales": o.scales, "explained": o.explained} for key, o in compared.items()
+        )
+        checked = checked.update(probed.select("sample_id", "scales", "explained"), on="sample_id")
+    verdicts = with_findings(checked, outliers | {key: outcome.findings for key, outcome in compared.items()})
 
-    def with_closer_look(row: Verdict) -> Verdict:
-        if (outcome := compared.get(row["sample_id"])) and data.is_online:
-            row |= {"scales": outcome.scales, "explained": outcome.explained}
-        return add_findings(row, [*outliers(row), *(outcome.findings if outcome else ())])
-
-    shards = []
+    shards, start = [], 0
     for number, source in enumerate(checks):
-        rows = [with_closer_look(row) for row in rows_of([source])]
+        rows = verdicts[start : (start := start + source.rows)].to_dicts()
         inputs = digest(source.checksum, [row["findings"] for row in rows])
         table = encode_rows(rows, SCHEMA)
         shards.append(writer.commit(f"{VERDICTS}{number:05d}", inputs, table, suffix=PARQUET, rows=len(rows)))
 
-    stats = count_verdicts(rows_of(shards))
+    stats = summarise_verdicts(verdicts)
     stats |= {"second_pass": len(compared), "second_pass_differs": sum(map(_fails, compared.values()))}
-    # Training depends only on which samples pass, so other checks with the same outcome don't repeat it.
-    passed = [row["sample_id"] for row in rows_of(shards) if not row["quarantined"]]
-    content = digest(data.states.manifest.spec.fingerprint, passed)
-    return writer.finish([*shards, *checks], rows=len(passed), content=content, stats=stats)
+    content = passing_content(data.states.manifest.spec.fingerprint, verdicts)
+    return writer.finish([*shards, *checks], rows=stats["samples"] - stats["quarantined"], content=content, stats=stats)
 
 
 def _check_all(
-    writer: ArtifactWriter, data: Extracted, check: Callable[[Shard, Sequence[Sample]], list[Verdict]]
+    writer: ArtifactWriter, data: DatasetChain, check: Callable[[Shard, Sequence[Sample]], list[Verdict]]
 ) -> list[Shard]:
     shards: list[Shard] = []
     damaged: list[DamagedShardError] = []
@@ -169,7 +170,7 @@ def _check_all(
 
 
 def _look_closer(
-    drawn: Sequence[Verdict], settings: ValidationSettings, checker: Checker, engine: Engine, data: Extracted
+    drawn: Sequence[Verdict], settings: ValidationSettings, checker: Checker, engine: Engine, data: DatasetChain
 ) -> Iterator[tuple[str, Outcome]]:
     """Extracts each sample again. Online, it is first extracted and checked, so that a wrong set-up shows now."""
     for number, verdict in enumerate(drawn):  # One at a time, since a sample can be as large as a shard.
@@ -193,7 +194,7 @@ def _look_closer(
 
 
 def _enforce_probes(probes: Mapping[str, Outcome], drawn: int, settings: ValidationSettings, target: Target) -> None:
-    """Before the commit: they tell of the engine as it is now, so the next run must try again."""
+    """Fails before the commit, since probes tell of the engine as it is now, and the next run must try again."""
     if drawn and not probes:
         raise IntegrityError(f"the engine could not extract any of the {drawn} samples that were tried")
     errors = [next(f for f in probe.findings if f.severity == "error") for probe in probes.values() if _fails(probe)]

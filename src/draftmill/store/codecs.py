@@ -1,5 +1,7 @@
 """Ways to store a matrix of states. Each turns one tensor into another, so a shard's layout is the same for all."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import torch
@@ -36,6 +38,15 @@ def dequantized(rows: Tensor) -> Tensor:
     blocks = rows.shape[1] // (BLOCK + _SCALE_BYTES)
     values, scales = rows.split([blocks * BLOCK, blocks * _SCALE_BYTES], dim=1)
     return torch.mul(values.unflatten(1, (blocks, BLOCK)), scales.view(STORED_DTYPE)[..., None]).flatten(1)
+
+
+def select_parts(rows: Tensor, parts: int, wanted: Sequence[int]) -> Tensor:
+    """Cuts [rows, parts * width] down to the `wanted` parts. Rows of `int8` keep their scales, and stay quantized."""
+    sections = [rows]
+    if rows.dtype == torch.int8:
+        blocks = rows.shape[1] // (BLOCK + _SCALE_BYTES)
+        sections = list(rows.split([blocks * BLOCK, blocks * _SCALE_BYTES], dim=1))
+    return torch.cat([section.chunk(parts, dim=1)[part] for section in sections for part in wanted], dim=1)
 
 
 def _quantize(states: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ def s3_filesystem() -> Any:
     return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs=config)
 
 
-def may_pass(error: Exception, *, on_s3: bool = True) -> bool:
+def is_transient(error: Exception, *, on_s3: bool = True) -> bool:
     if isinstance(error, ConnectionError | TimeoutError):
         return True
     if not on_s3:
@@ -203,6 +203,6 @@ class Files:
             # botocore's errors share no base class with the file system's.
             if self._local and not isinstance(error, OSError):
                 raise
-            kind = StoreUnreachableError if may_pass(error, on_s3=not self._local) else StoreError
+            kind = StoreUnreachableError if is_transient(error, on_s3=not self._local) else StoreError
             reason = getattr(error, "strerror", None) or first_line(error)
             raise kind(f"can't {action} {self.uri(path)}: {reason}") from error

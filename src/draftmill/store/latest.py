@@ -1,4 +1,4 @@
-"""For each recipe, a pointer to its newest data that passed validation, and to its newest drafter."""
+"""For each recipe, a pointer to its newest data that passed validation, and to each of its newest drafters."""
 
 import json
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def read_latest(files: Files, name: str) -> dict[str, Any]:
 
 
 def move_latest(files: Files, name: str, part: str, value: dict[str, Any]) -> None:
-    """`part` is `data`, `drafter` or `ngram`. Each has a `revision`, since new data can come without a new drafter."""
+    """Moves one part of the pointer. Each has a `revision`, since new data can come without a new drafter."""
     pointer = read_latest(files, name)
     if pointer.get(part) != value:
         now = datetime.now(UTC).isoformat(timespec="seconds")
@@ -38,6 +38,6 @@ def pointed_at(files: Files) -> Iterator[str]:
             pointer = read_latest(files, file.removesuffix(".json"))
             for stages in (
                 *pointer.get("data", {}).get("datasets", {}).values(),
-                *(pointer.get(part, {}).get("stages", {}) for part in ("drafter", "ngram")),
+                *(part.get("stages", {}) for part in pointer.values() if isinstance(part, dict)),
             ):
                 yield from stages.values()

@@ -7,7 +7,7 @@ import torch
 
 from draftmill.errors import first_line
 from draftmill.store.artifact import Artifact, condemn
-from draftmill.store.codecs import BYTES_PER_VALUE, STORED_DTYPE, dequantized, encode, unzipped
+from draftmill.store.codecs import BYTES_PER_VALUE, STORED_DTYPE, dequantized, encode, select_parts, unzipped
 from draftmill.store.files import Data
 from draftmill.store.manifest import Shard
 from draftmill.store.tensors import decode_tensors, encode_tensors
@@ -28,7 +28,7 @@ class SampleStates:
     sample_id: str
     prompt_length: int
     token_ids: torch.Tensor  # [N]
-    aux: torch.Tensor  # [N - 1, 3 * hidden]: row t is token t
+    aux: torch.Tensor  # [N - 1, layers * hidden]: row t is token t
     final: torch.Tensor  # [N - P, hidden]: row i is token P - 1 + i, and so explains output token i
 
 
@@ -40,17 +40,35 @@ class StatesHeader:
     final_is_normed: bool = True
 
 
-def expected_size(samples: int, prompt_tokens: int, output_tokens: int, hidden_size: int, codec: str) -> int:
-    """The bytes that samples with these tokens between them will take."""
-    tokens = prompt_tokens + output_tokens
-    values = (3 * (tokens - samples) + output_tokens) * hidden_size
-    return round(values * BYTES_PER_VALUE[codec]) + 4 * tokens + _USUAL_OVERHEAD * samples
+@dataclass(frozen=True)
+class StatesLayout:
+    """What decides how many bytes states take."""
+
+    hidden_size: int
+    layer_count: int
+    codec: str = "bf16"
+
+    def expected_bytes(self, samples: int, prompt_tokens: int, output_tokens: int) -> int:
+        """Estimates the size of samples that have these tokens between them."""
+        tokens = prompt_tokens + output_tokens
+        values = (self.layer_count * (tokens - samples) + output_tokens) * self.hidden_size
+        return round(values * BYTES_PER_VALUE[self.codec]) + 4 * tokens + _USUAL_OVERHEAD * samples
+
+    def max_bytes(self, prompt_length: int, output_length: int) -> int:
+        """Bounds the bytes that a sample adds to a shard, and to memory when that is read."""
+        in_memory = replace(self, codec="bf16") if self.codec == "zstd" else self
+        return in_memory.expected_bytes(1, prompt_length, output_length) - _USUAL_OVERHEAD + _MOST_OVERHEAD
+
+    def tokens_within(self, memory_bytes: int) -> int:
+        """Counts the tokens whose aux and final states fit, in bf16."""
+        return memory_bytes // (STORED_DTYPE.itemsize * (self.layer_count + 1) * self.hidden_size)
 
 
-def stored_size(prompt_length: int, output_length: int, hidden_size: int, codec: str = "bf16") -> int:
-    """An upper bound on the bytes that a sample adds to a shard, and to memory when that is read."""
-    size = expected_size(1, prompt_length, output_length, hidden_size, "bf16" if codec == "zstd" else codec)
-    return size - _USUAL_OVERHEAD + _MOST_OVERHEAD
+def with_layers(sample: SampleStates, captured: Sequence[int], wanted: Sequence[int]) -> SampleStates:
+    """Keeps only the `wanted` layers of a sample whose aux states are of the `captured` ones."""
+    if list(wanted) == list(captured):
+        return sample
+    return replace(sample, aux=select_parts(sample.aux, len(captured), [captured.index(layer) for layer in wanted]))
 
 
 def as_stored(sample: SampleStates) -> SampleStates:

@@ -3,11 +3,11 @@
 import logging
 import time
 
-from draftmill.drafters.eagle3.trainer import Trainer
 from draftmill.errors import DamagedShardError
 from draftmill.store import ArtifactWriter, Shard
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
-from draftmill.training.selection import Selection
+from draftmill.training.selection import BestEpoch
+from draftmill.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -15,10 +15,11 @@ CHECKPOINT = "checkpoint-"
 
 
 class Checkpoints:
-    def __init__(self, writer: ArtifactWriter, trainer: Trainer, selection: Selection) -> None:
+    def __init__(self, writer: ArtifactWriter, trainer: Trainer, selection: BestEpoch, order: str = "") -> None:
+        """`order` tells apart the orders of samples that one fingerprint can have. A resume needs the same one."""
         self._writer = writer
         self._trainer, self._selection = trainer, selection
-        self._inputs = writer.spec.upstream_content
+        self._inputs = writer.spec.upstream_content + order
         self._last_saved = time.monotonic()
 
     @property

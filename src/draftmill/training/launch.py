@@ -1,4 +1,4 @@
-"""Training on several processes: one torchrun for each host, under the supervisor, and a place for ranks to meet."""
+"""Training on several processes: one torchrun for each host, under the supervisor, and the ranks' rendezvous."""
 
 import json
 import logging
@@ -18,10 +18,11 @@ from draftmill.errors import StoreError, TrainingError, WorkerLostError
 from draftmill.folders import scratch_folder
 from draftmill.progress import Meter, raise_if_stopped, track
 from draftmill.recipe import TrainingSettings
+from draftmill.registry import DRAFTER_FAMILIES
 from draftmill.store import ArtifactWriter, Shard, Store
 from draftmill.store.tensors import PT
 from draftmill.supervisor import SupervisedProcess
-from draftmill.training.job import TrainingJob
+from draftmill.training.inputs import TrainingInputs
 from draftmill.training.rank import MARK
 
 logger = logging.getLogger(__name__)
@@ -31,20 +32,20 @@ _THREADS_PER_RANK = 4
 """For packing batches. torchrun would allow one."""
 
 
-def launch_training(job: TrainingJob, store: Store) -> None:
-    """As `run_training`. When any rank ends early, all are ended."""
+def launch_training(job: TrainingInputs, store: Store) -> None:
+    """Runs `run_training` in every rank. When any rank ends early, all are ended."""
     settings, writer = job.settings, store.writer(job.spec)
     address = _address(settings)
     with ExitStack() as stack:
-        port = stack.enter_context(_meeting_place(address))
+        port = stack.enter_context(_rendezvous(address))
         _discard(writer, [left for left in writer.all_committed() if left.name.startswith(_JOB)])  # By killed runs.
         shard = writer.commit(f"{_JOB}{uuid.uuid4().hex}", job.spec.upstream_content, job.encode(), suffix=PT, rows=0)
         logs = stack.enter_context(scratch_folder())
         try:
             common = [store.files.uri(), store.locate(job.spec), shard.model_dump_json(), address, str(port)]
-            hosts = []
+            family, hosts = [job.family_name, DRAFTER_FAMILIES[job.family_name]], []
             for index, name in enumerate([None, *settings.hosts]):
-                arguments = [*common, str(index * settings.processes), str(settings.ranks)]
+                arguments = [*common, str(index * settings.processes), str(settings.ranks), *family]
                 hosts.append(_Host(name, settings, arguments, logs / f"{index}.log", stack))
             _follow(hosts, on_start=lambda: _discard(writer, [shard]))
         finally:
@@ -63,8 +64,8 @@ def _address(settings: TrainingSettings) -> str:
 
 
 @contextmanager
-def _meeting_place(address: str) -> Iterator[int]:
-    """Yields its port. torchrun's own listens on every interface, and lets anyone in."""
+def _rendezvous(address: str) -> Iterator[int]:
+    """Starts the ranks' key-value store, and yields its port. torchrun's own would listen on every interface."""
     try:
         listener = socket.create_server((address, 0))
     except OSError as error:
@@ -117,7 +118,7 @@ def _follow(hosts: list[_Host], on_start: Callable[[], None]) -> None:
             codes = [host.process.exit_code for host in hosts]  # First, so that no last message is missed.
             for message in (message for host in hosts for message in host.messages()):
                 if "error" in message:
-                    raise (WorkerLostError if message["may_pass"] else TrainingError)(message["error"])
+                    raise (WorkerLostError if message["is_transient"] else TrainingError)(message["error"])
                 if "text" in message:
                     logger.log(message["level"], "%s", message["text"])
                 elif meter is None:

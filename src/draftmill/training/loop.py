@@ -11,28 +11,25 @@ import torch
 from torch import Tensor, distributed
 
 from draftmill.devices import rank_and_ranks
-from draftmill.drafters.eagle3.batch import Batch
-from draftmill.drafters.eagle3.loader import packed_ahead, stream
-from draftmill.drafters.eagle3.objectives import Objective, StateLoss
-from draftmill.drafters.eagle3.trainer import Schedule, Trainer
+from draftmill.drafters.stored import WEIGHTS, TrainedWith
 from draftmill.errors import TrainingError, WorkerLostError
 from draftmill.progress import track
 from draftmill.store import ArtifactWriter, Store
 from draftmill.store.states import SampleStates
 from draftmill.store.tensors import PT, encode_tensors
-from draftmill.training.buffer import StateBuffer
 from draftmill.training.checkpoints import Checkpoints
-from draftmill.training.job import TrainingJob
+from draftmill.training.inputs import TrainingInputs
+from draftmill.training.loader import pack_ahead, stream
 from draftmill.training.metrics import Metrics
-from draftmill.training.selection import Selection
+from draftmill.training.selection import BestEpoch
+from draftmill.training.state_buffer import StateBuffer
+from draftmill.training.trainer import Schedule, Trainer
 
 logger = logging.getLogger(__name__)
 
-WEIGHTS = "weights"
 
-
-def run_training(job: TrainingJob, store: Store, device: torch.device) -> None:
-    """Commits the shard `WEIGHTS`."""
+def run_training(job: TrainingInputs, store: Store, device: torch.device) -> None:
+    """Trains, or resumes from the newest checkpoint, and commits the shard `WEIGHTS`."""
     try:
         _train(job, store, store.writer(job.spec), device)
     except torch.OutOfMemoryError as error:
@@ -41,32 +38,36 @@ def run_training(job: TrainingJob, store: Store, device: torch.device) -> None:
         ) from error
 
 
-def _train(job: TrainingJob, store: Store, writer: ArtifactWriter, device: torch.device) -> None:
-    settings, batch_tokens = job.spec.settings, job.spec.settings["batch_tokens"]
+def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: torch.device) -> None:
+    settings = job.setup.hyperparameters
     rank, ranks = rank_and_ranks()
     plan = job.plan
-    trainer = _new_trainer(job, len(plan), device)
-    selection = Selection(job.validation, job.embedding, job.settings.patience)
-    checkpoints = Checkpoints(writer, trainer, selection)
+    trainable, schedule = (
+        job.family.trainable(job.setup, device),
+        Schedule(settings.learning_rate, settings.warmup, len(plan)),
+    )
+    trainer = Trainer(trainable, schedule, settings.optimizer, settings.weight_decay)
+    selection = BestEpoch(job.validation, job.settings.patience)
+    checkpoints = Checkpoints(writer, trainer, selection, _order_of(job))
     checkpoints.resume()
     _check_ranks_agree(trainer.steps_done, device)
 
     resumed = trainer.steps_done
-    if "init" in settings and not resumed:
-        selection.measure(0, trainer.weights)
+    if settings.init and not resumed:
+        selection.measure(0, trainable)
     with ExitStack() as stack:
         samples = stack.enter_context(closing(_samples(job, store, resumed, rank, ranks)))
-        batches = _Timed(stack.enter_context(closing(packed_ahead(samples, job.embedding, device))))
+        batches = _Timed(stack.enter_context(closing(pack_ahead(samples, trainable.pack, device))))
         meter = stack.enter_context(track("train", "steps", len(plan), resumed=resumed))
         metrics = None if rank else stack.enter_context(closing(Metrics(job, store.files, resumed)))
         began = last_end = time.monotonic()
         for step in plan[resumed:]:
             waited = batches.seconds
-            trainer.step(batches.take(len(step.batches(batch_tokens, rank, ranks))), step.supervised_rows)
+            trainer.step(batches.take(len(step.batches(settings.batch_tokens, rank, ranks))), step.supervised_rows)
             latest, done = {name: series[-1] for name, series in trainer.history.items()}, trainer.steps_done
             latest["tokens_per_second"] = step.tokens / (time.monotonic() - last_end)
             ends_epoch = done == len(plan) or plan[done].epoch > step.epoch
-            if ends_epoch and (tau := selection.measure(step.epoch + 1, trainer.weights)):
+            if ends_epoch and (tau := selection.measure(step.epoch + 1, trainable)):
                 latest["validation_tau"] = tau
                 logger.info("Epoch %d: τ is %.3f on %d validation samples", step.epoch + 1, tau, len(job.validation))
             last_end, goes_on = time.monotonic(), done < len(plan) and not selection.has_stalled
@@ -76,18 +77,18 @@ def _train(job: TrainingJob, store: Store, writer: ArtifactWriter, device: torch
                 metrics.add(done, latest | {"data_wait_seconds": batches.seconds - waited})
                 if goes_on and (ends_epoch or checkpoints.minutes_since_save >= job.settings.checkpoint_minutes):
                     checkpoints.save()
-            meter.advance(note=f"epoch {step.epoch + 1}/{settings['epochs']}, loss {latest['loss']:.2f}")
+            meter.advance(note=f"epoch {step.epoch + 1}/{settings.epochs}, loss {latest['loss']:.2f}")
             if not goes_on:
                 break
         if trainer.steps_done < len(plan):
             logger.info("Stopping early, since τ no longer rises")
-            if job.buffer:  # Or a rank would wait for states that it has asked for ahead, and that have no room.
+            if job.buffer:  # Or a rank would wait for states that it has asked for ahead, and that don't fit.
                 StateBuffer(job.buffer).close()
 
     timing = {
         "tokens": sum(step.tokens for step in plan[resumed : trainer.steps_done]),
         "seconds": time.monotonic() - began,
-        "waited_seconds": _most(batches.seconds, device),
+        "waited_seconds": _max_over_ranks(batches.seconds, device),
         "ranks": ranks,
     }
     if rank == 0:
@@ -105,14 +106,14 @@ def commit_weights(
     rows: int,
     stats: dict[str, Any],
 ) -> None:
-    data = encode_tensors({"config": writer.spec.settings["drafter"], "model": weights, "history": history})
+    data = encode_tensors({"config": TrainedWith.of(writer.spec).drafter, "model": weights, "history": history})
     writer.commit(WEIGHTS, writer.spec.upstream_content, data, suffix=PT, rows=rows, stats=stats)
 
 
 def _samples(
-    job: TrainingJob, store: Store, start: int, rank: int, ranks: int
+    job: TrainingInputs, store: Store, start: int, rank: int, ranks: int
 ) -> Generator[list[SampleStates], None, None]:
-    batch_tokens = job.spec.settings["batch_tokens"]
+    batch_tokens = job.setup.hyperparameters.batch_tokens
     if job.buffer:
         buffer = StateBuffer(job.buffer)
         if rank == 0:
@@ -124,37 +125,36 @@ def _samples(
 class _Timed:
     """Counts the time in which a batch was asked for and not ready."""
 
-    def __init__(self, batches: Iterator[Batch | None]) -> None:
+    def __init__(self, batches: Iterator[Any]) -> None:
         self._batches = batches
         self.seconds = 0.0
 
-    def take(self, count: int) -> Iterator[Batch]:
+    def take(self, count: int) -> Iterator[Any]:
         for _ in range(count):
             asked = time.monotonic()
             batch = next(self._batches)
             self.seconds += time.monotonic() - asked
-            if batch:
+            if batch is not None:
                 yield batch
 
 
-def _most(value: float, device: torch.device) -> float:
-    """Over all ranks."""
+def _max_over_ranks(value: float, device: torch.device) -> float:
+    """Takes the maximum over all ranks."""
     most = torch.tensor(value, dtype=torch.float64, device=device)
     if distributed.is_initialized():
         distributed.all_reduce(most, distributed.ReduceOp.MAX)
     return most.item()
 
 
-def _new_trainer(job: TrainingJob, total_steps: int, device: torch.device) -> Trainer:
-    settings, model = job.spec.settings, job.first_model()
-    schedule = Schedule(settings["learning_rate"], settings["warmup"], total_steps)
-    options = {"objective": Objective(**settings.get("objective", {})), "optimizer": settings.get("optimizer", "adamw")}
-    options |= {"state_loss": job.state_loss and StateLoss(*job.state_loss), "aux_noise": job.aux_noise}
-    options["weight_decay"] = settings.get("weight_decay", 0)
-    model.lm_head.requires_grad_(settings.get("train_head", True))
-    return Trainer(model, job.teacher_head, schedule, settings["unroll_steps"], device, fp8=job.settings.fp8, **options)
+def _order_of(job: TrainingInputs) -> str:
+    """Identifies the shards, if they also hold other drafters' layers.
+
+    Those leave the fingerprint alone, but change how many samples a shard has, and so the order of the samples.
+    """
+    shared = {sample.shard.artifact.manifest.spec.fingerprint for sample in job.samples if sample.shard.layers}
+    return "".join(sorted(shared))
 
 
 def _check_ranks_agree(steps_done: int, device: torch.device) -> None:
-    if _most(steps_done, device) != -_most(-steps_done, device):
+    if _max_over_ranks(steps_done, device) != -_max_over_ranks(-steps_done, device):
         raise WorkerLostError("the ranks found different checkpoints; is another run training the same drafter?")

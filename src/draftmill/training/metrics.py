@@ -10,7 +10,7 @@ from typing import Any
 from draftmill.errors import StoreError, first_line
 from draftmill.folders import scratch_folder
 from draftmill.store.files import S3_SCHEME, Files
-from draftmill.training.job import TrainingJob
+from draftmill.training.inputs import TrainingInputs
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ FLUSH_SECONDS = 30
 
 
 class Metrics:
-    def __init__(self, job: TrainingJob, files: Files, steps_done: int) -> None:
+    def __init__(self, job: TrainingInputs, files: Files, steps_done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._files, self._folder = files, f"{FOLDER}/{job.spec.fingerprint}"
@@ -57,7 +57,7 @@ class Metrics:
         self._uploaded = time.monotonic()
 
 
-def _start_wandb(job: TrainingJob) -> Any:
+def _start_wandb(job: TrainingInputs) -> Any:
     import wandb
 
     try:

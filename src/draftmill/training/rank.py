@@ -15,9 +15,10 @@ from torch import distributed
 from draftmill.devices import rank_and_ranks
 from draftmill.errors import DraftmillError, TrainingError
 from draftmill.progress import Meter, watching
+from draftmill.registry import register_family
 from draftmill.store import Shard, Store
 from draftmill.store.artifact import read_large_verified
-from draftmill.training.job import TrainingJob
+from draftmill.training.inputs import TrainingInputs
 from draftmill.training.loop import run_training
 
 MARK = "draftmill-rank: "
@@ -31,7 +32,11 @@ def main() -> None:
         parser.add_argument(name)
     for name in ("port", "first_rank", "ranks"):
         parser.add_argument(name, type=int)
+    # The family's import path comes from the launcher, since nothing in a store may choose what code runs.
+    parser.add_argument("family", nargs="*")
     arguments = parser.parse_args()
+    if arguments.family:
+        register_family(*arguments.family)
     threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
     logger = logging.getLogger("draftmill")
     logger.setLevel(logging.INFO)
@@ -40,7 +45,7 @@ def main() -> None:
         with watching(_tell_progress):
             _train(arguments)
     except DraftmillError as error:
-        _tell(error=str(error), may_pass=isinstance(error, ConnectionError))
+        _tell(error=str(error), is_transient=isinstance(error, ConnectionError))
         os._exit(1)  # A tidy exit would wait for the other ranks.
 
 
@@ -55,7 +60,7 @@ def _train(arguments: argparse.Namespace) -> None:
     shard = Shard.model_validate_json(arguments.job)
     if store.files.size(f"{arguments.artifact}/{shard.file}") is None:
         raise TrainingError(f"training.hosts: a host does not see this run's files in {store.files.uri()}")
-    job = TrainingJob.decode(read_large_verified(store.files, arguments.artifact, shard), store)
+    job = TrainingInputs.decode(read_large_verified(store.files, arguments.artifact, shard), store)
     distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
         store=distributed.TCPStore(arguments.address, arguments.port),  # type: ignore[attr-defined]

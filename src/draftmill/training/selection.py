@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, distributed
 
 from draftmill.devices import rank_and_ranks
-from draftmill.drafters.eagle3.drafter import replay
-from draftmill.drafters.eagle3.weights import WorkingWeights
+from draftmill.drafters.family import Trainable
 from draftmill.grouping import group_within
 from draftmill.store.states import SampleStates
 
@@ -16,18 +15,18 @@ DRAFT_LENGTH = 3
 _BATCH_TOKENS = 4096
 
 
-class Selection:
-    """Every rank has one, and all come to the same decisions. Only the first keeps the best weights."""
+class BestEpoch:
+    """Tracks τ by epoch. All ranks come to the same decisions, and only the first keeps the best weights."""
 
-    def __init__(self, samples: Sequence[SampleStates], embedding: Tensor, patience: int) -> None:
-        self._samples, self._embedding, self._patience = samples, embedding, patience
+    def __init__(self, samples: Sequence[SampleStates], patience: int) -> None:
+        self._samples, self._patience = samples, patience
         self.taus: dict[int, float] = {}
         """By the number of epochs done."""
         self.best_weights: dict[str, Tensor] | None = None
 
     @property
     def best_epoch(self) -> int | None:
-        """Of equals, the latest."""
+        """The epoch with the highest τ. The latest wins a tie."""
         return max(self.taus, key=lambda epoch: (self.taus[epoch], epoch), default=None)
 
     @property
@@ -36,18 +35,19 @@ class Selection:
         taus = [tau for epoch, tau in self.taus.items() if epoch]
         return len(taus) > self._patience and max(taus[-self._patience :]) <= max(taus[: -self._patience])
 
-    def measure(self, epoch: int, weights: WorkingWeights) -> float | None:
+    def measure(self, epoch: int, trainable: Trainable[Any]) -> float | None:
         if not self._samples:
             return None
         rank, ranks = rank_and_ranks()
         batches = group_within(self._samples, _BATCH_TOKENS, lambda sample: len(sample.token_ids))[rank::ranks]
-        counts = [each for batch in batches for each in replay(weights, self._embedding, batch, DRAFT_LENGTH)]
-        totals = torch.tensor([sum(c.tokens for c in counts), sum(c.steps for c in counts)]).to(weights.model.d2t)
+        counts = [each for batch in batches for each in trainable.replay(batch, DRAFT_LENGTH)]
+        totals = torch.tensor([sum(c.tokens for c in counts), sum(c.steps for c in counts)])
+        totals = totals.to(next(trainable.model.parameters()).device)
         if ranks > 1:
             distributed.all_reduce(totals)
         self.taus[epoch] = int(totals[0]) / int(totals[1])
         if rank == 0 and self.best_epoch == epoch:
-            self.best_weights = {name: w.to("cpu", copy=True) for name, w in weights.model.state_dict().items()}
+            self.best_weights = {name: w.to("cpu", copy=True) for name, w in trainable.model.state_dict().items()}
         return self.taus[epoch]
 
     def summary(self) -> dict[str, Any]:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from draftmill.drafters.eagle3.batch import Packing
-from draftmill.drafters.eagle3.fused import fused
 from draftmill.drafters.eagle3.kernels import CausalKernel, choose_kernel, grouped
+from draftmill.nn.fused import fused
 
 
 def unrolled_attention(

@@ -12,12 +12,10 @@ import torch
 from torch import Tensor
 
 from draftmill.devices import compute_dtype
-from draftmill.drafters.eagle3.rows import rolled
+from draftmill.nn.rows import rolled
 from draftmill.store.codecs import dequantized
+from draftmill.store.sample_refs import MIN_OUTPUT_TOKENS
 from draftmill.store.states import SampleStates
-
-MIN_OUTPUT_TOKENS = 2
-"""The prefill gives the first token, so a shorter output has nothing to draft."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """The drafter's shape."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
+from draftmill.store.stage_settings import StageSettings
 from draftmill.target import Shape
 
 ROPE_KEYS = {
@@ -18,7 +19,7 @@ MLA_ROPES = ("default", "yarn")
 
 
 @dataclass(frozen=True)
-class Eagle3Config:
+class Eagle3Config(StageSettings):
     hidden_size: int
     intermediate_size: int
     num_heads: int
@@ -75,11 +76,6 @@ class Eagle3Config:
 
     def turned_on(self, *options: str) -> list[str]:
         return [option for option in options if getattr(self, option)]
-
-    def as_settings(self) -> dict[str, Any]:
-        """Without the fields at their default, so that a new one moves no fingerprint."""
-        values = ((each, getattr(self, each.name)) for each in fields(self))
-        return {each.name: value for each, value in values if each.default is MISSING or value != each.default}
 
 
 def _servable_rope(rope: Mapping[str, Any], *, mla: bool) -> dict[str, Any]:

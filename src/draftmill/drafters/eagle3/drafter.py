@@ -11,13 +11,13 @@ from torch import Tensor
 from draftmill.devices import compute_dtype
 from draftmill.drafters.acceptance import Acceptance, walk
 from draftmill.drafters.eagle3.batch import at_step, pack
-from draftmill.drafters.eagle3.fused import widened
 from draftmill.drafters.eagle3.layer import Layer
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.trees import Context, likeliest
 from draftmill.drafters.eagle3.unroll import unroll
 from draftmill.drafters.eagle3.weights import WorkingWeights
 from draftmill.drafters.protocol import Draft, DraftShape, Sampler
+from draftmill.nn.fused import widened
 from draftmill.store.states import SampleStates
 
 
@@ -48,6 +48,15 @@ class Eagle3Drafter:
 
     def replay(self, samples: Sequence[SampleStates], draft_length: int) -> list[Acceptance]:
         return replay(self.weights, self.host_embedding, samples, draft_length)
+
+    def replay_shapes(
+        self, sample: SampleStates, head: Tensor | None, sampler: Sampler
+    ) -> dict[tuple[DraftShape, bool], Acceptance]:
+        from draftmill.drafters.eagle3 import sweep  # It imports this module.
+
+        fixed = sweep.replay_shapes(self, sample, sweep.CHAINS + sweep.TREES)
+        drawn = {} if head is None else sweep.replay_rejection(self, sample, head, sampler)
+        return {(shape, False): n for shape, n in fixed.items()} | {(shape, True): n for shape, n in drawn.items()}
 
 
 def uncompiled(weights: WorkingWeights) -> AbstractContextManager[Any]:

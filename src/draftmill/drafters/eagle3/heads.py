@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from draftmill.drafters.eagle3.config import Eagle3Config
-from draftmill.drafters.eagle3.fused import fused, widened
+from draftmill.nn.fused import fused, widened
 
 Rope = tuple[Tensor, Tensor]
 """Cosines and sines, each [rows, rotated dimensions]."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from draftmill.drafters.eagle3.batch import Packing
-from draftmill.drafters.eagle3.fused import widened
+from draftmill.nn.fused import widened
 
 
 class CausalKernel(Protocol):

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from draftmill.drafters.eagle3.fused import fused, widened
 from draftmill.drafters.eagle3.heads import RMSNorm, Rope
 from draftmill.drafters.eagle3.weights import WorkingWeights
+from draftmill.nn.fused import fused, widened
 
 
 class Layer:

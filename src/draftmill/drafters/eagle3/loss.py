@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from draftmill.drafters.eagle3.batch import Batch
-from draftmill.drafters.eagle3.objectives import LOSSES, Objective, StateLoss
-from draftmill.drafters.eagle3.rows import rolled
 from draftmill.drafters.eagle3.unroll import unroll
 from draftmill.drafters.eagle3.weights import WorkingWeights
+from draftmill.nn.losses import LOSSES, Objective, StateLoss
+from draftmill.nn.rows import rolled
 
 STEP_DECAY = 0.8
 CHUNK_ROWS = 4096

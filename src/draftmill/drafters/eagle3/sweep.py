@@ -13,10 +13,10 @@ from torch.nn import functional as F
 from draftmill.drafters.acceptance import Acceptance, walk
 from draftmill.drafters.eagle3.batch import at_step, pack
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter, uncompiled
-from draftmill.drafters.eagle3.fused import widened
 from draftmill.drafters.eagle3.trees import likeliest
 from draftmill.drafters.eagle3.unroll import unroll
 from draftmill.drafters.protocol import DraftShape, Sampler
+from draftmill.nn.fused import widened
 from draftmill.store.codecs import dequantized
 from draftmill.store.states import SampleStates
 

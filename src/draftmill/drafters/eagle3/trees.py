@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from draftmill.drafters.eagle3.fused import widened
 from draftmill.drafters.eagle3.layer import Layer
 from draftmill.drafters.protocol import Draft
+from draftmill.nn.fused import widened
 
 Choose = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From logits [nodes, draft vocabulary] to the probabilities and draft ids of each one's children, [nodes, topk]."""

@@ -7,8 +7,8 @@ from torch import Tensor
 from draftmill.drafters.eagle3.attention import unrolled_attention
 from draftmill.drafters.eagle3.batch import Batch, at_step
 from draftmill.drafters.eagle3.layer import Layer
-from draftmill.drafters.eagle3.rows import selected
 from draftmill.drafters.eagle3.weights import WorkingWeights
+from draftmill.nn.rows import selected
 
 
 def unroll(weights: WorkingWeights, batch: Batch, steps: int) -> Iterator[Tensor]:

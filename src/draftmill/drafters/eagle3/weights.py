@@ -1,14 +1,14 @@
 """The model's matrices as the unroll multiplies by them, and one buffer for all gradients."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
-from draftmill.drafters.eagle3.fp8 import ALIGNMENT
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.projection import Fp8Projection, Projection
+from draftmill.nn.fp8 import ALIGNMENT
+from draftmill.nn.gradients import allocate_flat_gradients
+from draftmill.nn.projection import Fp8Projection, Projection
 
 
 class WorkingWeights:
@@ -45,21 +45,16 @@ class WorkingWeights:
         return self._inner[matrix](x)
 
     def allocate_gradients(self) -> Tensor:
-        """Each parameter's gradient becomes a view of the result, which ranks can then sum in one call.
+        """Makes each parameter's gradient, and each projection's, a view of the result.
 
         Parameters that a projection stacks are neighbours in the model, so their gradients are one matrix too.
         """
-        parameters: list[Tensor] = list(self.model.parameters())
-        starts = dict(zip(parameters, accumulate((p.numel() for p in parameters), initial=0), strict=False))
-        flat = parameters[0].new_zeros(sum(parameter.numel() for parameter in parameters))
-
-        def view(parts: Sequence[Tensor]) -> Tensor:
-            return flat[starts[parts[0]] : starts[parts[-1]] + parts[-1].numel()].view(-1, *parts[0].shape[1:])
-
-        for parameter in parameters:
-            parameter.grad = view([parameter])
+        flat = allocate_flat_gradients(self.model)
         for projection in self._all:
-            projection.gradient = view(projection.parts)[:, projection.columns]
+            first = projection.parts[0].grad
+            assert first is not None
+            stacked = flat[first.storage_offset() :][: sum(part.numel() for part in projection.parts)]
+            projection.gradient = stacked.view(-1, first.shape[1])[:, projection.columns]
         return flat
 
     def unfold_gradients(self) -> None:

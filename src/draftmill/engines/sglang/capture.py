@@ -48,7 +48,7 @@ class Chunk:
     request_id: str
     start: int
     token_ids: torch.Tensor  # [rows]
-    aux: torch.Tensor  # [rows, 3 * hidden]
+    aux: torch.Tensor  # [rows, layers * hidden]
     final: torch.Tensor  # [rows, hidden]
     copied: torch.cuda.Event | None = None
 

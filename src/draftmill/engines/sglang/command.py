@@ -9,12 +9,12 @@ from draftmill.target import Target
 
 
 def speculative_flags(
-    target: Target, drafter_path: str, draft_length: int, *, drafter_uses_mla: bool = False
+    target: Target, drafter_path: str, draft_length: int, *, drafter_uses_mla: bool = False, algorithm: str = "EAGLE3"
 ) -> list[str]:
     # The drafter would inherit the target's back end, and on some GPUs an MLA target's takes nothing but MLA.
     needs_own_backend = target.architecture in DEEPSEEK_CLASSES and not drafter_uses_mla
     return [
-        *("--speculative-algorithm", "EAGLE3"),
+        *("--speculative-algorithm", algorithm),
         *("--speculative-draft-model-path", drafter_path),
         # SGLang counts the token that the target has just produced.
         *shape_flags(draft_length, 1, draft_length + 1),
@@ -63,15 +63,3 @@ def model_flags(target: Target) -> list[str]:
 
 def launch_command(target: Target, flags: Sequence[str]) -> str:
     return shlex.join(["python", "-m", "sglang.launch_server", *model_flags(target), *flags])
-
-
-def serve_command(
-    target: Target,
-    drafter_path: str,
-    draft_length: int,
-    extra_flags: Sequence[str] = (),
-    *,
-    drafter_uses_mla: bool = False,
-) -> str:
-    flags = speculative_flags(target, drafter_path, draft_length, drafter_uses_mla=drafter_uses_mla)
-    return launch_command(target, [*flags, *extra_flags])

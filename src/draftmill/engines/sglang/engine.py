@@ -27,7 +27,7 @@ from draftmill.engines.sglang.spool import Spool
 from draftmill.errors import EngineError
 from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings
-from draftmill.store.states import SampleStates
+from draftmill.store.states import SampleStates, with_layers
 from draftmill.target import Target
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class ServedDrafter:
     folder: Path
     draft_length: int
     uses_mla: bool = False
+    algorithm: str = "EAGLE3"
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class _Connection:
 
 
 class SGLangEngine:
-    """`layers` are those that `extract` will be asked for, if it will be. A `drafter` needs a launched server."""
+    """`extract` can be asked for any of the `layers`. A `drafter` needs a launched server."""
 
     kind = "sglang"
 
@@ -134,23 +135,28 @@ class SGLangEngine:
                     yield result
                 else:
                     unread.discard(result[0])
-                    yield self._with_states(spool, *result) if spool else result[2]
+                    yield self._with_states(spool, layers, *result) if spool else result[2]
 
-    def _with_states(self, spool: Spool, rid: str, request: GenerationRequest, completion: Completion) -> Completion:
+    def _with_states(
+        self, spool: Spool, layers: Sequence[int], rid: str, request: GenerationRequest, completion: Completion
+    ) -> Completion:
         """An answer is worth far more than its states, which a second pass can still make."""
         tokens = np.concatenate([request.prompt_ids, completion.output_ids], dtype=np.int32)
         whole = ExtractionRequest(request.sample_id, tokens, len(request.prompt_ids))
         try:
-            return replace(completion, states=spool.take(rid, whole, self._target.shape.hidden_size))
+            return replace(completion, states=self._take(spool, layers, rid, whole))
         except EngineError as error:
             if not self._has_missed_states:
                 logger.warning("%s. Such samples are extracted in a second pass", error)
             self._has_missed_states = True
             return completion
 
+    def _take(self, spool: Spool, layers: Sequence[int], rid: str, request: ExtractionRequest) -> SampleStates:
+        return with_layers(spool.take(rid, request, self._target.shape.hidden_size), self._layers or (), layers)
+
     def _spool(self, layers: Sequence[int]) -> Spool:
         capture = self._connected().capture
-        if capture is None or list(layers) != list(capture.layers):
+        if capture is None or not set(layers) <= set(capture.layers):
             raise EngineError(f"this engine was not set up to capture layers {list(layers)}")
         return capture.spool
 
@@ -177,7 +183,7 @@ class SGLangEngine:
                     yield result
                 else:
                     unread.discard(result[0])
-                    yield spool.take(*result, self._target.shape.hidden_size)
+                    yield self._take(spool, layers, *result)
 
     def release(self) -> None:
         with self._lock:
@@ -218,7 +224,7 @@ class SGLangEngine:
             launched = LaunchedServer(self._target, settings.launch, self._flags(), folder)
             self._resources.callback(launched.stop)
             urls, folder = (launched.url,), launched.spool
-        capture = Capture(self._layers, Spool(folder)) if self._layers and folder else None
+        capture = Capture(self._layers, Spool(folder, len(self._layers))) if self._layers and folder else None
         if capture:
             capture.spool.remove_stale()
         credentials = Credentials(settings.api_key_variable)
@@ -247,6 +253,7 @@ class SGLangEngine:
                 str(self._drafter.folder),
                 self._drafter.draft_length,
                 drafter_uses_mla=self._drafter.uses_mla,
+                algorithm=self._drafter.algorithm,
             )
         return capture_flags(sglang_layer_ids(self._target.architecture, self._layers)) if self._layers else []
 

@@ -16,7 +16,7 @@ LLAMA_CLASSES = (
     "Qwen3ForCausalLM",
     "Qwen3MoeForCausalLM",
 )
-# Id i is our layer i, unless the first id is 1: then all three are taken as outputs.
+# Id i is our layer i, unless the first id is 1: then all are taken as outputs.
 DEEPSEEK_CLASSES = (
     "DeepseekV2ForCausalLM",
     "DeepseekV3ForCausalLM",

@@ -20,8 +20,9 @@ STALE_SECONDS = 24 * 3600
 
 
 class Spool:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, layer_count: int | None = None) -> None:
+        """Without a `layer_count`, the states of any number of layers are taken."""
+        self.folder, self._layer_count = folder, layer_count
         self._last_arrival = 0.0
 
     def has_answer(self, request_id: str) -> bool:
@@ -63,7 +64,8 @@ class Spool:
         rows = len(request.token_ids) - 1
         if not np.array_equal(tensors["token_ids"].numpy(), request.token_ids[:-1]):
             raise EngineError(f"{failed}: the states are of other tokens than were sent")
-        expected = (rows, 3 * hidden_size), (rows - request.prompt_length + 1, hidden_size)
+        layer_count = self._layer_count or max(1, tensors["aux"].shape[-1] // hidden_size)
+        expected = (rows, layer_count * hidden_size), (rows - request.prompt_length + 1, hidden_size)
         if (shapes := (tuple(tensors["aux"].shape), tuple(tensors["final"].shape))) != expected:
             raise EngineError(f"{failed}: the states have the shapes {shapes}, not {expected}")
         token_ids = torch.tensor(request.token_ids, dtype=torch.long)

@@ -12,7 +12,7 @@ from draftmill.errors import DataError, SourceUnreachableError, first_line
 from draftmill.prompts.sources.files import RemoteFile, SourceFile
 from draftmill.prompts.sources.layout import CARD_FILE, choose_files, matching, parse_card
 from draftmill.recipe import DatasetSettings
-from draftmill.store.files import S3_SCHEME, may_pass, s3_filesystem
+from draftmill.store.files import S3_SCHEME, is_transient, s3_filesystem
 
 
 class S3Source:
@@ -63,4 +63,4 @@ def _explained(what: str) -> Iterator[None]:
     except FileNotFoundError as error:
         raise DataError(f"{what}no such bucket, object or prefix") from error
     except Exception as error:  # botocore's errors share no base class with the file system's.
-        raise (SourceUnreachableError if may_pass(error) else DataError)(what + first_line(error)) from error
+        raise (SourceUnreachableError if is_transient(error) else DataError)(what + first_line(error)) from error

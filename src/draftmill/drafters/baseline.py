@@ -1,0 +1,44 @@
+"""What the n-gram baseline is given, and what it gives back."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from draftmill.engines import TokenIds
+
+
+@dataclass(frozen=True)
+class Text:
+    dataset: str
+    split_key: float
+    tokens: TokenIds
+    prompt_length: int
+
+    @property
+    def output(self) -> TokenIds:
+        return self.tokens[self.prompt_length :]
+
+
+@dataclass(frozen=True)
+class Sides:
+    learnt: list[Text]
+    tuning: list[Text]
+    """These are of the training side too. Settings are chosen on them, so that the held-out τ flatters none."""
+    held_out: list[Text]
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str, /) -> list[int]: ...
+
+    def decode(self, token_ids: list[int], /) -> str: ...
+
+
+@dataclass(frozen=True)
+class Baseline:
+    corpus: bytes
+    """The external corpus, as SGLang loads it."""
+    documents: int
+    tokens: int
+    by_budget: dict[int, dict[str, Any]]
+    """For each number of draft tokens, the best `settings` and their held-out acceptance."""
+    sweep: list[dict[str, Any]]
+    """All the `settings` that were tried, each with its `tau` on the tuning samples."""

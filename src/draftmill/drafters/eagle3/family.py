@@ -1,0 +1,121 @@
+"""EAGLE-3 as a drafter family."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftmill.drafters.eagle3 import fitting, sglang_format, vllm_format, warm_start
+from draftmill.drafters.eagle3.config import Eagle3Config
+from draftmill.drafters.eagle3.drafter import Eagle3Drafter
+from draftmill.drafters.eagle3.model import Eagle3Model
+from draftmill.drafters.eagle3.saved_weights import EMBEDDING, decode_weights
+from draftmill.drafters.eagle3.trainable import Eagle3Trainable
+from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
+from draftmill.drafters.family import EXPORTED_DRAFT_LENGTH, DrafterFamily, Export, TrainingSetup
+from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.engines import TokenIds
+from draftmill.engines.serving import Speculation
+from draftmill.nn.losses import StateLoss
+from draftmill.recipe import ExtractionSettings, TrainingSettings
+from draftmill.store.states import SampleStates
+from draftmill.target import Shape, Target, defaults
+from draftmill.target.weights import read_embedding, read_head
+
+LAYER_COUNT = 3
+
+
+class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
+    title = "EAGLE-3"
+    config_type = Eagle3Config
+
+    def choose_layers(self, shape: Shape, offered: Sequence[int] | None) -> Sequence[int]:
+        return offered if offered and len(offered) == LAYER_COUNT else defaults.layers(ExtractionSettings(), shape)
+
+    def configure(self, settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> Eagle3Config:
+        size, mla = defaults.draft_vocab_size(settings, shape), defaults.uses_mla(settings, shape)
+        width = defaults.attention_width(settings, shape)
+        widened = replace(shape, num_heads=width * shape.num_heads, num_kv_heads=width * shape.num_kv_heads)
+        return Eagle3Config.for_target(
+            widened, layers, size, fc_norm=settings.fc_norm, norm_output=settings.norm_output, mla=mla
+        )
+
+    def hyperparameters(self, settings: TrainingSettings, shape: Shape, config: Eagle3Config) -> Hyperparameters:
+        filled = Hyperparameters.resolve(settings, shape)
+        lacks_lookup_heads = config.mla and filled.initialisation == "lookup"
+        return replace(filled, initialisation="head") if lacks_lookup_heads else filled
+
+    def new_model(self, config: Eagle3Config) -> Eagle3Model:
+        return Eagle3Model(config)
+
+    def frozen_tensors(
+        self, config: Eagle3Config, target: Target, outputs: Iterable[TokenIds], start: Eagle3Model | None
+    ) -> dict[str, Any]:
+        if start:
+            vocabulary = start.t2d.nonzero().flatten()
+        else:
+            vocabulary = most_frequent_tokens(outputs, config.vocab_size, config.draft_vocab_size)
+        return {
+            "vocabulary": vocabulary,  # [draft vocabulary]: rising target ids
+            "embedding": read_embedding(target),  # [vocabulary, hidden]
+            "teacher_head": read_head(target)[vocabulary],  # [draft vocabulary, hidden]
+        }
+
+    def needs_fits(self, hyperparameters: Hyperparameters) -> bool:
+        return fitting.needs_fits(hyperparameters)
+
+    def fit(self, setup: TrainingSetup[Eagle3Config], states: Sequence[SampleStates]) -> dict[str, Any]:
+        return fitting.fit(setup, states)
+
+    def trainable(self, setup: TrainingSetup[Eagle3Config], device: torch.device) -> Eagle3Trainable:
+        model, settings, tensors = fitting.first_model(setup), setup.hyperparameters, setup.tensors
+        model.lm_head.requires_grad_(settings.train_head)
+        return Eagle3Trainable(
+            model,
+            tensors["embedding"],
+            tensors["teacher_head"],
+            settings.unroll_steps,
+            device,
+            fp8=settings.fp8,
+            objective=settings.objective,
+            state_loss=StateLoss(*tensors["state_loss"]) if tensors.get("state_loss") else None,
+            aux_noise=tensors.get("aux_noise"),
+        )
+
+    def drafter(self, model: Eagle3Model, target: Target, device: torch.device) -> Eagle3Drafter:
+        return Eagle3Drafter(model, read_embedding(target), device)
+
+    def draft_passes(self, draft_length: int) -> int:
+        return draft_length
+
+    def speculation(self, config: Eagle3Config, path: str, draft_length: int) -> Speculation:
+        return Speculation("EAGLE3", path, draft_length, uses_mla=bool(config.mla))
+
+    def ignored_options(self, config: Eagle3Config, backend: str) -> list[str]:
+        return vllm_format.ignored_options(config) if backend == "vllm" else sglang_format.ignored_options(config)
+
+    def export(
+        self, config: Eagle3Config, weights: dict[str, Tensor], target: Target, backend: str, layer_ids: Sequence[int]
+    ) -> Export:
+        rows = {"Draft vocabulary": f"{config.draft_vocab_size:,} of {config.vocab_size:,} tokens"}
+        if backend != "vllm":
+            fields = sglang_format.encode_config(config, layer_ids, target.dtype)
+            return Export(fields, sglang_format.encode_weights(weights, target.dtype), rows)
+        if not config.mla:  # Without it, speculators can run on memory that it never filled. vLLM drops the copy.
+            weights = weights | {EMBEDDING: read_embedding(target)}
+        fields = vllm_format.encode_config(config, target, EXPORTED_DRAFT_LENGTH)
+        return Export(fields, vllm_format.encode_weights(weights, target.dtype), rows)
+
+    def recognises(self, saved: Mapping[str, Any]) -> bool:
+        return "eagle3" in f"{saved.get('architectures')} {saved.get('speculators_model_type')}".lower()
+
+    def read_config(self, saved: Mapping[str, Any], target: Target) -> tuple[Eagle3Config, str | None]:
+        return warm_start.read_config(saved, target)
+
+    def read_weights(self, config: Eagle3Config, tensors: Mapping[str, Tensor], target: Target) -> Eagle3Model:
+        return decode_weights(config, tensors, read_embedding(target))
+
+    def overruled_keys(self, config: Eagle3Config, settings: TrainingSettings, source: str) -> list[str]:
+        return warm_start.overruled_keys(config, settings, source)

@@ -1,0 +1,166 @@
+"""What a family of trained drafters gives the pipeline. docs/extending.md shows how to add one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from draftmill.drafters.acceptance import Acceptance
+from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.drafters.protocol import Drafter, DraftShape, Sampler
+from draftmill.engines import TokenIds
+from draftmill.engines.serving import Speculation
+from draftmill.recipe import TrainingSettings
+from draftmill.store.stage_settings import StageSettings
+from draftmill.store.states import SampleStates
+from draftmill.target import Shape, Target
+
+Config = TypeVar("Config", bound=StageSettings)
+"""The drafter's architecture. It has at least the fields `hidden_size` and `layers`, the target's that it reads."""
+Model = TypeVar("Model", bound=nn.Module)
+"""Its weights. It keeps its `config` as an attribute."""
+Batch = TypeVar("Batch")
+
+INITIAL_WEIGHTS = "initial"
+EXPORTED_DRAFT_LENGTH = 3
+"""What an export's own files suggest. It is fixed, so that `evaluation.draft_length` does not export again."""
+
+
+@dataclass(frozen=True)
+class TrainingSetup(Generic[Config]):
+    """All that a rank builds its model and its step from."""
+
+    config: Config
+    hyperparameters: Hyperparameters
+    tensors: Mapping[str, Any]
+    """What `frozen_tensors` and `fit` gave. A state dict to start from, if there is one, is under `INITIAL_WEIGHTS`."""
+
+
+@dataclass(frozen=True)
+class Export:
+    config: dict[str, Any]
+    """For config.json."""
+    weights: bytes
+    """For model.safetensors."""
+    card_rows: dict[str, str] = field(default_factory=dict)
+    """More rows for the model card's table."""
+
+
+class Trainable(Protocol[Batch]):
+    """A model on the training device, with its forward and backward pass."""
+
+    @property
+    def model(self) -> nn.Module:
+        """The master weights, in fp32."""
+
+    def matrices(self) -> list[Tensor]:
+        """Lists the parameters that Muon updates and that decay. All others get AdamW."""
+
+    def allocate_gradients(self) -> Tensor:
+        """Makes each parameter's gradient a view of one flat buffer, and returns that buffer."""
+
+    def pack(self, samples: Sequence[SampleStates]) -> Batch:
+        """Builds a micro-batch on the device: a dataclass of tensors. It runs on a thread of its own."""
+
+    def add_gradients(self, batches: Iterable[Batch], all_rows: int, step: int) -> Tensor:
+        """Adds this rank's share of a step's gradients, and returns its share of the loss and of the accuracy: [2].
+
+        `all_rows` counts the supervised rows of the whole step, on all ranks.
+        """
+
+    def refresh(self) -> None:
+        """Brings any working copies up to date, after the master weights have changed."""
+
+    def replay(self, samples: Sequence[SampleStates], draft_length: int) -> list[Acceptance]:
+        """Counts what a live loop would accept of each sample, with the present weights."""
+
+
+class ReplayingDrafter(Drafter, Protocol):
+    """A trained drafter that can also be measured over stored states, without running the target."""
+
+    def replay(self, samples: Sequence[SampleStates], draft_length: int) -> list[Acceptance]:
+        """Counts what a live, greedy loop would accept of each sample."""
+
+    def drafting(self, how: Sampler) -> Drafter:
+        """Gives the same drafter, with sessions that sample their drafts. Fixed drafts are correct too."""
+        return self
+
+    def replay_shapes(
+        self, sample: SampleStates, head: Tensor | None, sampler: Sampler
+    ) -> dict[tuple[DraftShape, bool], Acceptance]:
+        """Replays each shape that it can be served with. The flag marks drafts that are sampled.
+
+        `head` is the target's, and is given if the sample was drawn at a temperature above 0.
+        """
+        return {}
+
+
+class DrafterFamily(Protocol[Config, Model]):
+    """A family keeps no state. The methods that have a body here are optional."""
+
+    title: str
+    config_type: type[Config]
+
+    def choose_layers(self, shape: Shape, offered: Sequence[int] | None) -> Sequence[int]:
+        """Chooses the target's layers to read: among those `offered`, if the recipe names any."""
+
+    def configure(self, settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> Config:
+        """Sizes a drafter that starts from nothing."""
+
+    def hyperparameters(self, settings: TrainingSettings, shape: Shape, config: Config) -> Hyperparameters:
+        """Fills in the `training` keys that the recipe leaves open."""
+        return Hyperparameters.resolve(settings, shape)
+
+    def new_model(self, config: Config) -> Model:
+        """Builds the module, whose weights are then loaded or counted."""
+
+    def frozen_tensors(
+        self, config: Config, target: Target, outputs: Iterable[TokenIds], start: Model | None
+    ) -> dict[str, Any]:
+        """Reads what the ranks need of the target, which they never open. `outputs` are the training samples'."""
+
+    def needs_fits(self, hyperparameters: Hyperparameters) -> bool:
+        return False
+
+    def fit(self, setup: TrainingSetup[Config], states: Sequence[SampleStates]) -> dict[str, Any]:
+        """Fits more tensors, such as the first weights, to some training samples. They are stored for a resume."""
+        return {}
+
+    def trainable(self, setup: TrainingSetup[Config], device: torch.device) -> Trainable[Any]:
+        """Builds the model with its first weights, which must be the same on every rank."""
+
+    def drafter(self, model: Model, target: Target, device: torch.device) -> ReplayingDrafter:
+        """Puts trained weights to work."""
+
+    def draft_passes(self, draft_length: int) -> int:
+        """Counts the forward passes that one draft takes. Each is charged `evaluation.draft_cost`."""
+
+    def speculation(self, config: Config, path: str, draft_length: int) -> Speculation:
+        """Says how a server is to run the export at `path`."""
+
+    def ignored_options(self, config: Config, backend: str) -> list[str]:
+        """Lists what that back end would silently ignore of this drafter. The export is refused if there is any."""
+        return []
+
+    def export(
+        self, config: Config, weights: dict[str, Tensor], target: Target, backend: str, layer_ids: Sequence[int]
+    ) -> Export:
+        """Encodes a state dict for that back end. `layer_ids` are in its numbering."""
+
+    def recognises(self, saved: Mapping[str, Any]) -> bool:
+        """Tells whether a saved config.json is of this family."""
+
+    def read_config(self, saved: Mapping[str, Any], target: Target) -> tuple[Config, str | None]:
+        """Reads a saved config.json, with a warning if it is ambiguous. Raises a DrafterFormatError if it can't."""
+
+    def read_weights(self, config: Config, tensors: Mapping[str, Tensor], target: Target) -> Model:
+        """Loads saved tensors. Raises a DrafterFormatError if one is missing or unknown."""
+
+    def overruled_keys(self, config: Config, settings: TrainingSettings, source: str) -> list[str]:
+        """Says, in a sentence each, which `training` keys the drafter saved at `source` overrules."""
+        return []
+
+
+AnyFamily = DrafterFamily[Any, Any]

@@ -1,0 +1,60 @@
+"""The `training` keys that decide a training's result, with every default filled in."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from draftmill.nn.losses import Objective
+from draftmill.recipe import TrainingSettings
+from draftmill.store.stage_settings import StageSettings
+from draftmill.target import Shape, defaults
+
+
+@dataclass(frozen=True)
+class Hyperparameters(StageSettings):
+    """The defaults here are what a manifest leaves unsaid. A recipe's defaults are in `target/defaults.py`."""
+
+    epochs: int
+    learning_rate: float
+    warmup: float
+    batch_tokens: int
+    accumulation: int
+    unroll_steps: int
+    held_out: float
+    seed: int
+    init: str | None = None
+    """The revision of the saved drafter that training starts from."""
+    initialisation: str = "head"
+    optimizer: str = "adamw"
+    objective: Objective = Objective()
+    state_loss: float = 0
+    state_noise: float = 0
+    weight_decay: float = 0
+    train_head: bool = True
+    validation: float | None = 0
+    """None takes half of the held-out share."""
+    patience: int = 0
+    fp8: bool = False
+
+    @classmethod
+    def resolve(cls, settings: TrainingSettings, shape: Shape) -> Self:
+        regularisers = defaults.regularisers(settings, shape)
+        return cls(
+            epochs=settings.epochs,
+            learning_rate=defaults.learning_rate(settings, shape),
+            warmup=settings.warmup,
+            batch_tokens=defaults.batch_tokens(settings, shape),
+            accumulation=defaults.accumulation(settings, shape),
+            unroll_steps=settings.unroll_steps,
+            held_out=defaults.held_out(settings, shape),
+            seed=settings.seed,
+            initialisation=cls.initialisation if settings.init else settings.initialisation,
+            optimizer=settings.optimizer,
+            objective=Objective(settings.loss, settings.teacher_temperature),
+            state_loss=regularisers.get("state_loss", 0),
+            state_noise=regularisers.get("state_noise", 0),
+            weight_decay=regularisers.get("weight_decay", 0),
+            train_head=defaults.trains_head(settings, shape),
+            validation=settings.validation if settings.may_choose_epoch else 0,
+            patience=settings.patience if settings.may_choose_epoch else 0,
+            fp8=settings.fp8,
+        )

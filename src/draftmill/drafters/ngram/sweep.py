@@ -1,0 +1,63 @@
+"""Choosing the n-gram drafter's settings on the training side, and measuring them on the held-out one."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import product
+from typing import Any
+
+from draftmill.drafters.acceptance import summary_by_dataset
+from draftmill.drafters.baseline import Baseline, Sides, Text, Tokenizer
+from draftmill.drafters.ngram.automaton import SuffixAutomaton
+from draftmill.drafters.ngram.drafter import NgramConfig, NgramDrafter
+from draftmill.drafters.ngram.sglang_format import ExternalCorpus, external_corpus
+from draftmill.progress import raise_if_stopped, track
+from draftmill.recipe import NgramSettings
+
+_FILLED = 0.99
+"""Of the token limit. SGLang won't start past it, and it calls a slow tokenizer in another way than we do."""
+
+
+def tune(
+    settings: NgramSettings, budgets: Sequence[int], sides: Sides, datasets: Sequence[str], tokenizer: Tokenizer
+) -> Baseline:
+    def corpus_of(texts: list[Text]) -> tuple[ExternalCorpus, SuffixAutomaton | None]:
+        decoded = (tokenizer.decode(text.output.tolist()) for text in texts)
+        corpus = external_corpus(decoded, tokenizer.encode, math.floor(_FILLED * settings.corpus_tokens))
+        return corpus, SuffixAutomaton(corpus.documents) if corpus.documents else None
+
+    def replay(config: NgramConfig, automaton: SuffixAutomaton | None, texts: list[Text]) -> dict[str, Any]:
+        counts = NgramDrafter(config, automaton).replay(_samples(texts), settings.concurrency)
+        return summary_by_dataset(((texts[i].dataset, each) for i, each in counts), datasets, config.draft_tokens - 1)
+
+    _, automaton = corpus_of(sides.learnt)
+    candidates, taus = list(_candidates(settings, budgets, has_corpus=automaton is not None)), []
+    with track("ngram sweep", "settings", len(candidates)) as meter:
+        for config in candidates:
+            taus.append((config, replay(config, automaton, sides.tuning)["tau"]))
+            meter.advance()
+
+    del automaton
+    corpus, automaton = corpus_of([*sides.learnt, *sides.tuning])
+    by_budget = {}
+    for budget in budgets:
+        best, _ = max((tried for tried in taus if tried[0].draft_tokens == budget), key=lambda tried: tried[1])
+        by_budget[budget] = {**replay(best, automaton, sides.held_out), "settings": asdict(best)}
+    sweep = [{"settings": asdict(config), "tau": tau} for config, tau in taus]
+    return Baseline(corpus.jsonl, len(corpus.documents), corpus.tokens, by_budget, sweep)
+
+
+def _candidates(settings: NgramSettings, budgets: Sequence[int], *, has_corpus: bool) -> Iterator[NgramConfig]:
+    """Lists the settings to try. The cheapest to serve come first, and so win a tie."""
+    for budget in budgets:
+        shares = sorted({math.ceil((budget - 1) * thirds / 3) for thirds in range(4 if has_corpus else 1)})
+        for share, breadth, depth, match_type in product(
+            shares, sorted(settings.breadths), sorted(settings.depths), settings.match_types
+        ):
+            yield NgramConfig(budget, depth, breadth, match_type, share)
+
+
+def _samples(texts: list[Text]) -> Iterator[tuple[list[int], int]]:
+    for text in texts:
+        raise_if_stopped()
+        yield text.tokens.tolist(), text.prompt_length

@@ -1,0 +1,85 @@
+"""A recipe's trained drafter, fitted to the target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+
+from draftmill.drafters.family import AnyFamily
+from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.drafters.registry import family_named
+from draftmill.drafters.warm_start import WarmStart, load_start
+from draftmill.errors import RecipeError
+from draftmill.recipe import TrainingSettings
+from draftmill.recipe.drafters import TrainedDrafter
+from draftmill.target import Target
+
+
+@dataclass(frozen=True)
+class PlannedDrafter:
+    name: str
+    family_name: str
+    settings: TrainingSettings
+    target: Target
+    layers: tuple[int, ...]
+    start: WarmStart | None = None
+
+    @classmethod
+    def of(cls, entry: TrainedDrafter, target: Target, offered: Sequence[int] | None, start: WarmStart | None) -> Self:
+        """Settles the layers: a warm start's, or the entry's own, or the family's choice among those `offered`."""
+        key = f"drafters.{entry.name}.layers" if entry.layers else "extraction.layers"
+        offered = entry.layers or offered
+        try:
+            layers = start.config.layers if start else _choose_layers(entry, target, offered)
+        except RecipeError as error:
+            raise RecipeError(f"{key}: {str(error).removeprefix('extraction.layers: ')}") from None
+        return cls(entry.name, entry.family, entry.training, target, tuple(layers), start)
+
+    @property
+    def family(self) -> AnyFamily:
+        return family_named(self.family_name)
+
+    @cached_property
+    def config(self) -> Any:
+        return self.start.config if self.start else self.family.configure(self.settings, self.target.shape, self.layers)
+
+    @cached_property
+    def hyperparameters(self) -> Hyperparameters:
+        filled = self.family.hyperparameters(self.settings, self.target.shape, self.config)
+        return replace(filled, init=self.start.revision if self.start else None)
+
+    def count_parameters(self) -> int:
+        with torch.device("meta"):
+            return sum(parameter.numel() for parameter in self.family.new_model(self.config).parameters())
+
+    def load_start(self) -> Any:
+        """Loads the saved drafter that training starts from, or gives None."""
+        init, start = self.settings.init, self.start
+        return load_start(init, start.revision, self.target, self.family_name) if init and start else None
+
+    def warm_start_notes(self, given_layers: Sequence[int] | None, key: str = "extraction.layers") -> list[str]:
+        """Lists what a user should know of how the saved drafter was taken."""
+        if self.start is None:
+            return []
+        notes = self.family.overruled_keys(self.config, self.settings, self.start.model)
+        if given_layers and tuple(given_layers) != self.layers:
+            notes.insert(0, f"{key} is {self.layers}, as in {self.start.model}, and not {given_layers}")
+        return [*notes, self.start.doubt] if self.start.doubt else notes
+
+
+def _choose_layers(entry: TrainedDrafter, target: Target, offered: Sequence[int] | None) -> Sequence[int]:
+    count = target.shape.num_layers
+    if outside := [layer for layer in offered or () if not 0 <= layer < count]:
+        raise RecipeError(f"{outside[0]} is out of range; the target has layers 0 to {count - 1}")
+    family = family_named(entry.family)
+    layers = family.choose_layers(target.shape, offered)
+    if entry.layers and tuple(layers) != entry.layers:
+        raise RecipeError(f"{family.title} reads {len(layers)} layers, not {len(entry.layers)}")
+    if offered and not set(layers) <= set(offered):
+        raise RecipeError(
+            f"{family.title} reads {len(layers)} layers, by default {list(layers)}. Include those, give "
+            f"{len(layers)} others, or choose its own in drafters.{entry.name}.layers"
+        )
+    return layers

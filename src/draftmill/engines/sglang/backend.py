@@ -1,0 +1,51 @@
+"""SGLang as the server of a drafter."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from draftmill.engines.serving import ServerEngine, ServingBackend, Speculation
+from draftmill.engines.sglang.command import launch_command, ngram_flags, shape_flags, speculative_flags
+from draftmill.engines.sglang.layers import layers_of_sglang_ids, sglang_layer_ids
+from draftmill.recipe import EngineSettings, LaunchSettings
+from draftmill.target import Target
+
+
+class SGLangBackend(ServingBackend):
+    title = "SGLang"
+    export_names_target = False
+
+    def layer_ids(self, target: Target, layers: Sequence[int]) -> list[int]:
+        return sglang_layer_ids(target.architecture, layers)
+
+    def layers_of(self, target: Target, ids: Sequence[int]) -> list[int]:
+        return layers_of_sglang_ids(target.architecture, ids)
+
+    def command(self, target: Target, speculation: Speculation, launch: LaunchSettings | None = None) -> str:
+        flags = speculative_flags(
+            target,
+            speculation.path,
+            speculation.draft_length,
+            drafter_uses_mla=speculation.uses_mla,
+            algorithm=speculation.algorithm,
+        )
+        return self.command_with(target, flags, launch)
+
+    def command_with(self, target: Target, flags: Sequence[str], launch: LaunchSettings | None) -> str:
+        return launch_command(target, [*flags, *(["--tp-size", str(launch.tp), *launch.args] if launch else [])])
+
+    def ngram_flags(self, settings: Mapping[str, Any], corpus_path: str, corpus_tokens: int) -> list[str]:
+        return ngram_flags(settings, corpus_path, corpus_tokens)
+
+    def shape_flags(self, steps: int, topk: int, draft_tokens: int, *, sampled: bool) -> list[str]:
+        return shape_flags(steps, topk, draft_tokens) + ["--speculative-use-rejection-sampling"] * sampled
+
+    def can_serve(self, settings: EngineSettings) -> bool:
+        return settings.kind == "sglang" and settings.launch is not None
+
+    def serve(self, target: Target, settings: EngineSettings, speculation: Speculation) -> ServerEngine:
+        from draftmill.engines.sglang.engine import ServedDrafter, SGLangEngine
+
+        path, length = Path(speculation.path), speculation.draft_length
+        drafter = ServedDrafter(path, length, speculation.uses_mla, speculation.algorithm)
+        return SGLangEngine(target, settings, drafter=drafter)

@@ -1,0 +1,83 @@
+"""Held-out prompts for a real decoding loop, and the replay of what that loop produced."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from draftmill.data.corpus import Corpus
+from draftmill.data.settings import answered_by
+from draftmill.data.sources import StateSource, read_copies
+from draftmill.drafters import Acceptance
+from draftmill.drafters.family import ReplayingDrafter
+from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal, Sampling
+from draftmill.errors import EngineError
+from draftmill.hashing import digest
+from draftmill.store.sample_refs import MIN_OUTPUT_TOKENS, SampleRef
+from draftmill.store.states import SampleStates
+from draftmill.target import Target
+
+
+@dataclass(frozen=True)
+class HeldOutPrompt:
+    request: GenerationRequest
+    stored: SampleStates
+    was_greedy: bool
+    """Whether these weights gave the stored output greedily, so that plain decoding would give it again."""
+
+    @property
+    def stored_output(self) -> list[int]:
+        return self.stored.token_ids[self.stored.prompt_length :].tolist()
+
+
+def choose_prompts(
+    corpus: Corpus, held_out: Sequence[SampleRef], target: Target, count: int, source: StateSource
+) -> list[HeldOutPrompt]:
+    """Draws `count` held-out prompts. Ids are hashes, so the lowest are a fair draw from all datasets."""
+    by_id = {sample.sample_id: sample for sample in held_out}
+    generation = corpus.datasets[0].generated_with
+    was_greedy = not generation.temperature and all(answered_by(d.generations, target) for d in corpus.datasets)
+    prompts = []
+    for states in read_copies(source, [by_id[sample_id] for sample_id in sorted(by_id)[:count]]):
+        longest = min(generation.max_new_tokens, target.shape.context_length - states.prompt_length)
+        seed = int(digest(states.sample_id), 16) % 2**31
+        request = GenerationRequest(states.sample_id, states.token_ids[: states.prompt_length].numpy(), longest, seed)
+        prompts.append(HeldOutPrompt(request, states, was_greedy))
+    return prompts
+
+
+def answer_all(engine: Engine, requests: Sequence[GenerationRequest], sampling: Sampling) -> dict[str, list[int]]:
+    """Generates each request's output, by its sample's id."""
+    outputs = {}
+    for result in engine.generate([requests], sampling):
+        if isinstance(result, Refusal):
+            raise EngineError(f"can't answer held-out sample {result.sample_id}: {result.reason}")
+        outputs[result.sample_id] = result.output_ids
+    return outputs
+
+
+def states_of(
+    prompts: Sequence[HeldOutPrompt], outputs: Mapping[str, list[int]], engine: Engine, layers: Sequence[int]
+) -> list[SampleStates]:
+    """Gets the outputs' states. Where an output is the stored one, the stored states are used, and so tested too."""
+    states, requests = [], []
+    for prompt in prompts:
+        sample_id, prompt_ids = prompt.request.sample_id, prompt.request.prompt_ids
+        if outputs[sample_id] == prompt.stored_output:
+            states.append(prompt.stored)
+        else:
+            tokens = np.concatenate([prompt_ids, outputs[sample_id]], dtype=np.int32)
+            requests.append(ExtractionRequest(sample_id, tokens, len(prompt_ids)))
+    for result in engine.extract([requests], layers) if requests else ():
+        if isinstance(result, Refusal):
+            raise EngineError(f"can't extract held-out sample {result.sample_id}: {result.reason}")
+        states.append(result)
+    return states
+
+
+def replayed(drafter: ReplayingDrafter, samples: Iterable[SampleStates], draft_length: int) -> Acceptance:
+    total = Acceptance(draft_length)
+    for sample in samples:
+        if len(sample.final) >= MIN_OUTPUT_TOKENS:
+            total.add(drafter.replay([sample], draft_length)[0])
+    return total

@@ -1,0 +1,91 @@
+"""A real draft-and-verify loop on the embedded engine, beside plain decoding and the replay."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from draftmill.drafters import Acceptance, speculate
+from draftmill.drafters.family import ReplayingDrafter
+from draftmill.drafters.protocol import Drafter, Sampler, Verifier
+from draftmill.engines import Engine, Sampling
+from draftmill.evaluation.held_out import HeldOutPrompt, answer_all, replayed, states_of
+from draftmill.evaluation.shape_sweep import sampler_of
+from draftmill.progress import track
+from draftmill.target import Target
+
+logger = logging.getLogger(__name__)
+
+TOLERANCE = 0.05
+
+
+@runtime_checkable
+class VerifyingEngine(Engine, Protocol):
+    """An engine that can verify our drafts, because it runs the target in this process."""
+
+    def verifier(self, layers: Sequence[int]) -> Verifier: ...
+
+
+def live_check(
+    drafter: ReplayingDrafter, engine: VerifyingEngine, target: Target, prompts: list[HeldOutPrompt], draft_length: int
+) -> dict[str, Any]:
+    outputs, live = _speculate_on(prompts, drafter, engine, target, draft_length)
+    plain = {prompt.request.sample_id: prompt.stored_output for prompt in prompts}
+    sampled = [prompt.request for prompt in prompts if not prompt.was_greedy]
+    plain |= answer_all(engine, sampled, Sampling())
+    return {
+        **live.summary(),
+        "identical_outputs": sum(output == plain[sample_id] for sample_id, output in outputs.items()),
+        "replay_tau": replayed(drafter, states_of(prompts, plain, engine, drafter.layers), draft_length).tau,
+    }
+
+
+def live_sampling(
+    drafter: ReplayingDrafter,
+    engine: VerifyingEngine,
+    target: Target,
+    prompts: list[HeldOutPrompt],
+    draft_length: int,
+    sampling: Sampling,
+) -> dict[str, Any]:
+    """Measures chains that are drawn from the drafter, and verified by rejection sampling."""
+    sampler = sampler_of(sampling)
+    _, live = _speculate_on(prompts, drafter.drafting(sampler), engine, target, draft_length, sampler)
+    return {"temperature": sampling.temperature, "tau": live.tau, "steps": live.steps}
+
+
+def _speculate_on(
+    prompts: list[HeldOutPrompt],
+    drafter: Drafter,
+    engine: VerifyingEngine,
+    target: Target,
+    draft_length: int,
+    sampler: Sampler | None = None,
+) -> tuple[dict[str, list[int]], Acceptance]:
+    live, outputs = Acceptance(draft_length), {}
+    with track("evaluate live, sampling" if sampler else "evaluate live", "samples", len(prompts)) as meter:
+        for prompt in prompts:
+            outputs[prompt.request.sample_id], acceptance = speculate(
+                engine.verifier(drafter.layers),
+                drafter,
+                prompt.request.prompt_ids.tolist(),
+                max_new_tokens=prompt.request.max_new_tokens,
+                stop_token_ids=target.stop_token_ids,
+                draft_length=draft_length,
+                sampler=sampler,
+            )
+            live.add(acceptance)
+            meter.advance()
+    return outputs, live
+
+
+def warn_of_disagreement(live: dict[str, Any]) -> None:
+    """Only warns: in bf16, passes of different shapes round differently, and a near tie can go either way."""
+    if differing := live["samples"] - live["identical_outputs"]:
+        logger.warning(
+            "%d of %d draft-and-verify outputs differ from plain decoding. In bf16 near ties cause that; "
+            "in fp32 it points to a fault",
+            differing,
+            live["samples"],
+        )
+    if live["tau"] and live["replay_tau"] and abs(live["tau"] / live["replay_tau"] - 1) > TOLERANCE:
+        logger.warning("Live τ is %.2f, but the replay of the same prompts gives %.2f", live["tau"], live["replay_tau"])

@@ -1,0 +1,96 @@
+"""Proof that the export serves: SGLang's own acceptance with it, beside ours.
+
+SGLang skips a weight that it doesn't know and falls back on defaults without a word, so a drafter that loads proves
+nothing. Our side of the comparison is the trained model and not the export, or a fault in the export would cancel out.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from draftmill.devices import default_device
+from draftmill.drafters.stored import engine_of, family_and_config, load_trained
+from draftmill.engines import Completion, Refusal, Sampling
+from draftmill.engines.registry import SERVING_BACKENDS, make_engine
+from draftmill.engines.serving import ServerEngine
+from draftmill.errors import EngineError, ServingGateError
+from draftmill.evaluation.held_out import HeldOutPrompt, replayed, states_of
+from draftmill.folders import scratch_folder
+from draftmill.progress import track
+from draftmill.recipe import EngineSettings, EvaluationSettings
+from draftmill.store import Artifact
+from draftmill.target import Target
+
+
+def measure_serving(
+    settings: EvaluationSettings,
+    engine_settings: EngineSettings,
+    target: Target,
+    prompts: Sequence[HeldOutPrompt],
+    trained: Artifact,
+    exported: Artifact,
+) -> dict[str, Any]:
+    """Launches the server twice, one after the other: with the drafter, and without."""
+    engine_settings = engine_settings.model_copy(update={"concurrency": settings.served_concurrency})
+    (family, config), backend = family_and_config(trained), SERVING_BACKENDS[engine_of(exported)]
+
+    with scratch_folder() as folder:
+        for shard in exported.shards():  # A verified copy, since the store may be on S3.
+            (folder / shard.file).write_bytes(exported.read(shard))
+        engine = backend.serve(target, engine_settings, family.speculation(config, str(folder), settings.draft_length))
+        try:
+            served, served_speed = _timed(engine, prompts, "serve with the drafter")
+        finally:
+            engine.release()
+
+    plain_engine = make_engine(target, engine_settings, config.layers)
+    assert isinstance(plain_engine, ServerEngine)
+    try:
+        plain, plain_speed = _timed(plain_engine, prompts, "serve without it")
+        outputs = {sample_id: completion.output_ids for sample_id, completion in served.items()}
+        states = states_of(prompts, outputs, plain_engine, config.layers)
+    finally:
+        plain_engine.release()
+
+    # SGLang's own figure counts the prefill's token too. Ours doesn't, on either side.
+    tokens = sum(len(output) - 1 for output in outputs.values())
+    steps = sum(completion.verification_steps or 0 for completion in served.values())
+    offline = replayed(family.drafter(load_trained(trained), target, default_device()), states, settings.draft_length)
+    return {
+        "samples": len(prompts),
+        "tau": tokens / steps if steps else None,
+        "offline_tau": offline.tau,
+        "identical_outputs": sum(output == plain[sample_id].output_ids for sample_id, output in outputs.items()),
+        "concurrency": settings.served_concurrency,
+        "tokens_per_second": served_speed,
+        "tokens_per_second_without_drafter": plain_speed,
+    }
+
+
+def _timed(engine: ServerEngine, prompts: Sequence[HeldOutPrompt], label: str) -> tuple[dict[str, Completion], float]:
+    engine.connect()
+    completions, started = {}, time.perf_counter()
+    with track(label, "samples", len(prompts)) as meter:
+        for result in engine.generate([[prompt.request for prompt in prompts]], Sampling(), logprobs=False):
+            if isinstance(result, Refusal):
+                raise EngineError(f"SGLang can't serve held-out sample {result.sample_id}: {result.reason}")
+            completions[result.sample_id] = result
+            meter.advance()
+    tokens = sum(len(completion.output_ids) for completion in completions.values())
+    return completions, tokens / (time.perf_counter() - started)
+
+
+def enforce_gate(served: dict[str, Any], tolerance: float, exported: Artifact) -> None:
+    tau, offline = served["tau"], served["offline_tau"]
+    if tau is None or offline is None:
+        raise ServingGateError(f"SGLang reported no verification steps, so nothing shows that {exported.uri} serves")
+    if (gap := abs(tau / offline - 1)) > tolerance:
+        raise ServingGateError(
+            f"SGLang serves the drafter at τ {tau:.2f}, and the trained model gives {offline:.2f} on the same outputs: "
+            f"a gap of {gap:.1%}, past evaluation.max_served_gap. The export is {exported.uri}. Likely causes:\n"
+            "- the layers: SGLang reads eagle_config's ids otherwise for this model class or version\n"
+            "- the vocabulary: d2t is not the map that the head was trained with\n"
+            "- a weight or an option (fc_norm, norm_output, rope) that this SGLang skips without a word\n"
+            "- engine.launch.args: another attention back end, a draft window or quantization for the drafter\n"
+            "- the target: other weights or another precision than the states were extracted with"
+        )

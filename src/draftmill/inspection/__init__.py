@@ -1,1 +1,0 @@
-"""Looking at what a recipe has stored, without running it."""

@@ -1,0 +1,1 @@
+"""Auditing a store, and freeing its space."""

@@ -1,0 +1,1 @@
+"""Building blocks that drafters share: FP8, fused kernels, projections and losses."""

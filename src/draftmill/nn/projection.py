@@ -1,0 +1,107 @@
+"""A matrix product over a working copy of master weights, whose gradient is summed straight into fp32.
+
+Left to autograd, each unroll step would make a gradient as large as the weights, and add it in a pass of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from draftmill.nn import fp8
+
+
+class Projection:
+    """Multiplies by the `columns` of `parts`, stacked: [outputs, inputs].
+
+    `gains`, joined, are those of the norm before it. Folded into the matrix, they learn without the product that a
+    gradient for the input would cost, so they are given where that input is frozen.
+    """
+
+    gradient: Tensor  # [outputs, inputs], fp32; only training sets it
+
+    def __init__(
+        self, parts: Sequence[Tensor], dtype: torch.dtype, columns: slice = slice(None), gains: Sequence[Tensor] = ()
+    ) -> None:
+        self.parts, self.columns = parts, columns
+        self._dtype, self._gains, self._learns = dtype, gains, parts[0].requires_grad
+        self.refresh()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # A master weight goes along so that autograd comes back here even if `x` is frozen.
+        projected: Tensor = _Project.apply(x, self, self.parts[0])  # type: ignore[no-untyped-call]
+        return projected
+
+    def refresh(self) -> None:
+        """After the master weights have changed."""
+        self._weight = self._working_copy()
+
+    def forward(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The product, and what `backward` needs."""
+        return F.linear(x, self._weight), (x,)
+
+    def backward(self, d_out: Tensor, saved: Sequence[Tensor], *, for_input: bool = True) -> Tensor | None:
+        (x,) = saved
+        if self._learns and x.dtype == self.gradient.dtype:
+            self.gradient.addmm_(d_out.T, x)
+        elif self._learns:
+            torch.addmm(self.gradient, d_out.T, x, out_dtype=self.gradient.dtype, out=self.gradient)
+        return d_out @ self._weight if for_input else None
+
+    @torch.no_grad()
+    def unfold_gradient(self) -> None:
+        """Once for each optimizer step: from the folded matrix's gradient to the master weights' and the gains'."""
+        if not self._gains:
+            return
+        d_gain = torch.stack([(rows * master).sum(0) for master, rows in self._beside(self.gradient)]).sum(0)
+        for gain, share in zip(self._gains, d_gain.chunk(len(self._gains)), strict=True):
+            assert gain.grad is not None
+            gain.grad += share
+        self.gradient *= torch.cat([*self._gains])
+
+    @torch.no_grad()
+    def _working_copy(self) -> Tensor:
+        first = self.parts[0][:, self.columns]
+        weight = first.new_empty(sum(map(len, self.parts)), first.shape[1], dtype=self._dtype)
+        for master, rows in self._beside(weight):
+            if self._gains:
+                torch.mul(master, torch.cat([*self._gains]), out=rows)
+            else:
+                rows.copy_(master)
+        return weight
+
+    def _beside(self, stacked: Tensor) -> list[tuple[Tensor, Tensor]]:
+        pieces = stacked.split([len(part) for part in self.parts])
+        return [(part[:, self.columns], rows) for part, rows in zip(self.parts, pieces, strict=True)]
+
+
+class Fp8Projection(Projection):
+    """Both sides of the matrix must be multiples of `fp8.ALIGNMENT`."""
+
+    def refresh(self) -> None:
+        self._scaled, self._transposed = fp8.quantize(self._working_copy(), fp8.VALUES)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        scaled, transposed = fp8.quantize(x, fp8.VALUES)
+        return fp8.product(scaled, self._scaled, self._dtype, fast_sum=True), (transposed.data, transposed.scale)
+
+    def backward(self, d_out: Tensor, saved: Sequence[Tensor], *, for_input: bool = True) -> Tensor | None:
+        scaled, transposed = fp8.quantize(d_out, fp8.GRADIENTS)
+        if self._learns:
+            self.gradient += fp8.product(transposed, fp8.Scaled(*saved), self._dtype)
+        return fp8.product(scaled, self._transposed, self._dtype) if for_input else None
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, projection: Projection, master: Tensor) -> Tensor:
+        projected, saved = projection.forward(x)
+        ctx.projection = projection
+        ctx.save_for_backward(*saved)
+        return projected
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, None, None]:
+        return ctx.projection.backward(d_out, ctx.saved_tensors, for_input=ctx.needs_input_grad[0]), None, None

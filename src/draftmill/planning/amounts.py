@@ -1,0 +1,100 @@
+"""How many samples and tokens a dataset will have: measured where the store allows, and else assumed."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from statistics import mean
+
+import polars as pl
+
+from draftmill.data.dataset import DatasetChain
+from draftmill.data.frames import read_frame
+from draftmill.data.prompt_table import PROMPTS
+from draftmill.data.settings import GeneratedWith
+from draftmill.planning.disk_budget import Amount
+from draftmill.prompts.reader import Kept, PromptReader
+from draftmill.prompts.rows import UnusableRowError
+from draftmill.prompts.sources.resolve import resolve_source
+from draftmill.recipe import DatasetSettings
+from draftmill.stages.generate import answered_before, generate_spec
+from draftmill.store import Shard, Spec
+from draftmill.target import defaults
+from draftmill.workspace import Workspace
+
+ASSUMED_ROWS, ASSUMED_PROMPT_TOKENS, ASSUMED_OUTPUT_TOKENS = 10_000, 512, 1536
+_TOKENIZED_PROMPTS = 200
+
+
+@dataclass(frozen=True)
+class Estimate:
+    amount: Amount
+    answered: int
+    """Samples whose answers the store has."""
+    about_prompts: list[str]
+    about_outputs: list[str]
+    """What was assumed or extrapolated."""
+    generations: Spec
+
+
+def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: DatasetChain) -> Estimate:
+    if stored.find("generate"):
+        answered = sum(shard.rows for shard in stored.generations.whole_shards())
+        return Estimate(Amount.generated(stored.generations), answered, [], [], stored.generations.manifest.spec)
+    recipe, store, target = workspace.recipe, workspace.store, workspace.target
+    prompts = stored.find("tokenize")
+    spec = generate_spec(recipe.generation, target, recipe.engine.kind, prompts, dataset.name)
+    if prompts and prompts.manifest.rows:
+        table = read_frame(prompts, ["sample_id", pl.col("prompt_ids").list.len().cast(pl.Int64)], PROMPTS)
+        ids, samples, about_prompts = set(table["sample_id"]), len(table), list[str]()
+        prompt_tokens = int(table["prompt_ids"].sum())
+    else:
+        ids, samples, prompt_tokens, about_prompts = _from_the_source(workspace, dataset)
+    committed = store.writer(spec).all_committed()
+    answered = max(sum(shard.rows for shard in committed), len(ids & answered_before(store, spec)))
+    output_length, about_outputs = _output_length(workspace, dataset.name, committed)
+    amount = Amount(samples, prompt_tokens, round(samples * output_length))
+    return Estimate(amount, answered, about_prompts, [about_outputs], spec)
+
+
+def _from_the_source(workspace: Workspace, dataset: DatasetSettings) -> tuple[set[str], int, int, list[str]]:
+    """Reads the source. Gives the prompts' ids, their number, their tokens, and what was assumed."""
+    if "://" in dataset.source:
+        samples = dataset.limit or ASSUMED_ROWS
+        count = "as many new prompts as its limit" if dataset.limit else f"{samples:,} new prompts"
+        note = (
+            f"Assumed: a remote source has {count}, of {ASSUMED_PROMPT_TOKENS} tokens; --until tokenize measures them"
+        )
+        return set(), samples, samples * ASSUMED_PROMPT_TOKENS, [note]
+    ids, lengths, template = set(), list[int](), workspace.template
+    for item in PromptReader(dataset, resolve_source(dataset), lambda prompt: None):
+        if isinstance(item, Kept):
+            ids.add(item.prompt.id)
+            with suppress(UnusableRowError):
+                if len(lengths) < _TOKENIZED_PROMPTS:
+                    lengths.append(len(template.encode(template.render(item.prompt).text)))
+    note = f"Estimated: prompts are as long as the source's first {_TOKENIZED_PROMPTS}, and the template takes them all"
+    return ids, len(ids), round(len(ids) * mean(lengths or [0])), [note]
+
+
+def _output_length(workspace: Workspace, name: str, committed: Sequence[Shard]) -> tuple[float, str]:
+    store, target = workspace.store, workspace.target
+    most = defaults.max_new_tokens(workspace.recipe.generation, target.shape)
+    alike = [
+        made
+        for made in store.of_stage("generate")
+        if (settings := GeneratedWith.of(made.manifest.spec)).revision == target.revision
+        and settings.max_new_tokens == most
+    ]
+    for shards, whose in (
+        (committed, "those that an unfinished run has stored"),
+        (
+            [s for made in alike if made.manifest.spec.dataset == name for s in made.shards()],
+            "the dataset's earlier ones",
+        ),
+        ([shard for made in alike for shard in made.shards()], "other datasets' in the store"),
+    ):
+        if rows := sum(shard.rows for shard in shards):
+            length = sum(shard.stats["output_tokens"] for shard in shards) / rows
+            return length, f"Estimated: answers average {length:,.0f} tokens, like {whose}"
+    length = min(most, ASSUMED_OUTPUT_TOKENS)
+    return length, f"Assumed: answers average {length:,} tokens; generating a few measures them"

@@ -1,0 +1,188 @@
+"""What a run would do, and what that would cost. It writes nothing, and loads no weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+
+import torch
+
+from draftmill.data.dataset import DatasetChain
+from draftmill.data.state_shards import extract_spec, layout_of, spec_ahead
+from draftmill.lookup import Lookup
+from draftmill.planning.amounts import estimate_amount
+from draftmill.planning.disk_budget import Amount, bytes_for_training, shortage, unwritten
+from draftmill.planning.rates import StageRates
+from draftmill.stages.graph import Node, nodes_to_run
+from draftmill.target import defaults
+
+# Bytes in Parquet, roughly. They are a thousandth of the states'.
+_PER_PROMPT_TOKEN, _PER_OUTPUT_TOKEN, _PER_VERDICT, _PER_CORPUS_TOKEN = 3, 6, 150, 4
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    stage: str
+    dataset: str | None
+    cached: bool
+    samples: int
+    tokens: int
+    bytes: int
+    """That its artifact has, or will have."""
+    hours: float
+    """Still to go."""
+    assumptions: list[str] = field(default_factory=list)
+    """Empty if all was measured."""
+    drafter: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: list[PlannedStage]
+    bytes: int
+    new_bytes: int
+    hours: float
+    shortage: str | None
+    """Why the states would not fit, and what would."""
+
+
+def make_plan(lookup: Lookup) -> Plan:
+    return _Planner(lookup).plan()
+
+
+class _Planner:
+    """Each stage has a method that estimates a node of it, as if that had to run."""
+
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup, self._workspace = lookup, (workspace := lookup.workspace)
+        self._recipe, self._store, self._target = workspace.recipe, workspace.store, workspace.target
+        self._rates = StageRates(workspace)
+        self._rate = cache(self._rates.of)
+        self._estimates = {
+            dataset.name: estimate_amount(workspace, dataset, self._generated(dataset.name))
+            for dataset in self._recipe.datasets
+        }
+        self._amount = Amount.total(each.amount for each in self._estimates.values())
+        self._held_out = defaults.held_out(self._recipe.training, self._target.shape)
+        self._written_states = 0
+
+    def plan(self) -> Plan:
+        stages = [self._plan_node(node) for node in nodes_to_run(self._recipe)]
+        to_run = [stage for stage in stages if not stage.cached]
+        new_states, short = sum(s.bytes for s in to_run if s.stage == "extract") - self._written_states, None
+        if new_states > 0:
+            reserved = bytes_for_training(self._workspace.drafters.values())
+            extraction = self._workspace.extraction
+            short = shortage(self._store, extraction, self._target.shape, self._amount, new_states, reserved)
+        new_bytes = sum(stage.bytes for stage in to_run) - self._written_states
+        return Plan(stages, sum(s.bytes for s in stages), new_bytes, sum(s.hours for s in stages), short)
+
+    def _generated(self, name: str) -> DatasetChain:
+        found = (self._lookup.find(Node(stage, name)) for stage in ("tokenize", "generate"))
+        return DatasetChain(name, [artifact for artifact in found if artifact])
+
+    def _plan_node(self, node: Node) -> PlannedStage:
+        estimators: dict[str, Callable[[Node], PlannedStage]] = {
+            "tokenize": self._tokenize,
+            "generate": self._generate,
+            "ngram": self._ngram,
+            "extract": self._extract,
+            "validate": self._validate,
+            "train": self._train,
+            "export": self._export,
+        }
+        planned = replace(estimators.get(node.stage, self._on_held_out)(node), drafter=node.drafter)
+        if (made := self._lookup.find(node)) is None or not made.is_whole():
+            return planned
+        if node.stage == "train":
+            planned = replace(planned, samples=made.manifest.rows, tokens=made.manifest.stats["tokens"])
+        return replace(planned, cached=True, bytes=sum(shard.size for shard in made.shards()), hours=0, assumptions=[])
+
+    def _by_rate(self, node: Node, tokens: int, size: int, share_left: float, *notes: str) -> PlannedStage:
+        expected, rate = self._estimates[str(node.dataset)], self._rate(node.stage)
+        lengths = [*expected.about_prompts, *(expected.about_outputs if node.stage != "tokenize" else ())]
+        assumed = [*lengths, *notes, *([rate.assumption] if share_left and rate.assumption else [])]
+        hours = share_left * tokens / rate.tokens_per_second / 3600
+        return PlannedStage(node.stage, node.dataset, False, expected.amount.samples, tokens, size, hours, assumed)
+
+    def _short(self, node: Node, samples: int, tokens: int, size: int) -> PlannedStage:
+        """Plans a node whose time hardly grows with the data."""
+        seconds, note = self._rates.seconds_of(node.stage)
+        return PlannedStage(node.stage, node.dataset, False, samples, tokens, size, seconds / 3600, [note])
+
+    def _amount_of(self, node: Node) -> Amount:
+        return self._estimates[str(node.dataset)].amount
+
+    def _share_unanswered(self, node: Node) -> float:
+        return 1 - self._estimates[str(node.dataset)].answered / max(1, self._amount_of(node).samples)
+
+    def _tokenize(self, node: Node) -> PlannedStage:
+        tokens = self._amount_of(node).prompt_tokens
+        return self._by_rate(node, tokens, _PER_PROMPT_TOKEN * tokens, 1)
+
+    def _generate(self, node: Node) -> PlannedStage:
+        amount = self._amount_of(node)
+        size = _PER_PROMPT_TOKEN * amount.prompt_tokens + _PER_OUTPUT_TOKEN * amount.output_tokens
+        return self._by_rate(node, amount.output_tokens, size, self._share_unanswered(node))
+
+    def _extract(self, node: Node) -> PlannedStage:
+        amount, extraction = self._amount_of(node), self._workspace.extraction
+        if extraction.is_online:
+            return self._by_rate(node, amount.tokens, 0, 0)
+        size = amount.bytes_in(layout_of(extraction, self._target.shape))
+        self._written_states += (written := self._bytes_written(node, size))
+        left = 1 - written / max(1, size)
+        left = max(0, left - self._share_unanswered(node)) if extraction.mode == "one_pass" else left
+        zstd = ["Assumed: zstd compresses states 1.4 times"] if extraction.codec == "zstd" and size else []
+        return self._by_rate(node, amount.tokens, size, left, *zstd)
+
+    def _bytes_written(self, node: Node, size: int) -> int:
+        """Counts the states that an unfinished run has stored, or a run on an earlier version of the dataset."""
+        store, target, extraction, name = self._store, self._target, self._workspace.extraction, str(node.dataset)
+        if ((states := self._lookup.find(node)) and states.is_whole()) or not store.files.children("extract"):
+            return 0
+        if generations := self._generated(name).find("generate"):
+            spec = extract_spec(extraction, target, self._recipe.engine.kind, generations, name)
+            return size - unwritten(store, spec, target, generations).bytes_in(layout_of(extraction, target.shape))
+        expected = self._estimates[name]
+        spec = spec_ahead(store, extraction, target, expected.generations)
+        alike = [
+            made.path for made in store.of_dataset("extract", name) if made.manifest.spec.settings == spec.settings
+        ]
+        most = max(sum(store.files.sizes(path).values()) for path in [store.locate(spec), *alike[:1]])
+        return min(most, size * expected.answered // max(1, expected.amount.samples))
+
+    def _validate(self, node: Node) -> PlannedStage:
+        amount = self._amount_of(node)
+        return self._by_rate(node, amount.tokens, _PER_VERDICT * amount.samples, not self._recipe.extraction.is_online)
+
+    def _on_held_out(self, node: Node, size: int = 0) -> PlannedStage:
+        share, amount = self._held_out, self._amount
+        return self._short(node, round(share * amount.samples), round(share * amount.tokens), size)
+
+    def _ngram(self, node: Node) -> PlannedStage:
+        tokens = min(self._recipe.ngram.corpus_tokens, self._amount.output_tokens)
+        return self._on_held_out(node, _PER_CORPUS_TOKEN * tokens)
+
+    def _train(self, node: Node) -> PlannedStage:
+        drafter, estimates = self._workspace.drafters[str(node.drafter)], self._estimates
+        an_epoch = sum(weight * estimates[name].amount.tokens for name, weight in self._recipe.weights.items())
+        tokens = round(drafter.settings.epochs * (1 - self._held_out) * an_epoch)
+        rates = [self._rates.of_training(drafter)]
+        if (
+            self._recipe.extraction.is_online
+        ):  # The engine and the checks work beside it, and the slowest sets the pace.
+            rates += [self._rate("extract"), self._rate("validate")]
+        notes = [note for each in estimates.values() for note in (*each.about_prompts, *each.about_outputs)]
+        notes += [rate.assumption for rate in rates if rate.assumption]
+        if drafter.settings.may_choose_epoch:
+            notes.append("At most: validation samples are not trained on, and training stops when τ no longer rises")
+        hours = tokens / min(rate.tokens_per_second for rate in rates) / 3600
+        samples, size = (
+            round((1 - self._held_out) * self._amount.samples),
+            torch.float32.itemsize * drafter.count_parameters(),
+        )
+        return PlannedStage(node.stage, None, False, samples, tokens, size, hours, list(dict.fromkeys(notes)))
+
+    def _export(self, node: Node) -> PlannedStage:
+        parameters = self._workspace.drafters[str(node.drafter)].count_parameters()
+        return self._short(node, 0, 0, getattr(torch, self._target.dtype).itemsize * parameters)

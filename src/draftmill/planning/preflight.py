@@ -1,0 +1,130 @@
+"""Finding a recipe's mistakes before any heavy work."""
+
+import logging
+import shutil
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from draftmill.engines.registry import check_capturable
+from draftmill.errors import DataError, RecipeError, SourceUnreachableError, StoreError
+from draftmill.prompts.reader import PromptReader, Reject
+from draftmill.prompts.sources.resolve import resolve_source
+from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, StageName, TrainingSettings, reaches
+from draftmill.registry import NGRAM
+from draftmill.store import Store
+from draftmill.target import Shape, defaults
+
+if TYPE_CHECKING:
+    from draftmill.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+SAMPLED_ROWS = 100
+
+
+def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
+    """Checks all that a run up to `until` will need, and opens the recipe for it."""
+    recipe.check_store_is_named()
+    if (until := recipe.last_stage(until)) == "ngram" and NGRAM not in recipe.drafters:
+        raise RecipeError("drafters: it leaves out ngram, so the run can't stop there")
+    for dataset in recipe.datasets:
+        _check_source(dataset)
+    _check_engine(recipe.engine, until)
+
+    # torch and transformers take seconds to import, and a missing file should not wait for that.
+    from draftmill.workspace import open_workspace
+
+    workspace = open_workspace(recipe, until)
+    if reaches(until, "extract"):
+        _check_states_and_drafters(workspace, until)
+    try:
+        workspace.store.check_writable()
+    except StoreError as error:
+        raise RecipeError(f"store: {error}") from None
+    return workspace
+
+
+def _check_states_and_drafters(workspace: "Workspace", until: StageName) -> None:
+    from draftmill.stages.export import check_backend_can_serve
+    from draftmill.target.weights import check_tensor_names
+
+    recipe, target = workspace.recipe, workspace.target
+    layers = defaults.layers(workspace.extraction, target.shape)
+    defaults.codec(recipe.extraction, target.shape)
+    if reaches(until, "validate"):
+        check_tensor_names(target)
+    drafters = list(workspace.drafters.values()) if reaches(until, "train") else []
+    for drafter in drafters:
+        try:
+            _check_training(drafter.settings, target.shape)
+            drafter.family.hyperparameters(drafter.settings, target.shape, drafter.config)
+            if reaches(until, "export"):
+                check_backend_can_serve(drafter.family, drafter.config, target, recipe.export)
+            if drafter.start:  # A wrong tensor must not wait for days of extraction.
+                drafter.start.load(target)
+        except RecipeError as error:
+            raise type(error)(f"{error} (drafter {drafter.name})" if drafters[1:] else str(error)) from None
+    if drafters:
+        _check_online(recipe)
+    check_capturable(target, recipe.engine, layers)
+
+
+def _check_engine(engine: EngineSettings, until: StageName) -> None:
+    """Servers are checked when they are first needed, so that a cached run needs none."""
+    if engine.launch and not shutil.which(engine.launch.python):
+        raise RecipeError(f"engine.launch.python: no such program: {engine.launch.python}")
+    if engine.urls and not engine.spool and reaches(until, "extract"):
+        raise RecipeError("engine.spool: to extract from running servers, name the folder that their plugin writes to")
+
+
+def _check_training(settings: TrainingSettings, shape: Shape) -> None:
+    import torch
+
+    if (batches := defaults.accumulation(settings, shape)) % settings.ranks:
+        logger.warning("%d processes can't share %d batches a step evenly, so some will wait", settings.ranks, batches)
+    if 0 < (gpus := torch.cuda.device_count()) < settings.processes:
+        raise RecipeError(f"training.processes: {settings.processes} is more than this host's {gpus} GPUs")
+    if settings.fp8 and gpus and torch.cuda.get_device_capability() < (8, 9):
+        raise RecipeError(f"training.fp8: {torch.cuda.get_device_name()} has no FP8")
+    if settings.hosts and not shutil.which(settings.ssh[0]):
+        raise RecipeError(f"training.ssh: no such program: {settings.ssh[0]}")
+    if settings.wandb_project and not find_spec("wandb"):
+        raise RecipeError("training.wandb_project: the wandb package is not installed")
+
+
+def _check_online(recipe: Recipe) -> None:
+    extraction, launch = recipe.extraction, recipe.engine.launch
+    if not extraction.is_online:
+        return
+    if any(drafter.training.hosts for drafter in recipe.trained_drafters) and not extraction.buffer:
+        raise RecipeError(
+            "extraction.buffer: with training.hosts, name a folder or an s3:// prefix that all of them see"
+        )
+    if launch and not any(word.startswith(("--base-gpu-id", "--mem-fraction-static")) for word in launch.args):
+        logger.warning(
+            "Online, SGLang runs while the trainer does, and both start from the first GPU. Give engine.launch.args a "
+            "--base-gpu-id past the trainer's, or a lower --mem-fraction-static"
+        )
+    try:
+        if extraction.buffer:
+            Store(extraction.buffer).check_writable()
+    except StoreError as error:
+        raise RecipeError(f"extraction.buffer: {error}") from None
+
+
+def _check_source(dataset: DatasetSettings) -> None:
+    try:
+        source = resolve_source(dataset)
+        if source.is_remote:  # Its rows are read within a minute anyway, and would be fetched twice.
+            return
+        top = dataset.model_copy(update={"limit": min(dataset.limit or SAMPLED_ROWS, SAMPLED_ROWS), "shuffle": False})
+        reader = PromptReader(top, source, lambda prompt: None)
+        first = next((item for item in list(reader) if isinstance(item, Reject)), None)
+        if not reader.tally.rows_read:
+            raise DataError(f"{dataset.source} is empty")
+        if first and reader.tally.rows_set_aside["unusable"] == reader.tally.rows_read and dataset.max_rejected < 1:
+            raise DataError(f"{dataset.source} does not start with prompts; {first.place}: {first.reason}")
+    except SourceUnreachableError:
+        raise
+    except DataError as error:
+        raise RecipeError(f"datasets.{dataset.name}.source: {error}") from None

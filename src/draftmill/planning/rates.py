@@ -1,0 +1,128 @@
+"""Tokens a second for each stage: as this target has run in this store, and else assumed from its size."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from draftmill.data.settings import GeneratedWith
+from draftmill.devices import default_device
+from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.drafters.planned import PlannedDrafter
+from draftmill.drafters.stored import TrainedWith
+from draftmill.errors import StoreError
+from draftmill.planning.disk_budget import Amount
+from draftmill.store import Artifact
+from draftmill.workspace import Workspace
+
+ASSUMED_MINUTES = 5
+"""For a stage whose time hardly grows with the data."""
+
+
+@dataclass(frozen=True)
+class Rate:
+    tokens_per_second: float
+    assumption: str | None = None
+
+
+@dataclass(frozen=True)
+class _Reference:
+    where: str
+    layers: int
+    hidden_size: int
+    rates: dict[str, float]
+
+
+# Round figures. Only training's were measured: see docs/benchmarks.md.
+_CPU = _Reference("a CPU", 30, 576, {"generate": 150, "extract": 350, "validate": 5000, "train": 700})
+_GPUS = _Reference("GPUs", 61, 7168, {"generate": 2000, "extract": 20_000, "validate": 10_000, "train": 30_000})
+_TOKENIZED_PER_SECOND, _MOST_SPEED_UP = 250_000, 20
+
+
+class StageRates:
+    """`generate` counts output tokens, `tokenize` prompt tokens, and the others both."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._recipe, self._store, self._target = workspace.recipe, workspace.store, workspace.target
+
+    def of_training(self, drafter: PlannedDrafter) -> Rate:
+        return self._earlier_training(drafter) or self._assumed("train", drafter.settings.ranks)
+
+    def of(self, stage: str) -> Rate:
+        measured = _over_busy_time(self._spans(stage))
+        return Rate(measured) if measured else self._assumed(stage)
+
+    def seconds_of(self, stage: str) -> tuple[float, str]:
+        if earlier := self._store.of_stage(stage):
+            return earlier[0].manifest.seconds, f"Estimated: {stage} takes as long as it last did"
+        return 60 * ASSUMED_MINUTES, f"Assumed: a short stage takes {ASSUMED_MINUTES} minutes"
+
+    def _spans(self, stage: str) -> Iterator[tuple[float, float, float]]:
+        """Yields each stretch of work: its start, its end and its tokens."""
+        for made in self._store.of_stage(stage):
+            with suppress(StoreError):  # Its generations may have been collected.
+                if (work := made.manifest.work) and work.samples and (amount := self._generated(made)):
+                    tokens = amount.output_tokens if stage == "generate" else amount.tokens
+                    end = datetime.fromisoformat(made.manifest.created).timestamp()
+                    yield end - work.seconds, end, tokens * work.samples / amount.samples
+
+    def _generated(self, made: Artifact) -> Amount | None:
+        spec = made.manifest.spec
+        generations = made if spec.stage == "generate" else self._store.open(spec.upstream[0].path)
+        settings = GeneratedWith.of(generations.manifest.spec)
+        ours = (settings.revision, settings.engine) == (self._target.revision, self._recipe.engine.kind)
+        return Amount.generated(generations) if ours and generations.manifest.rows else None
+
+    def _earlier_training(self, drafter: PlannedDrafter) -> Rate | None:
+        ranks, measured = drafter.settings.ranks, []
+        wanted = _what_costs_time(drafter.config.as_settings(), drafter.hyperparameters, ranks)
+        for made in self._store.of_stage("train"):
+            trained, timing = TrainedWith.of(made.manifest.spec), made.manifest.stats.get("timing")
+            is_alike = (trained.revision, trained.family) == (self._target.revision, drafter.family_name)
+            if is_alike and timing and timing["tokens"]:
+                theirs = _what_costs_time(trained.drafter, Hyperparameters.of(made.manifest.spec), timing["ranks"])
+                busy = timing["seconds"] - timing["waited_seconds"] * trained.online
+                rate = timing["tokens"] / busy * ranks / timing["ranks"]
+                measured.append(([key for key, value in wanted.items() if theirs[key] != value], rate))
+        if not measured:
+            return None
+        differing, rate = min(measured, key=lambda pair: len(pair[0]))
+        note = f"Estimated: train goes at the rate of an earlier one, which differs in {', '.join(differing)}"
+        return Rate(rate, note if differing else None)
+
+    def _assumed(self, stage: str, ranks: int = 1) -> Rate:
+        if stage == "tokenize":
+            return Rate(_TOKENIZED_PER_SECOND, f"Assumed: tokenize does {_TOKENIZED_PER_SECOND:,} tokens/s")
+        shape = self._target.shape
+        on_gpus = self._recipe.engine.kind == "sglang" or default_device().type == "cuda"
+        reference = _GPUS if on_gpus else _CPU
+        narrower = reference.hidden_size / shape.hidden_size
+        speed_up = {"validate": narrower, "train": narrower**2}.get(
+            stage, narrower**2 * reference.layers / shape.num_layers
+        )
+        rate = reference.rates[stage] * min(speed_up, _MOST_SPEED_UP) * ranks
+        return Rate(rate, f"Assumed: {stage} does {rate:,.0f} tokens/s on {reference.where}, from the target's size")
+
+
+def _what_costs_time(config: dict[str, Any], settings: Hyperparameters, ranks: int) -> dict[str, Any]:
+    return {
+        "drafter": config | {"layers": len(config["layers"])},  # Any layer costs as much as another.
+        "unroll_steps": settings.unroll_steps,
+        "batch_tokens": settings.batch_tokens,
+        "accumulation": settings.accumulation,
+        "optimizer": settings.optimizer,
+        "fp8": settings.fp8,
+        "train_head": settings.train_head,
+        "processes": ranks,
+    }
+
+
+def _over_busy_time(spans: Iterable[tuple[float, float, float]]) -> float | None:
+    """Divides tokens by time. Datasets share the engine, so time in which several ran counts once."""
+    tokens = seconds = reached = 0.0
+    for start, end, count in sorted(spans):
+        tokens += count
+        seconds += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return tokens / seconds if seconds else None

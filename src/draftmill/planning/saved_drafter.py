@@ -1,0 +1,29 @@
+"""The recipe that measures a saved drafter: a warm start from it, with no epochs."""
+
+from draftmill.drafters.warm_start import warm_start
+from draftmill.errors import RecipeError
+from draftmill.lookup import Lookup
+from draftmill.recipe import ExportSettings, Recipe
+from draftmill.registry import NGRAM
+from draftmill.stages.export import check_backend_can_serve
+from draftmill.stages.graph import Node
+from draftmill.target.resolve import resolve_target
+from draftmill.workspace import open_workspace
+
+
+def recipe_for_saved_drafter(recipe: Recipe, drafter: str) -> Recipe:
+    family = warm_start(drafter, resolve_target(recipe.target)[0]).family
+    training = recipe.training.model_copy(update={"init": drafter, "epochs": 0, "hosts": (), "processes": 1})
+    drafters = (family, NGRAM) if NGRAM in recipe.drafters else (family,)
+    recipe = recipe.model_copy(update={"training": training, "drafters": drafters})
+    workspace = open_workspace(recipe)
+    lookup, saved = Lookup(workspace, as_a_run_would=True), workspace.drafters[family]
+    if not all(lookup.find(Node("extract", dataset.name)) for dataset in recipe.datasets):
+        # Only the held-out samples need states, and storing them all could take terabytes.
+        recipe = recipe.model_copy(update={"extraction": recipe.extraction.model_copy(update={"mode": "online"})})
+    if recipe.export.engine is None:
+        try:
+            check_backend_can_serve(saved.family, saved.config, workspace.target, recipe.export)
+        except RecipeError:
+            recipe = recipe.model_copy(update={"export": ExportSettings(engine="vllm")})
+    return recipe

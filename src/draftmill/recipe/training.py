@@ -1,0 +1,100 @@
+"""The keys of `training`."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+
+from draftmill.recipe.base import MAX_SEED, Settings, as_list
+from draftmill.recipe.datasets import checked_source
+
+
+class TrainingSettings(Settings):
+    """How drafters are trained."""
+
+    init: str | None = Field(None, min_length=1)
+    """A saved drafter to start from: a folder, or a hub id with an optional @revision."""
+    attention: Literal["llama", "mla"] | None = None
+    """By default Llama's. `mla` needs a target that has it."""
+    attention_width: int | None = Field(None, ge=1, le=8)
+    """Without `init`, the drafter has this many times the target's attention heads and KV heads."""
+    initialisation: Literal["lookup", "head", "random"] = "lookup"
+    """Without `init`. `head` starts the head from the target's rows. `lookup` also fits some attention heads."""
+    epochs: int = Field(4, ge=0)
+    """At most. 0 takes `init` as it is."""
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """For the layer's matrices. The norms and the head always have AdamW."""
+    loss: Literal["cross_entropy", "lk_log", "lk_hybrid"] = "cross_entropy"
+    teacher_temperature: float = Field(1, ge=0.01, le=10)
+    """Below 1, the drafter learns a sharper distribution than the target's."""
+    state_loss: float | None = Field(None, ge=0, le=100)
+    """The weight of a second loss, which draws the head's input towards the target's final state."""
+    state_noise: float | None = Field(None, ge=0, le=10)
+    """Added to the aux states in training, as a share of each channel's standard deviation."""
+    train_head: bool | None = None
+    """Or leave it as it starts."""
+    weight_decay: float | None = Field(None, ge=0, le=10)
+    """Of the layer's matrices."""
+    learning_rate: float | None = Field(None, gt=0)
+    """The peak, between a linear warm-up and a cosine decay."""
+    warmup: float = Field(0.05, ge=0, lt=1)
+    """The share of steps that warm up."""
+    batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in a packed batch. A longer sample gets a batch of its own, and is never cut."""
+    accumulation: int | None = Field(None, ge=1, le=4096)
+    """Batches in one optimizer step, over all processes."""
+    unroll_steps: int = Field(4, ge=1, le=16)
+    draft_vocab_size: int | None = Field(None, ge=2)
+    fc_norm: bool = True
+    """Normalise each aux state before they are fused (EAGLE 3.1)."""
+    norm_output: bool = True
+    """Feed the normed state to the next step (EAGLE 3.1)."""
+    held_out: float | None = Field(None, gt=0, lt=1)
+    """The share of conversations that is kept for evaluation."""
+    validation: float | None = Field(None, ge=0, lt=1)
+    """The most conversations, as a share, that are kept to choose the best epoch. 0 keeps the last epoch."""
+    patience: int = Field(2, ge=1)
+    """Training stops after this many epochs that are no better than an earlier one."""
+    keep_cut_off: bool = True
+    """Use answers that reached max_new_tokens."""
+    exclude: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """Benchmark files. A prompt that overlaps one of theirs is neither trained on nor held out."""
+    seed: int = Field(0, ge=0, le=MAX_SEED)
+    checkpoint_minutes: float = Field(15, ge=0)
+    """Time between checkpoints. The end of an epoch always gets one."""
+    cache: str | None = Field(None, min_length=1)
+    """The folder on each host that keeps shards from S3 for later epochs. By default under ~/.cache/draftmill."""
+    cache_gb: float = Field(100, ge=0)
+    """The most that it holds. 0 turns it off."""
+    fp8: bool = False
+    """Multiply matrices in FP8, on GPUs from Ada and Hopper on."""
+    processes: int = Field(1, ge=1, le=64)
+    """Processes on each host, one for each GPU."""
+    hosts: Annotated[tuple[Annotated[str, Field(pattern=r"^\w[\w.@:-]*$")], ...], BeforeValidator(as_list)] = ()
+    """Other hosts that train too, as ssh names them."""
+    ssh: tuple[str, ...] = Field(("ssh", "-oBatchMode=yes", "-oServerAliveInterval=15"), min_length=1)
+    """The command that reaches them."""
+    address: str | None = None
+    """This host, as they reach it. By default its name."""
+    wandb_project: str | None = None
+    """Also send the metrics to this Weights & Biases project."""
+
+    @property
+    def ranks(self) -> int:
+        return self.processes * (1 + len(self.hosts))
+
+    @property
+    def may_choose_epoch(self) -> bool:
+        """It does if enough samples can be kept for validation."""
+        return self.epochs > 0 and self.validation != 0
+
+    @field_validator("exclude")
+    @classmethod
+    def _known_schemes(cls, sources: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(map(checked_source, sources))
+
+    @field_validator("epochs")
+    @classmethod
+    def _something_to_export(cls, epochs: int, info: ValidationInfo) -> int:
+        if not epochs and not info.data.get("init"):
+            raise ValueError("without training.init, give 1 or more")
+        return epochs

@@ -1,0 +1,15 @@
+"""The drafter families that a recipe may name. They are listed by import path, so checking a recipe needs no torch."""
+
+DEFAULT_FAMILY = "eagle3"
+NGRAM = "ngram"
+"""The baseline. It is not trained, and so it is no family."""
+
+DRAFTER_FAMILIES = {
+    "eagle3": "draftmill.drafters.eagle3.family:Eagle3Family",
+}
+
+
+def register_family(name: str, import_path: str) -> None:
+    """Lets recipes name a family from outside draftmill. `import_path` is `package.module:Class`."""
+    if name == NGRAM or DRAFTER_FAMILIES.setdefault(name, import_path) != import_path:
+        raise ValueError(f"there is already a drafter family called {name}")

@@ -1,0 +1,108 @@
+"""A recipe, opened: its store, its target, its drafters and its engine. All stages of a run share one."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from draftmill.data.corpus import Corpus
+from draftmill.data.dataset import DatasetChain
+from draftmill.data.one_pass import OnePass
+from draftmill.data.online import OnlineStates
+from draftmill.data.sources import StateSource, StoredStates
+from draftmill.drafters.planned import PlannedDrafter
+from draftmill.drafters.warm_start import WarmStart, warm_start
+from draftmill.engines import Engine
+from draftmill.engines.registry import make_engine
+from draftmill.errors import DataError, RecipeError, SourceUnreachableError
+from draftmill.integrity.checker import Checker
+from draftmill.prompts.benchmark_files import read_benchmarks
+from draftmill.prompts.overlap import Benchmarks
+from draftmill.prompts.templating import ChatTemplate
+from draftmill.recipe import ExtractionSettings, Recipe, StageName, reaches
+from draftmill.recipe.drafters import fill_in
+from draftmill.registry import DEFAULT_FAMILY
+from draftmill.store import Store
+from draftmill.target import Target
+from draftmill.target.resolve import resolve_target
+
+
+class Workspace:
+    """It is a plain class, so that Prefect doesn't search it for futures or copy it."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        store: Store,
+        target: Target,
+        template: ChatTemplate,
+        benchmarks: Benchmarks | None = None,
+        starts: Mapping[str, WarmStart] | None = None,
+        until: StageName = "evaluate",
+    ) -> None:
+        self.recipe, self.store, self.target, self.template = recipe, store, target, template
+        self.benchmarks, self.starts, self.until = benchmarks, dict(starts or {}), recipe.last_stage(until)
+        self.checker = Checker(target, template)
+        self._lock = threading.RLock()  # Datasets run on threads, and must not get an engine each.
+        self._engine: Engine | None = None
+        self._one_pass: OnePass | None = None
+
+    @cached_property
+    def drafters(self) -> dict[str, PlannedDrafter]:
+        """The trained drafters by name. A recipe that lists none still reaches what the default one has stored."""
+        entries = self.recipe.trained_drafters or fill_in([DEFAULT_FAMILY], self.recipe.training)
+        offered = self.recipe.extraction.layers
+        return {
+            each.name: PlannedDrafter.of(each, self.target, offered, self.starts.get(each.name)) for each in entries
+        }
+
+    @cached_property
+    def extraction(self) -> ExtractionSettings:
+        """The recipe's settings, with every layer that a drafter reads. One extraction serves them all."""
+        layers = {layer for drafter in self.drafters.values() for layer in drafter.layers}
+        if not all(drafter.start for drafter in self.drafters.values()):  # Saved drafters overrule the recipe.
+            layers.update(self.recipe.extraction.layers or ())
+        return self.recipe.extraction.model_copy(update={"layers": tuple(sorted(layers))})
+
+    @property
+    def engine(self) -> Engine:
+        with self._lock:
+            if self._engine is None:
+                layers = self.extraction.layers if reaches(self.until, "extract") else None
+                self._engine = make_engine(self.target, self.recipe.engine, layers)
+            return self._engine
+
+    @property
+    def one_pass(self) -> OnePass | None:
+        with self._lock:
+            if self._one_pass is None and reaches(self.until, "extract") and self.extraction.mode == "one_pass":
+                self._one_pass = OnePass(self.store, self.extraction, self.target, self.engine)
+            return self._one_pass
+
+    def corpus_of(self, datasets: Sequence[DatasetChain], drafter: PlannedDrafter | None = None) -> Corpus:
+        return Corpus.of_recipe(self.recipe, datasets, self.benchmarks, drafter.layers if drafter else None)
+
+    def state_source(self, corpus: Corpus) -> StateSource:
+        return OnlineStates(self.engine, self.checker, self.recipe, corpus) if corpus.is_online else StoredStates()
+
+
+def open_workspace(recipe: Recipe, until: StageName = "evaluate") -> Workspace:
+    """Opens enough to find and read what is stored. It writes nothing, and needs neither the sources nor an engine."""
+    recipe.check_store_is_named()
+    benchmarks = _read_benchmarks(recipe.training.exclude) if until == "ngram" or reaches(until, "train") else None
+    target, tokenizer = resolve_target(recipe.target)
+    starts = {
+        drafter.name: warm_start(drafter.training.init, target, drafter.family)
+        for drafter in recipe.trained_drafters
+        if drafter.training.init
+    }
+    template = ChatTemplate(tokenizer, target.profile)
+    return Workspace(recipe, Store(recipe.store), target, template, benchmarks, starts, until)
+
+
+def _read_benchmarks(sources: tuple[str, ...]) -> Benchmarks | None:
+    try:
+        return read_benchmarks(sources) if sources else None
+    except SourceUnreachableError:
+        raise
+    except DataError as error:
+        raise RecipeError(f"training.exclude: {error}") from None

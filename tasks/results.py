@@ -1,0 +1,43 @@
+"""What the tasks of a run hand each other."""
+
+from collections.abc import Iterable
+from typing import Self, cast
+
+from pydantic import BaseModel
+
+from draftmill.recipe import StageName
+from draftmill.stages.graph import Node
+from draftmill.store import Artifact, Store
+
+
+class StageResult(BaseModel):
+    """A reference to an artifact. Tasks pass these, never data."""
+
+    stage: str
+    dataset: str | None
+    cached: bool
+    uri: str
+    rows: int
+    path: str
+    """Within the store."""
+    drafter: str | None = None
+
+    @classmethod
+    def of(cls, artifact: Artifact, dataset: str | None = None, drafter: str | None = None) -> Self:
+        return cls(
+            stage=artifact.manifest.spec.stage,
+            dataset=dataset,
+            cached=artifact.cached,
+            uri=artifact.uri,
+            rows=artifact.manifest.rows,
+            path=artifact.path,
+            drafter=drafter,
+        )
+
+    @property
+    def node(self) -> Node:
+        return Node(cast(StageName, self.stage), self.dataset, self.drafter)
+
+
+def open_all(store: Store, results: Iterable[StageResult]) -> dict[Node, Artifact]:
+    return {result.node: store.open(result.path) for result in results}
