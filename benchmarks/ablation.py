@@ -3,9 +3,7 @@
 The scores are on validation samples, so that choosing by them leaves the held-out prompts unseen.
 """
 
-from quality_store import open_run, parser_with_overrides
-
-from draftmill.stages.train import train
+from quality_store import StoredRun, parser_with_overrides
 
 SHORT_RUN = ["epochs=1", "unroll_steps=3", "validation=0.12"]
 UNGUARDED = ["state_loss=0", "state_noise=0", "weight_decay=0", "train_head=true"]
@@ -27,8 +25,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for name in arguments.recipes:
         keys = [f"training.{key}" for key in (*SHORT_RUN, *RECIPES[name])]
-        recipe, checked, corpus = open_run([*keys, *arguments.overrides])
-        validation = train(checked.store, recipe.training, checked.target, corpus).manifest.stats["validation"]
+        validation = StoredRun([*keys, *arguments.overrides]).train().manifest.stats["validation"]
         taus = ", ".join(f"{epoch['tau']:.3f}" for epoch in validation["by_epoch"])
         print(f"{name}: τ by epoch {taus}, on {validation['samples']} samples", flush=True)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from quality_store import open_run, parser_with_overrides
+from quality_store import StoredRun, parser_with_overrides
 from speculators.models.eagle3 import Eagle3DraftModel
 from speculators.models.eagle3.data import shift_batch
 from speculators.train.cli import create_transformer_layer_config
@@ -21,18 +21,19 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import get_linear_schedule_with_warmup
 
+from draftmill.data.sources import StoredStates, read_copies
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.training.muon import orthogonalized
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
-from draftmill.grouping import group_within
-from draftmill.evaluation.held_out import replayed
-from draftmill.data.online import read_into_memory
-from draftmill.stages.train import load_trained, split_three_ways, train_spec
+from draftmill.drafters.stored import load_trained
 from draftmill.drafters.warm_start import warm_start
+from draftmill.evaluation.held_out import replayed
+from draftmill.grouping import group_within
+from draftmill.stages.train import training_spec
 from draftmill.store.states import SampleStates
 from draftmill.target import Target, defaults
 from draftmill.target.weights import read_embedding
+from draftmill.training.muon import orthogonalized
 
 CPU = torch.device("cpu")
 
@@ -84,17 +85,16 @@ def main() -> None:
     # torch's Muon makes the same iterations in bf16, which takes a CPU hours.
     torch.optim._muon._zeropower_via_newtonschulz = lambda gradient, *_: orthogonalized(gradient)
 
-    recipe, checked, corpus = open_run(arguments.overrides)
-    target, settings = checked.target, recipe.training
-    sides = split_three_ways(settings, target.shape, corpus)
+    run = StoredRun(arguments.overrides)
+    recipe, target, settings, corpus, sides = run.recipe, run.target, run.drafter.settings, run.corpus, run.sides()
     size = defaults.draft_vocab_size(settings, target.shape)
     vocabulary = most_frequent_tokens(corpus.outputs(sides[0]), target.shape.vocab_size, size)
-    training, validation, held_out = (read_into_memory(side, None) for side in sides)
+    training, validation, held_out = (read_copies(StoredStates(), side) for side in sides)
     scored = {"validation": validation, "held out": held_out}
     if arguments.confirm_on:
         known = {sample.sample_id for side in sides for sample in side}
-        more = open_run([], arguments.confirm_on)[2].split(defaults.held_out(settings, target.shape))[1]
-        scored["other"] = read_into_memory([sample for sample in more if sample.sample_id not in known], None)
+        more = StoredRun([], arguments.confirm_on).corpus.split(defaults.held_out(settings, target.shape))[1]
+        scored["other"] = read_copies(StoredStates(), [sample for sample in more if sample.sample_id not in known])
 
     def report(name: str, model: Eagle3Model) -> None:
         drafter, length = Eagle3Drafter(model, read_embedding(target), CPU), recipe.evaluation.draft_length
@@ -112,7 +112,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             peer.save_pretrained(folder)
             report(f"speculators at {rate:g}", warm_start(folder, target).load(target))
-    if ours := checked.store.find(train_spec(settings, target, corpus)):
+    if ours := run.store.find(training_spec(run.drafter, corpus)):
         report("draftmill", load_trained(ours))
 
 

@@ -16,10 +16,10 @@ import httpx
 import numpy as np
 import uvicorn
 
+from draftmill.data.prompt_table import PROMPTS, PROMPTS_SCHEMA
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.recipe import EngineSettings, GenerationSettings
 from draftmill.stages.generate import generate
-from draftmill.data.prompt_table import PROMPTS, PROMPTS_SCHEMA
 from draftmill.store import Artifact, Spec, Store
 from draftmill.store.tables import PARQUET, encode_rows
 from draftmill.target import Shape, Target

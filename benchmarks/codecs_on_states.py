@@ -5,21 +5,21 @@ from collections import Counter
 
 import torch
 
-from draftmill.lookup import Lookup
 from draftmill.integrity.tensors import row_errors
+from draftmill.lookup import Lookup
 from draftmill.recipe import load_recipe
-from draftmill.planning.preflight import open_recipe
 from draftmill.store.codecs import BYTES_PER_VALUE
 from draftmill.store.states import StatesHeader, decode_states, encode_states, read_states
 from draftmill.target.weights import read_head
+from draftmill.workspace import open_workspace
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", help="whose bf16 states are stored")
     recipe = load_recipe(parser.parse_args().recipe)
-    lookup = Lookup(recipe, open_recipe(recipe))
-    head, stored = read_head(lookup.checked.target).float(), [lookup.dataset(d).states for d in recipe.datasets]
+    lookup = Lookup(open_workspace(recipe))
+    head, stored = read_head(lookup.workspace.target).float(), [lookup.dataset(d.name).states for d in recipe.datasets]
     for codec in BYTES_PER_VALUE:
         sums: Counter[str] = Counter()
         for states, shard in ((made, shard) for made in stored for shard in made.shards()):
@@ -28,7 +28,12 @@ def main() -> None:
             sums["bytes"] += len(data)
             for before, after in zip(samples, decode_states(data)[1], strict=True):
                 errors = torch.cat(
-                    [row_errors(a, b) for a, b in zip(after.aux.chunk(3, -1), before.aux.chunk(3, -1), strict=True)]
+                    [
+                        row_errors(a, b)
+                        for a, b in zip(
+                            *(each.aux.chunk(len(header.layers), -1) for each in (after, before)), strict=True
+                        )
+                    ]
                 )
                 sums.update(tokens=len(before.token_ids), rows=len(errors), error=errors.sum().item())
                 if codec == "int8":

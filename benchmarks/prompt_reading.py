@@ -46,16 +46,16 @@ def write_array(file: Path, *, rows: float = float("inf"), size: float = float("
 
 def tokenize_file(file: Path) -> None:
     """The real stage, in a process of its own, so that the peak memory is its alone."""
-    from draftmill.recipe import parse_recipe
-    from draftmill.planning.preflight import preflight
     from draftmill.data.prompt_table import PROMPTS
+    from draftmill.planning.preflight import check_recipe
+    from draftmill.recipe import parse_recipe
     from draftmill.stages.tokenize import tokenize
     from draftmill.store.tables import read_rows
 
     dataset = {"name": "benchmark", "source": str(file)}
     recipe = parse_recipe({"store": f"{file}.store", "target": {"model": MODEL}, "datasets": [dataset]})
-    checked = preflight(recipe, "tokenize")
-    prompts = tokenize(checked.store, recipe.datasets[0], checked.target, checked.template)
+    workspace = check_recipe(recipe, "tokenize")
+    prompts = tokenize(workspace.store, recipe.datasets[0], workspace.target, workspace.template)
     tokens = sum(len(row["prompt_ids"]) for row in read_rows(prompts, ["prompt_ids"], PROMPTS))
     print(f"  {prompts.manifest.rows:,} prompts of {tokens / prompts.manifest.rows:.0f} tokens on average")
 

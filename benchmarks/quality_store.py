@@ -4,10 +4,14 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from draftmill.data.sources import StoredStates
 from draftmill.lookup import Lookup
-from draftmill.recipe import Recipe, load_recipe
-from draftmill.data.corpus import Corpus
-from draftmill.planning.preflight import Checked, open_recipe
+from draftmill.recipe import load_recipe
+from draftmill.stages.train import split_samples, train_drafter
+from draftmill.store import Artifact
+from draftmill.store.sample_refs import SampleRef
+from draftmill.store.states import StatesLayout
+from draftmill.workspace import open_workspace
 
 RECIPE = Path(__file__).with_name("quality.yaml")
 
@@ -18,9 +22,26 @@ def parser_with_overrides(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def open_run(overrides: Sequence[str], file: Path = RECIPE) -> tuple[Recipe, Checked, Corpus]:
-    recipe = load_recipe(file, overrides)
-    lookup = Lookup(recipe, checked := open_recipe(recipe))
-    if (corpus := lookup.corpus([lookup.dataset(dataset) for dataset in recipe.datasets])) is None:
-        raise SystemExit(f"first run: draftmill run {file} --until validate, with the same --set")
-    return recipe, checked, corpus
+class StoredRun:
+    """A recipe whose states are validated, with its first trained drafter."""
+
+    def __init__(self, overrides: Sequence[str], file: Path = RECIPE) -> None:
+        self.recipe = load_recipe(file, overrides)
+        workspace = open_workspace(self.recipe)
+        self.store, self.target = workspace.store, workspace.target
+        self.drafter = next(iter(workspace.drafters.values()))
+        datasets = [Lookup(workspace).dataset(dataset.name) for dataset in self.recipe.datasets]
+        if not all(dataset.find("validate") for dataset in datasets):
+            raise SystemExit(f"first run: draftmill run {file} --until validate, with the same --set")
+        self.corpus = workspace.corpus_of(datasets, self.drafter)
+
+    def train(self) -> Artifact:
+        return train_drafter(self.store, self.drafter, self.corpus, StoredStates())
+
+    def sides(self) -> tuple[list[SampleRef], list[SampleRef], list[SampleRef]]:
+        """Gives the training, validation and held-out samples."""
+        settings, layout = (
+            self.drafter.hyperparameters,
+            StatesLayout(self.target.shape.hidden_size, len(self.drafter.layers)),
+        )
+        return split_samples(self.corpus, layout, settings.held_out, settings.validation)

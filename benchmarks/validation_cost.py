@@ -10,13 +10,13 @@ from contextlib import contextmanager
 
 import psutil
 
+from draftmill.data.dataset import DatasetChain
 from draftmill.engines.registry import make_engine
 from draftmill.integrity.checker import Checker
+from draftmill.planning.preflight import check_recipe
 from draftmill.recipe import load_recipe
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
-from draftmill.planning.preflight import preflight
-from draftmill.data.dataset import Extracted
 from draftmill.stages.tokenize import tokenize
 from draftmill.stages.validate import validate
 from draftmill.store import Store
@@ -48,23 +48,25 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], dest="overrides")
     arguments = parser.parse_args()
     recipe = load_recipe(arguments.recipe, arguments.overrides)
-    checked = preflight(recipe, "validate")
-    target = checked.target
+    workspace = check_recipe(recipe, "validate")
+    target = workspace.target
     engine = make_engine(target, recipe.engine, defaults.layers(recipe.extraction, target.shape))
-    prompts = {dataset.name: tokenize(checked.store, dataset, target, checked.template) for dataset in recipe.datasets}
+    prompts = {
+        dataset.name: tokenize(workspace.store, dataset, target, workspace.template) for dataset in recipe.datasets
+    }
     answers = {
-        name: generate(checked.store, recipe.generation, target, engine, made, name) for name, made in prompts.items()
+        name: generate(workspace.store, recipe.generation, target, engine, made, name) for name, made in prompts.items()
     }
 
     seconds: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as folder:  # So that neither stage is cached.
-        scratch, checker = Store(folder), Checker(target, checked.template)
+        scratch, checker = Store(folder), Checker(target, workspace.template)
         with measured("extract", seconds):
             states = {
                 name: extract(scratch, recipe.extraction, target, engine, made, name) for name, made in answers.items()
             }
         with measured("validate", seconds):
-            datasets = [Extracted(name, prompts[name], answers[name], states[name]) for name in states]
+            datasets = [DatasetChain(name, [prompts[name], answers[name], states[name]]) for name in states]
             verdicts = [validate(scratch, recipe.validation, checker, engine, data) for data in datasets]
     engine.release()
 

@@ -1,8 +1,10 @@
+import gc
 import os
 import shutil
 import uuid
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 # Before the libraries that read them are imported.
@@ -21,6 +23,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    """The libraries leave millions of objects that never die, and each full collection would go through them."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_homes(tmp_path_factory):
     """Keep the tests out of the user's store, Prefect server, database and checksum cache. Models stay put."""
@@ -37,10 +44,48 @@ def private_homes(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
+def shared_folder(tmp_path_factory, worker_id):
+    """One that all of this run's processes see."""
+    folder = tmp_path_factory.getbasetemp()
+    return folder if worker_id == "master" else folder.parent
+
+
+def saved_once(folder, save):
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            (partial := folder.with_suffix(".partial")).mkdir(exist_ok=True)
+            save(partial)
+            partial.rename(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(shared_folder):
     from tests.support.models import save_tiny_model
 
-    return save_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+    return saved_once(shared_folder / "tiny-model", save_tiny_model)
+
+
+@pytest.fixture(scope="session")
+def prebuilt(shared_folder, tiny_model, request):
+    from tests.support.prebuilt import Prebuilt
+
+    return Prebuilt(shared_folder, tiny_model, request)
+
+
+@pytest.fixture
+def generated(prebuilt, tmp_path):
+    return prebuilt.generated(tmp_path)
+
+
+@pytest.fixture
+def validated(prebuilt, tmp_path):
+    return prebuilt.validated(tmp_path)
+
+
+@pytest.fixture
+def finished(prebuilt, tmp_path):
+    return prebuilt.finished(tmp_path)
 
 
 @pytest.fixture(scope="session")
@@ -63,10 +108,10 @@ def project(tmp_path, tiny_model):
 
 
 @pytest.fixture(scope="session")
-def tiny_kimi(tmp_path_factory):
+def tiny_kimi(shared_folder):
     from tests.support.kimi import save_tiny_kimi
 
-    return save_tiny_kimi(tmp_path_factory.mktemp("tiny-kimi"))
+    return saved_once(shared_folder / "tiny-kimi", save_tiny_kimi)
 
 
 @pytest.fixture(scope="session")
@@ -106,6 +151,17 @@ def kimi(tmp_path, tiny_kimi):
     from tests.support.project import kimi_project
 
     return kimi_project(tmp_path, tiny_kimi, [row | {"system": "Be brief"} for row in kimi_rows(12)])
+
+
+@pytest.fixture
+def generated_kimi(kimi, shared_folder):
+    """The same, with its answers stored."""
+
+    def generate(folder):
+        kimi.stages(f"store={folder}").generate()
+
+    shutil.copytree(saved_once(shared_folder / "kimi-store", generate), kimi.store)
+    return kimi
 
 
 @pytest.fixture

@@ -14,11 +14,12 @@ import torch
 from shapes import DEVICE, config_of, frozen_weights
 from shards import references, write_shards
 
-from draftmill.training.loader import READERS, packed_ahead, stream
-from draftmill.training.batching import plan_epoch
-from draftmill.training.shard_cache import ShardCache
+from draftmill.drafters.eagle3.batch import pack
 from draftmill.store import Artifact, Shard, Store
 from draftmill.store.files import read_large_file, s3_filesystem
+from draftmill.training.batching import plan_epoch
+from draftmill.training.loader import READERS, pack_ahead, stream
+from draftmill.training.shard_cache import ShardCache
 
 CONFIG, BATCH_TOKENS = config_of("kimi"), 8192
 
@@ -57,7 +58,9 @@ def from_the_cache(folder: Path, codec: str, embedding: torch.Tensor, options: a
         started = time.perf_counter()
         with closing(stream(plan, BATCH_TOKENS, fetch=fetch)) as batches:
             values = sum(
-                b.aux.numel() + b.teacher_states.numel() for b in packed_ahead(batches, embedding, DEVICE) if b
+                b.aux.numel() + b.teacher_states.numel()
+                for b in pack_ahead(batches, lambda samples: pack(samples, embedding, DEVICE), DEVICE)
+                if b
             )
         seconds = time.perf_counter() - started
         states_rate, stored_rate = (size / seconds / 1e9 for size in (2 * values, options.shards * shard.size))

@@ -8,7 +8,6 @@ import os
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import asdict
 from itertools import pairwise
 
 import torch
@@ -18,12 +17,14 @@ from step import TIMED, WARM_UP, timed
 
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.config import Eagle3Config
-from draftmill.store.sample_refs import SampleRef, StatesShard
+from draftmill.drafters.family import TrainingSetup
+from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.progress import Meter, watching
 from draftmill.recipe import TrainingSettings
 from draftmill.store import Artifact, Spec, Store
+from draftmill.store.sample_refs import SampleRef, StatesShard
 from draftmill.store.states import Fetch, SampleStates
-from draftmill.training.inputs import TrainingJob
+from draftmill.training.inputs import TrainingInputs
 from draftmill.training.loop import run_training
 
 BATCH_TOKENS, ACCUMULATION = 8192, 8
@@ -44,11 +45,11 @@ def run(
     store: Store, config: Eagle3Config, samples: list[SampleRef], seconds: float, optimizer: str
 ) -> tuple[float, float]:
     """The seconds until the first step has ended, and tokens a second from then on."""
-    frozen = [weight.cpu() for weight in frozen_weights(config)]
-    settings = {"drafter": asdict(config), "batch_tokens": BATCH_TOKENS, "accumulation": ACCUMULATION}
-    settings |= {"epochs": 1, "learning_rate": 1e-4, "warmup": 0.05, "unroll_steps": UNROLL_STEPS, "seed": 0}
-    spec = Spec(stage="train", stage_version=0, settings=settings | {"optimizer": optimizer})
-    job = TrainingJob(spec, TrainingSettings(), samples, torch.arange(config.draft_vocab_size), *frozen)
+    embedding, head = (weight.cpu() for weight in frozen_weights(config))
+    tensors = {"vocabulary": torch.arange(config.draft_vocab_size), "embedding": embedding, "teacher_head": head}
+    settings = Hyperparameters(1, 1e-4, 0.05, BATCH_TOKENS, ACCUMULATION, UNROLL_STEPS, 0, 0, optimizer=optimizer)
+    spec = Spec(stage="train", stage_version=0, settings={"drafter": config.as_settings()})
+    job = TrainingInputs(spec, TrainingSettings(), "eagle3", TrainingSetup(config, settings, tensors), samples)
     ends = []
 
     def clock(meter: Meter) -> None:

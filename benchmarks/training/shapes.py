@@ -5,8 +5,9 @@ from torch import Tensor
 
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.training.trainer import Schedule, Trainer
+from draftmill.drafters.eagle3.trainable import Eagle3Trainable
 from draftmill.store.states import SampleStates
+from draftmill.training.trainer import Schedule, Trainer
 
 SHAPES = {  # hidden, MLP, heads, KV heads, vocabulary, draft vocabulary
     "llama8b": (4096, 14336, 32, 8, 128256, 32000),
@@ -52,7 +53,8 @@ def new_trainer(config: Eagle3Config, head: Tensor, steps: int, *, fp8: bool) ->
         model = Eagle3Model(config)
     model.lm_head.weight.data.copy_(head)
     schedule = Schedule(0.6 / config.hidden_size, 0.05, steps)
-    return Trainer(model, head, schedule, UNROLL_STEPS, DEVICE, fp8=fp8)
+    no_embedding = torch.empty(0)  # The benchmarks pack their own batches.
+    return Trainer(Eagle3Trainable(model, no_embedding, head, UNROLL_STEPS, DEVICE, fp8=fp8), schedule)
 
 
 def random_sample(config: Eagle3Config, prompt: int, tokens: int, name: str = "") -> SampleStates:

@@ -7,10 +7,10 @@ from itertools import cycle, islice
 from shapes import random_sample
 
 from draftmill.drafters.eagle3.config import Eagle3Config
-from draftmill.store.sample_refs import SampleRef, StatesShard
 from draftmill.grouping import group_within
 from draftmill.store import Artifact, Shard, Spec, Store
-from draftmill.store.states import SampleStates, StatesHeader, encode_states, stored_size
+from draftmill.store.sample_refs import SampleRef, StatesShard
+from draftmill.store.states import SampleStates, StatesHeader, StatesLayout, encode_states
 
 
 def write_shards(
@@ -22,9 +22,8 @@ def write_shards(
     """
     draw = random.Random(0)
     lengths = [min(16_384, 64 + int(1536 * draw.lognormvariate(0, 0.7))) for _ in range(1000)]
-    lengths = group_within(lengths, shard_bytes, lambda n: stored_size(n // 4, n - n // 4, config.hidden_size, codec))[
-        0
-    ]
+    layout = StatesLayout(config.hidden_size, len(config.layers), codec)
+    lengths = group_within(lengths, shard_bytes, lambda n: layout.max_bytes(n // 4, n - n // 4))[0]
     samples = [random_sample(config, tokens // 4, tokens, str(index)) for index, tokens in enumerate(lengths)]
     data = encode_states(StatesHeader("", list(config.layers), codec), samples)
     stats = {"unzipped_size": sum(s.aux.nbytes + s.final.nbytes for s in samples)} if codec == "zstd" else {}

@@ -41,5 +41,6 @@ def rank_and_ranks() -> tuple[int, int]:
 
 def release_memory() -> None:
     """Hand back the GPU memory that nothing here uses any more, for another process to take."""
-    gc.collect()
-    torch.cuda.empty_cache()
+    if torch.cuda.is_initialized():  # A collection takes up to a second.
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -21,6 +21,7 @@ def collected(command, project, *arguments):
 @pytest.mark.usefixtures("prefect_url")
 @pytest.mark.parametrize("on_s3", [False, pytest.param(True, marks=pytest.mark.operations)])
 def test_it_lists_then_deletes_only_what_the_recipe_does_not_need(project, command, request, on_s3):
+    request.getfixturevalue("generated")  # It fills the same folder.
     location = request.getfixturevalue("bucket") if on_s3 else str(project.store)
     store, where = Store(location), ["--set", f"store={location}"]
     older = build_drafter(project.recipe(where[1], OTHER), "validate")

@@ -10,6 +10,7 @@ import polars as pl
 import psutil
 
 from draftmill.flows.build import build_drafter
+from tests.support.forked import ForkedRun
 from tests.support.project import write_times
 
 
@@ -36,7 +37,7 @@ def committed(store, stage):
     return shards
 
 
-def test_json_is_alone_on_standard_output_and_the_summary_says_where_the_drafter_is(project, prefect_url):
+def test_json_is_alone_on_standard_output_and_the_summary_says_where_the_drafter_is(project, prefect_url, command):
     env = {"PREFECT_API_URL": prefect_url}
     output, errors = finish(project.start("--json", "--set", "training.epochs=1", env=env))
     result = json.loads(output)
@@ -47,15 +48,16 @@ def test_json_is_alone_on_standard_output_and_the_summary_says_where_the_drafter
     assert all(f"<b>{tau:.2f}</b>" in Path(result["report"]).read_text() for tau in result["acceptance"].values())
     assert "generate sums: 24/24 samples, " in errors
 
-    summary, _ = finish(project.start("--set", "training.epochs=1", env=env))
+    _, summary, _ = command("run", project.recipe_file, "--set", "training.epochs=1")
     assert f"Drafter: {result['drafter']}\n" in summary
     assert summary.count("Cached") == 12
     assert all(text in summary for text in (result["advice"], *result["serve_commands"].values()))
 
 
 def test_sigkill_in_generation_extraction_and_training_redoes_nothing_and_changes_nothing(project, prefect_url):
-    project.write_prompts("sums", 200)
-    overrides = ["generation.temperature=0.8", "training.checkpoint_minutes=0", "training.batch_tokens=400"]
+    project.write_prompts("sums", 120)
+    overrides = ["generation.temperature=0.8", "training.checkpoint_minutes=0", "training.batch_tokens=300"]
+    overrides += ["evaluation={live_samples: 1, sweep_samples: 2}"]
     arguments = ["--json", *(word for override in overrides for word in ("--set", override))]
     env = {"PREFECT_API_URL": prefect_url}
 
@@ -65,7 +67,7 @@ def test_sigkill_in_generation_extraction_and_training_redoes_nothing_and_change
         ("extract", "extract/sums", "*/.commits/*.json"),
         ("train", "train", "*/checkpoint-00000001*.pt"),
     ]:
-        process = project.start(*arguments, env=env)
+        process = ForkedRun(project, *arguments, prefect_url=prefect_url)
         enough = 1 if stage == "train" else 3
         wait_until(lambda: len(list((project.store / folder).glob(pattern))) >= enough, process)  # noqa: B023
         process.kill()
@@ -74,7 +76,7 @@ def test_sigkill_in_generation_extraction_and_training_redoes_nothing_and_change
         if stage != "train":
             finished |= committed(project.store, folder)
 
-    output, errors = finish(project.start(*arguments, env=env))
+    output, errors = finish(ForkedRun(project, *arguments, prefect_url=prefect_url))
     assert len(finished) >= 6
     assert finished.items() <= write_times(project.store).items()
     assert "Resuming training after step" in errors
@@ -88,7 +90,7 @@ def test_sigkill_in_generation_extraction_and_training_redoes_nothing_and_change
         ]
         # Equal weights can pickle to other bytes, so the export stands for training.
         assert checksums[0] == checksums[1] or ours["stage"] == "train", ours["stage"]
-    assert pl.read_parquet(f"{resumed['stages'][1]['uri']}/*.parquet")["sample_id"].n_unique() == 200
+    assert pl.read_parquet(f"{resumed['stages'][1]['uri']}/*.parquet")["sample_id"].n_unique() == 120
 
 
 def test_ctrl_c_ends_the_run_and_its_embedded_server(project):
@@ -111,7 +113,7 @@ def test_ctrl_c_ends_the_run_and_its_embedded_server(project):
 def test_a_prefect_server_that_is_down_gets_one_line(project):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        process = project.start(env={"PREFECT_API_URL": f"http://127.0.0.1:{closed.getsockname()[1]}/api"})
+        process = ForkedRun(project, prefect_url=f"http://127.0.0.1:{closed.getsockname()[1]}/api")
         _, errors = process.communicate(timeout=120)
     assert process.returncode == 1
     assert errors.splitlines()[-1].startswith("draftmill: can't reach the Prefect server")

@@ -8,16 +8,13 @@ import pytest
 
 from draftmill.hashing import checksum
 from draftmill.stages.export import export
-from draftmill.stages.train import train
 from draftmill.store.states import decode_states, encode_states
 from tests.support.project import write_times
 
 
 def run_all(project):
     stages = project.stages()
-    return export(
-        stages.store, stages.target, train(stages.store, stages.recipe.training, stages.target, stages.corpus())
-    )
+    return export(stages.store, stages.target, stages.train())
 
 
 def flip(file):

@@ -13,15 +13,15 @@ from draftmill.drafters.eagle3 import sglang_format
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
 from draftmill.drafters.eagle3.sweep import CHAINS, TREES, replay_rejection, replay_shapes
-from draftmill.training.trainer import Schedule, Trainer
 from draftmill.drafters.protocol import DraftShape
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sampling import distribution
-from draftmill.recipe import EngineSettings
 from draftmill.evaluation.shape_sweep import sampler_of
+from draftmill.recipe import EngineSettings
 from draftmill.target.weights import read_embedding, read_head
-from tests.support.eagle3 import AS_SPECULATORS, MLA, random_drafter, random_sample
+from draftmill.training.trainer import Schedule
+from tests.support.eagle3 import AS_SPECULATORS, MLA, random_drafter, random_sample, trainer_for
 from tests.support.models import TINY, save_tiny_model, target_of
 
 CPU = torch.device("cpu")
@@ -150,7 +150,7 @@ def test_replays_of_sampled_answers_give_the_live_loops_tau(engine, target):
     samples, sampler = answers(engine, SAMPLING, 250, 5), sampler_of(SAMPLING)
     model = drafter_for(target, samples, 100).weights.model
     chain, head, embedding = CHAINS[1], read_head(target), read_embedding(target)
-    trainer, batch = Trainer(model, head[model.t2d], Schedule(1e-2, 0, 30), 2, CPU), pack(samples, embedding, CPU)
+    trainer, batch = trainer_for(model, head, Schedule(1e-2, 0, 30), 2, CPU), pack(samples, embedding, CPU)
     for _ in range(30):
         trainer.step([batch], len(batch.supervised))
     drafter = Eagle3Drafter(model, embedding, CPU)

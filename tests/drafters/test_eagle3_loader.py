@@ -9,9 +9,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftmill.training.loader import packed_ahead, stream
-from draftmill.training.batching import cost, plan_epoch
+from draftmill.drafters.eagle3.batch import pack
 from draftmill.store.sample_refs import SampleRef, StatesShard, by_shard
+from draftmill.training.batching import cost, plan_epoch
+from draftmill.training.loader import pack_ahead, stream
 
 
 def order(plan, rank=0, ranks=1):
@@ -28,10 +29,10 @@ def references(lengths, per_shard):
     return samples
 
 
-@pytest.mark.parametrize("lanes", [1, 3])
-def test_an_epoch_streams_each_sample_once_in_bounded_batches(project, lanes):
-    samples, _ = project.stages("extraction.shard_mb=0.03").corpus().split(0.2)
-    plan = plan_epoch(samples, 120, lanes, seed=0, epoch=0, window_bytes=200_000)
+@pytest.mark.parametrize("partitions", [1, 3])
+def test_an_epoch_streams_each_sample_once_in_bounded_batches(validated, partitions):
+    samples, _ = validated.stages("extraction.shard_mb=0.03").corpus().split(0.2)
+    plan = plan_epoch(samples, 120, partitions, seed=0, epoch=0, window_bytes=200_000)
 
     assert plan[-1].window >= 2
     for start, rank, ranks in [(0, 0, 1), (2, 0, 1), (1, 1, 2)]:
@@ -40,11 +41,12 @@ def test_an_epoch_streams_each_sample_once_in_bounded_batches(project, lanes):
             s.sample_id for s in order(plan[start:], rank, ranks)
         ]
         assert all(sum(len(sample.token_ids) for sample in batch) <= 120 for batch in batches)
-    packed = packed_ahead(stream(plan, 120), torch.arange(1000.0)[:, None], torch.device("cpu"))
+    embedding, cpu = torch.arange(1000.0)[:, None], torch.device("cpu")
+    packed = pack_ahead(stream(plan, 120), lambda samples: pack(samples, embedding, cpu), cpu)
     assert sum(len(batch.supervised) for batch in packed) == sum(step.supervised_rows for step in plan)
-    assert order(plan) == order(plan_epoch(samples, 120, lanes, 0, 0, 200_000))
-    assert order(plan) != order(plan_epoch(samples, 120, lanes, 0, 1, 200_000))
-    assert all(len(batch) == 1 for step in plan_epoch(samples, 1, lanes, 0, 0) for batch in step.batches(1))
+    assert order(plan) == order(plan_epoch(samples, 120, partitions, 0, 0, 200_000))
+    assert order(plan) != order(plan_epoch(samples, 120, partitions, 0, 1, 200_000))
+    assert all(len(batch) == 1 for step in plan_epoch(samples, 1, partitions, 0, 0) for batch in step.batches(1))
 
 
 @given(
@@ -53,13 +55,13 @@ def test_an_epoch_streams_each_sample_once_in_bounded_batches(project, lanes):
     st.integers(1, 4),
     st.integers(1, 5000),
 )
-def test_any_number_of_ranks_gets_each_sample_once_and_no_step_is_empty(lengths, lanes, ranks, window_bytes):
+def test_any_number_of_ranks_gets_each_sample_once_and_no_step_is_empty(lengths, partitions, ranks, window_bytes):
     samples = references(lengths, 5)
-    plan = plan_epoch(samples, 120, lanes, 0, 0, window_bytes)
+    plan = plan_epoch(samples, 120, partitions, 0, 0, window_bytes)
     dealt = [sample.sample_id for rank in range(ranks) for sample in order(plan, rank, ranks)]
     assert sorted(dealt) == sorted(sample.sample_id for sample in samples)
     assert all(step.supervised_rows for step in plan)
-    limit = max(window_bytes, 3 * lanes * max(source.shard.size for source in by_shard(samples)))
+    limit = max(window_bytes, 3 * partitions * max(source.shard.size for source in by_shard(samples)))
     for _, window in groupby(plan, key=lambda step: step.window):
         assert sum(source.shard.size for source in by_shard(order(window))) <= limit
 
@@ -76,17 +78,17 @@ def test_eight_ranks_get_work_of_equal_cost_from_shards_of_their_own():
     ]
     samples = references(lengths, 9)
     plan = plan_epoch(samples, 8192, 8, 0, 0, window_bytes=440_000)  # What a window holds of Kimi-K2.5's tokens.
-    slowest = sum(max(sum(map(cost, lane)) for lane in step.lanes) for step in plan)
+    slowest = sum(max(sum(map(cost, batch)) for batch in step.micro_batches) for step in plan)
     assert sum(map(cost, samples)) / 8 > 0.9 * slowest
     assert sum(len(by_shard(order(plan, rank, 8))) for rank in range(8)) < len(by_shard(samples)) + 8
 
 
 @given(st.integers(1, 40), st.sampled_from([0, 0.1, 0.5, 1, 1.5, 3]), st.integers(1, 3))
-def test_a_weight_is_how_often_an_epoch_has_each_sample(count, weight, lanes):
+def test_a_weight_is_how_often_an_epoch_has_each_sample(count, weight, partitions):
     samples = references([(5, 5)] * 40, 4)
     samples += [replace(s, dataset="weighted", sample_id=f"w{s.sample_id}") for s in references([(5, 5)] * count, 4)]
     seen = Counter()
     for epoch in range(10):
-        seen.update(order(plan_epoch(samples, 120, lanes, 0, epoch, weights={"weighted": weight})))
+        seen.update(order(plan_epoch(samples, 120, partitions, 0, epoch, weights={"weighted": weight})))
         assert all(abs(seen[sample] - weight * (epoch + 1)) < 1 for sample in samples[40:])
     assert [seen[sample] for sample in samples] == [10] * 40 + [round(10 * weight)] * count

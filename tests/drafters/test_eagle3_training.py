@@ -8,14 +8,14 @@ import torch
 from draftmill.devices import default_device
 from draftmill.drafters.eagle3 import fp8
 from draftmill.drafters.eagle3.batch import at_step, pack
-from draftmill.training.muon import Muon, by_eigenvalues, by_products
 from draftmill.drafters.eagle3.noise import with_noise
-from draftmill.nn.losses import LOSSES, Objective, StateLoss
-from draftmill.training.trainer import Schedule, Trainer
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.errors import TrainingError
+from draftmill.nn.losses import LOSSES, Objective, StateLoss
 from draftmill.store.states import SampleStates
-from tests.support.eagle3 import AS_SPECULATORS, MLA, plain_loss, random_drafter, random_sample, take_step
+from draftmill.training.muon import Muon, by_eigenvalues, by_products
+from draftmill.training.trainer import Schedule
+from tests.support.eagle3 import AS_SPECULATORS, MLA, plain_loss, random_drafter, random_sample, take_step, trainer_for
 
 CPU = torch.device("cpu")
 # A one-token prompt, outputs shorter than the unroll, and one longer than a block of queries.
@@ -36,7 +36,7 @@ def ragged_samples(config):
 
 
 def new_trainer(model, head, steps=3, device=CPU, fp8=False, total_steps=30, **options):
-    return Trainer(model, head[model.t2d], Schedule(1e-2, 0.1, total_steps), steps, device, fp8=fp8, **options)
+    return trainer_for(model, head, Schedule(1e-2, 0.1, total_steps), steps, device, fp8=fp8, **options)
 
 
 def assert_same_loss_and_gradients(changes, steps, device, tolerance, fp8=False, **scoring):

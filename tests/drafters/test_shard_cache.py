@@ -1,8 +1,8 @@
 import pytest
 
-from draftmill.training.shard_cache import ShardCache
 from draftmill.store import Artifact, Spec, Store
 from draftmill.store.files import Files
+from draftmill.training.shard_cache import ShardCache
 from tests.support.training import trained
 
 

@@ -56,8 +56,8 @@ def test_an_unchanged_rerun_is_all_cached_and_loads_no_model(project, monkeypatc
     assert write_times(project.store) == files
 
 
-def test_each_change_reruns_only_what_follows_from_it(project):
-    first = build_drafter(project.recipe())
+def test_each_change_reruns_only_what_follows_from_it(finished):
+    project, first = finished, finished.result
     assert built(build_drafter(project.recipe("training.epochs=1"))) == DRAFTER_STAGES
     assert built(build_drafter(project.recipe("evaluation.draft_length=2"))) == ["ngram", "evaluate"]
     assert built(build_drafter(project.recipe("training.checkpoint_minutes=1"))) == []
@@ -77,8 +77,8 @@ def test_each_change_reruns_only_what_follows_from_it(project):
 
 
 @pytest.mark.parametrize(("until", "count"), [("tokenize", 2), ("extract", 6), ("train", 9), ("export", 10)])
-def test_until_stops_after_a_stage(project, until, count):
-    result = build_drafter(project.recipe(), until)
+def test_until_stops_after_a_stage(finished, until, count):
+    result = build_drafter(finished.recipe(), until)
     assert (len(result.stages), result.stages[-1].stage) == (count, until)
     assert (result.drafter is not None, result.acceptance) == (until == "export", {})
 
@@ -92,13 +92,13 @@ def test_the_ngram_drafter_alone_needs_no_states_and_serves_from_its_own_folder(
     assert built(build_drafter(project.recipe(), "ngram")) == []
 
 
-def test_an_online_run_gets_the_stored_runs_acceptance_and_passes_an_audit(project, command):
-    online = build_drafter(project.recipe("extraction.mode=online", "drafters=eagle3"))
-    assert not list((project.store / "extract").rglob("*.pt"))
+def test_an_online_run_gets_the_stored_runs_acceptance_and_passes_an_audit(finished, command):
+    stored = set((finished.store / "extract").rglob("*.pt"))
+    online = build_drafter(finished.recipe("extraction.mode=online", "drafters=eagle3"))
+    assert set((finished.store / "extract").rglob("*.pt")) == stored
     assert "Waited for data" in Path(online.report).read_text()
-    assert command("validate", project.recipe_file, "--set", "extraction.mode=online")[0] == 0
-    stored = build_drafter(project.recipe("extraction.codec=zstd"))
-    assert online.acceptance == {"eagle3": pytest.approx(stored.acceptance["eagle3"], rel=0.02)}
+    assert command("validate", finished.recipe_file, "--set", "extraction.mode=online")[0] == 0
+    assert online.acceptance == {"eagle3": pytest.approx(finished.result.acceptance["eagle3"], rel=0.02)}
 
 
 def test_a_budget_that_only_all_datasets_together_pass_stops_the_run_before_any_extraction(project):

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from draftmill.data.verdicts import VERDICTS
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.errors import IntegrityError
-from draftmill.data.verdicts import VERDICTS
 from draftmill.store.tables import read_rows
 from tests.support.kimi import CALL, IDS
 from tests.support.project import with_fault
@@ -60,8 +60,8 @@ STATES = {
 
 
 @pytest.mark.parametrize("kind", STATES)
-def test_damaged_states(kimi, kind):
-    damage, code = STATES[kind]
+def test_damaged_states(generated_kimi, kind):
+    kimi, (damage, code) = generated_kimi, STATES[kind]
     victim, _ = victims(kimi)
     with pytest.raises(IntegrityError, match=rf"1 of 12 samples failed validation \(1 {code}\)"):
         with_fault(kimi.stages(), "extract", changing(victim, damage)).validate()

@@ -1,18 +1,14 @@
-"""One run of test_faults.py, in a process of its own. Importing this does the slow imports."""
+"""One run of test_faults.py, in a process of its own."""
 
 import os
 import signal
 import threading
 
-import s3fs  # noqa: F401
 import torch
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from transformers import LlamaForCausalLM  # noqa: F401
 
 from draftmill.flows.build import build_drafter
 from draftmill.progress import watching
-from draftmill.report import charts  # noqa: F401
-from draftmill.target import resolve  # noqa: F401
 
 
 def run(recipe, until, env, kill_in):

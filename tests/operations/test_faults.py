@@ -1,6 +1,5 @@
 """Kills at random moments, an outage of S3 in mid-write, and two identical runs at once."""
 
-import multiprocessing
 import os
 import random
 import select
@@ -18,6 +17,7 @@ from draftmill.store import Store
 from draftmill.store.states import read_states
 from draftmill.store.tables import read_rows
 from tests.operations.faulty_run import run
+from tests.support.forked import fork
 
 pytestmark = pytest.mark.operations
 
@@ -97,15 +97,10 @@ def test_they_end_with_the_samples_of_a_clean_run(project, bucket, s3_server, pr
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_address[1]}",
         "PREFECT_API_URL": prefect_url,
     }
-    # Forked from a process that has done the imports, since they take longer than the work.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.operations.faulty_run"])
     recipe, draw, checked = project.recipe(*OVERRIDES, f"store={bucket}"), random.Random(0), set()
 
     def start(until, kill_in=None):
-        process = context.Process(target=run, args=(recipe, until, env, kill_in))
-        process.start()
-        return process
+        return fork(run, recipe, until, env, kill_in)
 
     for stage in ["generate"] * 8 + ["extract"] * 6:
         process = start("evaluate", (f"{stage} sums", draw.randint(1, 12), draw.uniform(0, 0.05)))

@@ -11,7 +11,7 @@ from draftmill.progress import watching
 from draftmill.recipe import load_recipe
 from tests.released.cases import ARCHIVE, FINISHED, KILLED, KILLED_AT_STEP, fingerprints
 from tests.support.project import Stages
-from tests.support.training import contents, trained
+from tests.support.training import contents
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_each_run_validates_and_is_wholly_cached(released, command, name):
 def test_a_killed_training_resumes_to_the_same_curves(released):
     meters = []
     with watching(meters.append):
-        history = contents(trained(Stages(load_recipe(released.recipe_file, KILLED))))["history"]
+        history = contents(Stages(load_recipe(released.recipe_file, KILLED)).train())["history"]
     assert (meters[-1].label, meters[-1].resumed) == ("train", KILLED_AT_STEP)
     assert len(history["loss"]) == 2 * KILLED_AT_STEP
     for name, series in released.history.items():

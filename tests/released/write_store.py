@@ -1,4 +1,4 @@
-"""Writes format-1.tar.xz and fingerprints.json. Run it only with commit 6a9b74f installed:
+"""Writes format-1.tar.xz and fingerprints.json. Run it only in a checkout of 6a9b74f, with this folder added:
 
 python -m tests.released.write_store
 """

@@ -3,13 +3,11 @@
 import pytest
 from transformers import LlamaConfig
 
+from draftmill.drafters.stored import load_exported
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.recipe import EngineSettings
-from draftmill.stages.evaluate import evaluate
-from draftmill.stages.export import export, load_export
 from tests.sglang.support import PYTHON
 from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model
-from tests.support.training import trained
 
 pytestmark = pytest.mark.sglang
 
@@ -28,15 +26,13 @@ def test_it_is_served_at_the_offline_tau(project, attention):
     keys = "training.epochs=6", "extraction.shard_mb=1", "generation.shard_rows=64", "evaluation.max_served_gap=0.005"
     model = save_tiny_model(project.folder / "model", config)
     stages = project.stages(f"target.model={model}", f"training.attention={attention}", *keys)
-    corpus, drafter = stages.corpus(), trained(stages)
-    exported = export(stages.store, stages.target, drafter)
+    corpus = stages.corpus()
     assert min(sample.prompt_tokens for side in corpus.split(0.2) for sample in side) > ORIGINAL_CONTEXT
-    config = load_export(exported).config
+    config = load_exported(stages.drafter.family, stages.export(), stages.target).config
     assert (config.rope["rope_type"], bool(config.mla)) == ("yarn", attention == "mla")
 
     engine = SGLangEngine(stages.target, EngineSettings(kind="sglang", launch={"python": PYTHON}), corpus.layers)
-    results = evaluate(stages.store, stages.recipe.evaluation, stages.target, engine, corpus, drafter, exported)
-    served = results.manifest.stats["eagle3"]["served"]
+    served = stages.evaluate(engine)["served"]
     assert served["identical_outputs"] == served["samples"] >= 24
     assert served["tau"] > 1.4
     assert served["tau"] == pytest.approx(served["offline_tau"], rel=0.005)

@@ -10,16 +10,16 @@ import polars as pl
 import psutil
 import pytest
 
+from draftmill.data.corpus import by_claim
+from draftmill.data.ngram_samples import split_texts
 from draftmill.drafters.eagle3 import sglang_format
 from draftmill.engines import GenerationRequest, Sampling
+from draftmill.engines.sglang.backend import SGLangBackend
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import EngineError, ServingGateError
 from draftmill.flows.build import build_drafter
 from draftmill.progress import watching
 from draftmill.recipe import EngineSettings
-from draftmill.data.corpus import by_claim
-from draftmill.data.ngram_samples import Sides
-from draftmill.data.dataset import Answered
 from draftmill.store.tables import read_rows
 from tests.sglang.support import API_KEY, PYTHON, running_server, sglang_processes
 from tests.support.project import Project, write_jsonl
@@ -47,7 +47,9 @@ def test_the_flow_runs_on_a_server_that_is_already_running_and_keeps_its_key_to_
     result = json.loads(output)
 
     assert samples(result["stages"][1]["uri"]) == samples(project.stages().generate().uri)
-    assert result["acceptance"]["eagle3"] >= 1
+    embedded = project.stages().evaluate()["tau"]
+    assert embedded > 1.1  # Or equal figures would say little.
+    assert result["acceptance"]["eagle3"] == pytest.approx(embedded, rel=0.02)
     assert result["evaluation"]["eagle3"]["served"] is None
     assert any(shape["sampled"] for shape in result["shapes"])
     assert API_KEY not in output + errors
@@ -70,8 +72,8 @@ def test_the_printed_ngram_command_serves_in_just_the_steps_that_the_stage_repor
     keys = "drafters=ngram", "evaluation.draft_length=7", "ngram.concurrency=1", "generation.max_new_tokens=24"
     result, stages = build_drafter(project.recipe(*keys)), project.stages(*keys)
     assert "external-corpus-path" in result.serve_command
-    datasets = [Answered(name, stages.tokenize(name), stages.generate(name)) for name in ("sums", "stories")]
-    held_out = Sides.of(stages.recipe, stages.checked, by_claim(datasets, stages.recipe.weights)).held_out
+    datasets = by_claim(stages.answered(), stages.recipe.weights)
+    held_out = split_texts(stages.recipe, stages.workspace.checker, None, datasets).held_out
     requests = [GenerationRequest(str(n), text.tokens[: text.prompt_length], 24) for n, text in enumerate(held_out)]
 
     with running_server(shlex.split(result.serve_command)[3:], project.folder / "log") as url:
@@ -151,7 +153,7 @@ def test_a_cached_run_starts_no_server(launched):
 
 
 def shifted_layers(monkeypatch):
-    monkeypatch.setattr("draftmill.stages.export.sglang_layer_ids", lambda _, layers: list(layers))
+    monkeypatch.setattr(SGLangBackend, "layer_ids", lambda _, target, layers: list(layers))
 
 
 def first_ids_for_d2t(monkeypatch):

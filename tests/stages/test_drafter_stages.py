@@ -11,22 +11,11 @@ from transformers import AutoConfig, Qwen3Config
 
 from draftmill.errors import DamagedShardError, DataError
 from draftmill.progress import watching
-from draftmill.stages.evaluate import evaluate
-from draftmill.stages.export import export
 from draftmill.store.tables import read_rows
 from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model
 from tests.support.training import contents, trained
 
 ON_GPU = torch.cuda.is_available()
-
-
-def exported(stages):
-    return export(stages.store, stages.target, trained(stages))
-
-
-def evaluated(stages):
-    arguments = stages.target, stages.engine, stages.corpus(), trained(stages), exported(stages)
-    return evaluate(stages.store, stages.recipe.evaluation, *arguments).manifest.stats["eagle3"]
 
 
 class Killed(Exception):
@@ -35,9 +24,9 @@ class Killed(Exception):
 
 @pytest.mark.skipif(ON_GPU, reason="FlashAttention's backward pass is not repeatable to the bit")
 @pytest.mark.parametrize(("kill_at", "minutes"), [(3, 0), (7, 0), (7, 60)])
-def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(project, kill_at, minutes):
+def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(validated, kill_at, minutes):
     settings = ("training.accumulation=2", "training.epochs=3", f"training.checkpoint_minutes={minutes}")
-    unbroken = contents(trained(project.stages(*settings, f"store={project.folder / 'other'}")))
+    unbroken = contents(trained(validated.stages(*settings, f"store={validated.folder / 'other'}")))
     steps = len(unbroken["history"]["loss"])
 
     def kill(meter):
@@ -45,36 +34,36 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(project, kill_at
             raise Killed
 
     with watching(kill), pytest.raises(Killed):
-        trained(project.stages(*settings))
-    assert len(list(project.store.glob("train/*/checkpoint-*"))) == 1
+        trained(validated.stages(*settings))
+    assert len(list(validated.store.glob("train/*/checkpoint-*"))) == 1
     meters = []
     with watching(meters.append):
-        resumed = contents(trained(project.stages(*settings)))
+        resumed = contents(trained(validated.stages(*settings)))
 
     steps_per_epoch = steps // 3
     assert 0 < meters[-1].resumed <= kill_at
     assert meters[-1].resumed == kill_at if minutes == 0 else meters[-1].resumed >= kill_at - steps_per_epoch
     assert resumed["history"] == unbroken["history"]
     assert all(torch.equal(resumed["model"][name], weight) for name, weight in unbroken["model"].items())
-    assert not list(project.store.glob("train/*/checkpoint-*"))
+    assert not list(validated.store.glob("train/*/checkpoint-*"))
 
 
-def test_damaged_fits_are_made_again(project, caplog):
+def test_damaged_fits_are_made_again(validated, caplog):
     def kill(meter):
         if meter.label == "train" and not meter.closed:
             raise Killed
 
     with watching(kill), pytest.raises(Killed):
-        trained(project.stages("training.epochs=1"))
-    (file,) = project.store.glob("train/*/fits-*")
+        trained(validated.stages("training.epochs=1"))
+    (file,) = validated.store.glob("train/*/fits-*")
     file.write_bytes(file.read_bytes()[::-1])
-    assert trained(project.stages("training.epochs=1")).manifest.stats["skipped_steps"] == 0
+    assert trained(validated.stages("training.epochs=1")).manifest.stats["skipped_steps"] == 0
     assert f"Fitting again, since {file.name} is damaged" in caplog.text
-    assert not list(project.store.glob("train/*/fits-*"))
+    assert not list(validated.store.glob("train/*/fits-*"))
 
 
-def test_the_trainer_refuses_a_shard_that_was_damaged_after_validation(project):
-    stages = project.stages()
+def test_the_trainer_refuses_a_shard_that_was_damaged_after_validation(validated):
+    stages = validated.stages()
     states = stages.corpus().datasets[0].states
     file = Path(states.shard_uri(states.shards()[0]))
     file.write_bytes(file.read_bytes()[::-1])
@@ -82,16 +71,16 @@ def test_the_trainer_refuses_a_shard_that_was_damaged_after_validation(project):
         trained(stages)
 
 
-def test_the_order_and_names_of_datasets_do_not_cost_a_training(project):
-    trained(project.stages())
+def test_the_order_and_names_of_datasets_do_not_cost_a_training(validated):
+    trained(validated.stages())
     swapped = "datasets=[{name: tales, source: %s}, {name: sums, source: %s}]"
-    sources = (project.folder / "stories.jsonl", project.folder / "sums.jsonl")
-    assert trained(project.stages(swapped % sources)).cached
+    sources = (validated.folder / "stories.jsonl", validated.folder / "sums.jsonl")
+    assert trained(validated.stages(swapped % sources)).cached
 
 
-def test_a_prompt_in_two_datasets_counts_once_and_leaves_their_artifacts_alone(project):
-    project.stages().validate("sums")
-    stages = project.stages(f"datasets.stories.source={project.folder / 'sums.jsonl'}", "datasets.stories.limit=20")
+def test_a_prompt_in_two_datasets_counts_once_and_leaves_their_artifacts_alone(validated):
+    validated.stages().validate("sums")
+    stages = validated.stages(f"datasets.stories.source={validated.folder / 'sums.jsonl'}", "datasets.stories.limit=20")
     assert stages.validate("sums").cached
     corpus = stages.corpus()
     ids = [sample.sample_id for side in corpus.split(0.3) for sample in side]
@@ -100,30 +89,30 @@ def test_a_prompt_in_two_datasets_counts_once_and_leaves_their_artifacts_alone(p
     assert (len(ids) + left_out.total(), left_out["duplicate"] > 15) == (44, True)
 
 
-def test_a_benchmarks_prompts_are_on_neither_side_and_cost_only_the_training(project):
-    first = project.stages()
+def test_a_benchmarks_prompts_are_on_neither_side_and_cost_only_the_training(validated):
+    first = validated.stages()
     trained(first)
     leaked = list(read_rows(first.tokenize()))[:6]
-    (project.folder / "exam.txt").write_text(
+    (validated.folder / "exam.txt").write_text(
         "\n".join(json.loads(row["messages"])[0]["content"].upper() for row in leaked)
     )
 
-    stages = project.stages(f"training.exclude={project.folder / 'exam.txt'}")
+    stages = validated.stages(f"training.exclude={validated.folder / 'exam.txt'}")
     assert (stages.validate().cached, trained(stages).cached) == (True, False)
     assert stages.corpus().left_out["sums"]["benchmark"] == 6
     assert not {s.sample_id for side in stages.corpus().split(0.3) for s in side} & {r["sample_id"] for r in leaked}
 
 
-def test_each_side_gets_a_prompt_and_a_single_prompt_is_explained(project):
-    corpus = project.stages().corpus()
+def test_each_side_gets_a_prompt_and_a_single_prompt_is_explained(validated):
+    corpus = validated.stages().corpus()
     assert len(corpus.split(1e-9)[1]) == len(corpus.split(1 - 1e-9)[0]) == 1
     with pytest.raises(DataError, match="two different prompts"):
-        trained(project.stages(f"datasets=[{{name: sums, source: {project.folder / 'sums.jsonl'}, limit: 1}}]"))
+        trained(validated.stages(f"datasets=[{{name: sums, source: {validated.folder / 'sums.jsonl'}, limit: 1}}]"))
 
 
-def test_the_export_has_sglangs_layout(project):
-    stages = project.stages()
-    folder = Path(exported(stages).uri)
+def test_the_export_has_sglangs_layout(validated):
+    stages = validated.stages()
+    folder = Path(stages.export().uri)
     weights = safetensors.torch.load_file(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
 
@@ -152,9 +141,9 @@ def test_the_export_has_sglangs_layout(project):
     assert "--speculative-algorithm EAGLE3 --speculative-draft-model-path ." in (folder / "README.md").read_text()
 
 
-def test_d2t_gives_the_commonest_tokens_of_the_training_side(project):
-    stages = project.stages("training.draft_vocab_size=8", "training.held_out=0.5")
-    weights = safetensors.torch.load_file(Path(exported(stages).uri, "model.safetensors"))
+def test_d2t_gives_the_commonest_tokens_of_the_training_side(validated):
+    stages = validated.stages("training.draft_vocab_size=8", "training.held_out=0.5")
+    weights = safetensors.torch.load_file(Path(stages.export().uri, "model.safetensors"))
     training = {sample.sample_id for sample in stages.corpus().split(0.5)[0]}
     rows = [row for name in ("sums", "stories") for row in read_rows(stages.generate(name))]
     tokens = torch.tensor([token for row in rows if row["sample_id"] in training for token in row["output_ids"]])
@@ -168,11 +157,11 @@ TARGETS = {"llama": None, "qwen3": Qwen3Config(**TINY, head_dim=32), "deepseek":
 
 
 @pytest.mark.parametrize(("family", "temperature"), [("llama", 0), ("llama", 0.3), ("qwen3", 0), ("deepseek", 0)])
-def test_the_live_loop_gives_plain_decoding_and_the_replays_tau(project, family, temperature):
-    project.write_prompts("sums", 120)
-    model = save_tiny_model(project.folder / "model", TARGETS[family])
+def test_the_live_loop_gives_plain_decoding_and_the_replays_tau(validated, family, temperature):
+    validated.write_prompts("sums", 120)
+    model = save_tiny_model(validated.folder / "model", TARGETS[family])
     overrides = ["training.epochs=5", "evaluation.live_samples=12", "extraction.shard_mb=1", "generation.shard_rows=64"]
-    report = evaluated(project.stages(f"target.model={model}", f"generation.temperature={temperature}", *overrides))
+    report = validated.stages(f"target.model={model}", f"generation.temperature={temperature}", *overrides).evaluate()
 
     live = report["live"]
     assert live["tau"] > 1.2  # Else equal figures would say little.

@@ -2,7 +2,6 @@
 
 from draftmill.hashing import checksum
 from draftmill.stages.export import export
-from draftmill.stages.train import train
 from tests.support.models import SMOLLM
 from tests.support.project import write_jsonl
 
@@ -20,7 +19,7 @@ def test_they_stay_as_released(project):
         *(f"training.{key}=0" for key in ("state_loss", "state_noise", "weight_decay", "validation")),
     )
     assert stages.target.revision == COMMIT, "the model has a new commit, so these need pinning again"
-    trained = train(stages.store, stages.recipe.training, stages.target, stages.corpus())
+    trained = stages.train()
     artifacts = [stages.generate(), stages.extract(), stages.validate(), trained]
     paths = [artifact.path for artifact in [*artifacts, export(stages.store, stages.target, trained)]]
     assert paths == [

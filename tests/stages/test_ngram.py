@@ -3,16 +3,15 @@ from dataclasses import replace
 
 import pytest
 
-from draftmill.evaluation.comparison import advice, better_drafter
 from draftmill.data.corpus import by_claim
-from draftmill.data.ngram_samples import Sides
-from draftmill.data.dataset import Answered
+from draftmill.data.ngram_samples import split_texts
+from draftmill.evaluation.comparison import advice, better_drafter
 from tests.support.project import with_fault
 
 
 def sides_of(stages):
-    datasets = [Answered(name, stages.tokenize(name), stages.generate(name)) for name in ("sums", "stories")]
-    return Sides.of(stages.recipe, stages.checked, by_claim(datasets, stages.recipe.weights))
+    workspace, datasets = stages.workspace, by_claim(stages.answered(), stages.recipe.weights)
+    return split_texts(stages.recipe, workspace.checker, workspace.benchmarks, datasets)
 
 
 def test_it_is_measured_on_eagle3s_held_out_samples_and_tuned_and_built_on_none_of_them(project):

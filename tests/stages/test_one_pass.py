@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from draftmill.errors import EngineError
-from draftmill.maintenance.garbage import find_garbage
 from draftmill.lookup import Lookup
+from draftmill.maintenance.garbage import list_garbage
 from draftmill.store.states import read_states
 from tests.support.project import with_fault
 
@@ -67,7 +67,7 @@ def test_states_of_answers_that_a_failed_run_never_committed_are_not_used(projec
     assert list(project.store.rglob("captured-*"))
 
     stages = project.stages(ONE_PASS)
-    assert find_garbage(stages.store, [Lookup(stages.recipe, stages.checked)]) == []
+    assert list_garbage(stages.store, [Lookup(stages.workspace)]) == []
     states, asked = extracted_ids(stages)
     assert asked == []
     assert stages.validate().manifest.stats["damaged"] == 0

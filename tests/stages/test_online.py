@@ -3,13 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from draftmill.training.trainer import Trainer
 from draftmill.errors import EngineError, IntegrityError, RecipeError, StoreUnreachableError
-from draftmill.stages.evaluate import evaluate
-from draftmill.stages.export import export
-from draftmill.stages.train import train
+from draftmill.stages.train import train_drafter
 from draftmill.store.files import Files
 from draftmill.training.state_buffer import StateBuffer
+from draftmill.training.trainer import Trainer
 from tests.support.project import with_fault
 from tests.support.training import STEADY, assert_same_training, contents, trained
 
@@ -22,44 +20,44 @@ def damaging(stages, damage, which):
     return with_fault(stages, "extract", lambda results: (damage(r) if r.sample_id in chosen else r for r in results))
 
 
-def test_it_trains_what_stored_states_would_within_its_buffer_and_keeps_no_state(project, monkeypatch):
-    buffer, peaks, write = project.folder / "buffer", [], Files.write
+def test_it_trains_what_stored_states_would_within_its_buffer_and_keeps_no_state(generated, monkeypatch):
+    buffer, peaks, write = generated.folder / "buffer", [], Files.write
 
     def write_and_measure(files, path, data):
         write(files, path, data)
         peaks.append(sum(Files(str(buffer)).sizes("").values()))
 
     monkeypatch.setattr(Files, "write", write_and_measure)
-    online = trained(project.stages(ONLINE, f"extraction.buffer={buffer}", "extraction.buffer_gb=0.00025"))
+    online = trained(generated.stages(ONLINE, f"extraction.buffer={buffer}", "extraction.buffer_gb=0.00025"))
     assert 50_000 < max(peaks) <= 250_000
-    assert list(buffer.iterdir()) == list((project.store / "extract").rglob("*.pt")) == []
+    assert list(buffer.iterdir()) == list((generated.store / "extract").rglob("*.pt")) == []
     # Once for the fits, and once in each epoch.
     assert online.manifest.stats["online"] == {"checked": 3 * online.manifest.rows, "left_out": {}}
-    assert_same_training(contents(online), contents(trained(project.stages())))
+    assert_same_training(contents(online), contents(trained(generated.stages())))
 
 
-def test_it_resumes_without_extracting_for_finished_steps_and_remembers_what_they_left_out(project, monkeypatch):
+def test_it_resumes_without_extracting_for_finished_steps_and_remembers_what_they_left_out(generated, monkeypatch):
     keys = ONLINE, "extraction.codec=int8", "validation.max_quarantined=0.5"
     step = Trainer.step
 
     def with_one_damaged(*more):
         first = lambda samples: [min(samples, key=lambda sample: sample.sample_id)]  # noqa: E731
-        return damaging(project.stages(*keys, *more), lambda states: replace(states, aux=states.aux / 0), first)
+        return damaging(generated.stages(*keys, *more), lambda states: replace(states, aux=states.aux / 0), first)
 
     def fail_in_the_second_epoch(trainer, *arguments):
         if trainer.steps_done == unbroken.manifest.stats["steps"] - 2:
             raise RuntimeError("injected")
         step(trainer, *arguments)
 
-    unbroken = trained(with_one_damaged(f"store={project.folder / 'other'}"))
+    unbroken = trained(with_one_damaged(f"store={generated.folder / 'other'}"))
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "step", fail_in_the_second_epoch)
         with pytest.raises(RuntimeError, match="injected"):
             trained(with_one_damaged())
-    shutil.copytree(project.store, project.folder / "copy")
+    shutil.copytree(generated.store, generated.folder / "copy")
     assert contents(trained(with_one_damaged()))["history"] == contents(unbroken)["history"]
     # The second epoch alone: the fits are stored.
-    mended = trained(project.stages(*keys, f"store={project.folder / 'copy'}")).manifest
+    mended = trained(generated.stages(*keys, f"store={generated.folder / 'copy'}")).manifest
     assert mended.stats["online"] == {"checked": mended.rows, "left_out": {"not_finite": 1}}
 
 
@@ -71,31 +69,31 @@ def test_it_resumes_without_extracting_for_finished_steps_and_remembers_what_the
         ("unexplained_tokens", lambda states: replace(states, final=-states.final)),
     ],
 )
-def test_a_damaged_sample_is_left_out_even_if_it_is_a_whole_step(project, code, damage):
-    stages = project.stages(ONLINE, "validation.max_quarantined=0.5", "training.batch_tokens=1", "training.epochs=1")
+def test_a_damaged_sample_is_left_out_even_if_it_is_a_whole_step(generated, code, damage):
+    stages = generated.stages(ONLINE, "validation.max_quarantined=0.5", "training.batch_tokens=1", "training.epochs=1")
     longest = lambda samples: [max(samples, key=lambda sample: sample.supervised_rows)]  # noqa: E731
     stats = trained(damaging(stages, damage, longest)).manifest.stats
     assert (stats["online"]["left_out"], stats["skipped_steps"]) == ({code: 1}, 1)
 
 
-def test_too_many_stop_the_training_and_a_wrong_set_up_stops_the_run_before_it(project):
+def test_too_many_stop_the_training_and_a_wrong_set_up_stops_the_run_before_it(generated):
     shifted = lambda states: replace(states, final=states.final.roll(1, 0))  # noqa: E731
     with pytest.raises(IntegrityError, match=r"failed their checks \(.*rows_shifted"):
-        trained(damaging(project.stages(ONLINE), shifted, list))
-    stages = project.stages(ONLINE, "extraction.layers=[1, 3, 6]")
+        trained(damaging(generated.stages(ONLINE), shifted, list))
+    stages = generated.stages(ONLINE, "extraction.layers=[1, 3, 6]")
     with pytest.raises(IntegrityError, match="rows_shifted"):
         with_fault(stages, "extract", lambda results: map(shifted, results)).validate()
-    assert project.stages(ONLINE, "extraction.layers=[1, 3, 6]").validate().manifest.stats["damaged"] == 0
+    assert generated.stages(ONLINE, "extraction.layers=[1, 3, 6]").validate().manifest.stats["damaged"] == 0
 
 
-def test_an_engine_that_goes_wrong_is_stopped_before_a_datasets_ceiling(project, monkeypatch):
+def test_an_engine_that_goes_wrong_is_stopped_before_a_datasets_ceiling(generated, monkeypatch):
     monkeypatch.setattr("draftmill.data.online.RECENT_SAMPLES", 4)
-    stages = project.stages(ONLINE, "validation.max_quarantined=0.5")
+    stages = generated.stages(ONLINE, "validation.max_quarantined=0.5")
     with pytest.raises(IntegrityError, match="of the last 4 samples"):
         trained(damaging(stages, lambda states: replace(states, aux=states.aux / 0), list))
 
 
-def test_the_trainer_does_not_wait_for_a_feeder_that_lost_the_buffer_for_a_while(project, monkeypatch):
+def test_the_trainer_does_not_wait_for_a_feeder_that_lost_the_buffer_for_a_while(generated, monkeypatch):
     close, faults = StateBuffer.close, [StoreUnreachableError("injected")] * 3
 
     def fail(*arguments):
@@ -104,49 +102,47 @@ def test_the_trainer_does_not_wait_for_a_feeder_that_lost_the_buffer_for_a_while
     monkeypatch.setattr(StateBuffer, "put", fail)
     monkeypatch.setattr(StateBuffer, "close", lambda buffer: fail() if faults else close(buffer))
     with pytest.raises(StoreUnreachableError, match="injected"):
-        trained(project.stages(ONLINE))
+        trained(generated.stages(ONLINE))
 
 
-def test_the_engines_own_error_ends_the_training(project):
+def test_the_engines_own_error_ends_the_training(generated):
     def crash(_):
         raise EngineError("injected")
 
     with pytest.raises(EngineError, match="injected"):
-        trained(damaging(project.stages(ONLINE), crash, lambda samples: samples[:1]))
+        trained(damaging(generated.stages(ONLINE), crash, lambda samples: samples[:1]))
 
 
-def test_a_buffer_that_is_smaller_than_a_batch_is_refused(project):
+def test_a_buffer_that_is_smaller_than_a_batch_is_refused(generated):
     with pytest.raises(RecipeError, match=r"extraction.buffer_gb: .* at least 0.001"):
-        trained(project.stages(ONLINE, "extraction.buffer_gb=0.00001"))
+        trained(generated.stages(ONLINE, "extraction.buffer_gb=0.00001"))
 
 
-def test_two_ranks_fed_through_s3_train_what_one_process_does(project, bucket):
+def test_two_ranks_fed_through_s3_train_what_one_process_does(generated, bucket):
     keys = ONLINE, STEADY, "training.accumulation=2", "training.epochs=1"
-    alone = trained(project.stages(*keys, f"store={project.folder / 'other'}"))
-    ranks = trained(project.stages(*keys, "training.processes=2", f"extraction.buffer={bucket}"))
+    alone = trained(generated.stages(*keys, f"store={generated.folder / 'other'}"))
+    ranks = trained(generated.stages(*keys, "training.processes=2", f"extraction.buffer={bucket}"))
     assert_same_training(contents(ranks), contents(alone))
     assert not any(Files(bucket).sizes("").values())
 
 
-def test_extraction_ends_with_the_training_though_the_buffer_has_room(project, monkeypatch):
-    stages = project.stages(ONLINE, "training.epochs=200")
-    online = stages.online(corpus := stages.corpus())
+def test_extraction_ends_with_the_training_though_the_buffer_has_room(generated, monkeypatch):
+    stages = generated.stages(ONLINE, "training.epochs=200")
+    online = stages.source(corpus := stages.corpus())
     monkeypatch.setattr(Trainer, "step", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        train(stages.store, stages.recipe.training, stages.target, corpus, online)
+        train_drafter(stages.store, stages.drafter, corpus, online)
     assert online.stats["checked"] < 100 * len(corpus.split(0.2)[0])
 
 
-def test_held_out_samples_that_fail_are_counted(project):
+def test_held_out_samples_that_fail_are_counted(generated):
     keys = ONLINE, "validation.max_quarantined=0.5", "evaluation={live_samples: 0, sweep_samples: 0}"
-    stages = project.stages(*keys)
-    drafter, corpus = trained(stages), stages.corpus()
-    held_out = corpus.split(0.2)[1]
+    stages = generated.stages(*keys)
+    trained(stages)
+    held_out = stages.corpus().split(0.2)[1]
     broken = {sample.sample_id for sample in held_out[:2]}
     with_fault(
         stages, "extract", lambda all_: (replace(r, aux=r.aux / 0) if r.sample_id in broken else r for r in all_)
     )
-    store, target, settings = stages.store, stages.target, stages.recipe.evaluation
-    made = drafter, export(store, target, drafter), stages.online(corpus)
-    results = evaluate(store, settings, target, stages.engine, corpus, *made).manifest.stats["eagle3"]
+    results = stages.evaluate()
     assert (results["samples"], results["online"]["left_out"]) == (len(held_out) - 2, {"not_finite": 2})

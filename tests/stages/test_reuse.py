@@ -3,7 +3,7 @@
 import pytest
 
 from draftmill.errors import StoreError
-from draftmill.planning.disk_budget import check_room
+from draftmill.planning.disk_budget import check_disk_budget
 from draftmill.store.states import read_states
 from draftmill.store.tables import read_rows
 from tests.support.models import save_tiny_model
@@ -63,7 +63,9 @@ def test_a_disk_that_is_too_small_is_known_before_extraction(project, monkeypatc
     def check(free):
         monkeypatch.setattr("draftmill.store.files.Files.free_bytes", lambda _: free)
         stages = project.stages()
-        check_room(stages.store, stages.recipe.extraction, stages.target, "transformers", {"sums": stages.generate()})
+        check_disk_budget(
+            stages.store, stages.recipe.extraction, stages.target, "transformers", {"sums": stages.generate()}
+        )
 
     with pytest.raises(StoreError, match=r"the states need \d+\.\d kB, and .* has 1.0 kB free"):
         check(1000)

@@ -1,8 +1,8 @@
 import pytest
 from transformers import AutoTokenizer
 
-from draftmill.errors import DataError
 from draftmill.data.prompt_table import PROMPTS, REJECTS
+from draftmill.errors import DataError
 from draftmill.store.tables import read_rows
 from tests.support.models import SMOLLM
 from tests.support.project import write_jsonl

@@ -14,10 +14,10 @@ from transformers import LlamaConfig
 
 from draftmill.drafters.eagle3 import sglang_format, vllm_format
 from draftmill.drafters.eagle3.saved_config import LAYER_IDS, decode_config, layer_ids
+from draftmill.drafters.stored import load_exported, load_trained
+from draftmill.drafters.warm_start import warm_start
 from draftmill.errors import DrafterFormatError, RecipeError
-from draftmill.stages.export import export, load_export
-from draftmill.stages.train import load_trained
-from draftmill.drafters.warm_start import overruled, warm_start
+from draftmill.stages.export import export
 from draftmill.target.weights import read_embedding, read_head
 from tests.support.eagle3 import AS_SPECULATORS, MLA, assert_same_logits, our_logits, random_sample
 from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model, target_of
@@ -107,11 +107,11 @@ def test_its_qwen3_layer_is_refused(tmp_path, target):
 @pytest.mark.parametrize(
     "changes", [{"rope": YARN}, AS_SPECULATORS, {"draft_vocab_size": 320}], ids=lambda c: next(iter(c))
 )
-def test_speculators_loads_our_export_for_vllm(project, target, changes):
+def test_speculators_loads_our_export_for_vllm(generated, target, changes):
     from speculators import SpeculatorModel
 
-    folder = save_drafter(project.folder / "start", model := drafter_of(**changes), target, "vllm")
-    stages = project.stages(f"training.init={folder}", "training.epochs=0", "export.engine=vllm")
+    folder = save_drafter(generated.folder / "start", model := drafter_of(**changes), target, "vllm")
+    stages = generated.stages(f"training.init={folder}", "training.epochs=0", "export.engine=vllm")
     exported = export(stages.store, target, trained(stages), stages.recipe.export)
     config = SpeculatorModel.config_class.from_pretrained(exported.uri)
     config.transformer_layer_config._attn_implementation = "eager"
@@ -119,7 +119,7 @@ def test_speculators_loads_our_export_for_vllm(project, target, changes):
 
     assert peer.target_layer_ids == [1, 2, 3]
     assert_agree(model, target, peer, speculators_logits)
-    assert load_export(exported).config == model.config
+    assert load_exported(stages.drafter.family, exported, stages.target).config == model.config
     assert "vllm serve" in Path(exported.uri, "README.md").read_text()
 
 
@@ -177,11 +177,11 @@ def test_torchspecs_layouts_of_an_mla_drafter(tmp_path, prefix, ids):
         ({"eagle_config": {"use_last_layernorm": False}}, {}, "use_last_layernorm: False"),
     ],
 )
-def test_what_cannot_be_reproduced_is_named_before_any_work(project, target, config, tensors, cause):
-    folder = save_drafter(project.folder / "start", drafter_of(), target, config=config, tensors=tensors)
+def test_what_cannot_be_reproduced_is_named_before_any_work(generated, target, config, tensors, cause):
+    folder = save_drafter(generated.folder / "start", drafter_of(), target, config=config, tensors=tensors)
     with pytest.raises(RecipeError, match=f"^training.init: .*start: .*{cause}"):
-        project.stages(f"training.init={folder}")
-    assert not project.store.exists()
+        generated.stages(f"training.init={folder}")
+    assert not generated.store.exists()
 
 
 @pytest.mark.parametrize(
@@ -238,18 +238,20 @@ def test_layers_on_which_the_engines_disagree_are_refused_and_so_is_a_url(tmp_pa
         loaded("s3://bucket/export/abc", target)
 
 
-def test_keys_that_the_saved_drafter_overrules_are_named(project, target):
-    start = warm_start(str(save_drafter(project.folder / "start", drafter_of(fc_norm=False), target)), target)
-    notes = overruled(project.recipe("training={fc_norm: true, attention_width: 2}"), start)
+def test_keys_that_the_saved_drafter_overrules_are_named(generated, target):
+    folder = save_drafter(generated.folder / "start", drafter_of(fc_norm=False), target)
+    notes = generated.stages(
+        f"training={{init: {folder}, fc_norm: true, attention_width: 2}}"
+    ).drafter.warm_start_notes(None)
     assert [note.split()[0] for note in notes] == ["training.fc_norm", "training.attention_width"]
 
 
-def test_a_state_loss_takes_the_saved_heads_scale(project, target):
-    model, keys = drafter_of(), (f"training.init={project.folder / 'start'}", "training.epochs=1")
+def test_a_state_loss_takes_the_saved_heads_scale(generated, target):
+    model, keys = drafter_of(), (f"training.init={generated.folder / 'start'}", "training.epochs=1")
 
     def first_loss(*more):
-        save_drafter(project.folder / "start", model, target)
-        return contents(trained(project.stages(*keys, "training.state_loss=1", *more)))["history"]["loss"][0]
+        save_drafter(generated.folder / "start", model, target)
+        return contents(trained(generated.stages(*keys, "training.state_loss=1", *more)))["history"]["loss"][0]
 
     model.lm_head.weight.data.normal_()
     with pytest.raises(RecipeError, match="it needs a head like the target's"):
@@ -273,17 +275,17 @@ def test_a_hub_id_is_pinned_to_its_commit(hub, target, tmp_path, monkeypatch):
             warm_start(wrong, target)
 
 
-def test_a_warm_start_keeps_the_saved_layers_and_vocabulary_and_follows_its_weights(project, target):
-    folder = save_drafter(project.folder / "start", model := drafter_of(layers=[1, 3, 6]), target)
+def test_a_warm_start_keeps_the_saved_layers_and_vocabulary_and_follows_its_weights(generated, target):
+    folder = save_drafter(generated.folder / "start", model := drafter_of(layers=[1, 3, 6]), target)
     keys = f"training.init={folder}", "extraction.layers=[2, 4, 5]", "training.learning_rate=1e-6"
-    ours = load_trained(first := trained(stages := project.stages(*keys)))
+    ours = load_trained(first := trained(stages := generated.stages(*keys)))
     assert (stages.corpus().layers, ours.config) == ([1, 3, 6], model.config)
     torch.testing.assert_close(ours.state_dict(), model.state_dict(), atol=1e-4, rtol=0)
     assert not torch.equal(ours.fc.weight, model.fc.weight)
 
-    assert trained(project.stages(*keys[1:], f"training.init={folder.rename(folder.with_name('moved'))}")).cached
+    assert trained(generated.stages(*keys[1:], f"training.init={folder.rename(folder.with_name('moved'))}")).cached
     save_drafter(folder, model, target, tensors={"norm.weight": torch.ones(64)})
-    assert trained(project.stages(*keys)).path != first.path
+    assert trained(generated.stages(*keys)).path != first.path
 
 
 @pytest.mark.parametrize(
@@ -297,7 +299,7 @@ def test_a_warm_start_keeps_the_saved_layers_and_vocabulary_and_follows_its_weig
         ),
     ],
 )
-def test_an_option_that_the_engine_would_ignore_is_refused(project, target, changes, engine, cause):
-    folder = save_drafter(project.folder / "start", drafter_of(**changes), target, "vllm")
+def test_an_option_that_the_engine_would_ignore_is_refused(generated, target, changes, engine, cause):
+    folder = save_drafter(generated.folder / "start", drafter_of(**changes), target, "vllm")
     with pytest.raises(RecipeError, match=f"export.engine: {cause}"):
-        project.stages(f"training.init={folder}", f"export.engine={engine}")
+        generated.stages(f"training.init={folder}", f"export.engine={engine}")

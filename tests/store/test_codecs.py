@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.store.codecs import dequantized, encode, unzipped
-from draftmill.store.states import SampleStates, StatesHeader, decode_states, encode_states, stored_size
+from draftmill.store.states import SampleStates, StatesHeader, StatesLayout, decode_states, encode_states
 from draftmill.store.tensors import decode_tensors, encode_tensors
 from tests.engines.test_sglang_spool import DEVICES
 
@@ -51,7 +51,7 @@ def test_a_batch_decoded_on_its_device_holds_what_validation_read(codec, device)
         SampleStates(str(n), 3, torch.arange(n), wide_ranging(n - 1, 3, n), wide_ranging(n - 3, 1, n)) for n in (5, 30)
     ]
     data = encode_states(StatesHeader("", [1, 2, 3], codec), samples)
-    assert len(data) <= sum(stored_size(3, n - 3, 32, codec) for n in (5, 30))
+    assert len(data) <= sum(StatesLayout(32, 3, codec).max_bytes(3, n - 3) for n in (5, 30))
     header, raw = decode_states(data, quantized=True)
     ours, checked = (pack(each, torch.ones(30, 32), torch.device(device)) for each in (raw, decode_states(data)[1]))
     assert torch.equal(ours.aux, checked.aux)

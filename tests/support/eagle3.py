@@ -8,10 +8,12 @@ from torch.nn import functional as F
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.nn.losses import Objective
+from draftmill.drafters.eagle3.trainable import Eagle3Trainable
 from draftmill.drafters.eagle3.unroll import unroll
 from draftmill.drafters.eagle3.weights import WorkingWeights
+from draftmill.nn.losses import Objective
 from draftmill.store.states import SampleStates
+from draftmill.training.trainer import Trainer
 
 MLA = {"q_lora_rank": 24, "kv_lora_rank": 12, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
 AS_SPECULATORS = {"fc_norm": False, "norm_before_fc": True, "norm_before_residual": True, "window": 7}
@@ -59,6 +61,12 @@ def random_sample(config, prompt, output, seed=0):
         aux=torch.randn(prompt + output - 1, 3 * config.hidden_size, generator=generator),
         final=2 * torch.randn(output, config.hidden_size, generator=generator),
     )
+
+
+def trainer_for(model, head, schedule, unroll_steps, device, optimizer="adamw", weight_decay=0, **options):
+    """It has no embedding, so its callers pack the batches."""
+    trainable = Eagle3Trainable(model, torch.empty(0), head[model.t2d], unroll_steps, device, **options)
+    return Trainer(trainable, schedule, optimizer, weight_decay)
 
 
 def take_step(trainer, batches, all_samples=None):

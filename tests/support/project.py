@@ -8,18 +8,21 @@ from pathlib import Path
 
 import yaml
 
-from draftmill.engines.embedded import TransformersEngine
-from draftmill.integrity.checker import Checker
-from draftmill.recipe import load_recipe
-from draftmill.data.corpus import Corpus, DatasetArtifacts
-from draftmill.stages.extract import extract
-from draftmill.stages.generate import generate
-from draftmill.stages.ngram import ngram
+from draftmill.data.dataset import DatasetChain
 from draftmill.data.one_pass import OnePass
 from draftmill.data.online import OnlineStates
-from draftmill.planning.preflight import preflight
-from draftmill.data.dataset import Answered, Extracted
+from draftmill.data.sources import StoredStates
+from draftmill.engines.embedded import TransformersEngine
+from draftmill.integrity.checker import Checker
+from draftmill.planning.preflight import check_recipe
+from draftmill.recipe import load_recipe
+from draftmill.stages.evaluate import evaluate_export
+from draftmill.stages.export import export
+from draftmill.stages.extract import extract
+from draftmill.stages.generate import generate
+from draftmill.stages.ngram import build_baseline
 from draftmill.stages.tokenize import tokenize
+from draftmill.stages.train import train_drafter
 from draftmill.stages.validate import validate
 
 
@@ -69,13 +72,17 @@ class Project:
 
 
 class Stages:
-    """The data stages as plain functions, with no Prefect. Each call runs those before it too."""
+    """The stages as plain functions, with no Prefect. Each call runs those before it too."""
 
     def __init__(self, recipe):
-        checked = preflight(recipe)
-        recipe = checked.fitted(recipe)
-        self.recipe, self.store, self.target, self.template = recipe, checked.store, checked.target, checked.template
-        self.checked, self.benchmarks = checked, checked.benchmarks
+        self.workspace = workspace = check_recipe(recipe)
+        self.recipe, self.store, self.target, self.template = (
+            recipe,
+            workspace.store,
+            workspace.target,
+            workspace.template,
+        )
+        self.extraction, self.drafter = workspace.extraction, next(iter(workspace.drafters.values()))
         self.engine = TransformersEngine(self.target, recipe.engine)
 
     def tokenize(self, name="sums"):
@@ -83,32 +90,49 @@ class Stages:
         return tokenize(self.store, dataset, self.target, self.template)
 
     def generate(self, name="sums"):
-        extraction = self.recipe.extraction
+        extraction = self.extraction
         one_pass = OnePass(self.store, extraction, self.target, self.engine) if extraction.mode == "one_pass" else None
         return generate(
             self.store, self.recipe.generation, self.target, self.engine, self.tokenize(name), name, one_pass
         )
 
+    def answered(self):
+        return [DatasetChain(name, [self.tokenize(name), self.generate(name)]) for name in self.recipe.weights]
+
     def ngram(self):
-        names = [dataset.name for dataset in self.recipe.datasets]
-        return ngram(self.recipe, self.checked, [Answered(n, self.tokenize(n), self.generate(n)) for n in names])
+        return build_baseline(self.workspace, self.answered())
 
     def extract(self, name="sums"):
-        return extract(self.store, self.recipe.extraction, self.target, self.engine, self.generate(name), name)
+        return extract(self.store, self.extraction, self.target, self.engine, self.generate(name), name)
 
     def validate(self, name="sums"):
-        data = Extracted(name, self.tokenize(name), self.generate(name), self.extract(name))
-        return validate(self.store, self.recipe.validation, Checker(self.target, self.template), self.engine, data)
+        return self.chain(name).verdicts
+
+    def chain(self, name):
+        data = DatasetChain(name, [self.tokenize(name), self.generate(name), self.extract(name)])
+        verdicts = validate(self.store, self.recipe.validation, Checker(self.target, self.template), self.engine, data)
+        return DatasetChain(name, [*data.artifacts, verdicts])
 
     def corpus(self):
-        names = [dataset.name for dataset in self.recipe.datasets]
-        stages = self.tokenize, self.generate, self.extract, self.validate
-        datasets = [DatasetArtifacts(name, *(stage(name) for stage in stages)) for name in names]
-        return Corpus.of_recipe(self.recipe, datasets, self.benchmarks)
+        return self.workspace.corpus_of([self.chain(name) for name in self.recipe.weights], self.drafter)
 
-    def online(self, corpus):
+    def source(self, corpus):
         checker = Checker(self.target, self.template)
-        return OnlineStates(self.engine, checker, self.recipe, corpus) if corpus.is_online else None
+        return OnlineStates(self.engine, checker, self.recipe, corpus) if corpus.is_online else StoredStates()
+
+    def train(self):
+        corpus = self.corpus()
+        return train_drafter(self.store, self.drafter, corpus, self.source(corpus))
+
+    def export(self):
+        return export(self.store, self.target, self.train(), self.recipe.export)
+
+    def evaluate(self, engine=None):
+        """Gives the drafter's results."""
+        corpus, trained = self.corpus(), self.train()
+        exported = export(self.store, self.target, trained, self.recipe.export)
+        arguments = self.target, engine or self.engine, corpus, self.source(corpus), trained, exported
+        return evaluate_export(self.store, self.recipe.evaluation, *arguments).manifest.stats[self.drafter.family_name]
 
 
 def write_times(folder, pattern="*"):

@@ -8,19 +8,16 @@ import pytest
 import torch
 from torch import distributed
 
-from draftmill.training.trainer import Schedule, Trainer
 from draftmill.store.tensors import decode_tensors
-from tests.support.eagle3 import random_drafter, random_sample, take_step
+from draftmill.training.trainer import Schedule
+from tests.support.eagle3 import random_drafter, random_sample, take_step, trainer_for
 
 # For comparing whole runs under different ranks. Within a few steps, Muon magnifies the last bits a hundred times.
 STEADY = "training.optimizer=adamw"
 
 
 def trained(stages):
-    from draftmill.stages.train import train
-
-    corpus = stages.corpus()
-    return train(stages.store, stages.recipe.training, stages.target, corpus, stages.online(corpus))
+    return stages.train()
 
 
 def contents(artifact):
@@ -47,7 +44,7 @@ def rank_processes():
 def three_steps(rank=None):
     """Rank 0 has two batches to rank 1's one, then rank 1 has nothing, then rank 0. Without a rank, it does all."""
     model, _, head = random_drafter()
-    trainer = Trainer(model, head[model.t2d], Schedule(1e-2, 0, 3), 3, torch.device("cpu"), optimizer="muon")
+    trainer = trainer_for(model, head, Schedule(1e-2, 0, 3), 3, torch.device("cpu"), optimizer="muon")
     a, b, c, d = (random_sample(model.config, 3 + seed, 2 + 9 * seed, seed) for seed in range(4))
     for by_rank in [([[a, d], [c]], [[b]]), ([[b, c]], []), ([], [[a], [d]])]:
         everything = [sample for batches in by_rank for batch in batches for sample in batch]

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from draftmill.drafters.eagle3.family import Eagle3Family
 from draftmill.errors import RecipeError
 from draftmill.recipe import TrainingSettings
-from draftmill.stages.train import drafter_config
 from tests.support.eagle3 import MLA
 from tests.support.models import target_of
 
@@ -15,7 +15,7 @@ def heads(tiny_model):
 
     def heads(hidden_size, **keys):
         shape = replace(target_of(tiny_model).shape, hidden_size=hidden_size, mla=MLA)
-        config = drafter_config(TrainingSettings(**keys), shape, [1, 3, 6])
+        config = Eagle3Family().configure(TrainingSettings(**keys), shape, [1, 3, 6])
         assert config.head_dim == shape.head_dim
         return config.num_heads, config.num_kv_heads
 

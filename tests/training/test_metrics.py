@@ -12,31 +12,31 @@ def losses_in(folder):
     return [event.value for event in events.Scalars("loss")]
 
 
-def test_tensorboard_has_each_step_once_after_a_resume(project):
+def test_tensorboard_has_each_step_once_after_a_resume(validated):
     def stop_past_the_checkpoint(meter):
         if meter.label == "train" and meter.done == meter.total - 1 and not meter.closed:
             raise StoppedError("by the test")
 
     with watching(stop_past_the_checkpoint), pytest.raises(StoppedError):
-        trained(project.stages())
-    history = contents(trained(project.stages()))["history"]
-    (folder,) = project.store.glob("tensorboard/*")
+        trained(validated.stages())
+    history = contents(trained(validated.stages()))["history"]
+    (folder,) = validated.store.glob("tensorboard/*")
     assert losses_in(folder) == pytest.approx(history["loss"])
 
 
-def test_with_the_store_on_s3_and_weights_and_biases(project, bucket, monkeypatch):
+def test_with_the_store_on_s3_and_weights_and_biases(validated, bucket, monkeypatch):
     import wandb
 
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
-        monkeypatch.setenv(f"WANDB_{name}", str(project.folder))
+        monkeypatch.setenv(f"WANDB_{name}", str(validated.folder))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    stages = project.stages(f"store={bucket}", "training.wandb_project=drafters")
+    stages = validated.stages(f"store={bucket}", "training.wandb_project=drafters")
     history = contents(trained(stages))["history"]
     wandb.teardown()
 
-    (record,) = project.folder.glob("wandb/offline-run-*/*.wandb")
+    (record,) = validated.folder.glob("wandb/offline-run-*/*.wandb")
     assert repr(history["loss"][-1]).encode() in record.read_bytes()
     (file,) = stages.store.files.sizes("tensorboard")
-    (copy := project.folder / file.partition("/")[2]).write_bytes(stages.store.files.read(f"tensorboard/{file}"))
+    (copy := validated.folder / file.partition("/")[2]).write_bytes(stages.store.files.read(f"tensorboard/{file}"))
     assert losses_in(copy) == pytest.approx(history["loss"])

@@ -13,12 +13,12 @@ from tests.support.models import target_of
 from tests.support.training import contents, trained
 
 
-def test_each_key_reaches_the_weights(project):
+def test_each_key_reaches_the_weights(validated):
     def weights(*overrides):
-        return contents(trained(project.stages("training.epochs=1", *overrides)))["model"]
+        return contents(trained(validated.stages("training.epochs=1", *overrides)))["model"]
 
     guarded = weights()
-    scale = guarded["lm_head.weight"] / read_head(project.stages().target)[guarded["t2d"]]
+    scale = guarded["lm_head.weight"] / read_head(validated.stages().target)[guarded["t2d"]]
     torch.testing.assert_close(scale, scale.median(0).values.expand_as(scale))
     assert scale.mean() > 2  # The tiny target's last norm has gains from 1 to 8.
     assert not torch.equal(weights("training.train_head=true")["lm_head.weight"], guarded["lm_head.weight"])
@@ -35,6 +35,6 @@ def test_they_are_off_for_a_large_target_and_for_a_head_that_is_not_the_targets(
     assert defaults.regularisers(settings, shape) == {}
 
 
-def test_a_random_head_is_not_frozen(project):
+def test_a_random_head_is_not_frozen(validated):
     with pytest.raises(RecipeError, match="the head would stay random"):
-        trained(project.stages("training.initialisation=random", "training.train_head=false"))
+        trained(validated.stages("training.initialisation=random", "training.train_head=false"))

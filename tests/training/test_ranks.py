@@ -8,7 +8,7 @@ import torch
 
 from draftmill.errors import RecipeError, StoppedError, WorkerLostError
 from draftmill.progress import watching
-from draftmill.stages.train import train_spec
+from draftmill.stages.train import training_spec
 from tests.support.training import (
     STEADY,
     assert_same_training,
@@ -34,9 +34,9 @@ def test_the_update_is_one_processs_also_when_shares_are_uneven_or_empty(tmp_pat
     torch.testing.assert_close(first["muon"], alone["muon"], atol=1e-5, rtol=0)
 
 
-def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(project):
+def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(validated):
     settings = (STEADY, "training.accumulation=2", "training.epochs=12", "training.checkpoint_minutes=0")
-    unbroken = contents(trained(project.stages(*settings, f"store={project.folder / 'other'}")))
+    unbroken = contents(trained(validated.stages(*settings, f"store={validated.folder / 'other'}")))
     starts, ranks, listening = [], [], set()
 
     def watch(meter):
@@ -47,7 +47,7 @@ def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(project)
         elif len(starts) == 1 and meter.done == 2:
             raise StoppedError("by the test")
         elif len(starts) == 2 and meter.advanced >= 2 and not ranks:
-            assert not list(project.store.glob("train/*/job-*"))  # Neither this run's nor the killed one's.
+            assert not list(validated.store.glob("train/*/job-*"))  # Neither this run's nor the killed one's.
             ranks.extend(rank_processes())
             family = [*ranks, *ranks[0].parents()[:3]]
             listening.update(
@@ -57,20 +57,20 @@ def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(project)
 
     with watching(watch):
         with pytest.raises(StoppedError):
-            trained(project.stages(*settings))
-        stages = project.stages(*settings)
-        killed = stages.store.writer(train_spec(stages.recipe.training, stages.target, stages.corpus()))
+            trained(validated.stages(*settings))
+        stages = validated.stages(*settings)
+        killed = stages.store.writer(training_spec(stages.drafter, stages.corpus()))
         killed.commit("job-killed", "", b"left behind", suffix=".pt", rows=0)
         with pytest.raises(WorkerLostError, match="a training process on this host died") as lost:
-            trained(project.stages(*settings, "training.processes=2"))
+            trained(validated.stages(*settings, "training.processes=2"))
         assert (len(ranks), any(map(is_running, ranks)), listening) == (2, False, {"127.0.0.1"})
         assert isinstance(lost.value, ConnectionError)  # Which is what a task retries.
-        resumed = contents(trained(project.stages(*settings)))
+        resumed = contents(trained(validated.stages(*settings)))
 
     assert starts[:2] == [0, 2]
     assert 4 <= starts[2] < len(unbroken["history"]["loss"])
     assert_same_training(resumed, unbroken)
-    assert sorted(file.name.split("-")[0] for file in project.store.glob("train/*/*.pt")) == ["history", "weights"]
+    assert sorted(file.name.split("-")[0] for file in validated.store.glob("train/*/*.pt")) == ["history", "weights"]
 
 
 @pytest.mark.parametrize(

@@ -3,26 +3,26 @@
 import pytest
 import torch
 
+from draftmill.data.sources import StoredStates, read_copies
 from draftmill.devices import default_device
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
-from draftmill.training.trainer import Schedule
+from draftmill.drafters.stored import load_trained
 from draftmill.errors import StoppedError
-from draftmill.progress import watching
 from draftmill.evaluation.held_out import replayed
-from draftmill.data.online import read_into_memory
-from draftmill.stages.train import load_trained
+from draftmill.progress import watching
 from draftmill.target.weights import read_embedding
-from draftmill.training.selection import Selection
+from draftmill.training.selection import BestEpoch
+from draftmill.training.trainer import Schedule
 from tests.support.training import contents, trained
 
 # So few samples are soon learnt by heart.
 OVERFITS = ("training.epochs=40", "training.validation=0.25", "training.accumulation=2")
 
 
-def test_the_best_epoch_is_exported_also_after_a_resume(project, monkeypatch):
+def test_the_best_epoch_is_exported_also_after_a_resume(validated, monkeypatch):
     # Uphill after a few steps, so that chance can't make the last epoch as good as the best.
     monkeypatch.setattr(Schedule, "learning_rate", lambda _, step: 3e-3 if step < 6 else -2e-2)
-    stages = project.stages(*OVERFITS, f"store={project.folder / 'other'}")
+    stages = validated.stages(*OVERFITS, f"store={validated.folder / 'other'}")
     unbroken = trained(stages)
     stats, validation = unbroken.manifest.stats, unbroken.manifest.stats["validation"]
     taus = [each["tau"] for each in validation["by_epoch"]]
@@ -34,34 +34,34 @@ def test_the_best_epoch_is_exported_also_after_a_resume(project, monkeypatch):
     assert not set(chosen) & set(held_out)
     assert (stats["training_samples"], validation["samples"]) == (len(training) - len(chosen), len(chosen))
     drafter = Eagle3Drafter(load_trained(unbroken), read_embedding(stages.target), default_device())
-    assert replayed(drafter, read_into_memory(chosen, None), 3).tau == pytest.approx(max(taus))
+    assert replayed(drafter, read_copies(StoredStates(), chosen), 3).tau == pytest.approx(max(taus))
 
     def stop(meter):
         if meter.label == "train" and meter.done == stats["steps"] - 1 and not meter.closed:
             raise StoppedError("by the test")
 
     with watching(stop), pytest.raises(StoppedError):
-        trained(project.stages(*OVERFITS))
-    resumed = trained(project.stages(*OVERFITS))
+        trained(validated.stages(*OVERFITS))
+    resumed = trained(validated.stages(*OVERFITS))
     assert resumed.manifest.stats["validation"] == validation
     torch.testing.assert_close(contents(resumed)["model"], contents(unbroken)["model"])
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="ranks would take GPUs")
-def test_two_ranks_that_are_fed_online_through_a_small_buffer_stop_together(project):
+def test_two_ranks_that_are_fed_online_through_a_small_buffer_stop_together(validated):
     online = "extraction={mode: online, buffer_gb: 0.0002}", "training.processes=2"
-    validation = trained(project.stages(*OVERFITS, *online)).manifest.stats["validation"]
+    validation = trained(validated.stages(*OVERFITS, *online)).manifest.stats["validation"]
     assert 2 < len(validation["by_epoch"]) < 40
 
 
-def test_the_validation_samples_stay_within_their_limits(project):
-    corpus = project.stages().corpus()
+def test_the_validation_samples_stay_within_their_limits(validated):
+    corpus = validated.stages().corpus()
     assert 100 < sum(sample.tokens for sample in corpus.validation(0.2, 0.9, 200)) <= 200
     assert len(corpus.validation(0.2, 0.99, 10**6)) == len(corpus.split(0.2)[0]) - 1
     lengths = sorted(sample.tokens for sample in corpus.validation(0.2, 0.9, 10**6))
     short = [sample.tokens for sample in corpus.validation(0.2, 0.9, 10**6, lengths[-1] - 1)]
     assert sorted(short) == [length for length in lengths if length < lengths[-1]] != []
-    assert "validation" not in trained(project.stages()).manifest.stats  # Too few for the default share.
+    assert "validation" not in trained(validated.stages()).manifest.stats  # Too few for the default share.
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,6 @@ def test_the_validation_samples_stay_within_their_limits(project):
     ],
 )
 def test_patience(taus, best, stalled):
-    selection = Selection([], torch.empty(0), patience=2)
+    selection = BestEpoch([], patience=2)
     selection.load_state_dict({"taus": taus})
     assert (selection.best_epoch, selection.has_stalled) == (best, stalled)

@@ -90,7 +90,8 @@ ADAPTED_NAMES = {
     "tasks.report": ("tasks", "report_task"),
     "tasks.stages": (
         "tasks",
-        "evaluate_task export_task extract_task generate_task ngram_task room_task tokenize_task train_task validate_task",
+        "evaluate_task export_task extract_task generate_task ngram_task "
+        "room_task tokenize_task train_task validate_task",
     ),
     "tasks.stored": ("tasks", "find_dataset_task latest_task"),
     "tasks.workers": ("tasks", "dispatch_task"),

@@ -17,7 +17,7 @@ from draftmill.report.content import Chart
 PERCENTILES = {"P10": 10, "median": 50, "P90": 90}
 
 _COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#4b5563")
-_CURVE_POINTS = 300
+_CURVE_POINTS, _NAME_LENGTH = 300, 22
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "draftmill"}
 
 
@@ -61,13 +61,14 @@ def training_chart(history: Mapping[str, Sequence[float]]) -> Chart:
 
 
 def acceptance_chart(evaluation: Mapping[str, Any]) -> Chart:
-    figure, (datasets, positions, contexts) = _figure(3, height=3.0)
+    longest = max(len(name[:_NAME_LENGTH]) for results in evaluation.values() for name in results["by_dataset"])
+    figure, (datasets, positions, contexts) = _figure(3, height=3.0, left=0.03 + 0.0075 * longest)
     width = 0.8 / max(2, len(evaluation))
     for index, (drafter, results) in enumerate(evaluation.items()):
         style = {"color": _COLOURS[index % len(_COLOURS)], "label": title_of(drafter)}
         taus = [counts["tau"] or np.nan for counts in results["by_dataset"].values()]
         datasets.barh(np.arange(len(taus)) + width * (index + 0.5) - 0.4, np.subtract(taus, 1), width, left=1, **style)
-        datasets.set_yticks(range(len(taus)), [name[:22] for name in results["by_dataset"]])
+        datasets.set_yticks(range(len(taus)), [name[:_NAME_LENGTH] for name in results["by_dataset"]])
         rates = [np.nan if rate is None else 100 * rate for rate in results["by_position"]]
         positions.bar(np.arange(1, len(rates) + 1) + width * (index + 0.5) - 0.4, rates, width, **style)
         bounds = [bucket["up_to"] for bucket in results["by_context"]]
@@ -83,13 +84,15 @@ def acceptance_chart(evaluation: Mapping[str, Any]) -> Chart:
     return _chart("acceptance", "Held-out acceptance", figure)
 
 
-def _figure(panels: int, height: float = 2.2) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(10, height), layout="constrained")
-    return figure, figure.subplots(1, panels)
+def _figure(panels: int, height: float = 2.2, left: float = 0.06) -> tuple[Figure, Any]:
+    """Makes a row of panels. The margins are fixed, since measuring the labels would double the time to draw."""
+    figure = Figure(figsize=(10, height))
+    margins = {"left": left, "right": 0.985, "bottom": 0.46 / height, "top": 1 - 0.28 / height}
+    return figure, figure.subplots(1, panels, gridspec_kw=margins | {"wspace": 0.08 * panels})
 
 
 def _label(axes: Any, title: str, x: str, y: str = "") -> None:
-    axes.set_title(title, loc="left", fontsize=9)
+    axes.set_title(title, loc="left", fontsize=9, y=1)
     axes.set_xlabel(x, fontsize=8)
     axes.set_ylabel(y, fontsize=8)
     axes.tick_params(labelsize=8)
