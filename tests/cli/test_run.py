@@ -59,7 +59,6 @@ def test_sigkill_in_generation_extraction_and_training_redoes_nothing_and_change
     overrides = ["generation.temperature=0.8", "training.checkpoint_minutes=0", "training.batch_tokens=300"]
     overrides += ["evaluation={live_samples: 1, sweep_samples: 2}"]
     arguments = ["--json", *(word for override in overrides for word in ("--set", override))]
-    env = {"PREFECT_API_URL": prefect_url}
 
     finished = {}
     for stage, folder, pattern in [

@@ -44,14 +44,16 @@ def assert_equal_states(engine, target, layers):
 def assert_close(captured, expected):
     assert sorted(states.sample_id for states in captured) == sorted(expected)
     for ours in captured:
-        theirs = expected[ours.sample_id]
+        theirs, hidden = expected[ours.sample_id], ours.final.shape[1]
         assert torch.equal(ours.token_ids, theirs.token_ids)
-        for a, b in zip([*ours.aux.chunk(3, -1), ours.final], [*theirs.aux.chunk(3, -1), theirs.final], strict=True):
+        for a, b in zip(
+            [*ours.aux.split(hidden, -1), ours.final], [*theirs.aux.split(hidden, -1), theirs.final], strict=True
+        ):
             assert (a.dtype, a.shape) == (torch.float32, b.shape)
             assert ((a - b).norm(dim=-1) / b.norm(dim=-1)).max() < 1e-4
 
 
-@pytest.mark.parametrize(("family", "layers", "tp"), [("smollm2", [2, 15, 27], 1), ("deepseek", [2, 4, 6], 2)])
+@pytest.mark.parametrize(("family", "layers", "tp"), [("smollm2", [2, 8, 15, 21, 27], 1), ("deepseek", [2, 4, 6], 2)])
 def test_a_launched_server_gives_transformers_states_under_chunked_prefill(tmp_path, family, layers, tp):
     target = target_of(SMOLLM if family == "smollm2" else save_tiny_model(tmp_path, TINY_DEEPSEEK))
     launch = {"python": PYTHON, "tp": tp, "args": "--chunked-prefill-size 32"}
