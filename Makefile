@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 SGLANG_VENV ?= .venv-sglang
 TOOLS ?= .tools
+GPU_SITE ?= build/gpu-site
 TEST_PROCESSES ?= 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OPERATIONS := SGLANG_VENV=$(abspath $(SGLANG_VENV)) PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -m operations
 
-.PHONY: demo test test-sglang test-operations test-deployments test-faults lint format install install-dev
+.PHONY: demo test test-sglang test-operations test-deployments test-faults test-gpu lint format install install-dev
 
 demo: install
 	$(BIN)/draftmill run demo
@@ -26,6 +27,11 @@ test-deployments: install-dev $(TOOLS)/bin/weed $(SGLANG_VENV)/.installed
 
 test-faults: install-dev $(TOOLS)/bin/weed $(SGLANG_VENV)/.installed
 	$(OPERATIONS) tests/operations/test_faults.py
+
+# It uses the host's own Python, for its CUDA build of torch, and installs only into $(GPU_SITE).
+test-gpu: $(GPU_SITE)/.installed
+	rm -rf $(GPU_SITE)/draftmill && cp -R src/draftmill $(GPU_SITE)/ && cp -R flows tasks recipes $(GPU_SITE)/draftmill/
+	PYTHONPATH=$(abspath $(GPU_SITE)) $(PYTHON) -m pytest -m gpu -rP tests/gpu
 
 # mypy and import-linter can't follow setuptools' package-dir, so they read the layout that the wheel has.
 lint: install-dev
@@ -59,6 +65,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 $(SGLANG_VENV)/.installed: tests/sglang/rig/requirements.txt
 	$(PYTHON) -m venv $(SGLANG_VENV)
 	$(SGLANG_VENV)/bin/python -m pip install --quiet --no-deps --requirement $<
+	touch $@
+
+$(GPU_SITE)/.installed: tests/gpu/rig/requirements.txt
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 
 # vLLM's loader checks the export. It borrows SGLang's libraries, but stays off its path.

@@ -37,6 +37,9 @@ class UncachedShard(StatesShard):
         return super().read(fetch)
 
 
+SOURCES = {"page cache": StatesShard, "disk": UncachedShard}
+
+
 class EnoughError(Exception):
     pass
 
@@ -72,16 +75,16 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=16, help="of 1 GB each, which are read again and again")
     parser.add_argument("--seconds", type=float, default=45, help="to time, after the first step")
     parser.add_argument("--optimizer", choices=["muon", "adamw"], default=TrainingSettings().optimizer)
+    parser.add_argument("--from", nargs="+", choices=SOURCES, default=SOURCES, dest="sources")
     options = parser.parse_args()
     config = config_of(options.shape)
     with tempfile.TemporaryDirectory() as folder:
         store = Store(folder)
         states, samples = write_shards(store, config, options.files)
         bare = None
-        for name, kind in {"page cache": StatesShard, "disk": UncachedShard}.items():
-            first, rate = run(
-                store, config, references(states, samples, 1000, kind), options.seconds, options.optimizer
-            )
+        for name in options.sources:
+            shards = references(states, samples, 1000, SOURCES[name])
+            first, rate = run(store, config, shards, options.seconds, options.optimizer)
             bare = bare or bare_rate(config)
             gigabytes = rate * states.shards()[0].size / sum(len(sample.token_ids) for sample in samples) / 1e9
             print(f"{options.shape}, from the {name}: first step after {first:.0f} s; then, with no compiling,")

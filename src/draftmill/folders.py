@@ -17,14 +17,14 @@ def cache_folder(name: str) -> Path:
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A temporary folder. If its process is killed, the next call on this machine deletes it."""
-    for content in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*/content"):
+    for content in Path(parent or tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*/content"):
         # A lock that is held times out, and that is an OSError too.
         with suppress(OSError), FileLock(content.with_name(_IN_USE), timeout=0):
             shutil.rmtree(content.parent)
     with (
-        tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, ignore_cleanup_errors=True) as folder,
+        tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=parent, ignore_cleanup_errors=True) as folder,
         FileLock(Path(folder, _IN_USE), thread_local=False),
     ):
         content = Path(folder, "content")

@@ -8,6 +8,7 @@ from draftmill.data.corpus import Corpus
 from draftmill.data.dataset import DatasetChain
 from draftmill.data.one_pass import OnePass
 from draftmill.data.online import OnlineStates
+from draftmill.data.prechecks import Precheck
 from draftmill.data.sources import StateSource, StoredStates
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.warm_start import WarmStart, warm_start
@@ -75,8 +76,13 @@ class Workspace:
     def one_pass(self) -> OnePass | None:
         with self._lock:
             if self._one_pass is None and reaches(self.until, "extract") and self.extraction.mode == "one_pass":
-                self._one_pass = OnePass(self.store, self.extraction, self.target, self.engine)
+                self._one_pass = OnePass(self.store, self.extraction, self.target, self.engine, self.precheck)
             return self._one_pass
+
+    @property
+    def precheck(self) -> Precheck | None:
+        """Checks states as they are stored, if the run goes on to validate them."""
+        return Precheck(self.checker, self.recipe.validation) if reaches(self.until, "validate") else None
 
     def corpus_of(self, datasets: Sequence[DatasetChain], drafter: PlannedDrafter | None = None) -> Corpus:
         return Corpus.of_recipe(self.recipe, datasets, self.benchmarks, drafter.layers if drafter else None)

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -90,7 +89,7 @@ def test_a_slow_disk_holds_the_scheduler_back_and_a_full_one_is_reported(tmp_pat
         disk_answers.wait(60)
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(safetensors.torch, "save_file", full)
+    monkeypatch.setattr("draftmill.engines.sglang.capture.save_pieces", full)
     first, second = (chunk(request_id(PROMPT, ROWS), 0, ROWS) for _ in range(2))
     writer = SpoolWriter(tmp_path, max_queued_bytes=first.size)
     writer.put(first)

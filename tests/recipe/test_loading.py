@@ -58,7 +58,7 @@ def test_a_recipe_saved_on_windows_is_the_same(load, encoding):
         ("training.epochs=0", "training.epochs: without training.init, give 1 or more, not 0"),
         ("training.epochs=yes", "training.epochs: this key takes no true or false"),
         ("training.learning_rate=.nan", "training.learning_rate: input should be a finite number"),
-        ("extraction.layers=[3, 2, 1]", "extraction.layers: give three different layers in rising order"),
+        ("extraction.layers=[3, 2, 1]", "extraction.layers: give different layers in rising order"),
         ("extraction.layers=1,2,3", "extraction.layers: expected a list"),
         ("target=org/model", "target: expected a mapping, with keys from model"),
         ("target={}", "target.model: this key is required"),

@@ -177,11 +177,11 @@ def test_torchspecs_layouts_of_an_mla_drafter(tmp_path, prefix, ids):
         ({"eagle_config": {"use_last_layernorm": False}}, {}, "use_last_layernorm: False"),
     ],
 )
-def test_what_cannot_be_reproduced_is_named_before_any_work(generated, target, config, tensors, cause):
-    folder = save_drafter(generated.folder / "start", drafter_of(), target, config=config, tensors=tensors)
+def test_what_cannot_be_reproduced_is_named_before_any_work(project, target, config, tensors, cause):
+    folder = save_drafter(project.folder / "start", drafter_of(), target, config=config, tensors=tensors)
     with pytest.raises(RecipeError, match=f"^training.init: .*start: .*{cause}"):
-        generated.stages(f"training.init={folder}")
-    assert not generated.store.exists()
+        project.stages(f"training.init={folder}")
+    assert not project.store.exists()
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import yaml
 from draftmill.data.dataset import DatasetChain
 from draftmill.data.one_pass import OnePass
 from draftmill.data.online import OnlineStates
+from draftmill.data.prechecks import Precheck
 from draftmill.data.sources import StoredStates
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.integrity.checker import Checker
@@ -85,13 +86,20 @@ class Stages:
         self.extraction, self.drafter = workspace.extraction, next(iter(workspace.drafters.values()))
         self.engine = TransformersEngine(self.target, recipe.engine)
 
+    def precheck(self):
+        return Precheck(Checker(self.target, self.template), self.recipe.validation)
+
     def tokenize(self, name="sums"):
         dataset = next(dataset for dataset in self.recipe.datasets if dataset.name == name)
         return tokenize(self.store, dataset, self.target, self.template)
 
     def generate(self, name="sums"):
         extraction = self.extraction
-        one_pass = OnePass(self.store, extraction, self.target, self.engine) if extraction.mode == "one_pass" else None
+        one_pass = (
+            OnePass(self.store, extraction, self.target, self.engine, self.precheck())
+            if extraction.mode == "one_pass"
+            else None
+        )
         return generate(
             self.store, self.recipe.generation, self.target, self.engine, self.tokenize(name), name, one_pass
         )
@@ -103,7 +111,9 @@ class Stages:
         return build_baseline(self.workspace, self.answered())
 
     def extract(self, name="sums"):
-        return extract(self.store, self.extraction, self.target, self.engine, self.generate(name), name)
+        return extract(
+            self.store, self.extraction, self.target, self.engine, self.generate(name), name, self.precheck()
+        )
 
     def validate(self, name="sums"):
         return self.chain(name).verdicts

@@ -1,6 +1,8 @@
 """The released records of a dataset, and the released calls on rows and states."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
@@ -88,3 +90,19 @@ def list_samples(dataset: DatasetChain) -> Iterator[Entry]:
 
 def by_output_length(entries: Sequence[Entry]) -> list[Entry]:
     return sorted(entries, key=lambda entry: (entry.output_tokens, entry.prompt_tokens, entry.sample_id))
+
+
+@contextmanager
+def one_behind() -> Iterator[Callable[[Callable[[], object]], None]]:
+    """Runs work in the background, so that a shard is uploaded while the next is computed. Only one ever waits."""
+    pending: list[Future[object]] = []
+    with ThreadPoolExecutor(1, thread_name_prefix="shard-writer") as thread:
+
+        def submit(work: Callable[[], object]) -> None:
+            if pending:
+                pending.pop().result()
+            pending.append(thread.submit(work))
+
+        yield submit
+        if pending:
+            pending.pop().result()

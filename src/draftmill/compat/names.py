@@ -78,7 +78,7 @@ ADAPTED_NAMES = {
     "stages.online": ("data", "read_into_memory states_in_batches"),
     "stages.preflight": ("preflight", "Checked open_recipe preflight"),
     "stages.room": ("preflight", "Amount check_room drafter_weights training_room"),
-    "stages.shards": ("data", "obtain_within_ceiling"),
+    "stages.shards": ("data", "obtain_within_ceiling one_behind"),
     "stages.stored_samples": ("data", "Answered Extracted"),
     "stages.train": ("stages", "config_to_train drafter_config load_trained split_three_ways train train_spec"),
     "stages.validate": ("stages", "enforce_ceilings"),

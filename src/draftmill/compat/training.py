@@ -78,7 +78,7 @@ def packed_ahead(
 
 
 class StateBuffer(state_buffer.StateBuffer):
-    def put(self, step: int, lane: int, data: bytes, max_bytes: int) -> None:
+    def put(self, step: int, lane: int, data: Data, max_bytes: int) -> None:
         super().put(step, lane, data, max_bytes)
 
 

@@ -17,7 +17,7 @@ from draftmill.excerpts import in_bytes
 from draftmill.folders import scratch_folder
 from draftmill.store import ArtifactWriter
 from draftmill.store.files import Files
-from draftmill.store.states import StatesLayout, encode_states
+from draftmill.store.states import StatesLayout, lay_out_states
 from draftmill.store.tensors import PT, encode_tensors
 from draftmill.training.batching import Samples
 from draftmill.training.inputs import TrainingInputs
@@ -72,10 +72,10 @@ def _feed(
     max_bytes: int,
     ended: threading.Event,
 ) -> None:
-    def extract(samples: Samples) -> tuple[bytes, Samples]:
+    def extract(samples: Samples) -> tuple[memoryview, Samples]:
         passed = online.read(samples)
         ids = {states.sample_id for states in passed}
-        return encode_states(online.header, passed), [sample for sample in samples if sample.sample_id not in ids]
+        return lay_out_states(online.header, passed)[0], [sample for sample in samples if sample.sample_id not in ids]
 
     start, context = buffer.first_step(), contextvars.copy_context()
     _recall_left_out(online, writer, start)
@@ -85,7 +85,7 @@ def _feed(
         for index, samples in enumerate(job.plan[step].micro_batches)
         if samples
     )
-    ahead: deque[tuple[int, int, Future[tuple[bytes, Samples]]]] = deque()
+    ahead: deque[tuple[int, int, Future[tuple[memoryview, Samples]]]] = deque()
     threads = ThreadPoolExecutor(MICRO_BATCHES_AHEAD, thread_name_prefix="online-states")
     try:
         while not ended.is_set():

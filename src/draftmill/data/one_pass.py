@@ -8,10 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
+from draftmill.data.prechecks import Precheck
 from draftmill.data.settings import ExtractedWith
-from draftmill.data.shards import one_behind
 from draftmill.data.state_shards import CAPTURED, commit_states, max_bytes_of, planned_shard, spec_ahead
+from draftmill.data.workers import in_background
 from draftmill.engines import Completion, Engine, ExtractionRequest, GenerationRequest, Refusal, Sampling
+from draftmill.integrity.samples import Generated
 from draftmill.recipe import ExtractionSettings
 from draftmill.store import ArtifactWriter, Spec, Store
 from draftmill.store.states import SampleStates
@@ -26,7 +30,15 @@ _DISK_LEFT_FREE = 4
 class OnePass:
     """Captures for all of a run's datasets, within one budget. Whatever is not captured is extracted later."""
 
-    def __init__(self, store: Store, settings: ExtractionSettings, target: Target, engine: Engine) -> None:
+    def __init__(
+        self,
+        store: Store,
+        settings: ExtractionSettings,
+        target: Target,
+        engine: Engine,
+        precheck: Precheck | None = None,
+    ) -> None:
+        self._precheck = precheck
         self._store, self._settings, self._target, self._engine = store, settings, target, engine
         self._lock = threading.Lock()
         self._stored_bytes: dict[str, int] = {}
@@ -46,31 +58,41 @@ class OnePass:
         extracted_with = ExtractedWith.of(writer.spec)
         header, shard_bytes = extracted_with.header, extracted_with.shard_bytes
         group_of = {request.sample_id: number for number, group in enumerate(groups) for request in group}
+        requests = {request.sample_id: request for group in groups for request in group}
         awaited = Counter(group_of.values())
-        held: dict[int, list[SampleStates]] = defaultdict(list)
+        held: dict[int, list[tuple[Generated, SampleStates]]] = defaultdict(list)
+        held_bytes, precheck = Counter[int](), self._precheck
 
-        def size(samples: Sequence[SampleStates]) -> int:
-            return sum(max_bytes_of(header, self._target.shape, _request(states)) for states in samples)
-
-        with one_behind() as in_background:
+        with in_background() as hand_over:
 
             def flush(number: int) -> None:
-                if (samples := held.pop(number, None)) and self._reserve(writer.spec, size(samples)):
+                if (pairs := held.pop(number, None)) and self._reserve(writer.spec, held_bytes.pop(number)):
+                    answers, samples = [answer for answer, _ in pairs], [states for _, states in pairs]
                     planned = planned_shard([_request(states) for states in samples])
                     planned = replace(planned, name=CAPTURED + planned.inputs)
-                    in_background(partial(commit_states, writer, planned, samples, {}, timed=False))
+                    check = partial(precheck.run, header, sampling.temperature, answers, {}) if precheck else None
+                    hand_over(partial(commit_states, writer, planned, samples, {}, timed=False, check=check))
 
             for result in self._engine.generate(groups, sampling, layers=header.layers):
                 number = group_of.get(result.sample_id, -1)
-                if isinstance(result, Completion) and result.states:
-                    if size([*held[number], result.states]) > shard_bytes:
+                if isinstance(result, Completion) and (states := result.states):
+                    size = max_bytes_of(header, self._target.shape, _request(states))
+                    if held_bytes[number] + size > shard_bytes:
                         flush(number)
-                    held[number].append(result.states)
+                    held[number].append((self._as_generated(requests[result.sample_id], result), states))
+                    held_bytes[number] += size
                     result = replace(result, states=None)
                 awaited[number] -= 1
                 if not awaited[number]:
                     flush(number)
                 yield result
+
+    def _as_generated(self, request: GenerationRequest, answer: Completion) -> Generated:
+        """Gives the sample as the generations will have it. The checks of states don't read its split key."""
+        output, logprobs = np.array(answer.output_ids, np.int32), np.array(answer.logprobs, np.float32)
+        return Generated(
+            answer.sample_id, request.prompt_ids, output, logprobs, answer.finish_reason, 0, self._target.revision
+        )
 
     def _reserve(self, spec: Spec, size: int) -> bool:
         budget, free = 1e9 * (self._settings.budget_gb or math.inf), self._store.files.free_bytes()

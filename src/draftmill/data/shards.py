@@ -3,8 +3,6 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic
@@ -13,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from draftmill.data.reuse import Request, Result, Reusable
+from draftmill.data.workers import in_background
 from draftmill.engines.protocol import Refusal
 from draftmill.errors import EngineError
 from draftmill.hashing import checksum
@@ -72,7 +71,8 @@ def fill_shards(
     `decode` gives a committed shard's results back, for when its refused samples are asked for again.
     """
     total = sum(len(planned.requests) for planned in plan)
-    shards = {planned.name: shard for planned in plan if (shard := writer.committed(planned.name, planned.inputs))}
+    wanted = {(planned.name, planned.inputs) for planned in plan}
+    shards = {shard.name: shard for shard in writer.all_committed() if (shard.name, shard.inputs) in wanted}
     refused = refusals(list(shards.values()))
     asked_again: set[str] = set()
     if len(refused) > max_refused * total:  # The likely cause is the server, which may have been put right since.
@@ -98,7 +98,7 @@ def fill_shards(
         shards[planned.name] = commit(planned, [item for item in ordered if not isinstance(item, Refusal)], reasons)
 
     label = f"{writer.spec.stage} {writer.spec.dataset}"
-    with track(label, "samples", total, resumed=total - len(awaited)) as meter, one_behind() as in_background:
+    with track(label, "samples", total, resumed=total - len(awaited)) as meter, in_background() as hand_over:
         for planned in plan:
             if planned.name not in shards and not asked[planned.name]:
                 raise_if_stopped()
@@ -108,7 +108,7 @@ def fill_shards(
                 raise EngineError(f"the engine answered sample {result.sample_id} twice, or unasked")
             arrived[planned_shard.name][result.sample_id] = result
             if len(arrived[planned_shard.name]) == len(asked[planned_shard.name]):
-                in_background(partial(complete, planned_shard, arrived.pop(planned_shard.name)))
+                hand_over(partial(complete, planned_shard, arrived.pop(planned_shard.name)))
             if isinstance(result, Refusal):
                 refused[result.sample_id] = result.reason
                 if len(refused) > max_refused * total:
@@ -117,22 +117,6 @@ def fill_shards(
     if awaited:
         raise EngineError(f"the engine left {len(awaited)} samples unanswered, such as {next(iter(awaited))}")
     return [shards[planned.name] for planned in plan]
-
-
-@contextmanager
-def one_behind() -> Iterator[Callable[[Callable[[], object]], None]]:
-    """Runs work in the background, so that a shard is uploaded while the next is computed. Only one ever waits."""
-    pending: list[Future[object]] = []
-    with ThreadPoolExecutor(1, thread_name_prefix="shard-writer") as thread:
-
-        def submit(work: Callable[[], object]) -> None:
-            if pending:
-                pending.pop().result()
-            pending.append(thread.submit(work))
-
-        yield submit
-        if pending:
-            pending.pop().result()
 
 
 def _describe(refused: dict[str, str], total: int) -> str:

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
 
+from draftmill.data.workers import map_in_order
+from draftmill.progress import track
 from draftmill.store import Artifact, ArtifactWriter
 from draftmill.store.sample_refs import SampleRef, by_shard, fill_batches
 from draftmill.store.states import Fetch, SampleStates
@@ -31,8 +33,10 @@ class StoredStates:
     stats = None
 
     def batches(self, samples: Sequence[SampleRef], fetch: Fetch = Artifact.read_large) -> Iterator[StatesBatch]:
-        for shard, members in by_shard(samples).items():
-            stored = shard.read(fetch)
+        def read(members: list[SampleRef]) -> tuple[list[SampleRef], dict[str, SampleStates]]:
+            return members, members[0].shard.read_some([sample.sample_id for sample in members], fetch)
+
+        for members, stored in map_in_order(read, by_shard(samples).values()):
             for batch in fill_batches(members, REPLAY_BATCH_TOKENS):
                 yield [(sample, stored[sample.sample_id]) for sample in batch]
 
@@ -44,8 +48,13 @@ def read_copies(
     source: StateSource, samples: Sequence[SampleRef], fetch: Fetch = Artifact.read_large
 ) -> list[SampleStates]:
     """Reads the samples' states into memory of their own, since a view would keep its whole shard."""
-    return [
-        replace(view, token_ids=view.token_ids.clone(), aux=view.aux.clone(), final=view.final.clone())
-        for batch in source.batches(samples, fetch)
-        for _, view in batch
-    ]
+    copies: list[SampleStates] = []
+    if samples:
+        with track("fetch states", "samples", len(samples)) as meter:
+            for batch in source.batches(samples, fetch):
+                copies += (
+                    replace(s, token_ids=s.token_ids.clone(), aux=s.aux.clone(), final=s.final.clone())
+                    for _, s in batch
+                )
+                meter.advance(len(batch))
+    return copies

@@ -1,15 +1,18 @@
 """The extract artifact's fingerprint and shards, which both one pass and a second pass write."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from draftmill.data.prechecks import CHECKED
 from draftmill.data.settings import ExtractedWith, GeneratedWith
 from draftmill.data.shards import PlannedShard, ids_checksum
 from draftmill.engines import ExtractionRequest
-from draftmill.hashing import digest
+from draftmill.hashing import checksum, digest
 from draftmill.recipe import ExtractionSettings
 from draftmill.store import Artifact, ArtifactWriter, Link, Shard, Spec, Store
 from draftmill.store.codecs import STORED_DTYPE
-from draftmill.store.states import SampleStates, StatesHeader, StatesLayout, encode_states
+from draftmill.store.sample_index import INDEX, index_samples
+from draftmill.store.states import SampleStates, StatesHeader, StatesLayout, lay_out_states
 from draftmill.store.tensors import PT
 from draftmill.target import Shape, Target, defaults
 
@@ -18,6 +21,8 @@ CAPTURED = "captured-"
 """How the names of the shards start that were filled while the target generated."""
 
 Planned = PlannedShard[ExtractionRequest]
+Check = Callable[[list[dict[str, Any]], str], dict[str, Any]]
+"""`Precheck.run`, given all but a shard's records and its checksum."""
 
 
 def extract_spec(
@@ -74,6 +79,7 @@ def commit_states(
     refused: dict[str, str],
     *,
     timed: bool = True,
+    check: Check | None = None,
 ) -> Shard:
     header = ExtractedWith.of(writer.spec).header
     stats: dict[str, object] = {
@@ -83,5 +89,8 @@ def commit_states(
     }
     if header.codec == "zstd":
         stats["unzipped_size"] = STORED_DTYPE.itemsize * sum(s.aux.numel() + s.final.numel() for s in samples)
-    data = encode_states(header, samples)
+    data, records = lay_out_states(header, samples)
+    stats[INDEX] = index_samples(data, records)
+    if check:
+        stats[CHECKED] = check(records, checksum(data))
     return writer.commit(planned.name, planned.inputs, data, suffix=PT, rows=len(samples), stats=stats, timed=timed)

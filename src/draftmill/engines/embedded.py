@@ -4,10 +4,12 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
 from draftmill.devices import claim_device, compute_dtype, default_device, release_memory
@@ -27,6 +29,10 @@ Request = TypeVar("Request")
 
 # A forward pass over this many tokens already fills the device, and holds every layer's states at once.
 EXTRACTION_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+GPU_BATCH_SIZE = 512
+"""On a GPU, a decoding step takes the time of its kernel launches, nearly whatever its batch."""
+# Not cuDNN's, which plans anew for each length of the cache, and so at every step.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TransformersEngine:
@@ -43,7 +49,7 @@ class TransformersEngine:
     def generate(
         self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling, *, layers: Sequence[int] = ()
     ) -> Iterator[Completion]:
-        for group in groups:
+        for group in self._merged(groups):
             for batch in self._batches(group, lambda r: len(r.prompt_ids) + r.max_new_tokens):
                 with self._running() as model:
                     completions = self._decode(model, batch, sampling, layers)
@@ -73,7 +79,7 @@ class TransformersEngine:
             try:
                 if self._model is None:
                     self._model = self._load()
-                with torch.no_grad():
+                with torch.no_grad(), sdpa_kernel(_ATTENTION_KERNELS):
                     yield self._model
             except torch.OutOfMemoryError as error:
                 remedy = "it needs a larger GPU" if self._model is None else "lower engine.batch_tokens"
@@ -102,14 +108,42 @@ class TransformersEngine:
         use_grouped_attention(model)
         return model.to(self._device).eval()
 
+    @property
+    def _batch_size(self) -> int:
+        is_open = self._device.type == "cuda" and "batch_size" not in self._settings.model_fields_set
+        return GPU_BATCH_SIZE if is_open else self._settings.batch_size
+
+    @cached_property
+    def _batch_tokens(self) -> int:
+        """The recipe's, or on a GPU as many as take a quarter of the memory that the model leaves."""
+        if self._device.type != "cuda" or "batch_tokens" in self._settings.model_fields_set:
+            return self._settings.batch_tokens
+        with self._running():
+            free = torch.cuda.mem_get_info(self._device)[0]
+        shape = self._target.shape
+        # For each token: keys and values, every layer's state, and the MLP's activations; and its share of the mask.
+        values = shape.num_layers * (2 * shape.num_kv_heads * shape.head_dim + shape.hidden_size)
+        values += 3 * shape.intermediate_size + 2 * min(shape.context_length, 8192)
+        return max(self._settings.batch_tokens, free // 4 // (2 * values))
+
+    def _merged(self, groups: Iterable[Sequence[Request]]) -> Iterator[Sequence[Request]]:
+        """Joins groups until they fill a GPU's batch. A CPU gains nothing by it, and would commit later."""
+        merged: list[Request] = []
+        for group in groups:
+            merged += group
+            if len(merged) >= self._batch_size or self._device.type != "cuda":
+                yield merged
+                merged = []
+        yield merged
+
     def _batches(
         self, requests: Sequence[Request], length: Callable[[Request], int], max_tokens: int | None = None
     ) -> Iterator[list[Request]]:
-        """Requests of like length, the longest first, so that too little memory shows at once."""
-        budget = min(self._settings.batch_tokens, max_tokens or self._settings.batch_tokens)
+        """Groups requests of like length, the longest first, so that too little memory shows at once."""
         ordered = sorted(requests, key=length, reverse=True)
         while ordered:
-            size = max(1, min(self._settings.batch_size, budget // length(ordered[0])))
+            budget = min(self._batch_tokens, max_tokens or self._batch_tokens)
+            size = max(1, min(self._batch_size, budget // length(ordered[0])))
             yield ordered[:size]
             ordered = ordered[size:]
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from draftmill.devices import release_memory
 from draftmill.grouping import group_within
 from draftmill.integrity.findings import Finding
 from draftmill.integrity.samples import Generated
@@ -22,6 +23,8 @@ RARE_TAIL = 0.01
 MAX_UNEXPLAINED = 0.25
 NORMED_RMS = (0.8, 1.1)
 _LOGITS_AT_ONCE = 16_000_000
+LARGE_HEAD, GPU_BYTES_LEFT_FREE = 100_000_000, 16_000_000_000
+"""A head of that many weights is too slow on a CPU. The GPU may also hold the target, which must not run short."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Meaning:
 
 
 class MeaningCheck:
-    """Shared by all datasets. It works on the CPU, since the GPUs hold the target, and loads the head at first use."""
+    """Shared by all datasets. It loads the head at first use: onto the GPU if it is large and fits with ease."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -42,6 +45,7 @@ class MeaningCheck:
     def release(self) -> None:
         with self._lock:
             self._weights = None
+        release_memory()
 
     def check(
         self, pairs: Sequence[tuple[Generated, SampleStates]], positions: int, temperature: float
@@ -51,7 +55,7 @@ class MeaningCheck:
         for batch in group_within(pairs, max(positions, _LOGITS_AT_ONCE // len(head)), lambda _: positions):
             chosen = [_spread(len(sample.output_ids), positions) for sample, _ in batch]
             rows = torch.cat([states.final[at] for (_, states), at in zip(batch, chosen, strict=True)])
-            logits = (rows.float() @ head.T).split([len(at) for at in chosen])  # Each [positions, vocabulary].
+            logits = _logits(rows, head).split([len(at) for at in chosen])  # Each [positions, vocabulary].
             results += [
                 self._judge(*pair, at, scores, temperature)
                 for pair, at, scores in zip(batch, chosen, logits, strict=True)
@@ -61,7 +65,7 @@ class MeaningCheck:
     def _loaded(self) -> tuple[Tensor, Tensor | None]:
         with self._lock:
             if self._weights is None:
-                self._weights = read_head(self._target).float(), read_final_norm(self._target)
+                self._weights = _placed(read_head(self._target)), read_final_norm(self._target)
             return self._weights
 
     def _judge(
@@ -95,6 +99,20 @@ class MeaningCheck:
             return None
         used = weight.abs() > 1e-4
         return (rows[:, used].float() / weight[used].float()).square().mean(-1).sqrt().median().item()
+
+
+def _placed(head: Tensor) -> Tensor:
+    wants_gpu = head.numel() >= LARGE_HEAD and torch.cuda.is_available()
+    if wants_gpu and torch.cuda.mem_get_info()[0] > 2 * head.nbytes + GPU_BYTES_LEFT_FREE:
+        return head.to("cuda", torch.bfloat16 if head.dtype == torch.bfloat16 else torch.float32)
+    return head.float()
+
+
+def _logits(rows: Tensor, head: Tensor) -> Tensor:
+    """[rows, hidden] -> [rows, vocabulary], on the CPU. Stored rows are bf16, so either way the products are exact."""
+    if head.dtype == torch.float32:
+        return (rows.to(head) @ head.T).cpu()
+    return torch.mm(rows.to(head), head.T, out_dtype=torch.float32).cpu()
 
 
 def _spread(length: int, positions: int) -> Tensor:

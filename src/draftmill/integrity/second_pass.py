@@ -15,7 +15,10 @@ MAX_DIFFERING_ROWS = 0.3
 SAME_SAMPLE_CORRELATION = 0.5
 
 
-def compare_aux(stored: SampleStates, fresh: SampleStates, layers: Sequence[int], max_error: float) -> Finding | None:
+def compare_aux(
+    stored: SampleStates, fresh: SampleStates, layers: Sequence[int], max_error: float, rounded: Tensor | None = None
+) -> Finding | None:
+    """Compares the two. `rounded` is the fresh aux states through a lossy codec, whose own error does not count."""
     pairs = list(zip(stored.aux.chunk(len(layers), -1), fresh.aux.chunk(len(layers), -1), strict=True))
     outputs = len(stored.final)
 
@@ -23,7 +26,11 @@ def compare_aux(stored: SampleStates, fresh: SampleStates, layers: Sequence[int]
         # The output's rows also count alone: a long system text is the same in every sample.
         return any((rows > max_error).float().mean() > MAX_DIFFERING_ROWS for rows in (errors, errors[-outputs:]))
 
-    differing = [layer for layer, pair in zip(layers, pairs, strict=True) if differs(row_errors(*pair))]
+    errors = [row_errors(*pair) for pair in pairs]
+    if rounded is not None:  # Independent errors add as squares.
+        own = (row_errors(a, b) for a, (_, b) in zip(rounded.chunk(len(layers), -1), pairs, strict=True))
+        errors = [(total**2 - codec**2).clamp(min=0).sqrt() for total, codec in zip(errors, own, strict=True)]
+    differing = [layer for layer, rows in zip(layers, errors, strict=True) if differs(rows)]
     if not differing:
         return None
     if len(differing) < len(layers) or any(

@@ -17,7 +17,7 @@ MAX_SCALE_RATIO = 4
 MIN_SAMPLES_FOR_SCALE = 5
 # Neighbouring layers differ by a tenth or more, and two roundings of one layer by less than this.
 SAME_LAYER_ERROR = 0.01
-_COMPARED_ROWS = 32
+_COMPARED_ROWS, _VALUES_IN_CACHE = 32, 1 << 20
 
 
 def check_form(
@@ -68,7 +68,7 @@ def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Find
 
 
 def _row_norms(part: Tensor) -> Tensor:
-    return torch.cat([rows.float().norm(dim=-1) for rows in part.split(1024)])
+    return torch.cat([rows.float().norm(dim=-1) for rows in part.split(max(1, _VALUES_IN_CACHE // part.shape[-1]))])
 
 
 def row_errors(found: Tensor, expected: Tensor) -> Tensor:

@@ -14,9 +14,8 @@ from draftmill.excerpts import in_bytes
 from draftmill.recipe import ExtractionSettings
 from draftmill.stages.extract import still_to_write
 from draftmill.store import Artifact, Spec, Store
-from draftmill.store.codecs import BLOCK, BYTES_PER_VALUE
 from draftmill.store.states import StatesLayout
-from draftmill.target import Shape, Target
+from draftmill.target import Shape, Target, defaults
 
 _TRAINING_COPIES = 9
 """The first weights, and during a save two checkpoints, each with the weights, the best ones and up to two moments."""
@@ -96,7 +95,7 @@ def shortage(
         return None
     stored = max(0, needed - new_bytes)
     available = min(budget, math.inf if free is None else free + stored)
-    codecs = [codec for codec in BYTES_PER_VALUE if codec != "int8" or shape.hidden_size % BLOCK == 0]
+    codecs = [codec for codec, multiple in defaults.WIDTH_MULTIPLES.items() if shape.hidden_size % multiple == 0]
     sizes = {codec: amount.bytes_in(replace(layout, codec=codec)) for codec in codecs}
     ways = [f"extraction.codec={codec}: {in_bytes(size)}" for codec, size in sizes.items() if size <= available]
     ways.append(f"extraction.mode=online: no states are stored, apart from a buffer of {settings.buffer_gb:g} GB")

@@ -78,9 +78,12 @@ class EngineSettings(Settings):
 
     kind: Literal["transformers", "sglang"] = "transformers"
     batch_size: int = Field(64, ge=1)
-    """The most samples in one batch of the transformers engine."""
+    """The most samples in one batch of the transformers engine. On a GPU the default is 512."""
     batch_tokens: int = Field(32_768, ge=1)
-    """The most tokens in one batch of the transformers engine, padding and new tokens included."""
+    """The most tokens in one batch of the transformers engine, padding and new tokens included.
+
+    On a GPU, the default grows with the free memory.
+    """
     urls: tuple[str, ...] = ()
     """SGLang servers that are already running."""
     launch: LaunchSettings | None = None
@@ -140,8 +143,8 @@ class ExtractionSettings(Settings):
     """By default the drafters'. Layer i is the input of zero-based layer i: transformers' hidden_states[i]."""
     mode: Literal["stored", "one_pass", "online"] = "stored"
     """Extract in a second pass; capture while generating; or store none, and extract for each training step."""
-    codec: Literal["bf16", "zstd", "int8"] = "bf16"
-    """`zstd` is bf16, compressed without loss. `int8` has a scale for each 32 values."""
+    codec: Literal["bf16", "zstd", "int8", "int4"] = "bf16"
+    """`zstd` is bf16, compressed without loss. `int8` has a scale for each 32 values. `int4` takes a third."""
     budget_gb: float | None = Field(None, gt=0)
     """The most that the states of all datasets may take."""
     buffer: str | None = Field(None, min_length=1)

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
+from draftmill.data.dataset import to_generated
+from draftmill.data.prechecks import Precheck
 from draftmill.data.reuse import Reusable
-from draftmill.data.settings import ExtractedWith
+from draftmill.data.settings import ExtractedWith, GeneratedWith
 from draftmill.data.shards import fill_shards, obtain_unless_refused, refusals
 from draftmill.data.state_shards import (
     CAPTURED,
@@ -21,6 +23,7 @@ from draftmill.data.state_shards import (
 )
 from draftmill.engines import Engine, ExtractionRequest
 from draftmill.grouping import group_within
+from draftmill.integrity.samples import Generated
 from draftmill.recipe import ExtractionSettings
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import SampleStates, decode_states
@@ -29,7 +32,13 @@ from draftmill.target import Target
 
 
 def extract(
-    store: Store, settings: ExtractionSettings, target: Target, engine: Engine, generations: Artifact, dataset: str
+    store: Store,
+    settings: ExtractionSettings,
+    target: Target,
+    engine: Engine,
+    generations: Artifact,
+    dataset: str,
+    precheck: Precheck | None = None,
 ) -> Artifact:
     """Stores the states that are missing. Online, the artifact only records which ones the training will ask for."""
     spec = extract_spec(settings, target, engine.kind, generations, dataset)
@@ -41,13 +50,19 @@ def extract(
         for planned in work.missing:
             if planned.inputs in work.unchanged:
                 writer.adopt(planned.name, *work.unchanged[planned.inputs])
+        header, temperature = ExtractedWith.of(spec).header, GeneratedWith.of(generations.manifest.spec).temperature
+
+        def commit(planned: Planned, states: list[SampleStates], refused: dict[str, str]) -> Shard:
+            check = partial(precheck.run, header, temperature, work.generated(planned), refused) if precheck else None
+            return commit_states(writer, planned, states, refused, check=check)
+
         shards = fill_shards(
             writer,
             work.plan,
             settings.max_refused,
             ceiling_key="extraction.max_refused",
-            run=lambda groups: engine.extract(groups, ExtractedWith.of(spec).header.layers),
-            commit=partial(commit_states, writer),
+            run=lambda groups: engine.extract(groups, header.layers),
+            commit=commit,
             decode=_decode,
             reusable=work.reusable,
         )
@@ -78,18 +93,33 @@ class _Work:
         captured = [
             shard for shard in (*listed, *own, *(shard for _, shard in theirs)) if shard.name.startswith(CAPTURED)
         ]
-        self.plan = list(_plan(generations, spec, target, captured))
+        planned = list(_plan(generations, spec, target, captured))
+        self.plan, self._sources = [each for each, _ in planned], {each.name: source for each, source in planned}
+
+        @lru_cache(8)
+        def rows(number: int) -> dict[str, Generated]:
+            data = generations.read(generations.manifest.shards[number])
+            return {row["sample_id"]: to_generated(row) for row in decode_rows(data)}
+
+        self._rows = rows
         committed = {(shard.name, shard.inputs) for shard in own}
         self.missing = [planned for planned in self.plan if (planned.name, planned.inputs) not in committed]
+
+    def generated(self, planned: Planned) -> list[Generated]:
+        rows = self._rows(self._sources[planned.name])
+        return [rows[request.sample_id] for request in planned.requests]
 
 
 def _decode(data: bytes) -> list[SampleStates]:
     return decode_states(data, quantized=True)[1]
 
 
-def _plan(generations: Artifact, spec: Spec, target: Target, captured: Sequence[Shard]) -> Iterator[Planned]:
-    """Plans the shards. None spans two of the generations', so one that is generated again disturbs only its own.
+def _plan(
+    generations: Artifact, spec: Spec, target: Target, captured: Sequence[Shard]
+) -> Iterator[tuple[Planned, int]]:
+    """Plans the shards, each with the number of the generations' shard that its samples are in.
 
+    None spans two of those, so one that is generated again disturbs only its own states.
     A captured shard counts if all its samples came out as they were captured, and no other shard has one of them.
     """
     starting_with = defaultdict(list)
@@ -109,6 +139,6 @@ def _plan(generations: Artifact, spec: Spec, target: Target, captured: Sequence[
             planned = planned_shard([left[sample_id] for sample_id in shard.stats["sample_ids"] if sample_id in left])
             if planned.inputs == shard.inputs:
                 left = {key: request for key, request in left.items() if key not in shard.stats["sample_ids"]}
-                yield replace(planned, name=shard.name)
+                yield replace(planned, name=shard.name), number
         for part, group in enumerate(group_within(left.values(), settings.shard_bytes, size)):
-            yield planned_shard(group, f"states-{number:05d}-{part:03d}")
+            yield planned_shard(group, f"states-{number:05d}-{part:03d}"), number

@@ -123,7 +123,9 @@ def _extract_spec(step: Step) -> Spec:
 
 def _extract(step: Step) -> Artifact:
     workspace, data = step.workspace, step.data
-    return extract(step.store, workspace.extraction, step.target, workspace.engine, data.generations, data.name)
+    return extract(
+        step.store, workspace.extraction, step.target, workspace.engine, data.generations, data.name, workspace.precheck
+    )
 
 
 def _validate(step: Step) -> Artifact:

@@ -3,21 +3,28 @@
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from draftmill.data.corpus import by_claim
 from draftmill.data.dataset import DatasetChain
 from draftmill.data.ngram_samples import split_texts
 from draftmill.drafters.registry import tune_ngram
 from draftmill.engines.registry import SGLANG
+from draftmill.errors import DataError
+from draftmill.recipe import parse_recipe
 from draftmill.registry import NGRAM
+from draftmill.side_process import run_aside, serve
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.target import defaults
-from draftmill.workspace import Workspace
+from draftmill.workspace import Workspace, open_workspace
 
 logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 1
 CORPUS_FILE, RESULTS_FILE, SWEEP_FILE = "corpus.jsonl", "acceptance.json", "sweep.json"
+MIN_TOKENS_FOR_A_PROCESS = 20_000
+"""With fewer, the sweep takes less time than a process takes to start."""
 
 
 def baseline_spec(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Spec:
@@ -42,9 +49,28 @@ def baseline_spec(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Spe
 
 
 def build_baseline(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:
-    return workspace.store.obtain(
-        baseline_spec(workspace, datasets), lambda writer: _build(writer, workspace, datasets)
-    )
+    spec, store = baseline_spec(workspace, datasets), workspace.store
+    tokens = sum(dataset.generations.manifest.stats["output_tokens"] for dataset in datasets)
+    if workspace.until == "ngram" or tokens < MIN_TOKENS_FOR_A_PROCESS:  # Nothing runs beside it, or not for long.
+        return store.obtain(spec, lambda writer: _build(writer, workspace, datasets))
+    return store.obtain(spec, lambda writer: _build_aside(writer, workspace, datasets))
+
+
+def _build_aside(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:
+    # The commit, so that a push to the hub meanwhile can't give the process another tokenizer.
+    target = workspace.recipe.target.model_copy(update={"revision": workspace.target.hub_revision})
+    recipe = workspace.recipe.model_copy(update={"target": target, "drafters": (NGRAM,)})
+    paths = {dataset.name: [dataset.prompts.path, dataset.generations.path] for dataset in datasets}
+    run_aside(__name__, {"recipe": recipe.model_dump(mode="json", exclude_unset=True), "datasets": paths})
+    if (built := workspace.store.find(writer.spec)) is None:
+        raise DataError("the target's tokenizer or a file in training.exclude changed during the run; run again")
+    return replace(built, cached=False)
+
+
+def _build_for_parent(request: dict[str, Any]) -> None:
+    workspace = open_workspace(parse_recipe(request["recipe"]), "ngram")
+    datasets = request["datasets"].items()
+    build_baseline(workspace, [DatasetChain(name, list(map(workspace.store.open, paths))) for name, paths in datasets])
 
 
 def _build(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:
@@ -74,3 +100,7 @@ def _build(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[Data
     inputs = writer.spec.upstream_content
     shards = [writer.commit(name, inputs, data, suffix=None, rows=0) for name, data in files.items()]
     return writer.finish(shards, rows=len(sides.held_out), stats={NGRAM: results})
+
+
+if __name__ == "__main__":
+    serve(_build_for_parent)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -10,6 +11,7 @@ import polars as pl
 from draftmill.data.dataset import DatasetChain, to_generated
 from draftmill.data.frames import decode_frame
 from draftmill.data.online import extract_and_check
+from draftmill.data.prechecks import recall_outcomes
 from draftmill.data.shards import refusals
 from draftmill.data.verdicts import (
     SCHEMA,
@@ -24,6 +26,7 @@ from draftmill.data.verdicts import (
     to_frame,
     with_findings,
 )
+from draftmill.data.workers import map_in_order
 from draftmill.engines import Engine, ExtractionRequest, Refusal
 from draftmill.errors import DamagedShardError, IntegrityError
 from draftmill.hashing import digest
@@ -33,6 +36,8 @@ from draftmill.integrity.second_pass import compare_aux
 from draftmill.progress import track
 from draftmill.recipe import ValidationSettings
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
+from draftmill.store.codecs import dequantized, encode
+from draftmill.store.sample_refs import StatesShard
 from draftmill.store.states import read_states
 from draftmill.store.tables import PARQUET, decode_rows, encode_rows
 from draftmill.target import Target, defaults
@@ -80,12 +85,30 @@ def enforce_thresholds(verdicts: Artifact, settings: ValidationSettings, target:
 def check_shard(
     settings: ValidationSettings, checker: Checker, data: DatasetChain, shard: Shard, samples: Sequence[Sample]
 ) -> list[Verdict]:
+    """Reads the shard, and checks all of it."""
     if data.is_online:
         outcomes = [checker.check_tokens(sample) for sample in samples]
     else:
         outcomes = checker.check(
             samples, *read_states(data.states, shard), refusals([shard]), data.expectations(settings)
         )
+    return _to_verdicts(shard, samples, outcomes)
+
+
+def _verify_or_check(
+    settings: ValidationSettings, checker: Checker, data: DatasetChain, shard: Shard, samples: Sequence[Sample]
+) -> list[Verdict]:
+    """Only verifies the stored bytes, if the states were checked on their way into the store."""
+    outcomes = None if data.is_online else recall_outcomes(checker, data.expectations(settings), samples, shard)
+    if outcomes is None:
+        return check_shard(settings, checker, data, shard, samples)
+    data.states.read_large(shard)
+    for sample, outcome in zip(samples, outcomes, strict=True):
+        outcome.findings[:0] = checker.check_tokens(sample).findings
+    return _to_verdicts(shard, samples, outcomes)
+
+
+def _to_verdicts(shard: Shard, samples: Sequence[Sample], outcomes: Sequence[Outcome]) -> list[Verdict]:
     return [
         add_findings(
             {
@@ -108,7 +131,7 @@ def check_shard(
 def _build(
     writer: ArtifactWriter, settings: ValidationSettings, checker: Checker, engine: Engine, data: DatasetChain
 ) -> Artifact:
-    checks = _check_all(writer, data, partial(check_shard, settings, checker, data))
+    checks = _check_all(writer, data, partial(_verify_or_check, settings, checker, data))
 
     checked = pl.concat(decode_frame(writer.read(shard)) for shard in checks)
     outliers = ScaleCheck(checked, data.layers).find_outliers(checked)
@@ -143,22 +166,26 @@ def _check_all(
     shards: list[Shard] = []
     damaged: list[DamagedShardError] = []
     sources, members = data.holder.shards(), data.by_shard()
+
+    def attempt(member: tuple[Shard, list[Sample]]) -> tuple[list[Verdict], int]:
+        try:
+            return check(*member), len(member[1])
+        except DamagedShardError as error:
+            damaged.append(error)  # Go on, so that one more run rebuilds them all.
+            return [], len(member[1])
+
     with track(f"validate {data.name}", "samples", data.generations.manifest.rows) as meter:
         for start in range(0, len(sources), STATES_SHARDS_PER_COMMIT):
             group = sources[start : start + STATES_SHARDS_PER_COMMIT]
             name = f"{CHECKS}{start // STATES_SHARDS_PER_COMMIT:05d}"
             inputs = digest([source.checksum for source in group], data.generations.manifest.content)
             shard, rows, damaged_before = writer.committed(name, inputs), [], len(damaged)
-            for source, samples in islice(members, len(group)):
-                if shard:
-                    meter.resumed += len(samples)
-                    continue
-                try:
-                    rows += check(source, samples)
-                except DamagedShardError as error:
-                    damaged.append(error)  # Go on, so that one more run rebuilds them all.
-                meter.advance(len(samples))
-                writer.computed += 0 if data.is_online else len(samples)
+            if shard:
+                meter.resumed += sum(len(samples) for _, samples in islice(members, len(group)))
+            for verdicts, count in () if shard else map_in_order(attempt, islice(members, len(group))):
+                rows += verdicts
+                meter.advance(count)
+                writer.computed += 0 if data.is_online else count
             if len(damaged) == damaged_before:
                 shards.append(
                     shard or writer.commit(name, inputs, encode_rows(rows, SCHEMA), suffix=PARQUET, rows=len(rows))
@@ -179,7 +206,8 @@ def _look_closer(
             row = next(row for row in decode_rows(data.generations.read(shard)) if row["sample_id"] == sample_id)
             ((first, outcome),) = extract_and_check(engine, checker, settings, data, [to_generated(row)])
         else:
-            first = next(states for states in read_states(data.states, shard)[1] if states.sample_id == sample_id)
+            stored = StatesShard(data.states, shard).read_some([sample_id])[sample_id]
+            first = replace(stored, aux=dequantized(stored.aux), final=dequantized(stored.final))
             outcome = Outcome()
         if first is None:
             continue
@@ -188,7 +216,9 @@ def _look_closer(
             (fresh,) = engine.extract([[request]], data.layers)
             if isinstance(fresh, Refusal):
                 continue
-            if finding := compare_aux(first, fresh, data.layers, settings.max_state_error):
+            is_coarse = data.extracted_with.header.codec == "int4" and not data.is_online
+            rounded = dequantized(encode(fresh.aux, "int4", fresh.final.shape[1])) if is_coarse else None
+            if finding := compare_aux(first, fresh, data.layers, settings.max_state_error, rounded):
                 outcome.findings.append(finding)
         yield sample_id, outcome
 

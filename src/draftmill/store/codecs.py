@@ -7,6 +7,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
+from draftmill.store import int4
+
 STORED_DTYPE = torch.bfloat16
 BLOCK = 32
 """Values that share a scale in `int8`. A few channels are far larger than the rest, and each spoils only its block."""
@@ -15,12 +17,25 @@ _SCALE_BYTES, _LARGEST = STORED_DTYPE.itemsize, 127
 _ZSTD_RATIO = 1.4  # A little under what real states give, so that an estimate errs on the safe side.
 _SHAPE = np.dtype(("<i8", 2))
 
-BYTES_PER_VALUE = {"bf16": 2.0, "zstd": 2 / _ZSTD_RATIO, "int8": 1 + _SCALE_BYTES / BLOCK}
+BYTES_PER_VALUE = {"bf16": 2.0, "zstd": 2 / _ZSTD_RATIO, "int8": 1 + _SCALE_BYTES / BLOCK, "int4": int4.BYTES_PER_VALUE}
 
 
-def encode(states: Tensor, codec: str) -> Tensor:
+def codec_of_final(codec: str) -> str:
+    """Names the codec of the final states. They give the teacher's logits, so they never get less than `int8`."""
+    return "int8" if codec == "int4" else codec
+
+
+def is_quantized(rows: Tensor) -> bool:
+    return rows.dtype == torch.int8 or (rows.dtype == torch.uint8 and rows.dim() == 3)
+
+
+def encode(states: Tensor, codec: str, width: int | None = None) -> Tensor:
+    """Encodes [rows, layers * width]. Only `int4` needs the `width`, and takes the rows for one layer without it."""
     # A copy, because torch.save writes the whole storage behind a view.
     states = states.to(STORED_DTYPE, copy=codec == "bf16")
+    if codec == "int4":
+        layers = states.unflatten(1, (-1, width or states.shape[1]))
+        return torch.cat([int4.quantize(rows) for rows in layers.split(256)])
     if codec == "int8":
         return torch.cat([_quantize(rows) for rows in states.split(1024)])
     return _compress(states) if codec == "zstd" else states
@@ -28,11 +43,13 @@ def encode(states: Tensor, codec: str) -> Tensor:
 
 def unzipped(stored: Tensor) -> Tensor:
     """Undoes `zstd`. The result can be cut and joined by rows."""
-    return _decompress(stored) if stored.dtype == torch.uint8 else stored
+    return _decompress(stored) if stored.dtype == torch.uint8 and stored.dim() == 1 else stored
 
 
 def dequantized(rows: Tensor) -> Tensor:
-    """Undoes `int8`, on whichever device the rows are."""
+    """Undoes `int8` and `int4`, on whichever device the rows are."""
+    if rows.dim() == 3:
+        return torch.cat([int4.dequantize(some) for some in rows.split(2048)]).flatten(1)
     if rows.dtype != torch.int8:
         return rows
     blocks = rows.shape[1] // (BLOCK + _SCALE_BYTES)
@@ -41,7 +58,9 @@ def dequantized(rows: Tensor) -> Tensor:
 
 
 def select_parts(rows: Tensor, parts: int, wanted: Sequence[int]) -> Tensor:
-    """Cuts [rows, parts * width] down to the `wanted` parts. Rows of `int8` keep their scales, and stay quantized."""
+    """Cuts [rows, parts * width] down to the `wanted` parts. Quantized rows stay so."""
+    if rows.dim() == 3:
+        return rows[:, list(wanted)]
     sections = [rows]
     if rows.dtype == torch.int8:
         blocks = rows.shape[1] // (BLOCK + _SCALE_BYTES)

@@ -21,6 +21,8 @@ from draftmill.errors import StoreError, StoreUnreachableError, first_line
 S3_SCHEME = "s3://"
 PART_BYTES = 16 << 20
 """A file of twice this or more goes to S3 in parts, several at a time."""
+S3_CONNECTIONS = 64
+"""Several shards move at once, each in ten parts at a time. botocore would allow ten connections in all."""
 
 Data = bytes | memoryview
 
@@ -37,9 +39,22 @@ def _taken_over(data: bytes) -> memoryview:
     return np.frombuffer(alias, np.uint8).data
 
 
+class _Parts:
+    """Gives s3fs each part of a large upload as bytes, which botocore needs, without a copy of the whole."""
+
+    def __init__(self, data: Data) -> None:
+        self._data = data
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, part: slice) -> bytes:
+        return bytes(self._data[part])
+
+
 def s3_filesystem() -> Any:
     # A cached listing would hide what other processes write. Some servers refuse a checksum beside our Content-MD5.
-    config = {"request_checksum_calculation": "when_required"}
+    config = {"request_checksum_calculation": "when_required", "max_pool_connections": S3_CONNECTIONS}
     return fsspec.filesystem("s3", use_listings_cache=False, config_kwargs=config)
 
 
@@ -84,6 +99,14 @@ class Files:
             return read_large_file(self._full(path))
         return None
 
+    def read_range(self, path: str, start: int, end: int) -> memoryview | None:
+        """Reads the bytes from `start` up to `end`, or fewer if the file is too short. They are writable too."""
+        with self._explained("read", path), suppress(FileNotFoundError):
+            if self._local:
+                return np.fromfile(self._full(path), np.uint8, end - start, offset=start).data
+            return _taken_over(self._fs.cat_file(self._full(path), start, end))
+        return None
+
     def size(self, path: str) -> int | None:
         with self._explained("read", path), suppress(FileNotFoundError):
             return int(self._fs.size(self._full(path)))
@@ -102,7 +125,7 @@ class Files:
             return sorted(posixpath.basename(e["name"].rstrip("/")) for e in entries if e["type"] == "directory")
         return []
 
-    def write(self, path: str, data: bytes) -> None:
+    def write(self, path: str, data: Data) -> None:
         with self._explained("write", path):
             if self._local:
                 with self._staged(path, data) as staged:
@@ -165,13 +188,14 @@ class Files:
     def _full(self, path: str) -> str:
         return posixpath.join(self._root, path) if path else self._root
 
-    def _upload(self, path: str, data: bytes, mode: str) -> None:
+    def _upload(self, path: str, data: Data, mode: str) -> None:
         # Without the digest, SeaweedFS stores an empty object when a connection ends between the headers and the body.
         proof = {}
         if len(data) < 2 * PART_BYTES:
             proof["ContentMD5"] = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
         # Not `open`: s3fs publishes what was buffered when an exception closes the file.
-        self._fs.pipe_file(self._full(path), data, chunksize=PART_BYTES, mode=mode, **proof)
+        body = bytes(data) if proof else _Parts(data)
+        self._fs.pipe_file(self._full(path), body, chunksize=PART_BYTES, mode=mode, **proof)
 
     def _link(self, staged: str, final: str) -> None:
         try:
@@ -183,7 +207,7 @@ class Files:
             self._fs.mv(staged, final)
 
     @contextmanager
-    def _staged(self, path: str, data: bytes) -> Iterator[str]:
+    def _staged(self, path: str, data: Data) -> Iterator[str]:
         staged = posixpath.join(posixpath.dirname(self._full(path)), f".{uuid.uuid4().hex}.partial")
         try:
             with self._fs.open(staged, "wb") as file:

@@ -8,7 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from draftmill.errors import StoreError
 from draftmill.hashing import digest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 added `int4` and the index of samples. Format 1 is read as it is."""
 MANIFEST_FILE = "manifest.json"
 COMMITS_FOLDER = ".commits"
 

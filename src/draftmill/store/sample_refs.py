@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from draftmill.grouping import group_within
 from draftmill.store import Artifact, Shard
+from draftmill.store.sample_index import indexed_bytes, read_sample
 from draftmill.store.states import Fetch, SampleStates, read_states, with_layers
 
 MIN_OUTPUT_TOKENS = 2
@@ -25,10 +26,19 @@ class StatesShard:
         return int(self.shard.stats.get("unzipped_size", self.shard.size))
 
     def read(self, fetch: Fetch = Artifact.read_large) -> dict[str, SampleStates]:
-        """Reads the samples by their ids. `int8` stays quantized, to be decoded on the training device."""
+        """Reads the samples by their ids. Quantized rows stay so, to be decoded on the training device."""
         header, samples = read_states(self.artifact, self.shard, quantized=True, fetch=fetch)
         wanted = self.layers or header.layers
         return {sample.sample_id: with_layers(sample, header.layers, wanted) for sample in samples}
+
+    def read_some(self, sample_ids: Sequence[str], fetch: Fetch = Artifact.read_large) -> dict[str, SampleStates]:
+        """Reads at least these samples. If they are a small part of the shard, it fetches only their bytes."""
+        size = indexed_bytes(self.shard, sample_ids)
+        if size is None or size > self.shard.size // 2:
+            return self.read(fetch)
+        captured = self.artifact.manifest.spec.settings["header"]["layers"] if self.layers else ()
+        samples = (read_sample(self.artifact, self.shard, sample_id, quantized=True) for sample_id in sample_ids)
+        return {sample.sample_id: with_layers(sample, captured, self.layers or ()) for sample in samples}
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,26 @@
 """The format of a shard of hidden states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import torch
 
 from draftmill.errors import first_line
 from draftmill.store.artifact import Artifact, condemn
-from draftmill.store.codecs import BYTES_PER_VALUE, STORED_DTYPE, dequantized, encode, select_parts, unzipped
+from draftmill.store.codecs import (
+    BYTES_PER_VALUE,
+    STORED_DTYPE,
+    codec_of_final,
+    dequantized,
+    encode,
+    is_quantized,
+    select_parts,
+    unzipped,
+)
 from draftmill.store.files import Data
 from draftmill.store.manifest import Shard
-from draftmill.store.tensors import decode_tensors, encode_tensors
+from draftmill.store.tensors import decode_tensors, lay_out_tensors
 
 Fetch = Callable[[Artifact, Shard], Data]
 
@@ -22,7 +32,7 @@ _USUAL_OVERHEAD, _MOST_OVERHEAD = 900, 2048
 class SampleStates:
     """A sample of N tokens, P of them prompt. The last token predicts nothing, so it has no row.
 
-    Rows are floats, unless they were read `quantized`: then those of the `int8` codec are left for `dequantized`.
+    Rows are floats, unless they were read `quantized`: then those of `int8` and `int4` are left for `dequantized`.
     """
 
     sample_id: str
@@ -51,8 +61,9 @@ class StatesLayout:
     def expected_bytes(self, samples: int, prompt_tokens: int, output_tokens: int) -> int:
         """Estimates the size of samples that have these tokens between them."""
         tokens = prompt_tokens + output_tokens
-        values = (self.layer_count * (tokens - samples) + output_tokens) * self.hidden_size
-        return round(values * BYTES_PER_VALUE[self.codec]) + 4 * tokens + _USUAL_OVERHEAD * samples
+        aux = self.layer_count * (tokens - samples) * BYTES_PER_VALUE[self.codec]
+        final = output_tokens * BYTES_PER_VALUE[codec_of_final(self.codec)]
+        return round((aux + final) * self.hidden_size) + 4 * tokens + _USUAL_OVERHEAD * samples
 
     def max_bytes(self, prompt_length: int, output_length: int) -> int:
         """Bounds the bytes that a sample adds to a shard, and to memory when that is read."""
@@ -76,30 +87,39 @@ def as_stored(sample: SampleStates) -> SampleStates:
 
 
 def encode_states(header: StatesHeader, samples: Sequence[SampleStates]) -> bytes:
-    def encoded(rows: torch.Tensor) -> torch.Tensor:
-        # Rows that pass from one shard to another are not rounded a second time.
-        return rows.clone() if rows.dtype == torch.int8 else encode(rows, header.codec)
+    return bytes(lay_out_states(header, samples)[0])
+
+
+def lay_out_states(header: StatesHeader, samples: Sequence[SampleStates]) -> tuple[memoryview, list[dict[str, Any]]]:
+    """Encodes a shard. Also gives each sample's record, whose tensors are views of the shard's bytes."""
+
+    def encoded(rows: torch.Tensor, codec: str, width: int) -> torch.Tensor:
+        if is_quantized(rows):  # Rows that pass from one shard to another are not rounded a second time.
+            return rows
+        return rows.to(STORED_DTYPE) if codec == "bf16" else encode(rows, codec, width)
 
     records = [
         {
             "sample_id": sample.sample_id,
             "prompt_length": sample.prompt_length,
-            "token_ids": sample.token_ids.to(torch.int32, copy=True),
-            "aux": encoded(sample.aux),
-            "final": encoded(sample.final),
+            "token_ids": sample.token_ids.to(torch.int32),
+            "aux": encoded(sample.aux, header.codec, sample.final.shape[1]),
+            "final": encoded(sample.final, codec_of_final(header.codec), sample.final.shape[1]),
         }
         for sample in samples
     ]
-    return encode_tensors({"header": asdict(header), "samples": records})
+    data, views = lay_out_tensors({"header": asdict(header), "samples": records})
+    return data, views["samples"]
+
+
+def decode_record(record: Mapping[str, Any], *, quantized: bool = False) -> SampleStates:
+    rows = {name: unzipped(record[name]) for name in ("aux", "final")}
+    return SampleStates(**{**record, **{name: x if quantized else dequantized(x) for name, x in rows.items()}})
 
 
 def decode_states(data: Data, *, quantized: bool = False) -> tuple[StatesHeader, list[SampleStates]]:
     values = decode_tensors(data)
-    for record in values["samples"]:
-        for name in ("aux", "final"):
-            rows = unzipped(record[name])
-            record[name] = rows if quantized else dequantized(rows)
-    return StatesHeader(**values["header"]), [SampleStates(**record) for record in values["samples"]]
+    return StatesHeader(**values["header"]), [decode_record(each, quantized=quantized) for each in values["samples"]]
 
 
 def read_states(

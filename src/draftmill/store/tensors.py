@@ -21,8 +21,46 @@ def encode_tensors(values: Mapping[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
+def lay_out_tensors(values: Mapping[str, Any]) -> tuple[memoryview, dict[str, Any]]:
+    """Encodes with one copy of each tensor, made without the GIL. Also gives the values, as views of those bytes.
+
+    `torch.save` would take three copies, and a CRC-32 that nothing reads. Here it only writes the frame.
+    """
+    frame = _Frame()
+    with torch.serialization.skip_data():
+        torch.save(tree_map_only(torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype), dict(values)), frame)  # type: ignore[arg-type]
+    array = np.empty(frame.size, np.uint8)
+    for position, piece in frame.pieces:
+        array[position : position + len(piece)] = np.frombuffer(piece, np.uint8)
+    views = tree_map_only(torch.Tensor, lambda like: _view(array, like), _load(array, "meta"))
+    for view, tensor in zip(tree_leaves(views), tree_leaves(dict(values)), strict=True):
+        if isinstance(tensor, torch.Tensor) and tensor.numel():
+            # Through NumPy, since torch would start a team of threads for each of the threads that call this.
+            view.view(torch.uint8).numpy()[...] = tensor.contiguous().view(torch.uint8).numpy()
+    return array.data, views
+
+
+class _Frame:
+    """A file that keeps what is written to it, and where. The holes in between are the tensors' places."""
+
+    def __init__(self) -> None:
+        self.pieces: list[tuple[int, bytes]] = []
+        self.size = 0
+
+    def write(self, data: Data) -> None:
+        self.pieces.append((self.size, bytes(data)))
+        self.size += len(data)
+
+    def seek(self, offset: int, whence: int) -> None:
+        assert whence == io.SEEK_CUR
+        self.size += offset
+
+    def flush(self) -> None:
+        """There is nothing to flush."""
+
+
 def decode_tensors(data: Data) -> dict[str, Any]:
-    """From a writable array, tensors are views of it. A copy costs as much as the read, most of it in page faults."""
+    """Decodes `.pt` bytes. If they are writable, tensors are views of them: a copy costs as much as the read."""
     array = np.frombuffer(data, np.uint8)
     if array.flags.writeable:
         layout = _load(array, "meta")

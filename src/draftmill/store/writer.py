@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any
 
@@ -23,6 +24,7 @@ from draftmill.store.manifest import (
     commit_file,
 )
 
+_RECORD_READERS = 32
 _OWN_FILE = re.compile(rf"{re.escape(COMMITS_FOLDER)}/[0-9a-f]+\.json|.+-[0-9a-f]{{12}}\.(parquet|pt)")
 _UNFINISHED_FILE = re.compile(r"(.*/)?\.[0-9a-f]{32}\.partial")
 
@@ -47,9 +49,12 @@ class ArtifactWriter:
         return self._recorded(commit_file(name, inputs))
 
     def all_committed(self) -> list[Shard]:
-        records = self._files.sizes(f"{self._path}/{COMMITS_FOLDER}")
-        shards = (self._recorded(f"{COMMITS_FOLDER}/{record}") for record in records if record.endswith(".json"))
-        return [shard for shard in shards if shard]
+        """Lists the shards that are there. It takes one listing, and reads the records side by side."""
+        sizes = self._files.sizes(self._path)
+        records = [file for file in sizes if file.startswith(f"{COMMITS_FOLDER}/") and file.endswith(".json")]
+        with ThreadPoolExecutor(_RECORD_READERS) as readers:
+            shards = list(readers.map(self._read_record, records))
+        return [shard for shard in shards if shard and sizes.get(shard.file) == shard.size]
 
     def read(self, shard: Shard) -> bytes:
         return read_verified(self._files, self._path, shard)
@@ -61,7 +66,7 @@ class ArtifactWriter:
         self,
         name: str,
         inputs: str,
-        data: bytes,
+        data: Data,
         *,
         suffix: str | None,
         rows: int,
@@ -141,11 +146,14 @@ class ArtifactWriter:
                 self._files.remove(f"{self._path}/{file}")
 
     def _recorded(self, record: str) -> Shard | None:
+        shard = self._read_record(record)
+        return shard if shard and self._files.size(f"{self._path}/{shard.file}") == shard.size else None
+
+    def _read_record(self, record: str) -> Shard | None:
         data = self._files.read(f"{self._path}/{record}")
         if data is None:
             return None
         try:
-            shard = Shard.model_validate_json(data)
+            return Shard.model_validate_json(data)
         except ValidationError:
             return None
-        return shard if self._files.size(f"{self._path}/{shard.file}") == shard.size else None

@@ -5,6 +5,8 @@ from draftmill.recipe import ExtractionSettings, GenerationSettings, TrainingSet
 from draftmill.target.description import Shape
 
 LARGE_HIDDEN_SIZE = 2048
+WIDTH_MULTIPLES = {"bf16": 1, "zstd": 1, "int8": 32, "int4": 64}
+"""For each codec, what the hidden size must be a multiple of."""
 SMALL_DATA_REGULARISERS = {"state_loss": 3.0, "state_noise": 0.4, "weight_decay": 1.0}
 
 
@@ -29,8 +31,9 @@ def layers(settings: ExtractionSettings, shape: Shape) -> tuple[int, ...]:
 
 
 def codec(settings: ExtractionSettings, shape: Shape) -> str:
-    if settings.codec == "int8" and shape.hidden_size % 32:
-        raise RecipeError(f"extraction.codec: int8 needs a hidden size in multiples of 32, not {shape.hidden_size}")
+    if shape.hidden_size % (multiple := WIDTH_MULTIPLES[settings.codec]):
+        needs = f"needs a hidden size in multiples of {multiple}, not {shape.hidden_size}"
+        raise RecipeError(f"extraction.codec: {settings.codec} {needs}")
     return settings.codec
 
 

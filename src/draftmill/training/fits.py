@@ -47,6 +47,7 @@ def add_fits_and_validation(
             raise IntegrityError(
                 f"the states of all {len(drawn)} samples that training starts from failed their checks"
             )
+        logger.info("Fitting the first weights to %d samples", len(passed(drawn)))
         fits = job.family.fit(job.setup, passed(drawn))
         writer.commit(FITS, writer.spec.upstream_content, encode_tensors(fits), suffix=PT, rows=0)
         release_memory()

@@ -16,6 +16,7 @@ MOMENTUM = 0.95
 ITERATIONS = 5
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 """Each iteration takes a singular value s to A s + B s^3 + C s^5."""
+_BLOCK_ROWS = 1024
 _ADAM_RMS = 0.2
 """Updates are scaled to about the size of AdamW's, whatever the matrix's shape."""
 
@@ -54,10 +55,47 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix / matrix.norm().clamp(min=1e-20)).to(compute_dtype(matrix.device))
-    x = (by_products if x.is_cuda else by_eigenvalues)(x.T if is_tall else x)
-    return (x.T if is_tall else x).contiguous()
+    is_tall, dtype = matrix.shape[0] > matrix.shape[1], compute_dtype(matrix.device)
+    is_large = matrix.is_cuda and min(matrix.shape) >= 2 * _BLOCK_ROWS
+    x = torch.empty_like(matrix, dtype=torch.float16 if is_large else dtype)
+    torch.div(matrix, matrix.norm().clamp(min=1e-20), out=x)
+    x = (by_gram_matrices if is_large else by_products if x.is_cuda else by_eigenvalues)(x.T if is_tall else x)
+    return (x.T if is_tall else x).to(dtype, memory_format=torch.contiguous_format).contiguous()
+
+
+def by_gram_matrices(x: Tensor) -> Tensor:
+    """Runs the same iterations on x x^T, in about half the arithmetic.
+
+    That matrix is smaller than x, and all its polynomials are symmetric. Rounding can give it negative eigenvalues,
+    which grow twelvefold in each iteration. So this needs fp16's three extra bits, and starts afresh from x once.
+    """
+    for iterations in (ITERATIONS // 2, ITERATIONS - ITERATIONS // 2):
+        gram, gain = _symmetric_product(x, x.T), None
+        for left in reversed(range(iterations)):
+            # An iteration multiplies x by A + rest. A is added apart, so that rounding does not swallow the rest.
+            rest = _symmetric_product(gram, gram, gram, beta=_B, alpha=_C)
+            if gain is None:
+                gain = rest.clone()
+                gain.diagonal().add_(_A)
+            else:
+                gain = _symmetric_product(gain, rest, gain, beta=_A)
+            if left:
+                half = _symmetric_product(gram, rest, gram, beta=_A)
+                gram = _symmetric_product(rest, half, half, beta=_A)
+        assert gain is not None
+        x = gain @ x
+    return x
+
+
+def _symmetric_product(a: Tensor, b: Tensor, add: Tensor | None = None, beta: float = 0, alpha: float = 1) -> Tensor:
+    """Computes `beta * add + alpha * a @ b`, which must be symmetric, from the diagonal rightwards, and mirrors it."""
+    result = a.new_empty(len(a), len(a))
+    for start in range(0, len(a), _BLOCK_ROWS):
+        rows, right, below = slice(start, start + _BLOCK_ROWS), slice(start, None), slice(start + _BLOCK_ROWS, None)
+        out = result[rows, right]
+        torch.addmm(out if add is None else add[rows, right], a[rows], b[:, right], beta=beta, alpha=alpha, out=out)
+        result[below, rows] = result[rows, below].T
+    return result
 
 
 def by_products(x: Tensor) -> Tensor:

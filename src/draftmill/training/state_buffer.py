@@ -10,7 +10,7 @@ from collections.abc import Generator, Sequence
 from draftmill.errors import WorkerLostError
 from draftmill.hashing import checksum
 from draftmill.progress import raise_if_stopped
-from draftmill.store.files import Files
+from draftmill.store.files import Data, Files
 from draftmill.store.sample_refs import fill_batches
 from draftmill.store.states import SampleStates, decode_states
 from draftmill.training.batching import PlannedStep
@@ -39,7 +39,7 @@ class StateBuffer:
         """Waits to hear where training starts, since only the trainer knows which checkpoint could be read."""
         return int(self._await(_START))
 
-    def put(self, step: int, index: int, data: bytes, max_bytes: int) -> None:
+    def put(self, step: int, index: int, data: Data, max_bytes: int) -> None:
         size = len(data) + _SMALL_FILES_BYTES
         while self._unread and sum(self._unread.values()) + size > max_bytes:
             self._pause()

@@ -8,6 +8,7 @@ yet. Once it has its answer, the client writes their number to `<id>.rows`.
 """
 
 import importlib
+import json
 import logging
 import os
 import re
@@ -16,13 +17,13 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,11 @@ REQUEST_ID = re.compile(r"draftmill1-[0-9a-f]{32}-(?P<prompt>[1-9][0-9]{0,8})-(?
 
 MAX_QUEUED_BYTES = 4 << 30
 ABANDONED_SECONDS = 1800
-_LOOK_SECONDS = 0.05
+BLOCK_BYTES = 256 << 20
+"""Decode steps are sorted out by request once this much has come, so that no step costs a tensor for each request."""
+WRITERS = 6
+_LOOK_SECONDS = 0.02
+_DTYPES = {torch.int64: "I64", torch.int32: "I32", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 def request_id(prompt_length: int, rows: int = 0) -> str:
@@ -57,67 +62,123 @@ class Chunk:
         return self.aux.nbytes + self.final.nbytes
 
 
+class _Block:
+    """Host memory into which decode steps are copied, one after another."""
+
+    def __init__(self, tensors: tuple[torch.Tensor, ...]) -> None:
+        self.row_bytes = sum(tensor[0].nbytes for tensor in tensors)
+        self.capacity, self.used = max(len(tensors[0]), BLOCK_BYTES // self.row_bytes), 0
+        self.tensors = [
+            torch.empty(self.capacity, *tensor.shape[1:], dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+            for tensor in tensors
+        ]
+
+
+@dataclass
+class _Step:
+    """One decode step: a row for each request, from `first_row` of the block on."""
+
+    block: _Block
+    first_row: int
+    request_ids: list[str]
+    lengths: list[int]
+    copied: torch.cuda.Event | None
+
+    @property
+    def size(self) -> int:
+        return len(self.lengths) * self.block.row_bytes
+
+
 @dataclass
 class _Unfinished:
     prompt_length: int
     rows: int
     parts: list[Chunk] = field(default_factory=list)
+    in_block: list[int] = field(default_factory=list)
+    """The block's rows that follow the parts."""
+    seen: int = 0
     touched: float = 0.0
-
-    @property
-    def seen(self) -> int:
-        return self.parts[-1].start + len(self.parts[-1].aux) if self.parts else 0
 
 
 class SpoolWriter:
-    """Joins chunks and writes files on a thread of its own. `put` blocks while that thread is too far behind."""
+    """Sorts rows by request on a thread of its own, and writes files on others.
+
+    `put` blocks while they are too far behind. They share the GIL with the scheduler, so they only count in Python, and
+    leave copying to calls that release it.
+    """
 
     def __init__(self, folder: Path, max_queued_bytes: int = MAX_QUEUED_BYTES) -> None:
         self._folder = folder
         self._max_queued_bytes = max_queued_bytes
-        self._queue: deque[Chunk] = deque()
+        self._queue: deque[Chunk | _Step] = deque()
         self._queued_bytes = 0
         self._changed = threading.Condition()
         self._unfinished: dict[str, _Unfinished] = {}
         self._answered: dict[str, float] = {}  # Overlap scheduling can bring one more row, and a failed request many.
-        threading.Thread(target=self._write_forever, name="draftmill-spool", daemon=True).start()
+        self._filling: _Block | None = None  # The scheduler's.
+        self._last_step: _Step | None = None
+        self._writers = ThreadPoolExecutor(WRITERS, thread_name_prefix="draftmill-writer")
+        threading.Thread(target=self._sort_forever, name="draftmill-spool", daemon=True).start()
 
-    def put(self, chunk: Chunk) -> None:
+    def put(self, chunk: Chunk | _Step) -> None:
+        size = chunk.size
         with self._changed:
-            self._changed.wait_for(lambda: not self._queue or self._queued_bytes + chunk.size <= self._max_queued_bytes)
+            self._changed.wait_for(
+                lambda: not self._queued_bytes or self._queued_bytes + size <= self._max_queued_bytes
+            )
             self._queue.append(chunk)
-            self._queued_bytes += chunk.size
+            self._queued_bytes += size
             self._changed.notify_all()
+
+    def put_step(self, request_ids: list[str], lengths: list[int], tensors: tuple[torch.Tensor, ...]) -> None:
+        """Queues a decode step: its token ids, aux and final states, and each request's length with this token."""
+        if self._filling is None or self._filling.used + len(lengths) > self._filling.capacity:
+            self._filling = _Block(tensors)
+        block, first = self._filling, self._filling.used
+        block.used += len(lengths)
+        for host, tensor in zip(block.tensors, tensors, strict=True):
+            host[first : block.used].copy_(tensor, non_blocking=True)
+        self.put(_Step(block, first, request_ids, lengths, _record_event(tensors[0])))
 
     def flush(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._queue)
+            self._changed.wait_for(lambda: not self._queue and not self._queued_bytes)
 
     def report(self, request_id: str, reason: str) -> None:
         if request_id in self._answered:
             return
         self._answered[request_id] = time.monotonic()
+        self._write_error(request_id, reason)
+
+    def _write_error(self, request_id: str, reason: str) -> None:
         logger.error("draftmill could not capture %s: %s", request_id, reason)
         try:
             self._publish(request_id + ERROR_SUFFIX, lambda path: path.write_text(reason))
         except OSError:
             logger.exception("draftmill can't write to its spool")
 
-    def _write_forever(self) -> None:
+    def _sort_forever(self) -> None:
         looked = 0.0
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue, _LOOK_SECONDS if self._unfinished else None)
-                chunk = self._queue[0] if self._queue else None
-            if chunk:
-                with self._reporting(chunk.request_id):
-                    self._add(chunk)
-                with self._changed:
-                    self._queued_bytes -= self._queue.popleft().size
-                    self._changed.notify_all()
+                item = self._queue[0] if self._queue else None
+            if isinstance(item, _Step):
+                self._add_step(item)
+            elif item:
+                with self._reporting(item.request_id):
+                    self._add(item)
+            if item:
+                self._queue.popleft()
+                self._count(-item.size)
             if time.monotonic() - looked > _LOOK_SECONDS:
                 self._look_for_ends()
                 looked = time.monotonic()
+
+    def _count(self, queued_bytes: int) -> None:
+        with self._changed:
+            self._queued_bytes += queued_bytes
+            self._changed.notify_all()
 
     @contextmanager
     def _reporting(self, request_id: str) -> Iterator[None]:
@@ -134,11 +195,40 @@ class SpoolWriter:
         for rid in list(takewhile(lambda rid: self._answered[rid] < oldest, list(self._answered))):
             del self._answered[rid]
         with suppress(OSError):
-            for path in self._folder.glob(f"*{ROWS_SUFFIX}"):
-                if request := self._unfinished.get(path.stem):
-                    with self._reporting(path.stem):
-                        request.rows = int(path.read_text())
-                        self._publish_if_whole(path.stem)
+            for name in os.listdir(self._folder):  # noqa: PTH208, since paths would take ten times as long.
+                rid = name.removesuffix(ROWS_SUFFIX)
+                if (request := self._unfinished.get(rid)) and not request.rows:
+                    with self._reporting(rid):
+                        request.rows = int((self._folder / name).read_text())
+                        self._publish_if_whole(rid)
+
+    def _add_step(self, step: _Step) -> None:
+        if self._last_step and self._last_step.block is not step.block:
+            for rid in list(self._unfinished):
+                with self._reporting(rid):
+                    self._gather(rid)
+        self._last_step, now = step, time.monotonic()
+        for row, (rid, length) in enumerate(zip(step.request_ids, step.lengths, strict=False), start=step.first_row):
+            request = self._unfinished.get(rid)
+            if request and request.seen == length - 1:
+                request.in_block.append(row)
+                request.seen, request.touched = length, now
+                if request.rows:
+                    with self._reporting(rid):
+                        self._publish_if_whole(rid)
+            elif rid not in self._answered and REQUEST_ID.fullmatch(rid):  # The row is out of order.
+                with self._reporting(rid):
+                    ids, aux, final = (tensor[row : row + 1] for tensor in step.block.tensors)
+                    self._add(Chunk(rid, length - 1, ids, aux, final, step.copied))
+
+    def _gather(self, request_id: str) -> None:
+        """Copies a request's rows out of the block, or one long request would keep every block that it was in."""
+        if (request := self._unfinished[request_id]).in_block and (step := self._last_step):
+            if step.copied is not None:
+                step.copied.synchronize()
+            rows, request.in_block = torch.tensor(request.in_block), []
+            ids, aux, final = (tensor.index_select(0, rows) for tensor in step.block.tensors)
+            request.parts.append(Chunk(request_id, request.seen - len(rows), ids, aux, final))
 
     def _add(self, chunk: Chunk) -> None:
         if chunk.request_id in self._answered or not (marked := REQUEST_ID.fullmatch(chunk.request_id)):
@@ -146,34 +236,48 @@ class SpoolWriter:
         if chunk.copied is not None:
             chunk.copied.synchronize()
         request = self._unfinished.setdefault(chunk.request_id, _Unfinished(int(marked["prompt"]), int(marked["rows"])))
-        request.touched = time.monotonic()
-        # A retracted request is prefilled again from some earlier row, and the new rows replace the old.
-        while request.parts and request.parts[-1].start >= chunk.start:
-            request.parts.pop()
         if request.seen < chunk.start:
             raise ValueError(
                 f"rows {request.seen} to {chunk.start - 1} were never computed, as after a prefix-cache hit"
             )
-        # Copies, or one long request would keep the pinned memory of every batch that it was in.
-        request.parts.append(
-            Chunk(chunk.request_id, chunk.start, chunk.token_ids.clone(), chunk.aux.clone(), chunk.final.clone())
-        )
+        self._gather(chunk.request_id)
+        # A retracted request is prefilled again from some earlier row, and the new rows replace the old.
+        while request.parts and request.parts[-1].start >= chunk.start:
+            request.parts.pop()
+        if not request.rows:  # It will generate for minutes, and must not keep its whole batch's pinned memory.
+            chunk = Chunk(
+                chunk.request_id, chunk.start, chunk.token_ids.clone(), chunk.aux.clone(), chunk.final.clone()
+            )
+        request.parts.append(chunk)
+        request.seen, request.touched = chunk.start + len(chunk.aux), time.monotonic()
         self._publish_if_whole(chunk.request_id)
 
     def _publish_if_whole(self, request_id: str) -> None:
         request = self._unfinished[request_id]
         if not 0 < request.rows <= request.seen:
             return
-        parts = [part for part in request.parts if part.start < request.rows]
-        ends = [part.start for part in parts[1:]] + [request.rows]
-        tensors = {
-            name: torch.cat([getattr(part, name)[: end - part.start] for part, end in zip(parts, ends, strict=True)])
-            for name in ("token_ids", "aux", "final")
-        }
-        tensors["final"] = tensors["final"][request.prompt_length - 1 :]
-        self._publish(request_id + STATES_SUFFIX, lambda path: safetensors.torch.save_file(tensors, path))
+        self._gather(request_id)
         del self._unfinished[request_id]
         self._answered[request_id] = time.monotonic()
+        self._count(size := sum(part.size for part in request.parts))
+        self._writers.submit(self._write_states, request_id, request, size)
+
+    def _write_states(self, request_id: str, request: _Unfinished, size: int) -> None:
+        try:
+            parts = [part for part in request.parts if part.start < request.rows]
+            ends = [part.start for part in parts[1:]] + [request.rows]
+            tensors = {
+                name: [
+                    getattr(part, name)[max(0, first - part.start) : end - part.start]
+                    for part, end in zip(parts, ends, strict=True)
+                ]
+                for name, first in (("token_ids", 0), ("aux", 0), ("final", request.prompt_length - 1))
+            }
+            self._publish(request_id + STATES_SUFFIX, lambda path: save_pieces(tensors, path))
+        except Exception as error:
+            self._write_error(request_id, str(error))
+        finally:
+            self._count(-size)
 
     def _publish(self, name: str, write: Callable[[Path], object]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -186,34 +290,53 @@ class SpoolWriter:
             partial.unlink(missing_ok=True)
 
 
-def capture_forward(writer: SpoolWriter, output: Any, batch: Any, *, decoding: bool = False) -> None:
-    """Queue the marked requests' rows of one forward pass. `batch` is SGLang's `ForwardBatch`."""
-    if decoding:
-        spans = [(length - 1, 1) for length in batch.seq_lens_cpu.tolist()]
-    else:
-        spans = [
-            (int(start), int(n))
-            for start, n in zip(batch.extend_prefix_lens_cpu, batch.extend_seq_lens_cpu, strict=True)
-        ]
-    marked, end = [], 0
-    for rid, (start, length) in zip(batch.rids, spans, strict=False):
-        rows = slice(end, end := end + length)
-        if REQUEST_ID.fullmatch(rid):
-            marked.append((rid, start, rows))
+def save_pieces(tensors: dict[str, list[torch.Tensor]], path: Path) -> None:
+    """Writes a safetensors file in which each tensor is its pieces, joined by rows. The library would need a copy."""
+    header, end = {}, 0
+    for name, pieces in tensors.items():
+        shape, offsets = (
+            [sum(map(len, pieces)), *pieces[0].shape[1:]],
+            [end, end := end + sum(p.nbytes for p in pieces)],
+        )
+        header[name] = {"dtype": _DTYPES[pieces[0].dtype], "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for piece in (piece for pieces in tensors.values() for piece in pieces if len(piece)):
+            file.write(piece.contiguous().view(torch.uint8).numpy().data)
 
+
+def _record_event(tensor: torch.Tensor) -> torch.cuda.Event | None:
+    return torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+
+def capture_forward(writer: SpoolWriter, output: Any, batch: Any, *, decoding: bool = False) -> None:
+    """Queues the marked requests' rows of one forward pass. `batch` is SGLang's `ForwardBatch`.
+
+    CUDA graphs reuse the output's buffers. A copy on the same stream ends before that, and blocks nobody.
+    """
+    lengths = batch.seq_lens_cpu.tolist() if decoding else list(map(int, batch.extend_seq_lens_cpu))
+    lengths = lengths[: len(batch.rids)]
+    rows = len(lengths) if decoding else sum(lengths)
     aux, final = getattr(output, "hidden_states", None), getattr(output, "last_hidden_states", None)
     if aux is None or final is None:
-        fault = "the server gives no aux states; start it with --enable-return-aux-hidden-states"
-    elif min(len(aux), len(final)) < end:
-        fault = "this rank holds only a part of the batch's rows, as under context parallelism"
+        _report_all(writer, batch, "the server gives no aux states; start it with --enable-return-aux-hidden-states")
+    elif min(len(aux), len(final)) < rows:
+        _report_all(writer, batch, "this rank holds only a part of the batch's rows, as under context parallelism")
+    elif decoding:
+        writer.put_step(list(batch.rids), lengths, (batch.input_ids[:rows], aux[:rows], final[:rows]))
     else:
-        # CUDA graphs reuse these buffers. A copy on the same stream ends before that, and blocks nobody.
-        ids, aux, final = (t[:end].to("cpu", non_blocking=True, copy=True) for t in (batch.input_ids, aux, final))
-        copied = torch.cuda.current_stream(batch.input_ids.device).record_event() if batch.input_ids.is_cuda else None
-        for rid, start, rows in marked:
-            writer.put(Chunk(rid, start, ids[rows], aux[rows], final[rows], copied))
-        return
-    for rid, _, _ in marked:
+        ids, aux, final = (t[:rows].to("cpu", non_blocking=True, copy=True) for t in (batch.input_ids, aux, final))
+        copied, end = _record_event(batch.input_ids), 0
+        for rid, start, length in zip(batch.rids, batch.extend_prefix_lens_cpu, lengths, strict=False):
+            own = slice(end, end := end + length)
+            if REQUEST_ID.fullmatch(rid):
+                writer.put(Chunk(rid, int(start), ids[own], aux[own], final[own], copied))
+
+
+def _report_all(writer: SpoolWriter, batch: Any, fault: str) -> None:
+    for rid in filter(REQUEST_ID.fullmatch, batch.rids):
         writer.report(rid, fault)
 
 
@@ -228,7 +351,7 @@ def register() -> None:
         nonlocal writer
         if runner.is_draft_worker:
             return
-        if not (marked := [rid for rid in forward_batch.rids or () if REQUEST_ID.fullmatch(rid)]):
+        if not any(map(REQUEST_ID.fullmatch, forward_batch.rids or ())):
             return
         writer = writer or SpoolWriter(Path(spool))
         try:
@@ -238,8 +361,7 @@ def register() -> None:
                     writer, result.logits_output, forward_batch, decoding=forward_batch.forward_mode.is_decode()
                 )
         except Exception as error:  # A change in SGLang's internals must not take the server down.
-            for rid in marked:
-                writer.report(rid, f"the plugin does not fit this version of SGLang: {error!r}")
+            _report_all(writer, forward_batch, f"the plugin does not fit this version of SGLang: {error!r}")
 
     hooks.HookRegistry.register(
         "sglang.srt.model_executor.model_runner.ModelRunner.forward", after_forward, hooks.HookType.AFTER

@@ -36,6 +36,8 @@ class ServerLimits:
     max_tokens: int
     """The longest sample, prompt and output, that it can both generate and extract."""
     has_full_context: bool
+    repeats_with_seeds: bool = True
+    """On a GPU, sums depend on the batch unless the server is deterministic. A seed then only slows its sampler."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ def check_server(
     except RefusedError as error:
         raise EngineError(f"{url} refused a first request, with {error}") from None
     longest = min(info["max_req_len"], info["max_req_input_len"])
-    return ServerLimits(longest, has_full_context=info["max_req_len"] >= target.shape.context_length)
+    repeats = info.get("device") == "cpu" or bool(info.get("enable_deterministic_inference"))
+    return ServerLimits(longest, info["max_req_len"] >= target.shape.context_length, repeats)
 
 
 def _check_model(

@@ -6,10 +6,11 @@ import math
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -22,9 +23,10 @@ from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFault
 from draftmill.engines.sglang.launcher import LaunchedServer
 from draftmill.engines.sglang.layers import sglang_layer_ids
 from draftmill.engines.sglang.payloads import capture_payload, generation_payload, marked
-from draftmill.engines.sglang.pool import ServerPool, Slot
-from draftmill.engines.sglang.spool import Spool
+from draftmill.engines.sglang.pool import Server, ServerPool, Slot
+from draftmill.engines.sglang.spool import MAX_BYTES_PER_SERVER, POLL_SECONDS, ByteBudget, Spool
 from draftmill.errors import EngineError
+from draftmill.excerpts import in_bytes
 from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings
 from draftmill.store.states import SampleStates, with_layers
@@ -32,8 +34,8 @@ from draftmill.target import Target
 
 logger = logging.getLogger(__name__)
 
-# For each server and dataset. A few prefills fill a server, and each can leave hundreds of MB in the spool.
-EXTRACTIONS_AHEAD = 16
+EXTRACTIONS_AHEAD = 64
+"""For each server and dataset. Large samples meet the spool's budget of bytes first."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,16 @@ class ServedDrafter:
 class _Connection:
     pool: ServerPool
     capture: Capture | None
+    budget: ByteBudget
+
+
+@dataclass(frozen=True)
+class _Answer:
+    rid: str
+    request: GenerationRequest
+    completion: Completion
+    capturing: tuple[Server, ServerLimits] | None
+    """The server that has its states, and the limits that it had then. A restart gives it new ones."""
 
 
 class SGLangEngine:
@@ -90,15 +102,17 @@ class SGLangEngine:
         stops = list(self._target.stop_token_ids)
         spool, unread = self._spool(layers) if layers else None, set[str]()
 
-        async def answer(slot: Slot, request: GenerationRequest) -> tuple[str, GenerationRequest, Completion]:
+        async def answer(slot: Slot, request: GenerationRequest) -> _Answer:
             limits, wanted = self._checked_limits(slot, request.prompt_ids), request.max_new_tokens
             room = limits.max_tokens - len(request.prompt_ids)
             # A smaller server must not decide where an answer ends: the fingerprint doesn't know of it.
             if room < (1 if limits.has_full_context else wanted):
                 raise RefusedError(_too_long(len(request.prompt_ids) + wanted, limits))
             wanted = min(wanted, room)
-            payload = generation_payload(request, sampling, wanted, stops, logprobs=logprobs)
-            if captures := slot.server.url not in self._silent and spool:
+            payload = generation_payload(
+                request, sampling, wanted, stops, logprobs=logprobs, seeded=limits.repeats_with_seeds
+            )
+            if captures := bool(spool) and slot.server.url not in self._silent:
                 payload |= marked(len(request.prompt_ids))
                 unread.add(payload["rid"])
             reply = await slot.generate(payload)
@@ -114,42 +128,54 @@ class SGLangEngine:
             if not stopped and len(output) < wanted:
                 raise RefusedError(f"the server cut the answer at {len(output)} of {wanted} tokens, by its own limit")
             scores = [math.nan if score is None else score for score, *_ in meta.get("output_token_logprobs") or ()]
-            if captures:
-                captures.announce_rows(payload["rid"], len(request.prompt_ids) + len(output) - 1)
-                if not await _states_arrive(captures, payload["rid"], slot, limits) and slot.server.limits is limits:
-                    self._silent.add(slot.server.url)
-            return (
-                payload["rid"],
-                request,
-                Completion(
-                    request.sample_id, output, "stop" if stopped else "length", scores, meta.get("spec_verify_ct")
-                ),
-            )
+            reason: Literal["stop", "length"] = "stop" if stopped else "length"
+            completion = Completion(request.sample_id, output, reason, scores, meta.get("spec_verify_ct"))
+            return _Answer(payload["rid"], request, completion, (slot.server, limits) if captures else None)
 
-        pool = self._connected().pool
+        async def with_states(answered: _Answer) -> _Answer:
+            states = await self._collect_states(spool, layers, answered) if spool else None
+            return replace(answered, completion=replace(answered.completion, states=states))
+
+        connection = self._connected()
         # Twice the slots, so that none waits while the caller is busy with a shard.
-        results = pool.map(chain.from_iterable(groups), answer, ahead=2 * pool.capacity)
-        with _cleared(spool, unread):
+        results = connection.pool.map(chain.from_iterable(groups), answer, 2 * connection.pool.capacity, with_states)
+        with _cleared(connection, unread), closing(results):
             for result in results:
-                if isinstance(result, Refusal):
-                    yield result
-                else:
-                    unread.discard(result[0])
-                    yield self._with_states(spool, layers, *result) if spool else result[2]
+                if not isinstance(result, Refusal):
+                    unread.discard(result.rid)
+                    connection.budget.release(result.rid)
+                yield result if isinstance(result, Refusal) else result.completion
 
-    def _with_states(
-        self, spool: Spool, layers: Sequence[int], rid: str, request: GenerationRequest, completion: Completion
-    ) -> Completion:
-        """An answer is worth far more than its states, which a second pass can still make."""
-        tokens = np.concatenate([request.prompt_ids, completion.output_ids], dtype=np.int32)
+    async def _collect_states(self, spool: Spool, layers: Sequence[int], answered: _Answer) -> SampleStates | None:
+        """Gives None if they don't come. An answer is worth far more than its states, which a second pass can make."""
+        if answered.capturing is None:
+            return None
+        (server, limits), request = answered.capturing, answered.request
+        tokens = np.concatenate([request.prompt_ids, answered.completion.output_ids], dtype=np.int32)
         whole = ExtractionRequest(request.sample_id, tokens, len(request.prompt_ids))
         try:
-            return replace(completion, states=self._take(spool, layers, rid, whole))
+            await self._reserve(spool, answered.rid, whole)
+            spool.announce_rows(answered.rid, len(tokens) - 1)
+            if not await _states_arrive(spool, answered.rid, server, limits) and server.limits is limits:
+                self._silent.add(server.url)
+            return await asyncio.to_thread(self._take, spool, layers, answered.rid, whole)
         except EngineError as error:
             if not self._has_missed_states:
                 logger.warning("%s. Such samples are extracted in a second pass", error)
             self._has_missed_states = True
-            return completion
+            return None
+
+    async def _reserve(self, spool: Spool, rid: str, request: ExtractionRequest) -> None:
+        """Waits until the request's states fit the budget."""
+        values = (len(self._layers or ()) + 1) * self._target.shape.hidden_size * len(request.token_ids)
+        size = values * (4 if self._target.dtype == "float32" else 2)
+        if isinstance(connection := self._connection, _Connection):
+            await connection.budget.reserve(rid, size)
+        if size > (free := spool.free_bytes()):
+            raise EngineError(
+                f"engine.spool: {spool.folder} has {in_bytes(free)} free, and the states of sample "
+                f"{request.sample_id} take {in_bytes(size)}; name a folder with more space"
+            )
 
     def _take(self, spool: Spool, layers: Sequence[int], rid: str, request: ExtractionRequest) -> SampleStates:
         return with_layers(spool.take(rid, request, self._target.shape.hidden_size), self._layers or (), layers)
@@ -163,27 +189,33 @@ class SGLangEngine:
     def extract(
         self, groups: Iterable[Sequence[ExtractionRequest]], layers: Sequence[int]
     ) -> Iterator[SampleStates | Refusal]:
-        spool, unread = self._spool(layers), set[str]()
+        spool, connection, unread = self._spool(layers), self._connected(), set[str]()
 
-        async def capture(slot: Slot, request: ExtractionRequest) -> tuple[str, ExtractionRequest]:
+        async def capture(slot: Slot, request: ExtractionRequest) -> tuple[str, SampleStates]:
             limits = self._checked_limits(slot, request.token_ids)
             if len(request.token_ids) > limits.max_tokens:
                 raise RefusedError(_too_long(len(request.token_ids), limits))
             payload = capture_payload(request)
             unread.add(rid := payload["rid"])
-            await slot.generate(payload)
-            if not await _states_arrive(spool, rid, slot, limits):
-                raise ServerFaultError(f"the server answered, but no states came to {spool.folder}")
-            return rid, request
+            try:
+                await self._reserve(spool, rid, request)
+                limits = self._checked_limits(slot, request.token_ids)  # It may have gone down during the wait.
+                await slot.generate(payload)
+                if not await _states_arrive(spool, rid, slot.server, limits):
+                    raise ServerFaultError(f"the server answered, but no states came to {spool.folder}")
+                return rid, await asyncio.to_thread(self._take, spool, layers, rid, request)
+            except BaseException:
+                connection.budget.release(rid)
+                raise
 
         ahead = EXTRACTIONS_AHEAD * max(1, len(self.settings.urls))
-        with _cleared(spool, unread):
-            for result in self._connected().pool.map(chain.from_iterable(groups), capture, ahead):
-                if isinstance(result, Refusal):
-                    yield result
-                else:
+        results = connection.pool.map(chain.from_iterable(groups), capture, ahead)
+        with _cleared(connection, unread), closing(results):
+            for result in results:
+                if not isinstance(result, Refusal):
                     unread.discard(result[0])
-                    yield self._take(spool, layers, *result)
+                    connection.budget.release(result[0])
+                yield result if isinstance(result, Refusal) else result[1]
 
     def release(self) -> None:
         with self._lock:
@@ -244,7 +276,8 @@ class SGLangEngine:
 
         pool = ServerPool(urls, settings, credentials, admit)
         self._resources.callback(pool.close)
-        return _Connection(pool, capture)
+        max_bytes = min(MAX_BYTES_PER_SERVER * len(urls), capture.spool.free_bytes() // 2) if capture else 0
+        return _Connection(pool, capture, ByteBudget(max_bytes))
 
     def _flags(self) -> list[str]:
         if self._drafter:
@@ -258,26 +291,27 @@ class SGLangEngine:
         return capture_flags(sglang_layer_ids(self._target.architecture, self._layers)) if self._layers else []
 
 
-async def _states_arrive(spool: Spool, rid: str, slot: Slot, limits: ServerLimits) -> bool:
+async def _states_arrive(spool: Spool, rid: str, server: Server, limits: ServerLimits) -> bool:
     """The reply comes before the file, and the server can die between the two."""
     replied = time.monotonic()
     while not spool.has_answer(rid):
         # While other files keep arriving the plugin is only behind, but it may also have given this request up.
         given_up = time.monotonic() - replied > ABANDONED_SECONDS
-        if given_up or spool.is_silent_since(replied) or slot.server.limits is not limits:
+        if given_up or spool.is_silent_since(replied) or server.limits is not limits:
             return False
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(POLL_SECONDS)
     return True
 
 
 @contextmanager
-def _cleared(spool: Spool | None, unread: set[str]) -> Iterator[None]:
+def _cleared(connection: _Connection, unread: set[str]) -> Iterator[None]:
     try:
         yield
     finally:
         for rid in list(unread):
-            if spool:
-                spool.discard(rid)
+            connection.budget.release(rid)
+            if connection.capture:
+                connection.capture.spool.discard(rid)
 
 
 def _too_long(tokens: int, limits: ServerLimits) -> str:

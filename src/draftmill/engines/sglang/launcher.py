@@ -16,6 +16,7 @@ import httpx
 from draftmill import __version__
 from draftmill.engines.sglang import capture
 from draftmill.engines.sglang.command import model_flags
+from draftmill.engines.sglang.spool import MAX_BYTES_PER_SERVER
 from draftmill.errors import EngineError, StoppedError
 from draftmill.folders import cache_folder, scratch_folder
 from draftmill.progress import raise_if_stopped
@@ -38,7 +39,7 @@ class LaunchedServer:
         self._settings = settings
         self._cleanup = ExitStack()
         self._scratch = self._cleanup.enter_context(scratch_folder())
-        self.spool = spool or self._scratch / "spool"
+        self.spool = spool or self._cleanup.enter_context(scratch_folder(_shared_memory())) / "spool"
         port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._command = [settings.python, "-m", "sglang.launch_server", *model_flags(target)]
@@ -107,6 +108,12 @@ class LaunchedServer:
             "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",
             capture.SPOOL_VARIABLE: str(self.spool),
         }
+
+
+def _shared_memory() -> Path | None:
+    """Gives the folder that is held in memory, if it is large enough. A spool there leaves the disk to the store."""
+    folder = Path("/dev/shm")
+    return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > 4 * MAX_BYTES_PER_SERVER else None
 
 
 def _install_plugin(folder: Path) -> Path:

@@ -8,7 +8,13 @@ from draftmill.engines.sglang.capture import request_id
 
 
 def generation_payload(
-    request: GenerationRequest, sampling: Sampling, max_new_tokens: int, stop_token_ids: list[int], *, logprobs: bool
+    request: GenerationRequest,
+    sampling: Sampling,
+    max_new_tokens: int,
+    stop_token_ids: list[int],
+    *,
+    logprobs: bool,
+    seeded: bool = True,
 ) -> dict[str, Any]:
     return {
         "rid": uuid.uuid4().hex,
@@ -18,7 +24,7 @@ def generation_payload(
             "max_new_tokens": max_new_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "sampling_seed": request.seed,
+            **({"sampling_seed": request.seed} if seeded and sampling.temperature else {}),
             "stop_token_ids": stop_token_ids,
             # Spelt out, because a server can be given defaults of its own.
             "top_k": -1,

@@ -8,7 +8,7 @@ import random
 import resource
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -141,9 +141,21 @@ class ServerPool:
         return len(self._slots)
 
     def map(
-        self, requests: Iterable[Request], work: Callable[[Slot, Request], Awaitable[Result]], ahead: int
-    ) -> Iterator[Result | Refusal]:
-        """Results as they come, with at most `ahead` requests started and not yet handed over."""
+        self,
+        requests: Iterable[Request],
+        work: Callable[[Slot, Request], Awaitable[Result]],
+        ahead: int,
+        then: Callable[[Result], Awaitable[Result]] | None = None,
+    ) -> Generator[Result | Refusal, None, None]:
+        """Yields results as they come, with at most `ahead` requests started and not yet handed over.
+
+        `then` finishes a result after its slot has gone to the next request.
+        """
+
+        async def run(request: Request) -> Result | Refusal:
+            result = await self._with_retries(request, work)
+            return result if then is None or isinstance(result, Refusal) else await then(result)
+
         waiting = iter(requests)
         pending: set[Future[Result | Refusal]] = set()
         done: queue.SimpleQueue[Future[Result | Refusal]] = queue.SimpleQueue()
@@ -153,7 +165,7 @@ class ServerPool:
                 if self._failure:
                     raise self._failure
                 for request in islice(waiting, ahead - len(pending)):
-                    future = asyncio.run_coroutine_threadsafe(self._with_retries(request, work), self._loop)
+                    future = asyncio.run_coroutine_threadsafe(run(request), self._loop)
                     future.add_done_callback(done.put)
                     pending.add(future)
                 if not pending:

@@ -1,0 +1,48 @@
+"""What a lossy codec costs in τ, judged on exact held-out states, as in serving. See docs/benchmarks.md."""
+
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+
+from quality_store import RECIPE, StoredRun, parser_with_overrides
+
+from draftmill import api
+from draftmill.data.sources import StoredStates
+from draftmill.devices import default_device
+from draftmill.drafters.acceptance import summary_by_dataset
+from draftmill.drafters.stored import family_and_config, load_trained
+from draftmill.recipe import load_recipe
+
+
+def held_out_tau(overrides: list[str], codec: str, seed: int) -> tuple[float, int]:
+    keys = [*overrides, f"training.seed={seed}"]
+    trained, exact = StoredRun([*keys, f"extraction.codec={codec}"]).train(), StoredRun(keys)
+    drafter = family_and_config(trained)[0].drafter(load_trained(trained), exact.target, default_device())
+    length, counts = exact.recipe.evaluation.draft_length, []
+    for batch in StoredStates().batches(exact.sides()[2]):
+        accepted = drafter.replay([states for _, states in batch], length)
+        counts += zip([sample.dataset for sample, _ in batch], accepted, strict=True)
+    return summary_by_dataset(counts, exact.corpus.names, length)["tau"], len(counts)
+
+
+def main() -> None:
+    parser = parser_with_overrides(__doc__)
+    parser.add_argument("--codec", default="int4")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="trainings at a time")
+    options = parser.parse_args()
+    codecs = ("bf16", options.codec)
+    for codec in codecs:
+        api.run(load_recipe(RECIPE, [*options.overrides, f"extraction.codec={codec}"]), "validate")
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        runs = {c: [pool.submit(held_out_tau, options.overrides, c, s) for s in range(options.seeds)] for c in codecs}
+    means = {}
+    for codec, futures in runs.items():
+        taus, samples = zip(*(future.result() for future in futures), strict=True)
+        means[codec] = statistics.mean(taus)
+        print(f"{codec}: τ {means[codec]:.4f} on {samples[0]} samples; by seed", *(f"{tau:.4f}" for tau in taus))
+    print(f"{options.codec} against bf16: {means[options.codec] / means['bf16'] - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Timing a run while the n-gram sweep is at work for the same process, as it is in a whole run."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import Any
+
+from release import Timing, run_timed
+
+from draftmill.progress import Meter, stop_on_exit, watching
+from draftmill.recipe import parse_recipe
+
+
+def run_beside_sweep(values: dict[str, Any], sweep_store: str) -> Timing:
+    from draftmill.lookup import Lookup  # Here, since the process of an earlier release imports this file too.
+    from draftmill.stages.ngram import build_baseline
+    from draftmill.workspace import open_workspace
+
+    workspace = open_workspace(parse_recipe(values | {"store": sweep_store}))
+    datasets = [Lookup(workspace).dataset(dataset.name) for dataset in workspace.recipe.datasets]
+    sweeping = threading.Event()
+
+    def notice(meter: Meter) -> None:
+        if meter.label == "ngram sweep":
+            sweeping.set()
+
+    with ThreadPoolExecutor(1) as thread, stop_on_exit():
+        with watching(notice):
+            sweep = thread.submit(copy_context().run, build_baseline, workspace, datasets)
+        while not sweeping.wait(0.1) and not sweep.done():
+            pass
+        timing = run_timed(values, "validate")
+        if sweep.done():
+            sweep.result()
+            print("  The sweep ended before the run did, so the next figure flatters it.")
+        return timing

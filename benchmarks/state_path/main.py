@@ -1,0 +1,155 @@
+"""The path of hidden states from SGLang to the trainer, at Kimi's width, on one GPU. See docs/benchmarks.md."""
+
+import argparse
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from beside_sweep import run_beside_sweep
+from release import Release, Timing, serve
+from wide_target import KIMI, REHEARSAL, save_wide_target
+
+BENCHMARKS = Path(__file__).parents[1]
+ROWS = ("extraction", "one-pass", "sweep", "transformers", "training")
+SERVER_FLAGS = (
+    "--mem-fraction-static 0.95 --max-total-tokens 170000 --chunked-prefill-size 4096 --max-running-requests 256 "
+    "--cuda-graph-bs-decode 1 8 32 64 128 192 256"
+)
+Values = dict[str, Any]
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self.options, self.folder = options, folder
+
+    def recipe(self, target: str, samples: int, new_tokens: int, names: tuple[str, ...] = ("math",)) -> Values:
+        if self.options.rehearse:
+            samples, new_tokens = min(samples, 8), 8
+        files = {name: str(Path(self.options.prompts, f"{name}.jsonl").absolute()) for name in names}
+        return {
+            "target": {"model": str(self.folder / "wide") if target == "wide" else self.options.small},
+            "datasets": [{"name": name, "source": file, "limit": samples} for name, file in files.items()],
+            "generation": {"max_new_tokens": new_tokens, "temperature": 1},
+            "extraction": {"layers": [1, 2, 3] if target == "wide" else [2, 15, 27]},
+            "store": str(self.folder / "unused"),
+        }
+
+    def workload(self, target: str, engine: Values) -> Values:
+        sizes = (320, 512) if target == "wide" else (1000, 256)
+        return self.recipe(target, *sizes) | {"engine": engine}
+
+    def launch(self, target: str) -> Values:
+        launch = {"python": self.options.python, "args": "" if self.options.rehearse else SERVER_FLAGS}
+        return self.recipe(target, 1, 1) | {"engine": {"kind": "sglang", "launch": launch}}
+
+    @contextmanager
+    def stored(self, recipe: Values, like: Values | None = None) -> Iterator[Values]:
+        """Gives the recipe a store of its own, which is empty or starts as a copy of another recipe's."""
+        with tempfile.TemporaryDirectory(dir=self.folder) as store:
+            if like:
+                shutil.copytree(like["store"], store, dirs_exist_ok=True)
+            yield recipe | {"store": store}
+
+    def warm_up(self, release: Release, target: str, engine: Values) -> None:
+        """Has the server compile its kernels, and the worker take the target's checksums."""
+        with self.stored(self.recipe(target, 300, 8) | {"engine": engine}) as recipe:
+            release.run(recipe, "validate")
+
+    def extraction(self, ours: Release, engine: Values, earlier: tuple[Release, Values] | None) -> None:
+        first, first_engine = earlier or (ours, engine)  # The earlier release can't read what a later one stores.
+        with self.stored(self.workload("wide", first_engine)) as answered:
+            first.run(answered, "generate")
+            runs = {"this release": (ours, engine)} | ({"the earlier release": earlier} if earlier else {})
+            for name, (release, server) in runs.items():
+                with self.stored(answered | {"engine": server}, like=answered) as recipe:
+                    show(f"Extraction and validation, wide, {name}", release.run(recipe, "validate"))
+
+    def one_pass(self, ours: Release, target: str, engine: Values) -> None:
+        workload = self.workload(target, engine)
+        with self.stored(workload) as recipe:
+            plain = ours.run(recipe, "generate").generated_per_second
+        with self.stored(workload | {"extraction": workload["extraction"] | {"mode": "one_pass"}}) as recipe:
+            captured = ours.run(recipe, "validate")
+        rate = captured.generated_per_second
+        print(f"One pass, {target}: {rate:,.0f} tokens/s, or {rate / plain:.0%} of {plain:,.0f} with no capture")
+        print(f"  {captured.second_pass_samples} samples were left for a second pass", flush=True)
+
+    def sweep(self, ours: Release, engine: Values) -> None:
+        alone, beside = [], []
+        with self.stored(self.workload("small", engine)) as answered:
+            ours.run(answered, "generate")
+            for _ in range(2):
+                with self.stored(answered, like=answered) as recipe:
+                    alone.append(ours.run(recipe, "validate").validated_per_second)
+                with self.stored(answered, like=answered) as recipe, self.stored(answered, like=answered) as other:
+                    beside.append(ours.start(run_beside_sweep, recipe, other["store"]).result().validated_per_second)
+        share = statistics.mean(beside) / statistics.mean(alone)
+        print(f"Extraction and validation, small, beside the n-gram sweep: {share:.0%} of the rate alone")
+        print("  tokens/s alone:", *map(round, alone), "and beside it:", *map(round, beside), flush=True)
+
+    def transformers(self, name: str, release: Release) -> None:
+        workload = self.recipe("small", 256, 96, ("chat", "code", "math"))
+        with self.stored(workload | {"generation": workload["generation"] | {"temperature": 0}}) as recipe:
+            timing = release.run(recipe, "generate")
+        print(f"The transformers engine, {name}: {timing.output_tokens:,} tokens in {timing.generating_seconds:.1f} s")
+
+
+def show(title: str, timing: Timing) -> None:
+    print(f"{title}: {timing.validated_per_second:,.0f} tokens/s")
+    seconds = f"{timing.seconds['extract']:.1f} s and {timing.seconds['validate']:.1f} s"
+    print(f"  {timing.prompt_tokens + timing.output_tokens:,} tokens, in {seconds}", flush=True)
+
+
+def measure_pipeline(bench: Bench, rows: list[str], stack: ExitStack) -> None:
+    options = bench.options
+    ours, small_host = (stack.enter_context(closing(Release())) for _ in range(2))
+    earlier = stack.enter_context(closing(Release(options.earlier))) if options.earlier else None
+    hosts = {"small": (small_host, "small")} if {"one-pass", "sweep"} & set(rows) else {}
+    if {"extraction", "one-pass"} & set(rows):
+        save_wide_target(bench.folder / "wide", options.small, REHEARSAL if options.rehearse else KIMI)
+        hosts["wide"] = (ours, "wide")
+    if earlier and "extraction" in rows:
+        hosts["earlier"] = (earlier, "wide")
+    starting = {name: host.start(serve, bench.launch(target)) for name, (host, target) in hosts.items()}
+    engines = {name: server.result() for name, server in starting.items()}
+    for name, (host, target) in hosts.items():
+        bench.warm_up(host if name == "earlier" else ours, target, engines[name])
+
+    if "extraction" in rows:
+        bench.extraction(ours, engines["wide"], (earlier, engines["earlier"]) if earlier else None)
+    if "one-pass" in rows:
+        for target in ("small", "wide"):
+            bench.one_pass(ours, target, engines[target])
+    if "sweep" in rows:
+        bench.sweep(ours, engines["small"])
+    if "transformers" in rows:
+        bench.transformers("this release", ours)
+        if earlier:
+            bench.transformers("the earlier release", earlier)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--prompts", default=BENCHMARKS / "data", help="the folder with the quality run's three files")
+    parser.add_argument("--small", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--python", default=sys.executable, help="one that has SGLang, or tests/gpu/rig/python")
+    parser.add_argument("--earlier", metavar="FOLDER", help="a release to compare with, from pip install --target")
+    parser.add_argument("--rehearse", action="store_true", help="at a size that a CPU can do; the figures mean nothing")
+    options = parser.parse_args()
+    if set(options.rows) - {"training"}:
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            measure_pipeline(Bench(options, Path(folder)), options.rows, stack)
+    if "training" in options.rows and not options.rehearse:
+        loop = [sys.executable, str(BENCHMARKS / "training" / "loop.py"), "kimi", "--files", "8", "--from", "disk"]
+        subprocess.run(loop, check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""One release of draftmill, in a process of its own. Only names that every release has are used here."""
+
+import multiprocessing
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from draftmill.engines.sglang.command import capture_flags
+from draftmill.engines.sglang.launcher import LaunchedServer
+from draftmill.engines.sglang.layers import sglang_layer_ids
+from draftmill.flows.build import build_drafter
+from draftmill.flows.server import prefect_api
+from draftmill.progress import Meter, watching
+from draftmill.recipe import parse_recipe
+from draftmill.store import Store
+from draftmill.target.resolve import resolve_target
+
+Result = TypeVar("Result")
+_resources = ExitStack()
+
+
+class Release:
+    def __init__(self, site: str | None = None) -> None:
+        """`site` is a folder into which another release was installed."""
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        path = sys.path
+        sys.path = [site, *path] if site else path  # The child starts with this.
+        self._started = self._process.submit(_start_prefect)
+        sys.path = path
+
+    def start(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        return self._process.submit(work, *arguments)
+
+    def run(self, recipe: dict[str, Any], until: str) -> "Timing":
+        self._started.result()
+        return self.start(run_timed, recipe, until).result()
+
+    def close(self) -> None:
+        self.start(_close).result()
+        self._process.shutdown()
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: Counter[str]
+    """By stage, as its manifests have them."""
+    generating_seconds: float
+    """From the first dataset's start to the last one's end."""
+    prompt_tokens: int
+    output_tokens: int
+    second_pass_samples: int
+
+    @property
+    def generated_per_second(self) -> float:
+        return self.output_tokens / self.generating_seconds
+
+    @property
+    def validated_per_second(self) -> float:
+        return (self.prompt_tokens + self.output_tokens) / (self.seconds["extract"] + self.seconds["validate"])
+
+
+def run_timed(values: dict[str, Any], until: Any) -> Timing:
+    recipe, moments = parse_recipe(values), []
+
+    def clock(meter: Meter) -> None:
+        if meter.label.startswith("generate"):
+            moments.append(time.perf_counter())
+
+    with watching(clock):
+        stages = build_drafter(recipe, until).stages
+    seconds, counts = Counter[str](), Counter[str]()
+    for stage in stages:
+        manifest = Store(recipe.store).open(stage.path).manifest
+        seconds.update({stage.stage: manifest.seconds})
+        if stage.stage == "generate":
+            counts.update({key: manifest.stats[key] for key in ("prompt_tokens", "output_tokens")})
+        elif stage.stage == "extract":
+            counts.update(second=sum(s.rows for s in manifest.shards if not s.name.startswith("captured-")))
+    span = moments[-1] - moments[0] if moments else 0
+    return Timing(seconds, span, counts["prompt_tokens"], counts["output_tokens"], counts["second"])
+
+
+def serve(values: dict[str, Any]) -> dict[str, Any]:
+    """Launches SGLang with this release's plugin, and gives the engine settings that attach to it."""
+    recipe = parse_recipe(values)
+    target = resolve_target(recipe.target)[0]
+    flags = capture_flags(sglang_layer_ids(target.architecture, recipe.extraction.layers))
+    server = LaunchedServer(target, recipe.engine.launch, flags, None)
+    _resources.callback(server.stop)
+    server.ensure_running()
+    return {"kind": "sglang", "urls": [server.url], "spool": str(server.spool)}
+
+
+def _start_prefect() -> None:
+    _resources.enter_context(prefect_api())
+
+
+def _close() -> None:
+    _resources.close()

@@ -1,0 +1,40 @@
+"""Arithmetic that takes another path on a GPU, against the CPU's."""
+
+import pytest
+import torch
+
+from draftmill.integrity.meaning import _logits
+from draftmill.store.codecs import dequantized, encode
+from draftmill.training.muon import by_eigenvalues, orthogonalized
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("shape", [(2048, 2048), (2560, 7168), (7168, 2560)])
+@pytest.mark.parametrize("decay", [0, 0.5, 1, 3])
+def test_muon_in_fp16_follows_the_exact_iteration(shape, decay):
+    """A real gradient has a few large singular values, and the more so the larger `decay` is."""
+    torch.manual_seed(0)
+    rank = min(shape)
+    left, right = (torch.linalg.qr(torch.randn(size, rank, device="cuda"))[0] for size in shape)
+    matrix = left * torch.arange(1.0, rank + 1, device="cuda") ** -decay @ right.T
+    wide = (matrix.T if shape[0] > shape[1] else matrix).double()
+    exact = by_eigenvalues(wide / wide.norm())
+    found = orthogonalized(matrix).double()
+    found = found.T if shape[0] > shape[1] else found
+    assert torch.linalg.matrix_norm(found.float(), 2) < 1.3
+    assert (found * wide).sum() == pytest.approx((exact * wide).sum().item(), rel=0.05)
+    assert (found - exact).norm() < (0.05 if decay <= 1 else 0.5) * exact.norm()
+
+
+@pytest.mark.parametrize("codec", ["int8", "int4"])
+def test_the_device_decodes_what_the_cpu_decodes(codec):
+    torch.manual_seed(0)
+    stored = encode(torch.randn(300, 3 * 7168), codec, 7168)
+    torch.testing.assert_close(dequantized(stored.cuda()).cpu(), dequantized(stored), atol=1e-4, rtol=2**-7)
+
+
+def test_the_meaning_check_gets_fp32_logits_from_a_bf16_head():
+    torch.manual_seed(0)
+    rows, head = torch.randn(16, 7168).bfloat16(), torch.randn(4096, 7168).bfloat16()
+    torch.testing.assert_close(_logits(rows, head.cuda()), _logits(rows, head.float()), atol=5e-3, rtol=1e-4)
