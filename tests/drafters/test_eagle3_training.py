@@ -13,7 +13,7 @@ from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.errors import TrainingError
 from draftmill.nn.losses import LOSSES, Objective, StateLoss
 from draftmill.store.states import SampleStates
-from draftmill.training.muon import Muon, by_eigenvalues, by_products
+from draftmill.training.muon import Muon, by_eigenvalues, by_gram_matrices, by_products
 from draftmill.training.trainer import Schedule
 from tests.support.eagle3 import AS_SPECULATORS, MLA, plain_loss, random_drafter, random_sample, take_step, trainer_for
 
@@ -113,11 +113,13 @@ def test_muon_steps_as_torchs_does_within_its_bf16_error(shape):
 
 
 @pytest.mark.parametrize("rank", [0, 3, 24])
-def test_the_cpus_and_the_gpus_ways_to_orthogonalize_agree(rank):
+def test_the_cpus_and_the_gpus_ways_to_orthogonalize_agree(rank, monkeypatch):
+    monkeypatch.setattr("draftmill.training.muon._BLOCK_ROWS", 10)
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(24, rank, generator=generator) @ torch.randn(rank, 40, generator=generator)
     x /= x.norm().clamp(min=1)
     torch.testing.assert_close(by_eigenvalues(x), by_products(x), atol=1e-3, rtol=0)
+    torch.testing.assert_close(by_eigenvalues(x), by_gram_matrices(x), atol=1e-3, rtol=0)
 
 
 def test_so_they_do_with_the_head_in_chunks(monkeypatch):

@@ -1,11 +1,14 @@
 """The plugin's writer and the worker's reader, fed the chunks that a scheduler can produce."""
 
+import asyncio
 import os
+import random
 import tempfile
 import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,7 +18,7 @@ from hypothesis import strategies as st
 
 from draftmill.engines import ExtractionRequest
 from draftmill.engines.sglang.capture import Chunk, SpoolWriter, capture_forward, request_id
-from draftmill.engines.sglang.spool import Spool
+from draftmill.engines.sglang.spool import ByteBudget, Spool
 from draftmill.errors import EngineError
 
 ROWS, PROMPT, HIDDEN = 20, 6, 4
@@ -128,3 +131,60 @@ def test_a_generating_request_is_written_once_its_rows_are_announced_and_a_late_
     writer.put(chunk(rid, ROWS + 1, ROWS + 2))
     writer.flush()
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("seed", range(6))
+def test_decode_steps_are_sorted_out_by_request_across_blocks_and_retractions(tmp_path, seed, device):
+    draw, writer, spool = random.Random(seed), SpoolWriter(tmp_path), Spool(tmp_path)
+    rids = [request_id(PROMPT) for _ in range(5)]
+    computed = dict.fromkeys([*rids, "someone else's"], 0)
+    offsets = {rid: 1000 * number for number, rid in enumerate(computed)}
+
+    def forward(spans, *, decoding):
+        aux, final = (torch.cat([t[rows] + offsets[rid] for rid, rows in spans.items()]) for t in (AUX, FINAL))
+        batch = SimpleNamespace(
+            rids=list(spans),
+            input_ids=torch.cat([TOKENS[rows] for rows in spans.values()]).to(device),
+            seq_lens_cpu=torch.tensor([rows.stop for rows in spans.values()]),
+            extend_prefix_lens_cpu=[rows.start for rows in spans.values()],
+            extend_seq_lens_cpu=[rows.stop - rows.start for rows in spans.values()],
+        )
+        output = SimpleNamespace(hidden_states=aux.to(device), last_hidden_states=final.to(device))
+        capture_forward(writer, output, batch, decoding=decoding)
+        output.hidden_states.zero_()
+        computed.update({rid: rows.stop for rid, rows in spans.items()})
+
+    with patch("draftmill.engines.sglang.capture.BLOCK_BYTES", draw.randint(1, 2000)):
+        while running := [rid for rid, rows in computed.items() if rows <= ROWS]:
+            batch = draw.sample(running, draw.randint(1, len(running)))
+            if prefilled := [rid for rid in batch if not computed[rid] or draw.random() < 0.05]:
+                forward({rid: slice(0, max(PROMPT, computed[rid] + 1)) for rid in prefilled}, decoding=False)
+            else:
+                forward({rid: slice(computed[rid], computed[rid] + 1) for rid in batch}, decoding=True)
+    for rid in rids:
+        spool.announce_rows(rid, ROWS)
+    deadline = time.monotonic() + 60
+    for rid in rids:
+        while not spool.has_answer(rid):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        states = spool.take(rid, REQUEST, HIDDEN)
+        assert torch.equal(states.aux, AUX[:ROWS] + offsets[rid])
+        assert torch.equal(states.final, FINAL[PROMPT - 1 : ROWS] + offsets[rid])
+
+
+def test_the_budget_admits_requests_in_turn_and_one_that_is_too_large_alone():
+    async def admitted_after_each_release():
+        budget, sizes = ByteBudget(100), {"a": 60, "b": 40, "large": 150, "c": 10}
+        waits = {name: asyncio.create_task(budget.reserve(name, size)) for name, size in sizes.items()}
+        for release, awaited in (("", "b"), ("a", "b"), ("b", "large"), ("large", "c")):
+            budget.release(release)
+            await waits[awaited]
+            await asyncio.sleep(0.03)
+            yield [name for name, wait in waits.items() if wait.done()]
+
+    async def collect():
+        return [len(names) async for names in admitted_after_each_release()]
+
+    assert asyncio.run(collect()) == [2, 2, 3, 4]

@@ -71,6 +71,13 @@ def test_damaged_states(generated_kimi, kind):
     assert victim not in {sample.sample_id for side in lenient.corpus().split(0.2) for sample in side}
 
 
+def test_int4_hides_none_of_that_damage_and_its_own_error_is_no_finding(generated_kimi):
+    stages = generated_kimi.stages(LENIENT, "extraction.codec=int4", "validation.second_pass=12")
+    planted = dict(zip(sorted(row["sample_id"] for row in read_rows(stages.generate())), STATES.values(), strict=False))
+    with_fault(stages, "extract", lambda results: (planted.get(s.sample_id, [replace])[0](s) for s in results))
+    assert errors(stages) == {victim: {code} for victim, (_, code) in planted.items()}
+
+
 def fitted(tensor, rows):
     return tensor.repeat(rows // len(tensor) + 1, 1)[:rows]
 
@@ -108,13 +115,14 @@ def test_a_final_state_from_before_the_norm(kimi):
     assert [codes - {"scale_outlier"} for codes in errors(kimi.stages(LENIENT)).values()] == [{"final_not_normed"}] * 12
 
 
-def test_wrong_layers_fail_the_dataset_though_only_a_few_samples_show_it(kimi, monkeypatch):
-    real = TransformersEngine.extract
+@pytest.mark.parametrize("codec", ["bf16", "int4"])
+def test_wrong_layers_fail_the_dataset_though_only_a_few_samples_show_it(generated_kimi, monkeypatch, codec):
+    kimi, real = generated_kimi, TransformersEngine.extract
     with monkeypatch.context() as patch:
         patch.setattr(TransformersEngine, "extract", lambda engine, groups, layers: real(engine, groups, [1, 3, 4]))
-        kimi.stages().extract()
+        kimi.stages(key := f"extraction.codec={codec}").extract()
     with pytest.raises(IntegrityError, match=r"\(4 wrong_layers\)\. 4 of the 4 that were extracted again"):
-        kimi.stages("validation.max_quarantined=0.5").validate()
+        kimi.stages(key, "validation.max_quarantined=0.5").validate()
 
 
 ANSWERS = {

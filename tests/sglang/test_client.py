@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from draftmill.engines import GenerationRequest, Refusal, Sampling
+from draftmill.engines import ExtractionRequest, GenerationRequest, Refusal, Sampling
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import EngineError, StoppedError
@@ -78,6 +78,26 @@ def test_a_samples_seed_decides_its_answer_alone_or_in_a_batch(server, connect):
     together = answers(connect(server, concurrency=6), twins, Sampling(1.0))
     assert together == answers(connect(server, concurrency=1), twins, Sampling(1.0))
     assert len({tuple(output) for output, _ in together.values()}) == 6
+
+
+@pytest.mark.parametrize(
+    ("deterministic", "temperature", "seeded"), [(False, 1, False), (True, 1, True), (True, 0, False)]
+)
+def test_a_gpu_server_gets_a_seed_only_where_that_repeats_an_answer(proxy, connect, deterministic, temperature, seeded):
+    on_gpu = {"device": "cuda", "enable_deterministic_inference": deterministic}
+    stand_in = proxy(lambda path, body: (lambda info: info | on_gpu) if path == "/server_info" else None)
+    answers(connect(stand_in), REQUESTS[:1], Sampling(temperature))
+    assert ["sampling_seed" in body["sampling_params"] for body in stand_in.bodies()] == [seeded]
+
+
+def test_a_spool_without_room_stops_extraction_before_the_server_fills_it(server, proxy, connect, monkeypatch):
+    engine = connect(stand_in := proxy(), layers=[2, 4, 5], spool=str(server.spool))
+    engine.connect()
+    sent = len(stand_in.bodies())
+    monkeypatch.setattr("draftmill.engines.sglang.spool.Spool.free_bytes", lambda _: 1000)
+    with pytest.raises(EngineError, match=r"engine.spool: .* free, and the states of sample big take"):
+        list(engine.extract([[ExtractionRequest("big", np.arange(3, 60), 20)]], [2, 4, 5]))
+    assert len(stand_in.bodies()) == sent
 
 
 def test_bad_samples_are_set_aside_unsent_and_stop_nothing(proxy, connect, expected):

@@ -1,8 +1,11 @@
 import json
 from dataclasses import replace
 
+import shutil
+
 import pytest
 
+from draftmill.progress import watching
 from draftmill.data.corpus import by_claim
 from draftmill.data.ngram_samples import split_texts
 from draftmill.evaluation.comparison import advice, better_drafter
@@ -70,3 +73,15 @@ def test_a_prompt_in_two_datasets_belongs_to_the_heavier_for_both_drafters(proje
     (training, held_out), sides = stages.corpus().split(0.2), sides_of(stages)
     assert {sample.dataset for sample in (*training, *held_out, *sides.learnt, *sides.held_out)} == {owner}
     assert len(training) == len(sides.learnt) + len(sides.tuning)
+
+
+def test_a_large_sweep_runs_in_another_process_and_gives_the_same_drafter(generated, monkeypatch):
+    here = generated.stages().ngram()
+    shutil.rmtree(here.uri)
+    monkeypatch.setattr("draftmill.stages.ngram.MIN_TOKENS_FOR_A_PROCESS", 0)
+    monkeypatch.setattr("draftmill.stages.ngram.tune_ngram", lambda *_, **__: pytest.fail("it ran in this process"))
+    meters = set()
+    with watching(meters.add):
+        aside = generated.stages().ngram()
+    assert (aside.path, aside.manifest.content, aside.cached) == (here.path, here.manifest.content, False)
+    assert [meter.done == meter.total for meter in meters if meter.label == "ngram sweep"] == [True]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftmill.drafters.eagle3.batch import pack
-from draftmill.store.codecs import dequantized, encode, unzipped
+from draftmill.store.codecs import dequantized, encode, select_parts, unzipped
 from draftmill.store.states import SampleStates, StatesHeader, StatesLayout, decode_states, encode_states
 from draftmill.store.tensors import decode_tensors, encode_tensors
 from tests.engines.test_sglang_spool import DEVICES
@@ -36,25 +36,58 @@ def test_int8_errs_by_a_small_share_of_each_blocks_own_largest_value(rows, block
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-def test_int8_hides_neither_a_dead_row_nor_a_value_that_is_not_finite(bad):
-    states = wide_ranging(3, 2, 0)
+@pytest.mark.parametrize("codec", ["int8", "int4"])
+def test_no_codec_hides_a_dead_row_or_a_value_that_is_not_finite(codec, bad):
+    states = wide_ranging(3, 8, 0)
     states[0], states[1, 40] = 0, bad
-    decoded = dequantized(encode(states, "int8"))
+    decoded = dequantized(encode(states, codec))
     assert not decoded[0].any()
     assert decoded.isfinite().all(-1).tolist() == [True, False, True]
 
 
+def with_outliers(rows, width, seed):
+    """Gives states like a real model's, in which a few channels are hundreds of times larger, and those channels."""
+    generator = torch.Generator().manual_seed(seed)
+    states, large = torch.randn(rows, width, generator=generator) + 0.5, torch.randperm(width, generator=generator)[:3]
+    states[:, large] *= 300
+    return (states * 10 ** (8 * torch.rand(rows, 1, generator=generator) - 4)).bfloat16(), large
+
+
+@given(st.integers(1, 20), st.sampled_from([576, 960, 7168]), st.integers(0, 1000))
+def test_int4s_error_is_that_of_four_bits_whatever_the_outliers(rows, width, seed):
+    states, large = with_outliers(rows, width, seed)
+    errors = dequantized(encode(states, "int4")).float() - states.float()
+    assert (errors.norm(dim=-1) < 0.17 * states.float().index_fill(1, large, 0).norm(dim=-1)).all()
+
+
+def test_int4_takes_under_a_third_of_four_bf16_states_and_keeps_the_final_one_in_int8():
+    aux, final = with_outliers(3 * 199, 7168, 0)[0].view(199, -1), with_outliers(199, 7168, 1)[0]
+    data = encode_states(StatesHeader("", [1, 2, 3], "int4"), [SampleStates("s", 1, torch.arange(200), aux, final)])
+    assert len(data) <= min(200 * 4 * 7168 * 2 / 3, StatesLayout(7168, 3, "int4").max_bytes(1, 199))
+    (decoded,) = decode_states(data)[1]
+    assert torch.equal(decoded.final, dequantized(encode(final, "int8")))
+    stored = decode_states(data, quantized=True)[1][0].aux
+    assert torch.equal(dequantized(select_parts(stored, 3, [2])), decoded.aux[:, 2 * 7168 :])
+
+
+def test_int4_reads_stored_bytes_as_it_always_did():
+    """The signs and the transform are part of the format, and a round trip would not notice a change in them."""
+    stored = torch.cat([torch.arange(32) * 7, torch.tensor([128, 63])]).to(torch.uint8).view(1, 1, 34)
+    assert dequantized(stored)[0, :4].tolist() == pytest.approx([-4.75, -9.75, 7.531, -3.766], rel=0.01)
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("codec", ["bf16", "zstd", "int8"])
+@pytest.mark.parametrize("codec", ["bf16", "zstd", "int8", "int4"])
 def test_a_batch_decoded_on_its_device_holds_what_validation_read(codec, device):
     samples = [
-        SampleStates(str(n), 3, torch.arange(n), wide_ranging(n - 1, 3, n), wide_ranging(n - 3, 1, n)) for n in (5, 30)
+        SampleStates(str(n), 3, torch.arange(n), wide_ranging(n - 1, 6, n), wide_ranging(n - 3, 2, n)) for n in (5, 30)
     ]
     data = encode_states(StatesHeader("", [1, 2, 3], codec), samples)
-    assert len(data) <= sum(StatesLayout(32, 3, codec).max_bytes(3, n - 3) for n in (5, 30))
+    assert len(data) <= sum(StatesLayout(64, 3, codec).max_bytes(3, n - 3) for n in (5, 30))
     header, raw = decode_states(data, quantized=True)
-    ours, checked = (pack(each, torch.ones(30, 32), torch.device(device)) for each in (raw, decode_states(data)[1]))
-    assert torch.equal(ours.aux, checked.aux)
+    ours, checked = (pack(each, torch.ones(30, 64), torch.device(device)) for each in (raw, decode_states(data)[1]))
+    rounds_otherwise = codec == "int4" and device == "cuda"
+    torch.testing.assert_close(ours.aux, checked.aux, rtol=0, atol=2**-7 * checked.aux.abs().max() * rounds_otherwise)
     assert torch.equal(ours.teacher_states, checked.teacher_states)
     assert torch.equal(decode_states(encode_states(header, raw))[1][1].aux, decode_states(data)[1][1].aux)
 
