@@ -6,12 +6,24 @@ from concurrent.futures import ProcessPoolExecutor
 
 from quality_store import RECIPE, StoredRun, parser_with_overrides
 
-from draftmill import api
 from draftmill.data.sources import StoredStates
 from draftmill.devices import default_device
 from draftmill.drafters.acceptance import summary_by_dataset
 from draftmill.drafters.stored import family_and_config, load_trained
-from draftmill.recipe import load_recipe
+from draftmill.recipe import StageName, load_recipe
+from draftmill.stages.graph import GRAPH, Node, Step, nodes_to_run
+from draftmill.store import Artifact
+from draftmill.workspace import open_workspace
+
+
+def build(overrides: list[str], dataset: str, until: StageName) -> None:
+    """Builds one dataset without Prefect, whose flows would take turns on the GPU."""
+    workspace = open_workspace(load_recipe(RECIPE, overrides), until)
+    made: dict[Node, Artifact] = {}
+    for node in nodes_to_run(workspace.recipe, until):
+        if node.dataset == dataset:
+            made[node] = GRAPH[node.stage].build(Step(workspace, node, made))
+    workspace.engine.release()
 
 
 def held_out_tau(overrides: list[str], codec: str, seed: int) -> tuple[float, int]:
@@ -29,12 +41,15 @@ def main() -> None:
     parser = parser_with_overrides(__doc__)
     parser.add_argument("--codec", default="int4")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=1, help="trainings at a time")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that share the GPU")
     options = parser.parse_args()
     codecs = ("bf16", options.codec)
-    for codec in codecs:
-        api.run(load_recipe(RECIPE, [*options.overrides, f"extraction.codec={codec}"]), "validate")
+    names = list(load_recipe(RECIPE, options.overrides).weights)
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        for until, wanted in (("generate", codecs[:1]), ("validate", codecs)):
+            keys = [[*options.overrides, f"extraction.codec={codec}"] for codec in wanted]
+            for built in [pool.submit(build, each, name, until) for each in keys for name in names]:
+                built.result()
         runs = {c: [pool.submit(held_out_tau, options.overrides, c, s) for s in range(options.seeds)] for c in codecs}
     means = {}
     for codec, futures in runs.items():

@@ -30,7 +30,7 @@ class Bench:
 
     def recipe(self, target: str, samples: int, new_tokens: int, names: tuple[str, ...] = ("math",)) -> Values:
         if self.options.rehearse:
-            samples, new_tokens = min(samples, 8), 8
+            samples, new_tokens = min(samples, 8), min(new_tokens, 8)
         files = {name: str(Path(self.options.prompts, f"{name}.jsonl").absolute()) for name in names}
         return {
             "target": {"model": str(self.folder / "wide") if target == "wide" else self.options.small},
@@ -46,7 +46,7 @@ class Bench:
 
     def launch(self, target: str) -> Values:
         launch = {"python": self.options.python, "args": "" if self.options.rehearse else SERVER_FLAGS}
-        return self.recipe(target, 1, 1) | {"engine": {"kind": "sglang", "launch": launch}}
+        return self.recipe(target, 1, 2) | {"engine": {"kind": "sglang", "launch": launch}}
 
     @contextmanager
     def stored(self, recipe: Values, like: Values | None = None) -> Iterator[Values]:

@@ -23,7 +23,7 @@ def test_muon_in_fp16_follows_the_exact_iteration(shape, decay):
     found = orthogonalized(matrix).double()
     found = found.T if shape[0] > shape[1] else found
     assert torch.linalg.matrix_norm(found.float(), 2) < 1.3
-    assert (found * wide).sum() == pytest.approx((exact * wide).sum().item(), rel=0.05)
+    assert (found * wide).sum().item() == pytest.approx((exact * wide).sum().item(), rel=0.05)
     assert (found - exact).norm() < (0.05 if decay <= 1 else 0.5) * exact.norm()
 
 

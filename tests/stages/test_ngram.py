@@ -1,14 +1,13 @@
 import json
-from dataclasses import replace
-
 import shutil
+from dataclasses import replace
 
 import pytest
 
-from draftmill.progress import watching
 from draftmill.data.corpus import by_claim
 from draftmill.data.ngram_samples import split_texts
 from draftmill.evaluation.comparison import advice, better_drafter
+from draftmill.progress import watching
 from tests.support.project import with_fault
 
 

@@ -104,7 +104,7 @@ class Files:
         with self._explained("read", path), suppress(FileNotFoundError):
             if self._local:
                 return np.fromfile(self._full(path), np.uint8, end - start, offset=start).data
-            return _taken_over(self._fs.cat_file(self._full(path), start, end))
+            return _taken_over(self._fs.cat_file(self._full(path), start=start, end=end))
         return None
 
     def size(self, path: str) -> int | None:
