@@ -1,12 +1,14 @@
 """The path of hidden states from SGLang to the trainer, at Kimi's width, on one GPU. See docs/benchmarks.md."""
 
 import argparse
+import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ from typing import Any
 from beside_sweep import run_beside_sweep
 from release import Release, Timing, serve
 from wide_target import KIMI, REHEARSAL, save_wide_target
+
+from draftmill.store.files import Files
 
 BENCHMARKS = Path(__file__).parents[1]
 ROWS = ("extraction", "one-pass", "sweep", "transformers", "training")
@@ -49,9 +53,9 @@ class Bench:
         return self.recipe(target, 1, 2) | {"engine": {"kind": "sglang", "launch": launch}}
 
     @contextmanager
-    def stored(self, recipe: Values, like: Values | None = None) -> Iterator[Values]:
+    def stored(self, recipe: Values, like: Values | None = None, within: str | None = None) -> Iterator[Values]:
         """Gives the recipe a store of its own, which is empty or starts as a copy of another recipe's."""
-        with tempfile.TemporaryDirectory(dir=self.folder) as store:
+        with tempfile.TemporaryDirectory(dir=within or self.folder) as store:
             if like:
                 shutil.copytree(like["store"], store, dirs_exist_ok=True)
             yield recipe | {"store": store}
@@ -65,10 +69,22 @@ class Bench:
         first, first_engine = earlier or (ours, engine)  # The earlier release can't read what a later one stores.
         with self.stored(self.workload("wide", first_engine)) as answered:
             first.run(answered, "generate")
-            runs = {"this release": (ours, engine)} | ({"the earlier release": earlier} if earlier else {})
-            for name, (release, server) in runs.items():
-                with self.stored(answered | {"engine": server}, like=answered) as recipe:
+            print(f"The disk takes {self.disk_bytes_per_second() / 1e9:.2f} GB/s")
+            runs = [("to the disk", ours, engine, None), ("to memory", ours, engine, "/dev/shm")]
+            runs += [("by the earlier release, to the disk", *earlier, None)] if earlier else []
+            for name, release, server, within in runs:
+                with self.stored(answered | {"engine": server}, answered, within) as recipe:
                     show(f"Extraction and validation, wide, {name}", release.run(recipe, "validate"))
+
+    def disk_bytes_per_second(self) -> float:
+        """Writes eight files at once, as the store does, with no other work."""
+        data, files = os.urandom(1 << 20) * (1 if self.options.rehearse else 400), Files(str(self.folder / "probe"))
+        started = time.perf_counter()
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(lambda number: files.write(str(number), data), range(8)))
+        seconds = time.perf_counter() - started
+        shutil.rmtree(self.folder / "probe")
+        return 8 * len(data) / seconds
 
     def one_pass(self, ours: Release, target: str, engine: Values) -> None:
         workload = self.workload(target, engine)
@@ -81,17 +97,14 @@ class Bench:
         print(f"  {captured.second_pass_samples} samples were left for a second pass", flush=True)
 
     def sweep(self, ours: Release, engine: Values) -> None:
-        alone, beside = [], []
-        with self.stored(self.workload("small", engine)) as answered:
+        with self.stored(self.recipe("small", 700, 256) | {"engine": engine}) as answered:
             ours.run(answered, "generate")
-            for _ in range(2):
-                with self.stored(answered, like=answered) as recipe:
-                    alone.append(ours.run(recipe, "validate").validated_per_second)
-                with self.stored(answered, like=answered) as recipe, self.stored(answered, like=answered) as other:
-                    beside.append(ours.start(run_beside_sweep, recipe, other["store"]).result().validated_per_second)
-        share = statistics.mean(beside) / statistics.mean(alone)
-        print(f"Extraction and validation, small, beside the n-gram sweep: {share:.0%} of the rate alone")
-        print("  tokens/s alone:", *map(round, alone), "and beside it:", *map(round, beside), flush=True)
+            with self.stored(answered, like=answered) as recipe:
+                alone = ours.run(recipe, "validate").validated_per_second
+            with self.stored(answered, like=answered) as recipe:
+                beside = ours.start(run_beside_sweep, recipe, answered["store"]).result().validated_per_second
+        share = f"{beside / alone:.0%} of {alone:,.0f} alone"
+        print(f"Extraction and validation, small, beside the n-gram sweep: {beside:,.0f} tokens/s, or {share}")
 
     def transformers(self, name: str, release: Release) -> None:
         workload = self.recipe("small", 256, 96, ("chat", "code", "math"))
@@ -104,6 +117,7 @@ def show(title: str, timing: Timing) -> None:
     print(f"{title}: {timing.validated_per_second:,.0f} tokens/s")
     seconds = f"{timing.seconds['extract']:.1f} s and {timing.seconds['validate']:.1f} s"
     print(f"  {timing.prompt_tokens + timing.output_tokens:,} tokens, in {seconds}", flush=True)
+    print(f"  The worker has taken at most {timing.peak_bytes / 1e9:.1f} GB", flush=True)
 
 
 def measure_pipeline(bench: Bench, rows: list[str], stack: ExitStack) -> None:
@@ -118,8 +132,8 @@ def measure_pipeline(bench: Bench, rows: list[str], stack: ExitStack) -> None:
         hosts["earlier"] = (earlier, "wide")
     starting = {name: host.start(serve, bench.launch(target)) for name, (host, target) in hosts.items()}
     engines = {name: server.result() for name, server in starting.items()}
-    for name, (host, target) in hosts.items():
-        bench.warm_up(host if name == "earlier" else ours, target, engines[name])
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda name: bench.warm_up(*hosts[name], engines[name]), hosts))
 
     if "extraction" in rows:
         bench.extraction(ours, engines["wide"], (earlier, engines["earlier"]) if earlier else None)

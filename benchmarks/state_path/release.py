@@ -1,6 +1,8 @@
 """One release of draftmill, in a process of its own. Only names that every release has are used here."""
 
 import multiprocessing
+import os
+import resource
 import sys
 import time
 from collections import Counter
@@ -54,6 +56,8 @@ class Timing:
     prompt_tokens: int
     output_tokens: int
     second_pass_samples: int
+    peak_bytes: int
+    """Of the worker's process, since it started."""
 
     @property
     def generated_per_second(self) -> float:
@@ -82,7 +86,8 @@ def run_timed(values: dict[str, Any], until: Any) -> Timing:
         elif stage.stage == "extract":
             counts.update(second=sum(s.rows for s in manifest.shards if not s.name.startswith("captured-")))
     span = moments[-1] - moments[0] if moments else 0
-    return Timing(seconds, span, counts["prompt_tokens"], counts["output_tokens"], counts["second"])
+    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return Timing(seconds, span, counts["prompt_tokens"], counts["output_tokens"], counts["second"], peak)
 
 
 def serve(values: dict[str, Any]) -> dict[str, Any]:
@@ -97,6 +102,7 @@ def serve(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _start_prefect() -> None:
+    os.environ["DRAFTMILL_GPU_HOST"] = str(os.getpid())  # Or the processes would take turns to warm up.
     _resources.enter_context(prefect_api())
 
 

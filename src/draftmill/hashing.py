@@ -21,8 +21,8 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def file_checksum(path: Path) -> str:
-    state = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            state.update(block)
+    state, block = xxhash.xxh3_128(), memoryview(bytearray(1 << 21))  # One block, which stays in the CPU's cache.
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(block):
+            state.update(block[:count])
     return state.hexdigest()

@@ -67,7 +67,9 @@ def rewrite(artifact, change):
     Path(artifact.shard_uri(shard)).write_bytes(data := change(artifact.read(shard)))
     for file in (Path(artifact.uri, "manifest.json"), Path(artifact.uri, shard.commit_file)):
         record = json.loads(file.read_text())
-        record.get("shards", [record])[0].update(checksum=checksum(data), size=len(data))
+        entry = record.get("shards", [record])[0]
+        entry.update(checksum=checksum(data), size=len(data))
+        entry["stats"].pop("index", None)
         file.write_text(json.dumps(record))
 
 

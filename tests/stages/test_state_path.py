@@ -50,9 +50,9 @@ def test_the_verdicts_are_those_that_reading_everything_again_gives(generated):
         stages = generated.stages(f"store={generated.folder / store}", "validation.max_quarantined=1")
         if not in_memory:
             stages.precheck = lambda: None
-        victim = read_rows(stages.generate())[0]["sample_id"]
+        victim = next(read_rows(stages.generate()))["sample_id"]
         with_fault(stages, "extract", lambda made: (replace(s, aux=s.aux / (s.sample_id != victim)) for s in made))
-        return read_rows(stages.validate(), prefix=VERDICTS)
+        return list(read_rows(stages.validate(), prefix=VERDICTS))
 
     recalled = verdicts("store", in_memory=True)
     assert sum(row["quarantined"] for row in recalled) == 1

@@ -7,7 +7,7 @@ from draftmill.data.prechecks import CHECKED
 from draftmill.data.settings import ExtractedWith, GeneratedWith
 from draftmill.data.shards import PlannedShard, ids_checksum
 from draftmill.engines import ExtractionRequest
-from draftmill.hashing import checksum, digest
+from draftmill.hashing import digest
 from draftmill.recipe import ExtractionSettings
 from draftmill.store import Artifact, ArtifactWriter, Link, Shard, Spec, Store
 from draftmill.store.codecs import STORED_DTYPE
@@ -90,7 +90,10 @@ def commit_states(
     if header.codec == "zstd":
         stats["unzipped_size"] = STORED_DTYPE.itemsize * sum(s.aux.numel() + s.final.numel() for s in samples)
     data, records = lay_out_states(header, samples)
-    stats[INDEX] = index_samples(data, records)
-    if check:
-        stats[CHECKED] = check(records, checksum(data))
-    return writer.commit(planned.name, planned.inputs, data, suffix=PT, rows=len(samples), stats=stats, timed=timed)
+
+    def examine(shard_checksum: str) -> dict[str, Any]:
+        return {INDEX: index_samples(data, records)} | ({CHECKED: check(records, shard_checksum)} if check else {})
+
+    return writer.commit(
+        planned.name, planned.inputs, data, suffix=PT, rows=len(samples), stats=stats, timed=timed, meanwhile=examine
+    )

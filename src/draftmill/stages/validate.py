@@ -102,7 +102,7 @@ def _verify_or_check(
     outcomes = None if data.is_online else recall_outcomes(checker, data.expectations(settings), samples, shard)
     if outcomes is None:
         return check_shard(settings, checker, data, shard, samples)
-    data.states.read_large(shard)
+    data.states.verify(shard)
     for sample, outcome in zip(samples, outcomes, strict=True):
         outcome.findings[:0] = checker.check_tokens(sample).findings
     return _to_verdicts(shard, samples, outcomes)

@@ -49,6 +49,11 @@ class Artifact:
     def is_whole(self) -> bool:
         return len(self.whole_shards()) == len(self.manifest.shards)
 
+    def verify(self, shard: Shard) -> None:
+        """Checks a shard's bytes without keeping them."""
+        if self.files.checksum(f"{self.path}/{shard.file}") != shard.checksum:
+            self.read_large(shard)  # It names the fault, and has the shard made again.
+
     def withdraw(self) -> None:
         """The next run makes all of it again."""
         for shard in self.shards():

@@ -16,6 +16,7 @@ from typing import Any
 import fsspec
 import numpy as np
 
+from draftmill import hashing
 from draftmill.errors import StoreError, StoreUnreachableError, first_line
 
 S3_SCHEME = "s3://"
@@ -97,6 +98,13 @@ class Files:
             return None if (data := self.read(path)) is None else _taken_over(data)
         with self._explained("read", path), suppress(FileNotFoundError):
             return read_large_file(self._full(path))
+        return None
+
+    def checksum(self, path: str) -> str | None:
+        with self._explained("read", path), suppress(FileNotFoundError):
+            if self._local:
+                return hashing.file_checksum(Path(self._full(path)))
+            return hashing.checksum(self._fs.cat_file(self._full(path)))
         return None
 
     def read_range(self, path: str, start: int, end: int) -> memoryview | None:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any
@@ -73,12 +73,14 @@ class ArtifactWriter:
         content: str | None = None,
         stats: Mapping[str, Any] | None = None,
         timed: bool = True,
+        meanwhile: Callable[[str], Mapping[str, Any]] | None = None,
     ) -> Shard:
-        """Store a shard, and return the one that counts: another run's, if that got there first.
+        """Stores a shard, and returns the one that counts: another run's, if that got there first.
 
         With a `suffix`, the file's name holds its checksum, so two runs never write different bytes to one path.
         Without, the file is called `name`. That suits only bytes that follow from the inputs alone.
         A shard is not `timed` if another stage did its work.
+        `meanwhile` gets the checksum, and works out more stats while the file is being written.
         """
         data_checksum = checksum(data)
         before, self._last_commit = self._last_commit, time.monotonic()
@@ -94,7 +96,13 @@ class ArtifactWriter:
             stats=dict(stats or {}),
             seconds=round(self._last_commit - before, 3) if timed else 0,
         )
-        self._files.write(f"{self._path}/{shard.file}", data)
+        if meanwhile is None:
+            self._files.write(f"{self._path}/{shard.file}", data)
+        else:
+            with ThreadPoolExecutor(1, thread_name_prefix="shard-writer") as thread:
+                written = thread.submit(self._files.write, f"{self._path}/{shard.file}", data)
+                shard.stats.update(meanwhile(data_checksum))
+            written.result()
         return self._record(shard)
 
     def adopt(self, name: str, donor: Artifact, shard: Shard) -> Shard:
