@@ -27,6 +27,7 @@ def test_with_no_store_it_labels_its_assumptions_and_neither_loads_nor_writes(pr
     assert all(stage["assumptions"] and stage["hours"] and not stage["cached"] for stage in planned["stages"])
     assert (planned["generate sums"]["samples"], planned["generate sums"]["tokens"]) == (24, 24 * 16)
     assert plan("datasets.sums.weight=3")["train"]["tokens"] > 2 * planned["train"]["tokens"]
+    assert plan("training.held_out=0.5")["evaluate"]["hours"] > planned["evaluate"]["hours"]
     assert plan("extraction.mode=online")["extract sums"]["bytes"] == 0
     assert plan("extraction.mode=one_pass")["extract sums"]["hours"] == 0
     assert [stage["stage"] for stage in plan("drafters=ngram")["stages"]] == ["tokenize", "generate"] * 2 + ["ngram"]

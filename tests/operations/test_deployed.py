@@ -44,7 +44,7 @@ def test_re_extraction_follows_the_weights_and_moves_latest_only_after_validatio
 
     save_tiny_model(model, seed=1)
     with monkeypatch.context() as patch:
-        patch.setattr("draftmill.store.codecs.STORED_DTYPE", torch.float16)
+        patch.setattr("draftmill.store.states.STORED_DTYPE", torch.float16)
         with pytest.raises(IntegrityError):
             deployed.re_extract(**run)
     assert latest() == first

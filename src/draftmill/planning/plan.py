@@ -89,6 +89,7 @@ class _Planner:
             "validate": self._validate,
             "train": self._train,
             "export": self._export,
+            "evaluate": self._evaluate,
         }
         planned = replace(estimators.get(node.stage, self._on_held_out)(node), drafter=node.drafter)
         if (made := self._lookup.find(node)) is None or not made.is_whole():
@@ -182,6 +183,19 @@ class _Planner:
             torch.float32.itemsize * drafter.count_parameters(),
         )
         return PlannedStage(node.stage, None, False, samples, tokens, size, hours, list(dict.fromkeys(notes)))
+
+    def _evaluate(self, node: Node) -> PlannedStage:
+        """Adds the replay of the held-out samples that the last evaluation did not have, at one GPU's training rate."""
+        planned, drafter = self._on_held_out(node), self._workspace.drafters[str(node.drafter)]
+        timed = next((made.manifest.rows for made in self._store.of_stage("evaluate")), 0)
+        if planned.samples <= timed:
+            return planned
+        rate = self._rates.of_training(drafter).tokens_per_second / drafter.settings.ranks
+        if self._recipe.extraction.is_online:
+            rate = min(rate, self._rate("extract").tokens_per_second)
+        hours = planned.tokens * (1 - timed / planned.samples) / rate / 3600
+        note = f"Estimated: evaluate also replays held-out samples at {rate:,.0f} tokens/s"
+        return replace(planned, hours=planned.hours + hours, assumptions=[*planned.assumptions, note])
 
     def _export(self, node: Node) -> PlannedStage:
         parameters = self._workspace.drafters[str(node.drafter)].count_parameters()
