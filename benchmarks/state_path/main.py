@@ -62,8 +62,10 @@ class Bench:
 
     def warm_up(self, release: Release, target: str, engine: Values) -> None:
         """Has the server compile its kernels, and the worker take the target's checksums."""
-        with self.stored(self.recipe(target, 300, 8) | {"engine": engine}) as recipe:
-            release.run(recipe, "validate")
+        # Few are validated, since release 6a9b74f can take half a second for each, however short it is.
+        for samples, until in ((300, "generate"), (8, "validate")):
+            with self.stored(self.recipe(target, samples, 8) | {"engine": engine}) as recipe:
+                release.run(recipe, until)
 
     def extraction(self, ours: Release, engine: Values, earlier: tuple[Release, Values] | None) -> None:
         first, first_engine = earlier or (ours, engine)  # The earlier release can't read what a later one stores.
