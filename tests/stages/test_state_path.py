@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from draftmill.data.frames import read_frame
 from draftmill.data.verdicts import VERDICTS
 from draftmill.errors import DamagedShardError
 from draftmill.integrity.checker import Checker
@@ -52,7 +53,7 @@ def test_the_verdicts_are_those_that_reading_everything_again_gives(generated):
             stages.precheck = lambda: None
         victim = next(read_rows(stages.generate()))["sample_id"]
         with_fault(stages, "extract", lambda made: (replace(s, aux=s.aux / (s.sample_id != victim)) for s in made))
-        return list(read_rows(stages.validate(), prefix=VERDICTS))
+        return read_frame(stages.validate(), prefix=VERDICTS).to_dicts()
 
     recalled = verdicts("store", in_memory=True)
     assert sum(row["quarantined"] for row in recalled) == 1
