@@ -16,6 +16,11 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "draftmill", name)
 
 
+def free_bytes(folder: Path) -> int:
+    """Gives the free space of the disk that the folder is on, or will be on once it is made."""
+    return shutil.disk_usage(next(each for each in (folder, *folder.absolute().parents) if each.exists())).free
+
+
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A temporary folder. If its process is killed, the next call on this machine deletes it."""

@@ -6,7 +6,6 @@ import errno
 import hashlib
 import os
 import posixpath
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +17,7 @@ import numpy as np
 
 from draftmill import hashing
 from draftmill.errors import StoreError, StoreUnreachableError, first_line
+from draftmill.folders import free_bytes
 
 S3_SCHEME = "s3://"
 PART_BYTES = 16 << 20
@@ -181,7 +181,7 @@ class Files:
     def free_bytes(self) -> int | None:
         if not self._local:
             return None
-        return shutil.disk_usage(next(f for f in (Path(self._root), *Path(self._root).parents) if f.exists())).free
+        return free_bytes(Path(self._root))
 
     def remove_empty_folders(self, folder: str) -> None:
         """S3 has none."""

@@ -18,7 +18,7 @@ from draftmill.engines.sglang import capture
 from draftmill.engines.sglang.command import model_flags
 from draftmill.engines.sglang.spool import MAX_BYTES_PER_SERVER
 from draftmill.errors import EngineError, StoppedError
-from draftmill.folders import cache_folder, scratch_folder
+from draftmill.folders import cache_folder, free_bytes, scratch_folder
 from draftmill.progress import raise_if_stopped
 from draftmill.recipe import LaunchSettings
 from draftmill.supervisor import SupervisedProcess
@@ -113,7 +113,7 @@ class LaunchedServer:
 def _shared_memory() -> Path | None:
     """Gives the folder that is held in memory, if it is large enough. A spool there leaves the disk to the store."""
     folder = Path("/dev/shm")
-    return folder if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > 4 * MAX_BYTES_PER_SERVER else None
+    return folder if os.access(folder, os.W_OK) and free_bytes(folder) > 4 * MAX_BYTES_PER_SERVER else None
 
 
 def _install_plugin(folder: Path) -> Path:

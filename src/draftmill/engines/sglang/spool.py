@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from safetensors import SafetensorError
 from draftmill.engines.protocol import ExtractionRequest
 from draftmill.engines.sglang.capture import ERROR_SUFFIX, REQUEST_ID, ROWS_SUFFIX, STATES_SUFFIX
 from draftmill.errors import EngineError
+from draftmill.folders import free_bytes
 from draftmill.store.states import SampleStates
 
 # A network file system can take this long to show a new file.
@@ -54,7 +54,7 @@ class Spool:
         self._listing: set[str] = set()
 
     def free_bytes(self) -> int:
-        return shutil.disk_usage(next(f for f in (self.folder, *self.folder.absolute().parents) if f.exists())).free
+        return free_bytes(self.folder)
 
     def has_answer(self, request_id: str) -> bool:
         """Looks in a listing that all requests share, since hundreds of them can be waiting."""
