@@ -14,7 +14,7 @@ from draftmill.drafters.warm_start import WarmStart, load_start
 from draftmill.errors import RecipeError
 from draftmill.recipe import TrainingSettings
 from draftmill.recipe.drafters import TrainedDrafter
-from draftmill.target import Target
+from draftmill.target import Target, defaults
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,7 @@ class PlannedDrafter:
 
 
 def _choose_layers(entry: TrainedDrafter, target: Target, offered: Sequence[int] | None) -> Sequence[int]:
-    count = target.shape.num_layers
-    if outside := [layer for layer in offered or () if not 0 <= layer < count]:
-        raise RecipeError(f"{outside[0]} is out of range; the target has layers 0 to {count - 1}")
+    defaults.check_in_range(offered or (), target.shape)
     family = family_named(entry.family)
     layers = family.choose_layers(target.shape, offered)
     if entry.layers and tuple(layers) != entry.layers:

@@ -1,5 +1,7 @@
 """The value of each size-dependent recipe key: the recipe's own, or one that suits the target."""
 
+from collections.abc import Iterable
+
 from draftmill.errors import RecipeError
 from draftmill.recipe import ExtractionSettings, GenerationSettings, TrainingSettings, ValidationSettings
 from draftmill.target.description import Shape
@@ -24,10 +26,15 @@ def layers(settings: ExtractionSettings, shape: Shape) -> tuple[int, ...]:
         raise RecipeError(f"extraction.layers: the target has {count} layers, and EAGLE-3 needs at least 4")
     # Below seven layers, the usual choice names one twice.
     chosen = settings.layers or ((2, count // 2, count - 3) if count >= 7 else (1, count // 2, count - 1))
+    check_in_range(chosen, shape)
+    return chosen
+
+
+def check_in_range(chosen: Iterable[int], shape: Shape) -> None:
+    count = shape.num_layers
     for layer in chosen:
         if not 0 <= layer < count:
             raise RecipeError(f"extraction.layers: {layer} is out of range; the target has layers 0 to {count - 1}")
-    return chosen
 
 
 def codec(settings: ExtractionSettings, shape: Shape) -> str:
