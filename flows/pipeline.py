@@ -12,6 +12,7 @@ from prefect.futures import PrefectFuture, as_completed
 from draftmill.devices import guarded_by
 from draftmill.errors import DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
 from draftmill.flows.result import RunResult, summarise_run
+from draftmill.planning.hardware import idle_hardware
 from draftmill.planning.preflight import check_recipe
 from draftmill.planning.saved_drafter import recipe_for_saved_drafter
 from draftmill.progress import stop_on_exit, watching
@@ -59,6 +60,8 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
             key = f"drafters.{entry.name}.layers" if entry.layers else "extraction.layers"
             for note in workspace.drafters[entry.name].warm_start_notes(entry.layers or recipe.extraction.layers, key):
                 logger.warning("%s", note)
+    for note in dict.fromkeys(idle_hardware(workspace)):
+        logger.warning("%s", note)
     stages: list[StageResult] = []
     with ExitStack() as stack:  # Left in the other order: the tasks stop, then the engine, and then the slot is free.
         stack.enter_context(workspace.store.in_use())

@@ -1,6 +1,8 @@
 # A drafter for Kimi-K2.5 on one host with eight GPUs, from 88,000 prompts. It has not run on real hardware.
 #
-#   draftmill run kimi-k2.5 --set store=s3://BUCKET/PREFIX --set engine.launch.python=/opt/sglang/bin/python
+#   draftmill doctor kimi-k2.5 --rehearse --set store=s3://BUCKET/PREFIX --set engine.launch.python=/opt/sglang/bin/python
+#
+# Then `draftmill run`, with the same keys. SGLang's memory fraction and the concurrency follow from the cards.
 #
 # States take 57 kB a token: about 10 TB if samples average 2,048 tokens. `draftmill plan` does the sums, and
 # docs/storage.md has ways to halve that or store none. --until tokenize needs no GPU.
@@ -23,3 +25,4 @@ datasets:    # With the longest answer, a sample stays within 32,768 tokens.
   - {name: B8_sweagent, max_prompt_tokens: 16384}
 generation: {max_new_tokens: 16384, temperature: 1.0, top_p: 0.95}
 extraction: {layers: [3, 31, 59]}
+training: {processes: 8}

@@ -13,22 +13,23 @@ from draftmill.recipe import reaches
 from draftmill.stages.graph import GRAPH, Node, Step
 from draftmill.store import Artifact
 from draftmill.tasks.results import StageResult, open_all
+from draftmill.tasks.retries import RETRY_SECONDS, TRANSIENT_ERRORS, with_retries
 from draftmill.workspace import Workspace
 
 
 def _is_transient(task: object, task_run: object, state: State[Any]) -> bool:
-    return isinstance(state.result(raise_on_failure=False), ConnectionError | TimeoutError)
+    return isinstance(state.result(raise_on_failure=False), TRANSIENT_ERRORS)
 
 
-def task_options(stage: str, run_name: str = "") -> dict[str, Any]:
+def task_options(stage: str, run_name: str = "", *, retries: int = len(RETRY_SECONDS)) -> dict[str, Any]:
     return {
         "name": stage,
         "task_run_name": f"{stage} {run_name}".strip(),
         # The store is the cache. Prefect's own would stay Cached after an artifact is deleted.
         "cache_policy": NO_CACHE,
         "persist_result": False,
-        "retries": 5,
-        "retry_delay_seconds": [2, 10, 30, 120, 300],
+        "retries": retries,
+        "retry_delay_seconds": list(RETRY_SECONDS),
         "retry_condition_fn": _is_transient,
     }
 
@@ -49,12 +50,17 @@ def submit_node(
     return named.submit(workspace, node, inputs, must_be_stored, wait_for=list(wait_for))
 
 
-@task(**task_options("stage"))
+@task(**task_options("stage", retries=0))
 def _run_node(workspace: Workspace, node: Node, inputs: list[StageResult], must_be_stored: bool) -> Any:
-    stage, step = GRAPH[node.stage], Step(workspace, node, open_all(workspace.store, inputs))
-    if must_be_stored and not workspace.store.find(stage.spec(step)):
-        raise TrainingError("the store has no drafter for these settings; give those of its run, or run train first")
-    return finished(stage.build(step), node.dataset, node.drafter)
+    def attempt() -> Artifact:
+        stage, step = GRAPH[node.stage], Step(workspace, node, open_all(workspace.store, inputs))
+        if must_be_stored and not workspace.store.find(stage.spec(step)):
+            raise TrainingError(
+                "the store has no drafter for these settings; give those of its run, or run train first"
+            )
+        return stage.build(step)
+
+    return finished(with_retries(f"{node.stage} {node.dataset or node.drafter}", attempt), node.dataset, node.drafter)
 
 
 @task(**task_options("check room"))

@@ -29,6 +29,10 @@ class StoreUnreachableError(StoreError, ConnectionError):
     """A fault that may pass, so the task is retried."""
 
 
+class NewerFormatError(StoreError):
+    """A later release of draftmill wrote this."""
+
+
 class DamagedShardError(StoreError):
     """A shard is not what its manifest says."""
 

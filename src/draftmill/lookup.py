@@ -38,6 +38,8 @@ class Lookup:
         """Those that were met on the way."""
         self.blocked: list[DamagedShardError] = []
         """The damaged shards without which a node's place can't be worked out."""
+        self.missing: dict[Node, str | None] = {}
+        """Each node that has all its inputs and no artifact, with its path. That is None if its source is gone."""
 
     def find(self, node: Node) -> Artifact | None:
         """Finds the node's artifact. It is there only if all of its inputs are."""
@@ -66,13 +68,16 @@ class Lookup:
             return None
         except DataError as error:  # The source is gone, or can't be reached.
             logger.warning("%s: %s", step.node.dataset, error)
-            artifact = None
+            artifact = path = None
         else:
-            self.visited.update(map(store.locate, (spec, *stage.also_writes(step))))
+            path = store.locate(spec)
+            self.visited.update([path, *map(store.locate, stage.also_writes(step))])
             if (artifact := store.recorded(spec)) is None and (damaged := store.damaged_manifest(spec)):
                 self.damaged_manifests.append(damaged)
         if artifact is None and stage.after is None and not self._as_a_run_would:
-            return self._earlier_prompts(step)
+            artifact = self._earlier_prompts(step)
+        if artifact is None:
+            self.missing[step.node] = path
         return artifact
 
     def _earlier_prompts(self, step: Step) -> Artifact | None:

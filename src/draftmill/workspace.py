@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from draftmill.data.corpus import Corpus
@@ -9,6 +10,7 @@ from draftmill.data.dataset import DatasetChain
 from draftmill.data.one_pass import OnePass
 from draftmill.data.online import OnlineStates
 from draftmill.data.prechecks import Precheck
+from draftmill.data.revisions import under_stored_name
 from draftmill.data.sources import StateSource, StoredStates
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.warm_start import WarmStart, warm_start
@@ -25,6 +27,7 @@ from draftmill.registry import DEFAULT_FAMILY
 from draftmill.store import Store
 from draftmill.target import Target
 from draftmill.target.resolve import resolve_target
+from draftmill.training.slurm import on_allocation
 
 
 class Workspace:
@@ -52,9 +55,10 @@ class Workspace:
         """The trained drafters by name. A recipe that lists none still reaches what the default one has stored."""
         entries = self.recipe.trained_drafters or fill_in([DEFAULT_FAMILY], self.recipe.training)
         offered = self.recipe.extraction.layers
-        return {
-            each.name: PlannedDrafter.of(each, self.target, offered, self.starts.get(each.name)) for each in entries
-        }
+        planned = (PlannedDrafter.of(each, self.target, offered, self.starts.get(each.name)) for each in entries)
+        if self.recipe.extraction.is_online and not self.recipe.extraction.buffer:  # Other hosts would get no states.
+            return {each.name: each for each in planned}
+        return {each.name: replace(each, settings=on_allocation(each.settings, self.target.shape)) for each in planned}
 
     @cached_property
     def extraction(self) -> ExtractionSettings:
@@ -95,14 +99,15 @@ def open_workspace(recipe: Recipe, until: StageName = "evaluate") -> Workspace:
     """Opens enough to find and read what is stored. It writes nothing, and needs neither the sources nor an engine."""
     recipe.check_store_is_named()
     benchmarks = _read_benchmarks(recipe.training.exclude) if until == "ngram" or reaches(until, "train") else None
-    target, tokenizer = resolve_target(recipe.target)
+    store, (target, tokenizer) = Store(recipe.store), resolve_target(recipe.target)
+    target = under_stored_name(store, target)
     starts = {
         drafter.name: warm_start(drafter.training.init, target, drafter.family)
         for drafter in recipe.trained_drafters
         if drafter.training.init
     }
     template = ChatTemplate(tokenizer, target.profile)
-    return Workspace(recipe, Store(recipe.store), target, template, benchmarks, starts, until)
+    return Workspace(recipe, store, target, template, benchmarks, starts, until)
 
 
 def _read_benchmarks(sources: tuple[str, ...]) -> Benchmarks | None:

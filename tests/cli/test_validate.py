@@ -8,6 +8,7 @@ import pytest
 
 from draftmill.hashing import checksum
 from draftmill.stages.export import export
+from draftmill.store.sealing import seal, unseal
 from draftmill.store.states import decode_states, encode_states
 from tests.support.project import write_times
 
@@ -66,11 +67,11 @@ def rewrite(artifact, change):
     shard = artifact.shards()[0]
     Path(artifact.shard_uri(shard)).write_bytes(data := change(artifact.read(shard)))
     for file in (Path(artifact.uri, "manifest.json"), Path(artifact.uri, shard.commit_file)):
-        record = json.loads(file.read_text())
+        record = unseal(json.loads(file.read_text()), is_required=True)
         entry = record.get("shards", [record])[0]
         entry.update(checksum=checksum(data), size=len(data))
         entry["stats"].pop("index", None)
-        file.write_text(json.dumps(record))
+        file.write_bytes(seal(record))
 
 
 def shifted(data):

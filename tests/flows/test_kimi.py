@@ -41,3 +41,4 @@ def test_the_bundled_recipe_is_the_whole_mix_on_eight_gpus():
     recipe = load_recipe("kimi-k2.5")
     assert sum(dataset.limit for dataset in recipe.datasets if dataset.is_sampled) == 88_000
     assert (recipe.engine.launch.tp, recipe.extraction.layers, recipe.store[:5]) == (8, (3, 31, 59), "s3://")
+    assert recipe.training.processes == 8

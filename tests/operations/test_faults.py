@@ -7,9 +7,11 @@ import socket
 import socketserver
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 
 import pytest
+from transformers import LlamaConfig
 
 from draftmill.flows.build import build_drafter
 from draftmill.hashing import checksum
@@ -18,10 +20,12 @@ from draftmill.store.states import read_states
 from draftmill.store.tables import read_rows
 from tests.operations.faulty_run import run
 from tests.support.forked import fork
+from tests.support.models import TINY, save_tiny_model
+from tests.support.project import write_jsonl
 
 pytestmark = pytest.mark.operations
 
-KILLS = 20
+KILLS, CUT_AFTER = 20, 8 << 20
 OVERRIDES = [
     "generation.temperature=0.8",
     "generation.shard_rows=4",
@@ -38,12 +42,14 @@ class OutageProxy(socketserver.ThreadingTCPServer):
     def __init__(self, upstream_port):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.upstream_port, self.armed, self.down_until = upstream_port, False, 0
+        self.large_cuts = {"upload": 0, "download": 0}
+        """How many more transfers it cuts in mid-body, once their connection has carried `CUT_AFTER` bytes."""
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
 
 class _Relay(socketserver.BaseRequestHandler):
     def handle(self):
-        proxy = self.server
+        proxy, carried = self.server, Counter()
         with socket.create_connection(("127.0.0.1", proxy.upstream_port)) as upstream, suppress(OSError):
             while time.monotonic() > proxy.down_until:
                 for source in select.select([self.request, upstream], [], [], 0.1)[0]:
@@ -52,6 +58,11 @@ class _Relay(socketserver.BaseRequestHandler):
                     if proxy.armed and source is self.request and b"PK\x03\x04" in data:  # The start of a .pt file.
                         proxy.armed, proxy.down_until = False, time.monotonic() + 25
                         upstream.sendall(data[: len(data) // 2])
+                        return
+                    way = "upload" if source is self.request else "download"
+                    carried[way] += len(data)
+                    if carried[way] > CUT_AFTER and proxy.large_cuts[way] > 0:
+                        proxy.large_cuts[way] -= 1
                         return
                     (upstream if source is self.request else self.request).sendall(data)
 
@@ -129,3 +140,24 @@ def test_they_end_with_the_samples_of_a_clean_run(project, bucket, s3_server, pr
     assert ([process.exitcode for process in twins], {stage.cached for stage in faulty.stages}) == ([0, 0], {True})
     assert contents(faulty, bucket) == contents(clean, str(project.store))
     assert faulty.acceptance == pytest.approx(clean.acceptance, rel=0.05)
+
+
+def test_transfers_of_over_50_mib_that_are_cut_in_mid_body_end_no_run(project, bucket, s3_server, prefect_url):
+    save_tiny_model(project.folder / "wide", LlamaConfig(**TINY | {"hidden_size": 512, "num_hidden_layers": 4}))
+    write_jsonl(project.folder / "sums.jsonl", [f"{n} {'~' * 400}" for n in range(48)])
+    keys = f"target.model={project.folder / 'wide'}", f"store={bucket}", "extraction.shard_mb=100", "drafters=eagle3"
+    small = "training={epochs: 1, cache_gb: 0, initialisation: head, batch_tokens: 2048, draft_vocab_size: 128}"
+    recipe = project.recipe(*keys, small, "generation={max_new_tokens: 4}", "datasets.stories.limit=2")
+    proxy = OutageProxy(int(s3_server["AWS_ENDPOINT_URL"].rpartition(":")[2]))
+    env = {
+        **os.environ,
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{proxy.server_address[1]}",
+        "PREFECT_API_URL": prefect_url,
+    }
+    for until, cuts in (("validate", {"upload": 2, "download": 2}), ("train", {"upload": 0, "download": 2})):
+        proxy.large_cuts = cuts
+        (process := fork(run, recipe, until, env, None)).join(400)
+        assert (process.exitcode, proxy.large_cuts) == (0, {"upload": 0, "download": 0})
+    proxy.shutdown()
+    assert max(Store(bucket).files.sizes("extract").values()) > 50 << 20
+    assert_no_partial_shard(bucket, set())

@@ -1,8 +1,9 @@
-"""Training on a second host, which is this one again, through a real sshd on loopback."""
+"""Training on a second host, which is this one again, through a real sshd or a real Slurm on loopback."""
 
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -35,3 +36,18 @@ def test_two_hosts_train_what_one_does(project, ssh):
     assert "Accepted publickey" in (project.folder / "sshd.log").read_text()
     assert together.path == alone.path
     assert_same_training(contents(together), contents(alone))
+
+
+def test_a_run_inside_a_slurm_allocation_trains_on_its_nodes(project):
+    find_program("slurmctld", install="Debian has it in slurmctld, slurmd and slurm-client")
+    isolated = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    if subprocess.run([*isolated, "true"]).returncode:
+        pytest.skip("Slurm's daemons can be kept off the network only where namespaces can be made")
+    keys = [STEADY, "training.accumulation=2", "training.address=127.0.0.1"]
+    alone = trained(project.stages(*keys, f"store={project.folder / 'other'}"))
+
+    train = "import sys, tests.support.project as p; p.Stages(p.load_recipe(sys.argv[1], sys.argv[2:])).train()"
+    job = [sys.executable, "-m", "tests.operations.slurm_job", project.folder / "slurm"]
+    subprocess.run([*isolated, *job, sys.executable, "-c", train, project.recipe_file, *keys], check=True, timeout=600)
+    assert "launch task" in (project.folder / "slurm" / "node2.log").read_text()
+    assert_same_training(contents(trained(project.stages(*keys))), contents(alone))

@@ -1,6 +1,7 @@
 """A store that commit 6a9b74f wrote opens, validates, resumes and stays cached."""
 
 import json
+import shutil
 import tarfile
 from types import SimpleNamespace
 
@@ -52,3 +53,17 @@ def test_a_killed_training_resumes_to_the_same_curves(released):
     assert len(history["loss"]) == 2 * KILLED_AT_STEP
     for name, series in released.history.items():
         assert history[name] == pytest.approx(series, rel=0.02, abs=0.03 * (name == "accuracy")), name
+
+
+def test_it_stays_cached_without_its_hidden_folders_and_an_edited_result_shows(released, command):
+    store = released.recipe_file.with_name("store")
+    for folder in list(store.rglob(".commits")):
+        shutil.rmtree(folder)
+    keys = flags(next(iter(FINISHED.values())))
+    assert all(
+        stage["cached"] for stage in json.loads(command("plan", released.recipe_file, "--json", *keys)[1])["stages"]
+    )
+    for manifest in store.glob("evaluate/*/manifest.json"):
+        manifest.write_text(manifest.read_text().replace('"tau": 1', '"tau": 3'))
+    code, output, _ = command("validate", released.recipe_file, *keys)
+    assert (code, "FAULT damaged_manifest" in output) == (1, True)

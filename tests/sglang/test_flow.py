@@ -189,3 +189,18 @@ def test_no_process_outlives_the_run(project, prefect_url, how):
     wait_for(lambda: not any(map(is_running, family)))
     assert "Traceback" not in errors
     assert not any(project.store.glob("generate/sums/*/manifest.json"))
+
+
+def test_a_rehearsal_goes_through_to_a_served_export(project, command):
+    code, output, errors = command("doctor", project.recipe_file, "--rehearse", "--set", LAUNCH)
+    assert code == 0, output + errors
+    assert "SGLang: version 1.0.1" in output
+    assert "rehearse evaluate: SGLang serves the export, and 4 of 4 outputs equal plain decoding" in output
+
+
+def test_a_rehearsal_with_too_small_a_memory_fraction_names_the_remedy(project, command):
+    keys = "--set", LAUNCH, "--set", "engine.launch.args=--mem-fraction-static 0.000001"
+    code, output, _ = command("doctor", project.recipe_file, "--rehearse", *keys)
+    assert code == 1
+    assert "failed   rehearse start-up: " in output
+    assert "Its memory fraction is too small: take --mem-fraction-static out" in output

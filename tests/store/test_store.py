@@ -1,15 +1,18 @@
 import json
 import pickle
+import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftmill.errors import DamagedShardError, StoreError
+from draftmill.errors import DamagedShardError, NewerFormatError, StoreError
 from draftmill.store import FORMAT_VERSION, Link, Spec, Store
+from draftmill.store.sealing import seal, unseal
 from draftmill.store.tensors import decode_tensors
 
 NAMES = ["a", "b", "c", "d"]
@@ -128,9 +131,21 @@ def test_finishing_removes_stray_shards_and_leaves_other_files(store):
 
 def edit_manifest(artifact, change):
     path = Path(artifact.uri, "manifest.json")
-    fields = json.loads(path.read_text())
+    fields = unseal(json.loads(path.read_text()), is_required=True)
     change(fields)
-    path.write_text(json.dumps(fields))
+    path.write_bytes(seal(fields))
+
+
+@given(st.integers(0, 10**6), st.integers(0, 7))
+def test_no_flipped_bit_changes_what_a_manifest_says(place, bit):
+    with tempfile.TemporaryDirectory() as folder:
+        artifact = obtain(store := Store(folder), [])
+        data = bytearray((path := Path(artifact.uri, "manifest.json")).read_bytes())
+        data[place % len(data)] ^= 1 << bit
+        path.write_bytes(data)
+        with suppress(NewerFormatError):
+            found = store.find(spec())
+            assert found is None or found.manifest == artifact.manifest
 
 
 def test_a_newer_format_is_refused_and_not_overwritten(store):
@@ -174,3 +189,13 @@ def test_a_pickle_with_code_is_not_run(tmp_path):
     with pytest.raises(DamagedShardError):
         decode_tensors(pickle.dumps(Trap(), protocol=2))
     assert not (tmp_path / "ran").exists()
+
+
+def test_without_its_commit_records_only_a_damaged_shard_is_made_again(store):
+    artifact = obtain(store, [])
+    shutil.rmtree(Path(artifact.uri, ".commits"))
+    assert obtain(store, []).cached
+    Path(artifact.shard_uri(artifact.shard("b"))).write_bytes(b"x" * 10)
+    assert not artifact.is_intact()
+    again = obtain(store, made := [])
+    assert (made, again.is_intact(), obtain(store, []).cached) == (["b"], True, True)

@@ -34,6 +34,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests += 1
         if model := re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
             return self.model_file(*model.groups())
+        if re.match(r"/api/models/[^/]+/[^/]+/tree/", path):  # transformers looks for more chat templates.
+            return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
         info = re.fullmatch(r"/api/datasets/([^/]+/[^/]+)(?:/revision/(.+))?", path)
         route = info or re.fullmatch(r"/datasets/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if hub.failure:

@@ -69,6 +69,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     recipe_command("plan", "list what is cached and what would run, with tokens, bytes and hours; loads no weights")
 
+    doctor = recipe_command("doctor", "check that the run will work on this host; fails, with remedies, if it won't")
+    doctor.add_argument(
+        "--rehearse", action="store_true", help="also take a few samples through every stage, and measure for `plan`"
+    )
+
     prompts = command("prompts", "show how a source is read, and what is set aside", "columns.prompt=Task or limit=10")
     prompts.add_argument("source", metavar="FILE", help="a file, folder, glob, s3:// or hf:// URL, or a catalog name")
 
@@ -125,6 +130,10 @@ def _dispatch(arguments: argparse.Namespace) -> None:
             from draftmill.cli.plan import plan
 
             plan(arguments.recipe, arguments.overrides, as_json=arguments.json)
+        case "doctor":
+            from draftmill.cli.doctor import doctor
+
+            doctor(arguments.recipe, arguments.overrides, rehearse=arguments.rehearse, as_json=arguments.json)
         case "validate":
             from draftmill.cli.validate import validate
 

@@ -13,6 +13,7 @@ from rich.table import Table
 from draftmill import api
 from draftmill.cli.display import display
 from draftmill.cli.text import printable
+from draftmill.errors import RecipeError
 from draftmill.excerpts import in_bytes
 from draftmill.recipe import load_recipe
 
@@ -27,10 +28,44 @@ def plan(recipe_name: str, overrides: Sequence[str], *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(asdict(planned), indent=2))
     else:
-        _print(planned)
+        _print_totals(planned)
+        _print_stages(planned)
+    if planned.problems:
+        raise RecipeError(f"this would not run here: {'; and '.join(planned.problems)}")
 
 
-def _print(planned: "Plan") -> None:
+def _show(table: Table) -> None:
+    # Wide, so that no figure is cut short in a pipe.
+    Console(highlight=False, markup=False, emoji=False, width=200).print(table)
+
+
+def _print_totals(planned: "Plan") -> None:
+    if planned.totals:
+        table = Table("To run", box=None, pad_edge=False)
+        for heading in ("Hours", "GPU-hours", "Bytes"):
+            table.add_column(heading, justify="right")
+        for stage in planned.totals:
+            table.add_row(stage.stage, _hours(stage.hours), _hours(stage.gpu_hours), in_bytes(stage.bytes))
+        _show(table)
+        print()
+    total, new = in_bytes(planned.bytes), in_bytes(planned.new_bytes)
+    print(
+        f"To run: {_hours(planned.hours)} hours, {_hours(planned.gpu_hours)} GPU-hours, and {new} more; {total} in all."
+    )
+    on_gpu = f", and {in_bytes(size)} on each GPU in training" if (size := planned.peak_training_gpu_bytes) else ""
+    print(f"Peak memory: about {in_bytes(planned.peak_host_bytes)} on this host{on_gpu}.")
+    if worst := planned.worst_case:
+        fits = ", which would not fit" if worst.shortage else ""
+        print(
+            f"Worst case, if every answer reaches max_new_tokens: {_hours(worst.hours)} hours, "
+            f"{_hours(worst.gpu_hours)} GPU-hours, and {in_bytes(worst.new_bytes)} more{fits}."
+        )
+    for warning in planned.warnings:
+        print(printable(f"Warning: {warning}."))
+    print()
+
+
+def _print_stages(planned: "Plan") -> None:
     notes = list(dict.fromkeys(note for stage in planned.stages for note in stage.assumptions))
     has_several = sum(stage.stage == "train" for stage in planned.stages) > 1
     table = Table("Stage", "Dataset or drafter" if has_several else "Dataset", "State", box=None, pad_edge=False)
@@ -46,10 +81,8 @@ def _print(planned: "Plan") -> None:
             "" if stage.cached else _hours(stage.hours),
             ",".join(str(notes.index(note) + 1) for note in stage.assumptions),
         )
-    # Wide, so that no figure is cut short in a pipe.
-    Console(highlight=False, markup=False, emoji=False, width=200).print(table)
-    total, new = in_bytes(planned.bytes), in_bytes(planned.new_bytes)
-    print(f"\nTo run: {_hours(planned.hours)} hours, and {new} more; {total} in all.")
+    _show(table)
+    print()
     for number, note in enumerate(notes, start=1):
         print(f"{number:>2}  {note}.")
     if planned.shortage:

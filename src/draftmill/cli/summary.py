@@ -7,8 +7,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from draftmill.cli.text import printable
+from draftmill.cli.text import printable, printable_command
 from draftmill.evaluation.comparison import title_of, trained_only
+from draftmill.evaluation.divergence import describe_outputs
+from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.flows.result import RunResult
 from draftmill.registry import NGRAM
 from draftmill.tasks.results import StageResult
@@ -50,9 +52,9 @@ def print_summary(result: RunResult) -> None:
                 line(f"  {stage.uri}")
         return
     line(f"Drafter: {result.drafter}")
-    line(f"Serve:   {result.serve_command}")
+    line(f"Serve:   {printable_command(result.serve_command or '')}")
     for name, command in list(result.serve_commands.items())[1:]:
-        line(f"{title_of(name) + ':':<8} {command}")
+        line(f"{title_of(name) + ':':<8} {printable_command(command)}")
 
 
 def _checks(report: dict[str, Any]) -> Iterator[str]:
@@ -60,7 +62,7 @@ def _checks(report: dict[str, Any]) -> Iterator[str]:
         yield f"It started from a drafter with tau {_number(initial['tau'])}."
     if live := report["live"]:
         yield (
-            f"Live check: {live['identical_outputs']} of {live['samples']} outputs equal plain decoding; "
+            f"Live check: {describe_outputs(live)}; "
             f"tau {_number(live['tau'])} live, {_number(live['replay_tau'])} replayed."
         )
         if sampled := live.get("sampled"):
@@ -68,10 +70,12 @@ def _checks(report: dict[str, Any]) -> Iterator[str]:
     if served := report["served"]:
         yield (
             f"Served by SGLang: tau {_number(served['tau'])}, against {_number(served['offline_tau'])} offline; "
-            f"{served['identical_outputs']} of {served['samples']} outputs equal plain decoding; "
+            f"{describe_outputs(served)}; "
             f"{served['tokens_per_second']:,.0f} tokens/s with the drafter and "
             f"{served['tokens_per_second_without_drafter']:,.0f} without, {served['concurrency']} at a time."
         )
+        if doubt := why_inconclusive(served):
+            yield doubt
 
 
 def _stages_table(result: RunResult) -> Table:

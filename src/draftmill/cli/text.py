@@ -1,6 +1,22 @@
 """Users' text on a terminal."""
 
+import os
+import unicodedata
+
 
 def printable(text: str) -> str:
     """Control characters are shown as escapes, so that a file can't move the cursor or retitle the window."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+    return "".join(char if _is_harmless(char) or char == "\n" else repr(char)[1:-1] for char in text)
+
+
+def printable_command(command: str) -> str:
+    """Escapes them so that a shell reads the same words. `shlex` has put each word that has any in single quotes."""
+
+    def escaped(char: str) -> str:
+        return "'$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(char)) + "''"
+
+    return "".join(char if _is_harmless(char) else escaped(char) for char in command)
+
+
+def _is_harmless(char: str) -> bool:
+    return char.isprintable() or unicodedata.category(char) == "Zs"

@@ -18,7 +18,7 @@ from draftmill.errors import DrafterFormatError, first_line
 from draftmill.registry import DEFAULT_FAMILY
 from draftmill.target import Target
 from draftmill.target.files import fetch, folder_revision
-from draftmill.target.weights import INDEX_FILE, SINGLE_FILE
+from draftmill.target.weight_files import INDEX_FILE, SINGLE_FILE
 
 MAX_JSON_BYTES = 10_000_000
 

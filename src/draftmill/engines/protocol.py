@@ -86,3 +86,16 @@ class Engine(Protocol):
 
     def release(self) -> None:
         """Give the accelerators back. A later call takes them again."""
+
+
+@dataclass(frozen=True)
+class MemoryFit:
+    """How a launched server will use this host's GPUs."""
+
+    flags: tuple[str, ...]
+    """What is added to the recipe's own."""
+    concurrency: int
+    fraction: float
+    weight_bytes: int
+    """On each card."""
+    cache_tokens: int

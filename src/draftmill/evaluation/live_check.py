@@ -8,6 +8,7 @@ from draftmill.drafters import Acceptance, speculate
 from draftmill.drafters.family import ReplayingDrafter
 from draftmill.drafters.protocol import Drafter, Sampler, Verifier
 from draftmill.engines import Engine, Sampling
+from draftmill.evaluation.divergence import count_unexplained, describe_outputs, find_divergences
 from draftmill.evaluation.held_out import HeldOutPrompt, answer_all, replayed, states_of
 from draftmill.evaluation.shape_sweep import sampler_of
 from draftmill.progress import track
@@ -32,10 +33,12 @@ def live_check(
     plain = {prompt.request.sample_id: prompt.stored_output for prompt in prompts}
     sampled = [prompt.request for prompt in prompts if not prompt.was_greedy]
     plain |= answer_all(engine, sampled, Sampling())
+    states = states_of(prompts, plain, engine, drafter.layers)
     return {
         **live.summary(),
         "identical_outputs": sum(output == plain[sample_id] for sample_id, output in outputs.items()),
-        "replay_tau": replayed(drafter, states_of(prompts, plain, engine, drafter.layers), draft_length).tau,
+        "divergences": find_divergences(states, outputs, target),
+        "replay_tau": replayed(drafter, states, draft_length).tau,
     }
 
 
@@ -79,13 +82,8 @@ def _speculate_on(
 
 
 def warn_of_disagreement(live: dict[str, Any]) -> None:
-    """Only warns: in bf16, passes of different shapes round differently, and a near tie can go either way."""
-    if differing := live["samples"] - live["identical_outputs"]:
-        logger.warning(
-            "%d of %d draft-and-verify outputs differ from plain decoding. In bf16 near ties cause that; "
-            "in fp32 it points to a fault",
-            differing,
-            live["samples"],
-        )
+    """Only warns, since this loop is not the one that will serve."""
+    if count_unexplained(live) != 0:
+        logger.warning("In the draft-and-verify loop, %s", describe_outputs(live))
     if live["tau"] and live["replay_tau"] and abs(live["tau"] / live["replay_tau"] - 1) > TOLERANCE:
         logger.warning("Live τ is %.2f, but the replay of the same prompts gives %.2f", live["tau"], live["replay_tau"])

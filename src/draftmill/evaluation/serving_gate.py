@@ -4,8 +4,9 @@ SGLang skips a weight that it doesn't know and falls back on defaults without a 
 nothing. Our side of the comparison is the trained model and not the export, or a fault in the export would cancel out.
 """
 
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from draftmill.devices import default_device
@@ -14,12 +15,18 @@ from draftmill.engines import Completion, Refusal, Sampling
 from draftmill.engines.registry import SERVING_BACKENDS, make_engine
 from draftmill.engines.serving import ServerEngine
 from draftmill.errors import EngineError, ServingGateError
+from draftmill.evaluation.divergence import count_unexplained, describe_outputs, find_divergences
 from draftmill.evaluation.held_out import HeldOutPrompt, replayed, states_of
 from draftmill.folders import scratch_folder
 from draftmill.progress import track
 from draftmill.recipe import EngineSettings, EvaluationSettings
 from draftmill.store import Artifact
 from draftmill.target import Target
+
+logger = logging.getLogger(__name__)
+
+MAX_UNEXPLAINED_SHARE = 0.1
+"""Of the outputs. In a mixture of experts, a token that is routed otherwise can move the logits past a near tie."""
 
 
 def measure_serving(
@@ -61,6 +68,8 @@ def measure_serving(
         "tau": tokens / steps if steps else None,
         "offline_tau": offline.tau,
         "identical_outputs": sum(output == plain[sample_id].output_ids for sample_id, output in outputs.items()),
+        "divergences": find_divergences(states, {key: each.output_ids for key, each in plain.items()}, target),
+        "tolerance": settings.max_served_gap,
         "concurrency": settings.served_concurrency,
         "tokens_per_second": served_speed,
         "tokens_per_second_without_drafter": plain_speed,
@@ -94,3 +103,26 @@ def enforce_gate(served: dict[str, Any], tolerance: float, exported: Artifact) -
             "- engine.launch.args: another attention back end, a draft window or quantization for the drafter\n"
             "- the target: other weights or another precision than the states were extracted with"
         )
+    if (count_unexplained(served) or 0) > max(1, MAX_UNEXPLAINED_SHARE * served["samples"]):
+        raise ServingGateError(
+            f"With the drafter, SGLang changes the target's greedy output: {describe_outputs(served)}. The export is "
+            f"{exported.uri}. Look in engine.launch.args for an acceptance threshold or another attention back end"
+        )
+
+
+def warn_of_doubts(served: Mapping[str, Any], tolerance: float) -> None:
+    if count_unexplained(served):
+        logger.warning("Served by SGLang, %s", describe_outputs(served))
+    if doubt := why_inconclusive({**served, "tolerance": tolerance}):
+        logger.warning("%s", doubt)
+
+
+def why_inconclusive(served: Mapping[str, Any]) -> str | None:
+    """Says so if an export whose drafts are never accepted would have passed too."""
+    offline = served["offline_tau"]
+    if 1 - 1 / offline > served.get("tolerance", EvaluationSettings().max_served_gap):
+        return None
+    return (
+        f"The serving gate has shown nothing about the export but that it loads: at an acceptance length of "
+        f"{offline:.2f}, a broken one would pass too. Train on more data, or for longer."
+    )

@@ -21,6 +21,10 @@ class Outcome:
     """Of each aux state, and then of the final one."""
     explained: float | None = None
 
+    @property
+    def fails(self) -> bool:
+        return any(finding.severity == "error" for finding in self.findings)
+
 
 @dataclass(frozen=True)
 class Expectations:

@@ -19,12 +19,13 @@ from draftmill.data.verdicts import (
     to_frame,
     with_findings,
 )
-from draftmill.errors import DamagedShardError
+from draftmill.errors import DamagedShardError, StoreError, StoreUnreachableError
 from draftmill.integrity.findings import Finding
 from draftmill.lookup import Lookup
 from draftmill.progress import Meter, track
 from draftmill.stages.validate import check_shard
 from draftmill.store import Artifact
+from draftmill.store.latest import read_latest
 
 _SECOND_PASS_CODES = ("wrong_layers", "foreign_states")
 
@@ -54,7 +55,13 @@ def audit_store(lookup: Lookup) -> Audit:
     ]
     result = Audit(len(shards), sum(shard.size for shard in shards))
     for uri in lookup.damaged_manifests:
-        result.faults.append(Fault("damaged_manifest", f"{uri} can't be read; run again to rebuild it"))
+        result.faults.append(Fault("damaged_manifest", f"{uri} is damaged; run again to rebuild it"))
+    try:
+        read_latest(lookup.workspace.store.files, lookup.workspace.recipe.name)
+    except StoreUnreachableError:
+        raise
+    except StoreError as error:
+        result.faults.append(Fault("damaged_pointer", str(error)))
     with track("validate", "shards", len(shards)) as meter:
         auditor = _Auditor(lookup, result, meter)
         for dataset in datasets:

@@ -1,20 +1,23 @@
 """What a store holds that no given recipe reaches."""
 
-import json
+import logging
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from draftmill.errors import StoreError
+from draftmill.errors import NewerFormatError, StoreError
 from draftmill.lookup import Lookup
-from draftmill.stages.graph import GRAPH
+from draftmill.stages.graph import GRAPH, Node
 from draftmill.store import Store
+from draftmill.store.artifact import read_manifest
 from draftmill.store.latest import pointed_at
 from draftmill.store.live import read_runs
-from draftmill.store.manifest import COMMITS_FOLDER, MANIFEST_FILE, Manifest, parse_manifest
+from draftmill.store.manifest import COMMITS_FOLDER, MANIFEST_FILE, Manifest, parse_commit
 from draftmill.store.writer import is_own_file
+
+logger = logging.getLogger(__name__)
 
 _REPORT = "report"
 _DESCRIPTIONS = (*(stage.name for stage in GRAPH.values() if stage.only_describes), _REPORT)
@@ -30,21 +33,23 @@ class Garbage:
 
 
 def list_garbage(store: Store, lookups: Sequence[Lookup]) -> list[Garbage]:
+    """Lists what can be proved to be garbage. Raises a StoreError if damage hides what the recipes reach."""
     kept = {*pointed_at(store.files), *read_runs(store.files)[0]}
-    paths = list(_artifact_paths(store))
+    manifests = _read_manifests(store)
     for lookup in lookups:
         lookup.everything()
         if lookup.blocked:
             raise StoreError(f"{lookup.blocked[0]}. Until then, gc can't tell which drafters the recipe reaches")
         kept |= lookup.visited  # With the first artifact that is missing, whose shards a killed run may have left.
+        for node, path in lookup.missing.items():
+            kept |= _behind_missing(store, node, path, manifests)
         for start in lookup.workspace.starts.values():
-            kept |= {path for path in paths if _same_folder(store.files.uri(path), start.model)}
-    found = []
-    for path in paths:
-        with suppress(_NewerFormatError):
-            if path not in kept and not _only_describes(store, path, kept) and (garbage := _own_files(store, path)):
-                found.append(garbage)
-    return found
+            kept |= {path for path in manifests if _same_folder(store.files.uri(path), start.model)}
+    for path, manifest in manifests.items():  # Evaluations come first, so that reports see them.
+        if _stage_of(path) in _DESCRIPTIONS and manifest and all(link.path in kept for link in manifest.spec.upstream):
+            kept.add(path)
+    found = (_own_files(store, path, manifest) for path, manifest in manifests.items() if path not in kept)
+    return [garbage for garbage in found if garbage]
 
 
 def delete_garbage(store: Store, found: Sequence[Garbage]) -> list[Garbage]:
@@ -61,8 +66,54 @@ def delete_garbage(store: Store, found: Sequence[Garbage]) -> list[Garbage]:
     return deleted
 
 
-class _NewerFormatError(Exception):
-    """What such an artifact holds, and what needs it, can't be known."""
+def _read_manifests(store: Store) -> dict[str, Manifest | None]:
+    """Reads the manifest of each artifact, in the order of the stages. An unfinished one has none.
+
+    One of a newer format is left out, since what it holds and what needs it can't be known.
+    """
+    manifests = {}
+    for path in _artifact_paths(store):
+        try:
+            manifest = read_manifest(store.files, path)
+        except NewerFormatError:
+            continue
+        if manifest is None and (damaged := store.damaged_manifest_at(path)):
+            raise StoreError(
+                f"{damaged} is damaged, so gc can't tell what depends on it, and has deleted nothing. "
+                "Run its recipe again, which rebuilds it; or delete its folder, if no recipe needs it"
+            )
+        manifests[path] = manifest
+    return manifests
+
+
+def _behind_missing(store: Store, node: Node, path: str | None, manifests: Mapping[str, Manifest | None]) -> set[str]:
+    """Finds what the recipe may reach once a missing artifact is there again. Its manifest may only have been lost."""
+    if path is None:
+        raise StoreError(f"the source of {node.dataset} can't be read, so gc can't tell what the recipe reaches")
+    behind = {path}
+    if store.files.sizes(path):
+        next_stages = [stage.name for stage in GRAPH.values() if stage.after == node.stage]
+        for other, manifest in manifests.items():
+            is_next = _stage_of(other) in next_stages and other.split("/")[1:-1] in ([], path.split("/")[1:-1])
+            # An unfinished artifact does not say what it is made from. Generations name prompts by content alone.
+            if is_next and (manifest is None or node.stage == "tokenize"):
+                behind.add(other)
+    for other, manifest in manifests.items():
+        if manifest is None:
+            earlier = GRAPH[_stage_of(other)].after if _stage_of(other) in GRAPH else None
+            if any(_stage_of(each) == earlier and each != path for each in behind):
+                behind.add(other)
+        elif any(link.path in behind for link in manifest.spec.upstream):
+            behind.add(other)
+    if behind - {path}:
+        logger.warning(
+            "%s is not whole, so the %d artifacts that may follow from it stay", store.files.uri(path), len(behind) - 1
+        )
+    return behind
+
+
+def _stage_of(path: str) -> Any:
+    return path.partition("/")[0]
 
 
 def _artifact_paths(store: Store) -> Iterator[str]:
@@ -75,34 +126,15 @@ def _same_folder(one: str, other: str) -> bool:
     return Path(one).resolve() == Path(other).resolve()
 
 
-def _manifest(store: Store, path: str) -> Manifest | None:
-    data = store.files.read(f"{path}/{MANIFEST_FILE}")
-    try:
-        return parse_manifest(data, path) if data else None
-    except StoreError:
-        raise _NewerFormatError from None
-
-
-def _only_describes(store: Store, path: str, kept: set[str]) -> bool:
-    """Keeps an evaluation or a report if all that it is about is kept. Evaluations come first, so reports see them."""
-    if path.partition("/")[0] not in _DESCRIPTIONS:
-        return False
-    manifest = _manifest(store, path)
-    if stays := manifest is not None and all(link.path in kept for link in manifest.spec.upstream):
-        kept.add(path)
-    return stays
-
-
-def _own_files(store: Store, path: str) -> Garbage | None:
+def _own_files(store: Store, path: str, manifest: Manifest | None) -> Garbage | None:
     sizes = store.files.sizes(path)
-    manifest = _manifest(store, path)
     records = [file for file in sizes if file.startswith(f"{COMMITS_FOLDER}/") and is_own_file(file)]
     if manifest is None and not records:
         return None
     named = {shard.file for shard in manifest.shards} if manifest else set()
     for record in () if manifest else records:
-        with suppress(ValueError, KeyError, TypeError):
-            named.add(json.loads(store.files.read(f"{path}/{record}") or b"")["file"])
+        if shard := parse_commit(store.files.read(f"{path}/{record}") or b""):
+            named.add(shard.file)
     # The records go last, so that a deletion that is cut short can be finished.
     shards = [file for file in sizes if (file in named or is_own_file(file)) and file not in records]
     files = [*([MANIFEST_FILE] if MANIFEST_FILE in sizes else []), *shards, *records]

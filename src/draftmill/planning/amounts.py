@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mean
+from typing import Self
 
 import polars as pl
 
@@ -12,12 +13,13 @@ from draftmill.data.frames import read_frame
 from draftmill.data.prompt_table import PROMPTS
 from draftmill.data.settings import GeneratedWith
 from draftmill.planning.disk_budget import Amount
+from draftmill.planning.rates import rehearsal_store
 from draftmill.prompts.reader import Kept, PromptReader
 from draftmill.prompts.rows import UnusableRowError
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings
 from draftmill.stages.generate import answered_before, generate_spec
-from draftmill.store import Shard, Spec
+from draftmill.store import Artifact, Shard, Spec, Store
 from draftmill.target import defaults
 from draftmill.workspace import Workspace
 
@@ -34,6 +36,15 @@ class Estimate:
     about_outputs: list[str]
     """What was assumed or extrapolated."""
     generations: Spec
+
+    def at_longest(self, workspace: Workspace) -> Self:
+        """Gives the estimate if every answer that is not stored yet runs to `max_new_tokens`."""
+        samples, shape = max(1, self.amount.samples), workspace.target.shape
+        room = shape.context_length - self.amount.prompt_tokens // samples
+        longest = min(defaults.max_new_tokens(workspace.recipe.generation, shape), room)
+        answered = self.answered if self.about_outputs else samples
+        tokens = self.amount.output_tokens * answered // samples + (samples - answered) * longest
+        return replace(self, amount=replace(self.amount, output_tokens=max(tokens, self.amount.output_tokens)))
 
 
 def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: DatasetChain) -> Estimate:
@@ -61,6 +72,10 @@ def _from_the_source(workspace: Workspace, dataset: DatasetSettings) -> tuple[se
     if "://" in dataset.source:
         samples = dataset.limit or ASSUMED_ROWS
         count = "as many new prompts as its limit" if dataset.limit else f"{samples:,} new prompts"
+        if rehearsed := _rehearsed(workspace, dataset.name):
+            length = sum(shard.stats["prompt_tokens"] for shard in rehearsed) / sum(shard.rows for shard in rehearsed)
+            note = f"Estimated: a remote source has {count}, of {length:,.0f} tokens, like the rehearsal's"
+            return set(), samples, round(samples * length), [note]
         note = (
             f"Assumed: a remote source has {count}, of {ASSUMED_PROMPT_TOKENS} tokens; --until tokenize measures them"
         )
@@ -76,25 +91,32 @@ def _from_the_source(workspace: Workspace, dataset: DatasetSettings) -> tuple[se
     return ids, len(ids), round(len(ids) * mean(lengths or [0])), [note]
 
 
+def _answered_alike(workspace: Workspace, store: Store) -> list[Artifact]:
+    target = workspace.target
+    wanted = target.revision, defaults.max_new_tokens(workspace.recipe.generation, target.shape)
+    settings = ((made, GeneratedWith.of(made.manifest.spec)) for made in store.of_stage("generate"))
+    return [made for made, each in settings if (each.revision, each.max_new_tokens) == wanted and made.manifest.rows]
+
+
+def _rehearsed(workspace: Workspace, name: str) -> list[Shard]:
+    alike = _answered_alike(workspace, rehearsal_store(workspace.recipe))
+    return [shard for made in alike if made.manifest.spec.dataset == name for shard in made.shards()]
+
+
 def _output_length(workspace: Workspace, name: str, committed: Sequence[Shard]) -> tuple[float, str]:
-    store, target = workspace.store, workspace.target
-    most = defaults.max_new_tokens(workspace.recipe.generation, target.shape)
-    alike = [
-        made
-        for made in store.of_stage("generate")
-        if (settings := GeneratedWith.of(made.manifest.spec)).revision == target.revision
-        and settings.max_new_tokens == most
-    ]
+    most = defaults.max_new_tokens(workspace.recipe.generation, workspace.target.shape)
+    alike = _answered_alike(workspace, workspace.store)
     for shards, whose in (
         (committed, "those that an unfinished run has stored"),
         (
             [s for made in alike if made.manifest.spec.dataset == name for s in made.shards()],
             "the dataset's earlier ones",
         ),
+        (_rehearsed(workspace, name), "the rehearsal's"),
         ([shard for made in alike for shard in made.shards()], "other datasets' in the store"),
     ):
         if rows := sum(shard.rows for shard in shards):
             length = sum(shard.stats["output_tokens"] for shard in shards) / rows
             return length, f"Estimated: answers average {length:,.0f} tokens, like {whose}"
     length = min(most, ASSUMED_OUTPUT_TOKENS)
-    return length, f"Assumed: answers average {length:,} tokens; generating a few measures them"
+    return length, f"Assumed: answers average {length:,} tokens; `draftmill doctor --rehearse` measures them"

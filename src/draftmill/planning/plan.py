@@ -1,6 +1,6 @@
 """What a run would do, and what that would cost. It writes nothing, and loads no weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -8,15 +8,27 @@ import torch
 
 from draftmill.data.dataset import DatasetChain
 from draftmill.data.state_shards import extract_spec, layout_of, spec_ahead
+from draftmill.errors import EngineError, RecipeError
 from draftmill.lookup import Lookup
-from draftmill.planning.amounts import estimate_amount
+from draftmill.planning.amounts import Estimate, estimate_amount
 from draftmill.planning.disk_budget import Amount, bytes_for_training, shortage, unwritten
+from draftmill.planning.hardware import (
+    check_engine_gpus,
+    engine_gpus,
+    idle_hardware,
+    peak_host_bytes,
+    peak_training_gpu_bytes,
+)
+from draftmill.planning.preflight import check_engine, check_states_and_drafters
 from draftmill.planning.rates import StageRates
+from draftmill.recipe import STAGES, reaches
 from draftmill.stages.graph import Node, nodes_to_run
 from draftmill.target import defaults
+from draftmill.workspace import Workspace
 
 # Bytes in Parquet, roughly. They are a thousandth of the states'.
 _PER_PROMPT_TOKEN, _PER_OUTPUT_TOKEN, _PER_VERDICT, _PER_CORPUS_TOKEN = 3, 6, 150, 4
+_ON_THE_ENGINE = ("generate", "extract", "validate", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,26 @@ class PlannedStage:
 
 
 @dataclass(frozen=True)
+class StageTotal:
+    """What is still to run of a stage, over all datasets and drafters."""
+
+    stage: str
+    hours: float
+    gpu_hours: float
+    bytes: int
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    """The run if every answer that is still to be generated reaches `max_new_tokens`."""
+
+    hours: float
+    gpu_hours: float
+    new_bytes: int
+    shortage: str | None
+
+
+@dataclass(frozen=True)
 class Plan:
     stages: list[PlannedStage]
     bytes: int
@@ -43,24 +75,58 @@ class Plan:
     hours: float
     shortage: str | None
     """Why the states would not fit, and what would."""
+    totals: list[StageTotal] = field(default_factory=list)
+    gpu_hours: float = 0
+    peak_host_bytes: int = 0
+    peak_training_gpu_bytes: int = 0
+    worst_case: WorstCase | None = None
+    problems: list[str] = field(default_factory=list)
+    """Why a run would fail on this host."""
+    warnings: list[str] = field(default_factory=list)
 
 
 def make_plan(lookup: Lookup) -> Plan:
-    return _Planner(lookup).plan()
+    workspace = lookup.workspace
+    if reaches(workspace.until, "extract"):
+        check_states_and_drafters(workspace, workspace.until)
+    expected = {d.name: estimate_amount(workspace, d, _generated(lookup, d.name)) for d in workspace.recipe.datasets}
+    planned = _Planner(lookup, expected).plan()
+    worst_case = None
+    if any(estimate.about_outputs for estimate in expected.values()):
+        worst = _Planner(lookup, {name: each.at_longest(workspace) for name, each in expected.items()}).plan()
+        worst_case = WorstCase(worst.hours, worst.gpu_hours, worst.new_bytes, worst.shortage)
+    needs_engine = any(total.stage in _ON_THE_ENGINE for total in planned.totals)
+    problems = list(_problems(workspace)) if needs_engine else []
+    return replace(
+        planned, worst_case=worst_case, problems=problems, warnings=list(dict.fromkeys(idle_hardware(workspace)))
+    )
+
+
+def _problems(workspace: Workspace) -> Iterator[str]:
+    try:
+        check_engine(workspace.recipe.engine, workspace.until)
+    except RecipeError as error:
+        yield str(error)
+    try:
+        check_engine_gpus(workspace)
+    except EngineError as error:
+        yield str(error)
+
+
+def _generated(lookup: Lookup, name: str) -> DatasetChain:
+    found = (lookup.find(Node(stage, name)) for stage in ("tokenize", "generate"))
+    return DatasetChain(name, [artifact for artifact in found if artifact])
 
 
 class _Planner:
     """Each stage has a method that estimates a node of it, as if that had to run."""
 
-    def __init__(self, lookup: Lookup) -> None:
+    def __init__(self, lookup: Lookup, estimates: Mapping[str, Estimate]) -> None:
         self._lookup, self._workspace = lookup, (workspace := lookup.workspace)
         self._recipe, self._store, self._target = workspace.recipe, workspace.store, workspace.target
         self._rates = StageRates(workspace)
         self._rate = cache(self._rates.of)
-        self._estimates = {
-            dataset.name: estimate_amount(workspace, dataset, self._generated(dataset.name))
-            for dataset in self._recipe.datasets
-        }
+        self._estimates = estimates
         self._amount = Amount.total(each.amount for each in self._estimates.values())
         self._held_out = defaults.held_out(self._recipe.training, self._target.shape)
         self._written_states = 0
@@ -74,11 +140,32 @@ class _Planner:
             extraction = self._workspace.extraction
             short = shortage(self._store, extraction, self._target.shape, self._amount, new_states, reserved)
         new_bytes = sum(stage.bytes for stage in to_run) - self._written_states
-        return Plan(stages, sum(s.bytes for s in stages), new_bytes, sum(s.hours for s in stages), short)
+        totals = [self._total(name, to_run) for name in STAGES if any(stage.stage == name for stage in to_run)]
+        on_gpus = self._rates.on_gpus
+        return Plan(
+            stages,
+            bytes=sum(stage.bytes for stage in stages),
+            new_bytes=new_bytes,
+            hours=sum(stage.hours for stage in stages),
+            shortage=short,
+            totals=totals,
+            gpu_hours=sum(total.gpu_hours for total in totals),
+            peak_host_bytes=peak_host_bytes(self._workspace, self._amount, on_gpus=on_gpus),
+            peak_training_gpu_bytes=peak_training_gpu_bytes(self._workspace) if on_gpus else 0,
+        )
 
-    def _generated(self, name: str) -> DatasetChain:
-        found = (self._lookup.find(Node(stage, name)) for stage in ("tokenize", "generate"))
-        return DatasetChain(name, [artifact for artifact in found if artifact])
+    def _total(self, name: str, to_run: list[PlannedStage]) -> StageTotal:
+        own = [stage for stage in to_run if stage.stage == name]
+        gpu_hours = sum(stage.hours * self._gpus_held(stage) for stage in own) if self._rates.on_gpus else 0
+        return StageTotal(name, sum(stage.hours for stage in own), gpu_hours, sum(stage.bytes for stage in own))
+
+    def _gpus_held(self, stage: PlannedStage) -> int:
+        engine = engine_gpus(self._workspace)
+        if stage.stage == "train":
+            return (
+                self._workspace.drafters[str(stage.drafter)].settings.ranks + engine * self._recipe.extraction.is_online
+            )
+        return engine if stage.stage in _ON_THE_ENGINE else 0
 
     def _plan_node(self, node: Node) -> PlannedStage:
         estimators: dict[str, Callable[[Node], PlannedStage]] = {
@@ -141,7 +228,7 @@ class _Planner:
         store, target, extraction, name = self._store, self._target, self._workspace.extraction, str(node.dataset)
         if ((states := self._lookup.find(node)) and states.is_whole()) or not store.files.children("extract"):
             return 0
-        if generations := self._generated(name).find("generate"):
+        if generations := _generated(self._lookup, name).find("generate"):
             spec = extract_spec(extraction, target, self._recipe.engine.kind, generations, name)
             return size - unwritten(store, spec, target, generations).bytes_in(layout_of(extraction, target.shape))
         expected = self._estimates[name]

@@ -1,7 +1,10 @@
 """Finding a recipe's mistakes before any heavy work."""
 
 import logging
+import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -12,6 +15,7 @@ from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, StageName, TrainingSettings, reaches
 from draftmill.registry import NGRAM
 from draftmill.store import Store
+from draftmill.store.latest import read_latest
 from draftmill.target import Shape, defaults
 
 if TYPE_CHECKING:
@@ -25,26 +29,43 @@ SAMPLED_ROWS = 100
 def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
     """Checks all that a run up to `until` will need, and opens the recipe for it."""
     recipe.check_store_is_named()
+    _check_not_one_of_many()
     if (until := recipe.last_stage(until)) == "ngram" and NGRAM not in recipe.drafters:
         raise RecipeError("drafters: it leaves out ngram, so the run can't stop there")
     for dataset in recipe.datasets:
-        _check_source(dataset)
-    _check_engine(recipe.engine, until)
+        check_source(dataset)
+    check_engine(recipe.engine, until)
 
     # torch and transformers take seconds to import, and a missing file should not wait for that.
+    from draftmill.data.revisions import remember_revision
     from draftmill.workspace import open_workspace
 
     workspace = open_workspace(recipe, until)
     if reaches(until, "extract"):
-        _check_states_and_drafters(workspace, until)
+        check_states_and_drafters(workspace, until)
+    if reaches(until, "train"):
+        check_training_can_start(workspace)
     try:
         workspace.store.check_writable()
     except StoreError as error:
         raise RecipeError(f"store: {error}") from None
+    read_latest(workspace.store.files, recipe.name)  # A damaged pointer must not wait for the end of the run.
+    remember_revision(workspace.store, workspace.target)
     return workspace
 
 
-def _check_states_and_drafters(workspace: "Workspace", until: StageName) -> None:
+def _check_not_one_of_many() -> None:
+    """Under torchrun or `srun -n`, every copy would launch an engine and a training of its own."""
+    for size, rank in (("WORLD_SIZE", "RANK"), ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID")):
+        if os.environ.get(size, "1") not in ("", "1") and os.environ.get(rank, "0") not in ("", "0"):
+            raise RecipeError(
+                f"training.processes: this is {rank} {os.environ[rank]} of {size} {os.environ[size]}. Start draftmill "
+                "once, without a launcher; it starts its own ranks, by this key and training.hosts"
+            )
+
+
+def check_states_and_drafters(workspace: "Workspace", until: StageName) -> None:
+    """Checks that the target's class, the layers and the drafters go together. It writes nothing."""
     from draftmill.stages.export import check_backend_can_serve
     from draftmill.target.weights import check_tensor_names
 
@@ -55,21 +76,31 @@ def _check_states_and_drafters(workspace: "Workspace", until: StageName) -> None
         check_tensor_names(target)
     drafters = list(workspace.drafters.values()) if reaches(until, "train") else []
     for drafter in drafters:
-        try:
-            _check_training(drafter.settings, target.shape)
+        with _naming(drafter.name, workspace):
             drafter.family.hyperparameters(drafter.settings, target.shape, drafter.config)
             if reaches(until, "export"):
                 check_backend_can_serve(drafter.family, drafter.config, target, recipe.export)
-            if drafter.start:  # A wrong tensor must not wait for days of extraction.
-                drafter.start.load(target)
-        except RecipeError as error:
-            raise type(error)(f"{error} (drafter {drafter.name})" if drafters[1:] else str(error)) from None
-    if drafters:
-        _check_online(recipe)
     check_capturable(target, recipe.engine, layers)
 
 
-def _check_engine(engine: EngineSettings, until: StageName) -> None:
+def check_training_can_start(workspace: "Workspace") -> None:
+    for drafter in workspace.drafters.values():
+        with _naming(drafter.name, workspace):
+            _check_training(drafter.settings, workspace.target.shape)
+            if drafter.start:  # A wrong tensor must not wait for days of extraction.
+                drafter.start.load(workspace.target)
+    _check_online(workspace.recipe)
+
+
+@contextmanager
+def _naming(drafter: str, workspace: "Workspace") -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        raise type(error)(f"{error} (drafter {drafter})" if len(workspace.drafters) > 1 else str(error)) from None
+
+
+def check_engine(engine: EngineSettings, until: StageName) -> None:
     """Servers are checked when they are first needed, so that a cached run needs none."""
     if engine.launch and not shutil.which(engine.launch.python):
         raise RecipeError(f"engine.launch.python: no such program: {engine.launch.python}")
@@ -112,7 +143,7 @@ def _check_online(recipe: Recipe) -> None:
         raise RecipeError(f"extraction.buffer: {error}") from None
 
 
-def _check_source(dataset: DatasetSettings) -> None:
+def check_source(dataset: DatasetSettings) -> None:
     try:
         source = resolve_source(dataset)
         if source.is_remote:  # Its rows are read within a minute anyway, and would be fetched twice.

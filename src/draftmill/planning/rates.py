@@ -1,4 +1,4 @@
-"""Tokens a second for each stage: as this target has run in this store, and else assumed from its size."""
+"""Tokens a second for each stage: as measured in this store or a rehearsal, or assumed from the target's size."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,7 +13,8 @@ from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.stored import TrainedWith
 from draftmill.errors import StoreError
 from draftmill.planning.disk_budget import Amount
-from draftmill.store import Artifact
+from draftmill.recipe import Recipe
+from draftmill.store import Artifact, Store
 from draftmill.workspace import Workspace
 
 ASSUMED_MINUTES = 5
@@ -40,44 +41,61 @@ _GPUS = _Reference("GPUs", 61, 7168, {"generate": 2000, "extract": 9500, "valida
 _TOKENIZED_PER_SECOND, _MOST_SPEED_UP = 250_000, 20
 
 
+def rehearsal_store(recipe: Recipe) -> Store:
+    """Gives the store within the store that holds the manifests of the recipe's last rehearsal."""
+    return Store(f"{recipe.store.rstrip('/')}/rehearsals/{recipe.name}")
+
+
 class StageRates:
     """`generate` counts output tokens, `tokenize` prompt tokens, and the others both."""
 
     def __init__(self, workspace: Workspace) -> None:
         self._recipe, self._store, self._target = workspace.recipe, workspace.store, workspace.target
+        self._rehearsal = rehearsal_store(self._recipe)
+        self.on_gpus = self._recipe.engine.kind == "sglang" or default_device().type == "cuda"
 
     def of_training(self, drafter: PlannedDrafter) -> Rate:
-        return self._earlier_training(drafter) or self._assumed("train", drafter.settings.ranks)
+        if earlier := self._earlier_training(self._store, drafter):
+            return earlier
+        rehearsed = self._earlier_training(self._rehearsal, drafter)
+        return (
+            _rehearsed("train", rehearsed.tokens_per_second)
+            if rehearsed
+            else self._assumed("train", drafter.settings.ranks)
+        )
 
     def of(self, stage: str) -> Rate:
-        measured = _over_busy_time(self._spans(stage))
-        return Rate(measured) if measured else self._assumed(stage)
+        if measured := _over_busy_time(self._spans(self._store, stage)):
+            return Rate(measured)
+        rehearsed = _over_busy_time(self._spans(self._rehearsal, stage))
+        return _rehearsed(stage, rehearsed) if rehearsed else self._assumed(stage)
 
     def seconds_of(self, stage: str) -> tuple[float, str]:
-        if earlier := self._store.of_stage(stage):
-            return earlier[0].manifest.seconds, f"Estimated: {stage} takes as long as it last did"
+        for store, when in ((self._store, "it last did"), (self._rehearsal, "in the rehearsal")):
+            if earlier := store.of_stage(stage):
+                return earlier[0].manifest.seconds, f"Estimated: {stage} takes as long as {when}"
         return 60 * ASSUMED_MINUTES, f"Assumed: a short stage takes {ASSUMED_MINUTES} minutes"
 
-    def _spans(self, stage: str) -> Iterator[tuple[float, float, float]]:
+    def _spans(self, store: Store, stage: str) -> Iterator[tuple[float, float, float]]:
         """Yields each stretch of work: its start, its end and its tokens."""
-        for made in self._store.of_stage(stage):
+        for made in store.of_stage(stage):
             with suppress(StoreError):  # Its generations may have been collected.
-                if (work := made.manifest.work) and work.samples and (amount := self._generated(made)):
+                if (work := made.manifest.work) and work.samples and (amount := self._generated(store, made)):
                     tokens = amount.output_tokens if stage == "generate" else amount.tokens
                     end = datetime.fromisoformat(made.manifest.created).timestamp()
                     yield end - work.seconds, end, tokens * work.samples / amount.samples
 
-    def _generated(self, made: Artifact) -> Amount | None:
+    def _generated(self, store: Store, made: Artifact) -> Amount | None:
         spec = made.manifest.spec
-        generations = made if spec.stage == "generate" else self._store.open(spec.upstream[0].path)
+        generations = made if spec.stage == "generate" else store.open(spec.upstream[0].path)
         settings = GeneratedWith.of(generations.manifest.spec)
         ours = (settings.revision, settings.engine) == (self._target.revision, self._recipe.engine.kind)
         return Amount.generated(generations) if ours and generations.manifest.rows else None
 
-    def _earlier_training(self, drafter: PlannedDrafter) -> Rate | None:
+    def _earlier_training(self, store: Store, drafter: PlannedDrafter) -> Rate | None:
         ranks, measured = drafter.settings.ranks, []
         wanted = _what_costs_time(drafter.config.as_settings(), drafter.hyperparameters, ranks)
-        for made in self._store.of_stage("train"):
+        for made in store.of_stage("train"):
             trained, timing = TrainedWith.of(made.manifest.spec), made.manifest.stats.get("timing")
             is_alike = (trained.revision, trained.family) == (self._target.revision, drafter.family_name)
             if is_alike and timing and timing["tokens"]:
@@ -95,14 +113,17 @@ class StageRates:
         if stage == "tokenize":
             return Rate(_TOKENIZED_PER_SECOND, f"Assumed: tokenize does {_TOKENIZED_PER_SECOND:,} tokens/s")
         shape = self._target.shape
-        on_gpus = self._recipe.engine.kind == "sglang" or default_device().type == "cuda"
-        reference = _GPUS if on_gpus else _CPU
+        reference = _GPUS if self.on_gpus else _CPU
         narrower = reference.hidden_size / shape.hidden_size
         speed_up = {"validate": narrower, "train": narrower**2}.get(
             stage, narrower**2 * reference.layers / shape.num_layers
         )
         rate = reference.rates[stage] * min(speed_up, _MOST_SPEED_UP) * ranks
         return Rate(rate, f"Assumed: {stage} does {rate:,.0f} tokens/s on {reference.where}, from the target's size")
+
+
+def _rehearsed(stage: str, rate: float) -> Rate:
+    return Rate(rate, f"Estimated: {stage} does {rate:,.0f} tokens/s, as in the rehearsal; fuller batches are faster")
 
 
 def _what_costs_time(config: dict[str, Any], settings: Hyperparameters, ranks: int) -> dict[str, Any]:

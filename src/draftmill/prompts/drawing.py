@@ -5,11 +5,12 @@ import tempfile
 from array import array
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 
 import xxhash
 
+from draftmill.errors import DataError
 from draftmill.progress import raise_if_stopped
 from draftmill.prompts.containers.opening import Block, open_blocks
 from draftmill.prompts.rows import Place, Row
@@ -84,7 +85,7 @@ def _scattered_blocks(files: Sequence[SourceFile], dataset: DatasetSettings, sta
 def _in_seeded_order(rows: Iterator[Row], seed: int) -> Iterator[Row]:
     """Rows wait on disk. A row's rank comes from its number, so rows added at the end leave the others' order alone."""
     ranks, offsets = array("Q"), array("Q")
-    with tempfile.TemporaryFile() as spool:
+    with _explained(), tempfile.TemporaryFile() as spool:
         for row in rows:
             raise_if_stopped()
             place = row.place
@@ -95,6 +96,19 @@ def _in_seeded_order(rows: Iterator[Row], seed: int) -> Iterator[Row]:
             spool.seek(offsets[index])
             file, number, line, value, fault = json.loads(spool.readline())
             yield Row(Place(file, number, line), value, fault)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except DataError:
+        raise
+    except OSError as error:
+        raise DataError(
+            f"can't keep the rows that are shuffled in the temporary folder, {tempfile.tempdir or '/tmp'}: "
+            f"{error.strerror}; free some space there, or point TMPDIR at a larger disk"
+        ) from error
 
 
 def _rank(seed: int, name: str, number: int) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 MAX_SEED = 2**31 - 1
+MAX_NUMBER = 2**63 - 1
 
 
 class Settings(BaseModel):
@@ -18,6 +19,13 @@ class Settings(BaseModel):
         # YAML reads `no` and `off` as False, which pydantic would take for 0.
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
             raise ValueError("this key takes no true or false; put quotes around text such as `no` or `on`")
+        return value
+
+    @field_validator("*")
+    @classmethod
+    def _within_64_bits(cls, value: Any) -> Any:
+        if isinstance(value, int | float) and abs(value) > MAX_NUMBER:
+            raise ValueError(f"input should be at most {MAX_NUMBER}")
         return value
 
 

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, get_args
@@ -20,6 +20,7 @@ from draftmill.recipe.drafters import DrafterSettings
 from draftmill.recipe.overrides import apply_override
 from draftmill.recipe.schema import Recipe
 from draftmill.recipe.training import TrainingSettings
+from draftmill.yaml_text import parse_yaml
 
 MAX_RECIPE_BYTES = 1_000_000
 STORE_VARIABLE = "DRAFTMILL_STORE"
@@ -99,24 +100,11 @@ def _find(name_or_path: str) -> Path:
     raise RecipeError(f"{name_or_path}: no such recipe file; the bundled recipes are {', '.join(sorted(bundled))}")
 
 
-class _NoRepeatsLoader(yaml.SafeLoader):
-    """PyYAML lets a repeated key win silently, which would drop a whole section."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def _parse_yaml(data: bytes, path: str) -> dict[str, Any]:
     try:
         if len(data) > MAX_RECIPE_BYTES:
             raise RecipeError(f"{path}: a recipe has at most {MAX_RECIPE_BYTES:,} bytes")
-        fields = yaml.load(data, _NoRepeatsLoader)
+        fields = parse_yaml(data)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise RecipeError(f"{path}{line}: {error.problem}") from None

@@ -5,6 +5,7 @@ from typing import Any
 import yaml
 
 from draftmill.errors import RecipeError
+from draftmill.yaml_text import TooManyValuesError, parse_yaml
 
 
 def apply_override(fields: dict[str, Any], override: str) -> None:
@@ -15,7 +16,9 @@ def apply_override(fields: dict[str, Any], override: str) -> None:
     if not equals or not all(parts):
         raise RecipeError(f"{key}: an override has the form KEY=VALUE, as in training.epochs=2")
     try:
-        value = yaml.safe_load(text)
+        value = parse_yaml(text, allows_repeats=True)
+    except TooManyValuesError as error:
+        raise RecipeError(f"{key}: {error.problem}") from None
     except (yaml.YAMLError, ValueError, RecursionError):
         raise RecipeError(f"{key}: the value is not valid YAML; put quotes around text") from None
 

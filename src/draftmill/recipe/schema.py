@@ -15,6 +15,8 @@ from draftmill.recipe.stage_names import StageName, reaches
 from draftmill.recipe.training import TrainingSettings
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
 
+MIN_WEIGHT = 1e-6
+
 
 def _folder_or_s3(place: str) -> str:
     if "://" in place and not re.fullmatch(r"s3://[\w.-]+(/[^?@]*)?", place):
@@ -287,6 +289,8 @@ class Recipe(Settings):
             raise ValueError(f"two datasets are named {repeated}")
         if not any(dataset.weight for dataset in datasets):
             raise ValueError("every weight is 0, so there is nothing to train on")
+        if max(dataset.weight for dataset in datasets) < MIN_WEIGHT:
+            raise ValueError(f"every weight is below {MIN_WEIGHT:g}, so an epoch would have no sample; raise one")
         return datasets
 
     @field_validator("store")

@@ -19,7 +19,7 @@ class TrainingSettings(Settings):
     """Without `init`, the drafter has this many times the target's attention heads and KV heads."""
     initialisation: Literal["lookup", "head", "random"] = "lookup"
     """Without `init`. `head` starts the head from the target's rows. `lookup` also fits some attention heads."""
-    epochs: int = Field(4, ge=0)
+    epochs: int = Field(4, ge=0, le=10_000)
     """At most. 0 takes `init` as it is."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """For the layer's matrices. The norms and the head always have AdamW."""

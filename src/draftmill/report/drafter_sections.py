@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 from draftmill.data.dataset import DatasetChain
 from draftmill.drafters.stored import HISTORY
 from draftmill.evaluation.comparison import advice, better_drafter, title_of, trained_only
+from draftmill.evaluation.divergence import describe_outputs
 from draftmill.evaluation.recommendation import cost_model, ranked_options, shape_advice
+from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.excerpts import in_bytes
 from draftmill.recipe import EvaluationSettings
 from draftmill.report.charts import acceptance_chart, training_chart
@@ -152,12 +154,14 @@ def _ngram_budgets(results: Mapping[str, Any]) -> Table:
 
 def _real_checks(results: Mapping[str, Any]) -> list[str]:
     checks = (("live", "A real draft-and-verify loop", "replay_tau"), ("served", "SGLang", "offline_tau"))
-    return [
+    doubt = why_inconclusive(results["served"]) if results.get("served") else None
+    sentences = [
         f"{who} gave τ {_rounded(check['tau'])} on {check['samples']} prompts, where the replay gives "
-        f"{_rounded(check[replayed])}; {check['identical_outputs']} outputs equal plain decoding's."
+        f"{_rounded(check[replayed])}; {describe_outputs(check)}."
         for key, who, replayed in checks
         if (check := results.get(key))
     ]
+    return [*sentences, doubt] if doubt else sentences
 
 
 def _rounded(tau: float | None) -> float | None:

@@ -19,16 +19,16 @@ from draftmill.engines.registry import SERVING_BACKENDS
 from draftmill.engines.serving import ServerEngine
 from draftmill.evaluation.held_out import choose_prompts
 from draftmill.evaluation.live_check import VerifyingEngine, live_check, live_sampling, warn_of_disagreement
-from draftmill.evaluation.serving_gate import enforce_gate, measure_serving
+from draftmill.evaluation.serving_gate import enforce_gate, measure_serving, warn_of_doubts
 from draftmill.evaluation.shape_sweep import answers_at, served_sampling, sweep_shapes
 from draftmill.progress import track
 from draftmill.recipe import EngineSettings, EvaluationSettings
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
+from draftmill.store.artifact import RESULTS_FILE
 from draftmill.store.sample_refs import SampleRef
 from draftmill.target import Target
 
 STAGE_VERSION = 2
-RESULTS_FILE = "acceptance.json"
 
 
 def evaluate_spec(settings: EvaluationSettings, engine: Engine, corpus: Corpus, exported: Artifact) -> Spec:
@@ -111,6 +111,7 @@ def evaluate_export(
         warn_of_disagreement(report["live"])
     if report["served"]:
         enforce_gate(report["served"], settings.max_served_gap, exported)
+        warn_of_doubts(report["served"], settings.max_served_gap)
     return evaluation
 
 

@@ -59,7 +59,7 @@ def export(store: Store, target: Target, trained: Artifact, settings: ExportSett
         shards = [writer.commit(name, spec.upstream_content, data, suffix=None, rows=0) for name, data in files.items()]
         return writer.finish(shards, rows=1)
 
-    return store.obtain(spec, build)
+    return store.obtain_verified(spec, build)
 
 
 def _write_model_card(target: Target, trained: Artifact, exported: ExportedWith, family_rows: dict[str, str]) -> str:

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import filterfalse, islice
 
 import numpy as np
 
 from draftmill.data.dataset import to_generated
 from draftmill.data.prechecks import Precheck
+from draftmill.data.repeat_error import REPEAT_ERROR, check_repeat_error, measure_repeat_error
 from draftmill.data.reuse import Reusable
 from draftmill.data.settings import ExtractedWith, GeneratedWith
 from draftmill.data.shards import fill_shards, obtain_unless_refused, refusals
@@ -24,11 +26,13 @@ from draftmill.data.state_shards import (
 from draftmill.engines import Engine, ExtractionRequest
 from draftmill.grouping import group_within
 from draftmill.integrity.samples import Generated
-from draftmill.recipe import ExtractionSettings
+from draftmill.recipe import ExtractionSettings, ValidationSettings
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import SampleStates, decode_states
 from draftmill.store.tables import decode_rows
 from draftmill.target import Target
+
+_MOST_TRIAL_SAMPLES = 4
 
 
 def extract(
@@ -39,8 +43,12 @@ def extract(
     generations: Artifact,
     dataset: str,
     precheck: Precheck | None = None,
+    validation: ValidationSettings | None = None,
 ) -> Artifact:
-    """Stores the states that are missing. Online, the artifact only records which ones the training will ask for."""
+    """Stores the states that are missing. Online, the artifact only records which ones the training will ask for.
+
+    Given the settings of a `validation` that will follow, it first measures the engine's own error for that.
+    """
     spec = extract_spec(settings, target, engine.kind, generations, dataset)
     if settings.is_online:
         return store.obtain(spec, lambda writer: writer.finish([], rows=0, content=generations.manifest.content))
@@ -51,6 +59,10 @@ def extract(
             if planned.inputs in work.unchanged:
                 writer.adopt(planned.name, *work.unchanged[planned.inputs])
         header, temperature = ExtractedWith.of(spec).header, GeneratedWith.of(generations.manifest.spec).temperature
+        stats = {}
+        if validation and (trial := work.to_compute(validation.second_pass)):
+            stats[REPEAT_ERROR] = measure_repeat_error(engine, trial, header.layers)
+            check_repeat_error(stats[REPEAT_ERROR], validation)
 
         def commit(planned: Planned, states: list[SampleStates], refused: dict[str, str]) -> Shard:
             check = partial(precheck.run, header, temperature, work.generated(planned), refused) if precheck else None
@@ -66,7 +78,7 @@ def extract(
             decode=_decode,
             reusable=work.reusable,
         )
-        return writer.finish(shards, rows=sum(shard.rows for shard in shards))
+        return writer.finish(shards, rows=sum(shard.rows for shard in shards), stats=stats)
 
     return obtain_unless_refused(store, spec, settings.max_refused, build)
 
@@ -104,6 +116,11 @@ class _Work:
         self._rows = rows
         committed = {(shard.name, shard.inputs) for shard in own}
         self.missing = [planned for planned in self.plan if (planned.name, planned.inputs) not in committed]
+
+    def to_compute(self, most: int) -> list[ExtractionRequest]:
+        """Gives the first samples that the engine will be asked for."""
+        requests = (request for planned in self.missing for request in planned.requests)
+        return list(islice(filterfalse(self.reusable.has, requests), min(most, _MOST_TRIAL_SAMPLES)))
 
     def generated(self, planned: Planned) -> list[Generated]:
         rows = self._rows(self._sources[planned.name])

@@ -122,10 +122,9 @@ def _extract_spec(step: Step) -> Spec:
 
 
 def _extract(step: Step) -> Artifact:
-    workspace, data = step.workspace, step.data
-    return extract(
-        step.store, workspace.extraction, step.target, workspace.engine, data.generations, data.name, workspace.precheck
-    )
+    workspace, data, precheck = step.workspace, step.data, step.workspace.precheck
+    settings, engine, validation = workspace.extraction, workspace.engine, precheck.settings if precheck else None
+    return extract(step.store, settings, step.target, engine, data.generations, data.name, precheck, validation)
 
 
 def _validate(step: Step) -> Artifact:

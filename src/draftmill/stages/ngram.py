@@ -16,13 +16,14 @@ from draftmill.recipe import parse_recipe
 from draftmill.registry import NGRAM
 from draftmill.side_process import run_aside, serve
 from draftmill.store import Artifact, ArtifactWriter, Spec
+from draftmill.store.artifact import RESULTS_FILE
 from draftmill.target import defaults
 from draftmill.workspace import Workspace, open_workspace
 
 logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 1
-CORPUS_FILE, RESULTS_FILE, SWEEP_FILE = "corpus.jsonl", "acceptance.json", "sweep.json"
+CORPUS_FILE, SWEEP_FILE = "corpus.jsonl", "sweep.json"
 MIN_TOKENS_FOR_A_PROCESS = 20_000
 """With fewer, the sweep takes less time than a process takes to start."""
 
@@ -52,8 +53,8 @@ def build_baseline(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Ar
     spec, store = baseline_spec(workspace, datasets), workspace.store
     tokens = sum(dataset.generations.manifest.stats["output_tokens"] for dataset in datasets)
     if workspace.until == "ngram" or tokens < MIN_TOKENS_FOR_A_PROCESS:  # Nothing runs beside it, or not for long.
-        return store.obtain(spec, lambda writer: _build(writer, workspace, datasets))
-    return store.obtain(spec, lambda writer: _build_aside(writer, workspace, datasets))
+        return store.obtain_verified(spec, lambda writer: _build(writer, workspace, datasets))
+    return store.obtain_verified(spec, lambda writer: _build_aside(writer, workspace, datasets))
 
 
 def _build_aside(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:

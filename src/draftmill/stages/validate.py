@@ -1,17 +1,16 @@
 """A verdict on every sample. Only those that pass reach training."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 
 import polars as pl
 
-from draftmill.data.dataset import DatasetChain, to_generated
+from draftmill.data.dataset import DatasetChain
 from draftmill.data.frames import decode_frame
-from draftmill.data.online import extract_and_check
 from draftmill.data.prechecks import recall_outcomes
+from draftmill.data.second_pass import SecondPass
 from draftmill.data.shards import refusals
 from draftmill.data.verdicts import (
     SCHEMA,
@@ -27,19 +26,16 @@ from draftmill.data.verdicts import (
     with_findings,
 )
 from draftmill.data.workers import map_in_order
-from draftmill.engines import Engine, ExtractionRequest, Refusal
+from draftmill.engines import Engine
 from draftmill.errors import DamagedShardError, IntegrityError
 from draftmill.hashing import digest
 from draftmill.integrity.checker import Checker, Outcome
 from draftmill.integrity.samples import Sample
-from draftmill.integrity.second_pass import compare_aux
 from draftmill.progress import track
 from draftmill.recipe import ValidationSettings
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
-from draftmill.store.codecs import dequantized, encode
-from draftmill.store.sample_refs import StatesShard
 from draftmill.store.states import read_states
-from draftmill.store.tables import PARQUET, decode_rows, encode_rows
+from draftmill.store.tables import PARQUET, encode_rows
 from draftmill.target import Target, defaults
 
 logger = logging.getLogger(__name__)
@@ -66,7 +62,9 @@ def validate(
     store: Store, settings: ValidationSettings, checker: Checker, engine: Engine, data: DatasetChain
 ) -> Artifact:
     spec = validate_spec(settings, checker.target, data)
-    verdicts = store.obtain(spec, lambda writer: _build(writer, settings, checker, engine, data))
+    verdicts = store.obtain(
+        spec, lambda writer: _build(writer, _differing_in_second_pass(store, spec), settings, checker, engine, data)
+    )
 
     enforce_thresholds(verdicts, settings, checker.target, data)
     return verdicts
@@ -128,9 +126,28 @@ def _to_verdicts(shard: Shard, samples: Sequence[Sample], outcomes: Sequence[Out
     ]
 
 
+def _differing_in_second_pass(store: Store, spec: Spec) -> Artifact | None:
+    """Finds the newest validation of the same states whose other checks were the same."""
+
+    def but_for_second_pass(other: Spec) -> object:
+        return other.stage_version, other.upstream_content, other.settings | {"second_pass": 0, "max_state_error": 0}
+
+    others = store.of_dataset("validate", str(spec.dataset))
+    alike = (made for made in others if but_for_second_pass(made.manifest.spec) == but_for_second_pass(spec))
+    return next((made for made in alike if made.is_whole()), None)
+
+
 def _build(
-    writer: ArtifactWriter, settings: ValidationSettings, checker: Checker, engine: Engine, data: DatasetChain
+    writer: ArtifactWriter,
+    earlier: Artifact | None,
+    settings: ValidationSettings,
+    checker: Checker,
+    engine: Engine,
+    data: DatasetChain,
 ) -> Artifact:
+    if earlier:
+        for shard in earlier.shards(CHECKS):
+            writer.adopt(shard.name, earlier, shard)
     checks = _check_all(writer, data, partial(_verify_or_check, settings, checker, data))
 
     checked = pl.concat(decode_frame(writer.read(shard)) for shard in checks)
@@ -138,7 +155,11 @@ def _build(
     # Ids are hashes, so the lowest are a fair draw.
     sound = checked.filter(~pl.col("quarantined"), ~pl.col("sample_id").is_in(list(outliers))).sort("sample_id")
     drawn = sound.head(max(ONLINE_PROBES if data.is_online else 0, settings.second_pass)).to_dicts()
-    compared = dict(_look_closer(drawn, settings, checker, engine, data))
+    # Online, a comparison tells only of the engine as it was then.
+    second_pass = SecondPass(
+        settings, checker, engine, data, earlier.manifest.stats if earlier and not data.is_online else {}
+    )
+    compared = second_pass.run(drawn)
     if data.is_online:
         _enforce_probes(compared, len(drawn), settings, checker.target)
         probed = to_frame(
@@ -155,7 +176,8 @@ def _build(
         shards.append(writer.commit(f"{VERDICTS}{number:05d}", inputs, table, suffix=PARQUET, rows=len(rows)))
 
     stats = summarise_verdicts(verdicts)
-    stats |= {"second_pass": len(compared), "second_pass_differs": sum(map(_fails, compared.values()))}
+    stats |= {"second_pass": len(compared), "second_pass_differs": sum(each.fails for each in compared.values())}
+    stats |= second_pass.stats
     content = passing_content(data.states.manifest.spec.fingerprint, verdicts)
     return writer.finish([*shards, *checks], rows=stats["samples"] - stats["quarantined"], content=content, stats=stats)
 
@@ -196,44 +218,13 @@ def _check_all(
     return shards
 
 
-def _look_closer(
-    drawn: Sequence[Verdict], settings: ValidationSettings, checker: Checker, engine: Engine, data: DatasetChain
-) -> Iterator[tuple[str, Outcome]]:
-    """Extracts each sample again. Online, it is first extracted and checked, so that a wrong set-up shows now."""
-    for number, verdict in enumerate(drawn):  # One at a time, since a sample can be as large as a shard.
-        sample_id, shard = verdict["sample_id"], data.holder.shard(verdict["states_shard"])
-        if data.is_online:
-            row = next(row for row in decode_rows(data.generations.read(shard)) if row["sample_id"] == sample_id)
-            ((first, outcome),) = extract_and_check(engine, checker, settings, data, [to_generated(row)])
-        else:
-            stored = StatesShard(data.states, shard).read_some([sample_id])[sample_id]
-            first = replace(stored, aux=dequantized(stored.aux), final=dequantized(stored.final))
-            outcome = Outcome()
-        if first is None:
-            continue
-        if number < settings.second_pass and not _fails(outcome):
-            request = ExtractionRequest(sample_id, first.token_ids.numpy(), first.prompt_length)
-            (fresh,) = engine.extract([[request]], data.layers)
-            if isinstance(fresh, Refusal):
-                continue
-            is_coarse = data.extracted_with.header.codec == "int4" and not data.is_online
-            rounded = dequantized(encode(fresh.aux, "int4", fresh.final.shape[1])) if is_coarse else None
-            if finding := compare_aux(first, fresh, data.layers, settings.max_state_error, rounded):
-                outcome.findings.append(finding)
-        yield sample_id, outcome
-
-
 def _enforce_probes(probes: Mapping[str, Outcome], drawn: int, settings: ValidationSettings, target: Target) -> None:
     """Fails before the commit, since probes tell of the engine as it is now, and the next run must try again."""
     if drawn and not probes:
         raise IntegrityError(f"the engine could not extract any of the {drawn} samples that were tried")
-    errors = [next(f for f in probe.findings if f.severity == "error") for probe in probes.values() if _fails(probe)]
+    errors = [next(f for f in probe.findings if f.severity == "error") for probe in probes.values() if probe.fails]
     if len(errors) > defaults.quarantine_ceilings(settings, target.shape)[0] * len(probes):
         raise IntegrityError(
             f"the states of {len(errors)} of the {len(probes)} samples that were tried failed their checks, a larger "
             f"share than validation.max_quarantined allows. Such as {errors[0].code}: {errors[0].message}"
         )
-
-
-def _fails(outcome: Outcome) -> bool:
-    return any(finding.severity == "error" for finding in outcome.findings)

@@ -1,5 +1,7 @@
 """Reading a finished artifact."""
 
+import json
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -7,7 +9,9 @@ from typing import TypeVar
 from draftmill.errors import DamagedShardError, StoreError
 from draftmill.hashing import checksum
 from draftmill.store.files import Data, Files
-from draftmill.store.manifest import Link, Manifest, Shard
+from draftmill.store.manifest import MANIFEST_FILE, Link, Manifest, Shard, parse_manifest
+
+RESULTS_FILE = "acceptance.json"
 
 _Data = TypeVar("_Data", bound=Data)
 
@@ -43,8 +47,7 @@ class Artifact:
 
     def whole_shards(self) -> list[Shard]:
         """By a listing, so without their checksums."""
-        sizes = self.files.sizes(self.path)
-        return [shard for shard in self.shards() if sizes.get(shard.file) == shard.size and shard.commit_file in sizes]
+        return whole_among(self.manifest, self.files.sizes(self.path))
 
     def is_whole(self) -> bool:
         return len(self.whole_shards()) == len(self.manifest.shards)
@@ -54,10 +57,20 @@ class Artifact:
         if self.files.checksum(f"{self.path}/{shard.file}") != shard.checksum:
             self.read_large(shard)  # It names the fault, and has the shard made again.
 
-    def withdraw(self) -> None:
-        """The next run makes all of it again."""
+    def is_intact(self) -> bool:
+        """Verifies every shard. Those that fail are marked to be made again."""
+        intact = True
         for shard in self.shards():
-            self.files.remove(f"{self.path}/{shard.commit_file}")
+            try:
+                self.verify(shard)
+            except DamagedShardError:
+                intact = False
+        return intact
+
+    def withdraw(self) -> None:
+        """Has the next run make all of it again."""
+        for shard in self.shards():
+            _mark_damaged(self.files, self.path, shard, "was withdrawn")
 
     def link(self) -> Link:
         return Link(path=self.path, identity=self.manifest.spec.fingerprint, content=self.manifest.content)
@@ -65,6 +78,38 @@ class Artifact:
     def link_by_content(self) -> Link:
         """For a reader that depends on what this artifact holds, and not on how it came about."""
         return Link(path=self.path, identity=self.manifest.content, content=self.manifest.content)
+
+
+def read_manifest(files: Files, folder: str) -> Manifest | None:
+    """Gives None if the manifest is missing or damaged."""
+    data = files.read(f"{folder}/{MANIFEST_FILE}")
+    manifest = None if data is None else parse_manifest(data, files.uri(f"{folder}/{MANIFEST_FILE}"))
+    if manifest is None or manifest.format_version > 1:
+        return manifest
+    # Format 1 has no checksum, but the folder's name covers the settings, and a shard repeats the results.
+    if manifest.spec.fingerprint != folder.rpartition("/")[2]:
+        return None
+    for shard in (shard for shard in manifest.shards if shard.name == RESULTS_FILE):
+        copy = files.read(f"{folder}/{shard.file}")
+        if copy and checksum(copy) == shard.checksum:
+            return manifest if json.loads(copy) in (manifest.stats, manifest.stats.get("ngram")) else None
+    return manifest
+
+
+def whole_among(manifest: Manifest, sizes: Mapping[str, int]) -> list[Shard]:
+    """Picks the manifest's shards that a listing of its folder shows to be there, and not marked as damaged.
+
+    Commit records are hidden files, which a copy of the store may lack, so a finished artifact does not need them.
+    Format 1 marked a damaged shard by removing its record, and that still counts where the others have theirs.
+    """
+    needs_record = manifest.format_version == 1 and any(shard.commit_file in sizes for shard in manifest.shards)
+    return [
+        shard
+        for shard in manifest.shards
+        if sizes.get(shard.file) == shard.size
+        and shard.damage_note not in sizes
+        and (shard.commit_file in sizes or not needs_record)
+    ]
 
 
 def read_verified(files: Files, folder: str, shard: Shard) -> bytes:
@@ -86,7 +131,12 @@ def _verified(data: _Data | None, files: Files, folder: str, shard: Shard) -> _D
 
 
 def condemn(files: Files, folder: str, shard: Shard, code: str, fault: str) -> DamagedShardError:
-    """The shard loses its commit record, so that the next run makes it again."""
+    """Marks the shard, so that the next run makes it again."""
     with suppress(StoreError):
-        files.remove(f"{folder}/{shard.commit_file}")
+        _mark_damaged(files, folder, shard, fault)
     return DamagedShardError(f"{files.uri(folder)}/{shard.file} {fault}; run again to rebuild that shard", code)
+
+
+def _mark_damaged(files: Files, folder: str, shard: Shard, fault: str) -> None:
+    files.remove(f"{folder}/{shard.commit_file}")
+    files.write(f"{folder}/{shard.damage_note}", f"{shard.file} {fault}. The next run makes it again.\n".encode())

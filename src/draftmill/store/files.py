@@ -4,8 +4,10 @@ import base64
 import ctypes
 import errno
 import hashlib
+import logging
 import os
 import posixpath
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,11 +21,15 @@ from draftmill import hashing
 from draftmill.errors import StoreError, StoreUnreachableError, first_line
 from draftmill.folders import free_bytes
 
+logger = logging.getLogger(__name__)
+
 S3_SCHEME = "s3://"
 PART_BYTES = 16 << 20
 """A file of twice this or more goes to S3 in parts, several at a time."""
 S3_CONNECTIONS = 64
 """Several shards move at once, each in ten parts at a time. botocore would allow ten connections in all."""
+_REREAD_SECONDS = (0, 0.5, 2, 8)
+"""The waits before each new try of a download that was cut."""
 
 Data = bytes | memoryview
 
@@ -64,11 +70,34 @@ def is_transient(error: Exception, *, on_s3: bool = True) -> bool:
         return True
     if not on_s3:
         return False
-    from botocore import exceptions  # It comes with s3fs, which a GPU host may lack.
+    import aiohttp  # These come with s3fs, which a GPU host may lack.
+    from botocore import exceptions
 
     # s3fs gives S3's "slow down" and "internal error" these numbers.
     overloaded = getattr(error, "errno", None) in (errno.EBUSY, errno.EREMOTEIO)
-    return overloaded or isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)
+    was_cut = isinstance(
+        error, aiohttp.ClientPayloadError | aiohttp.ClientConnectionError | exceptions.IncompleteReadError
+    )
+    return overloaded or was_cut or isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError)
+
+
+def download(fs: Any, path: str, start: int | None = None, end: int | None = None) -> bytes:
+    """Reads from S3. Above 50 MiB, s3fs reads the body outside its own retries, so a cut one is read again here."""
+    from botocore import exceptions
+
+    waits = iter(_REREAD_SECONDS)
+    while True:
+        try:
+            data: bytes = fs.cat_file(path, start=start, end=end)
+            return data
+        except Exception as error:
+            # botocore has already tried again to connect, and a longer outage is for the task's retries.
+            if not is_transient(error) or isinstance(error, exceptions.ConnectionError):
+                raise
+            if (seconds := next(waits, None)) is None:
+                raise
+            logger.warning("Reading %s%s again, after: %s", S3_SCHEME, path, first_line(error))
+            time.sleep(seconds)
 
 
 class Files:
@@ -88,8 +117,7 @@ class Files:
 
     def read(self, path: str) -> bytes | None:
         with self._explained("read", path), suppress(FileNotFoundError):
-            data: bytes = self._fs.cat_file(self._full(path))
-            return data
+            return Path(self._full(path)).read_bytes() if self._local else download(self._fs, self._full(path))
         return None
 
     def read_large(self, path: str) -> memoryview | None:
@@ -104,7 +132,7 @@ class Files:
         with self._explained("read", path), suppress(FileNotFoundError):
             if self._local:
                 return hashing.file_checksum(Path(self._full(path)))
-            return hashing.checksum(self._fs.cat_file(self._full(path)))
+            return hashing.checksum(download(self._fs, self._full(path)))
         return None
 
     def read_range(self, path: str, start: int, end: int) -> memoryview | None:
@@ -112,8 +140,14 @@ class Files:
         with self._explained("read", path), suppress(FileNotFoundError):
             if self._local:
                 return np.fromfile(self._full(path), np.uint8, end - start, offset=start).data
-            return _taken_over(self._fs.cat_file(self._full(path), start=start, end=end))
+            return _taken_over(download(self._fs, self._full(path), start, end))
         return None
+
+    def drop_from_memory(self, path: str) -> None:
+        """Has the next read of a file come from the disk, and not from the page cache."""
+        if self._local:
+            with self._explained("read", path), Path(self._full(path)).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def size(self, path: str) -> int | None:
         with self._explained("read", path), suppress(FileNotFoundError):

@@ -5,22 +5,41 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from pydantic import BaseModel, TypeAdapter
+
 from draftmill.errors import StoreError
 from draftmill.store.files import Files
 from draftmill.store.manifest import FORMAT_VERSION
+from draftmill.store.sealing import seal, unseal
 
 LATEST_FOLDER = "latest"
 
 
+class _Part(BaseModel, extra="forbid"):
+    model: str
+    revision: str
+    stages: dict[str, str] = {}
+    datasets: dict[str, dict[str, str]] = {}
+
+
 def read_latest(files: Files, name: str) -> dict[str, Any]:
     path = f"{LATEST_FOLDER}/{name}.json"
+    if (data := files.read(path)) is None:
+        return {}
     try:
-        pointer = dict(json.loads(files.read(path) or b"{}"))
-    except (ValueError, TypeError):
+        fields = json.loads(data)
+        if (version := fields["format_version"]) > FORMAT_VERSION:
+            raise StoreError(f"{files.uri(path)} has a newer format than this draftmill reads: upgrade it")
+        pointer = unseal(fields, is_required=version != 1)
+        _parts(pointer)
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise StoreError(f"{files.uri(path)} is damaged; delete it, and the next run writes it again") from None
-    if pointer.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
-        raise StoreError(f"{files.uri(path)} has a newer format than this draftmill reads: upgrade it")
     return pointer
+
+
+def _parts(pointer: dict[str, Any]) -> list[_Part]:
+    parts = [part for key, part in pointer.items() if key not in ("format_version", "moved")]
+    return TypeAdapter(list[_Part]).validate_python(parts)
 
 
 def move_latest(files: Files, name: str, part: str, value: dict[str, Any]) -> None:
@@ -29,15 +48,12 @@ def move_latest(files: Files, name: str, part: str, value: dict[str, Any]) -> No
     if pointer.get(part) != value:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         pointer |= {"format_version": FORMAT_VERSION, "moved": now, part: value}
-        files.write(f"{LATEST_FOLDER}/{name}.json", json.dumps(pointer, indent=1).encode())
+        files.write(f"{LATEST_FOLDER}/{name}.json", seal(pointer, indent=1))
 
 
 def pointed_at(files: Files) -> Iterator[str]:
     for file in files.sizes(LATEST_FOLDER):
         if file.endswith(".json"):
-            pointer = read_latest(files, file.removesuffix(".json"))
-            for stages in (
-                *pointer.get("data", {}).get("datasets", {}).values(),
-                *(part.get("stages", {}) for part in pointer.values() if isinstance(part, dict)),
-            ):
-                yield from stages.values()
+            for part in _parts(read_latest(files, file.removesuffix(".json"))):
+                for stages in (part.stages, *part.datasets.values()):
+                    yield from stages.values()

@@ -3,19 +3,32 @@
 import json
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from draftmill.errors import StoreError
+from draftmill.errors import NewerFormatError
 from draftmill.hashing import digest
+from draftmill.store.sealing import seal, unseal
 
 FORMAT_VERSION = 2
-"""Format 2 added `int4` and the index of samples. Format 1 is read as it is."""
+"""Format 2 added `int4`, the index of samples, and the records' own checksums. Format 1 is read as it is."""
 MANIFEST_FILE = "manifest.json"
 COMMITS_FOLDER = ".commits"
+_STATS_OF_FORMAT_1 = {
+    "tokenize": {"rows_read", "prompts", "rows_set_aside", "turns_set_aside", "first_reject", "adaptations"},
+    "generate": {"prompt_tokens", "output_tokens", "stopped", "cut_off", "refused"},
+    "validate": {"samples", "quarantined", "damaged", "findings", "warnings"},
+    "train": {"steps", "skipped_steps", "tokens", "training_samples", "held_out_samples"},
+    "ngram": {"ngram"},
+    "evaluate": {"eagle3"},
+}
+"""With no checksum to tell, a manifest of format 1 counts as damaged if it lacks one of these."""
 
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+    def encode(self, indent: int | None = None) -> bytes:
+        return seal(json.loads(self.model_dump_json()), indent)
 
 
 class Link(_Record):
@@ -72,6 +85,11 @@ class Shard(_Record):
     def commit_file(self) -> str:
         return commit_file(self.name, self.inputs)
 
+    @property
+    def damage_note(self) -> str:
+        """The file that says that this shard must be made again. It is not hidden, so every copy of a store has it."""
+        return f"damaged-{digest(self.name, self.inputs)}.txt"
+
 
 class Work(_Record):
     """What the run that finished an artifact computed itself, as against resumed or reused. It gives a rate."""
@@ -103,11 +121,20 @@ def parse_manifest(data: bytes, uri: str) -> Manifest | None:
     try:
         fields = json.loads(data)
         version = fields["format_version"]
-    except (ValueError, KeyError, TypeError):
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{uri} has format version {version}, and this draftmill reads {FORMAT_VERSION}: upgrade it"
+            )
+        manifest = Manifest.model_validate(unseal(fields, is_required=version != 1))
+    except (ValueError, KeyError, TypeError, RecursionError):
         return None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise StoreError(f"{uri} has format version {version}, and this draftmill reads {FORMAT_VERSION}: upgrade it")
+    expected = _STATS_OF_FORMAT_1.get(manifest.spec.stage, set()) if version == 1 else set()
+    return manifest if expected <= manifest.stats.keys() else None
+
+
+def parse_commit(data: bytes) -> Shard | None:
+    """Reads a commit record, or gives None for a damaged one."""
     try:
-        return Manifest.model_validate(fields)
-    except ValidationError:
+        return Shard.model_validate(unseal(json.loads(data), is_required=False))
+    except (ValueError, AttributeError, RecursionError):
         return None

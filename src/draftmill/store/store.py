@@ -1,15 +1,18 @@
 """Finding artifacts by what determines them."""
 
+import logging
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from draftmill.errors import StoreError, StoreUnreachableError
-from draftmill.store.artifact import Artifact
+from draftmill.store.artifact import Artifact, read_manifest
 from draftmill.store.files import Files
 from draftmill.store.live import LiveRun
-from draftmill.store.manifest import MANIFEST_FILE, Manifest, Spec, parse_manifest
+from draftmill.store.manifest import MANIFEST_FILE, Manifest, Spec
 from draftmill.store.writer import ArtifactWriter
+
+logger = logging.getLogger(__name__)
 
 _PER_DATASET = ("tokenize", "generate", "extract", "validate")
 
@@ -76,7 +79,9 @@ class Store:
 
     def damaged_manifest(self, spec: Spec) -> str | None:
         """Its address, if there is one that can't be read."""
-        path = self.locate(spec)
+        return self.damaged_manifest_at(self.locate(spec))
+
+    def damaged_manifest_at(self, path: str) -> str | None:
         file = f"{path}/{MANIFEST_FILE}"
         return self.files.uri(file) if self.files.size(file) is not None and not self._manifest(path) else None
 
@@ -87,15 +92,21 @@ class Store:
     def obtain(self, spec: Spec, build: Callable[[ArtifactWriter], Artifact]) -> Artifact:
         return self.find(spec) or build(self.writer(spec))
 
+    def obtain_verified(self, spec: Spec, build: Callable[[ArtifactWriter], Artifact]) -> Artifact:
+        """Reads a cached artifact's bytes too. That is for files which go to a server, where nothing checks them."""
+        if (found := self.find(spec)) and found.is_intact():
+            return found
+        if found:
+            logger.warning("%s is damaged, and is made again", found.uri)
+        return build(self.writer(spec))
+
     def _claim(self, path: str) -> None:
         if self._live:
             self._live.claim(path)
 
     def _manifest(self, path: str) -> Manifest | None:
         self._claim(path)
-        file = f"{path}/{MANIFEST_FILE}"
-        data = self.files.read(file)
-        return None if data is None else parse_manifest(data, self.files.uri(file))
+        return read_manifest(self.files, path)
 
     def locate(self, spec: Spec) -> str:
         fingerprint = spec.fingerprint

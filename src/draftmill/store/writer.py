@@ -5,13 +5,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
-
-from pydantic import ValidationError
 
 from draftmill import __version__
 from draftmill.hashing import checksum, digest
-from draftmill.store.artifact import Artifact, read_large_verified, read_verified
+from draftmill.store.artifact import Artifact, read_large_verified, read_manifest, read_verified, whole_among
 from draftmill.store.files import Data, Files
 from draftmill.store.manifest import (
     COMMITS_FOLDER,
@@ -22,10 +21,13 @@ from draftmill.store.manifest import (
     Spec,
     Work,
     commit_file,
+    parse_commit,
 )
 
 _RECORD_READERS = 32
-_OWN_FILE = re.compile(rf"{re.escape(COMMITS_FOLDER)}/[0-9a-f]+\.json|.+-[0-9a-f]{{12}}\.(parquet|pt)")
+_OWN_FILE = re.compile(
+    rf"{re.escape(COMMITS_FOLDER)}/[0-9a-f]+\.json|.+-[0-9a-f]{{12}}\.(parquet|pt)|damaged-[0-9a-f]{{20}}\.txt"
+)
 _UNFINISHED_FILE = re.compile(r"(.*/)?\.[0-9a-f]{32}\.partial")
 
 
@@ -46,7 +48,10 @@ class ArtifactWriter:
 
     def committed(self, name: str, inputs: str) -> Shard | None:
         """The shard that an earlier or concurrent run made from the same inputs, if it is still there."""
-        return self._recorded(commit_file(name, inputs))
+        record = commit_file(name, inputs)
+        if (shard := self._recorded(record)) or self._finished is None:
+            return shard
+        return self._listed_in_manifest(self._files.sizes(self._path)).get(record)
 
     def all_committed(self) -> list[Shard]:
         """Lists the shards that are there. It takes one listing, and reads the records side by side."""
@@ -54,7 +59,17 @@ class ArtifactWriter:
         records = [file for file in sizes if file.startswith(f"{COMMITS_FOLDER}/") and file.endswith(".json")]
         with ThreadPoolExecutor(_RECORD_READERS) as readers:
             shards = list(readers.map(self._read_record, records))
-        return [shard for shard in shards if shard and sizes.get(shard.file) == shard.size]
+        recorded = {shard.commit_file: shard for shard in shards if shard and sizes.get(shard.file) == shard.size}
+        return list((self._listed_in_manifest(sizes) | recorded).values())
+
+    @cached_property
+    def _finished(self) -> Manifest | None:
+        """The manifest from an earlier time that this artifact was finished."""
+        return read_manifest(self._files, self._path)
+
+    def _listed_in_manifest(self, sizes: Mapping[str, int]) -> dict[str, Shard]:
+        """Gives the shards that the manifest vouches for, by their commit records, which may have been lost."""
+        return {shard.commit_file: shard for shard in whole_among(self._finished, sizes)} if self._finished else {}
 
     def read(self, shard: Shard) -> bytes:
         return read_verified(self._files, self._path, shard)
@@ -112,10 +127,10 @@ class ArtifactWriter:
         return self._record(adopted)
 
     def _record(self, shard: Shard) -> Shard:
-        record_path, record = f"{self._path}/{shard.commit_file}", shard.model_dump_json().encode()
+        record_path, record = f"{self._path}/{shard.commit_file}", shard.encode()
         if self._files.create(record_path, record):
             return shard
-        earlier = self.committed(shard.name, shard.inputs)
+        earlier = self._recorded(shard.commit_file)
         if earlier and earlier.file != shard.file:
             self._files.remove(f"{self._path}/{shard.file}")
             return earlier
@@ -142,7 +157,7 @@ class ArtifactWriter:
             work=Work(samples=self.computed, seconds=round(time.monotonic() - self._started, 3)),
             draftmill_version=__version__,
         )
-        self._files.write(f"{self._path}/{MANIFEST_FILE}", manifest.model_dump_json(indent=1).encode())
+        self._files.write(f"{self._path}/{MANIFEST_FILE}", manifest.encode(indent=1))
         self._sweep(shards)
         return Artifact(self._files, self._path, manifest, cached=False)
 
@@ -159,9 +174,4 @@ class ArtifactWriter:
 
     def _read_record(self, record: str) -> Shard | None:
         data = self._files.read(f"{self._path}/{record}")
-        if data is None:
-            return None
-        try:
-            return Shard.model_validate_json(data)
-        except ValidationError:
-            return None
+        return None if data is None else parse_commit(data)

@@ -31,7 +31,7 @@ class Target:
     model: str
     """A hub id, or the absolute path of a folder."""
     revision: str
-    """The hub's commit, or a digest of the folder's config and weights."""
+    """Names the weights in fingerprints: a commit on the hub, or a digest of the folder's config and weights."""
     architecture: str
     dtype: str
     shape: Shape
@@ -39,6 +39,8 @@ class Target:
     stop_token_ids: tuple[int, ...]
     trust_remote_code: bool = False
     profile: Profile = GENERIC
+    commit: str | None = None
+    """The commit to load, if `revision` is an earlier one with the same config and weights."""
 
     @property
     def is_local(self) -> bool:
@@ -46,9 +48,9 @@ class Target:
 
     @property
     def hub_revision(self) -> str | None:
-        return None if self.is_local else self.revision
+        return None if self.is_local else self.commit or self.revision
 
     @property
     def load_options(self) -> dict[str, Any]:
-        """For `from_pretrained`, so that every load sees the revision that the fingerprints name."""
+        """For `from_pretrained`, so that every load sees the weights that the fingerprints name."""
         return {"revision": self.hub_revision, "trust_remote_code": self.trust_remote_code}

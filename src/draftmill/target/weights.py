@@ -10,8 +10,7 @@ from safetensors import SafetensorError, safe_open
 from draftmill.errors import RecipeError, first_line
 from draftmill.target.description import Target
 from draftmill.target.files import fetch, is_at_hand
-
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+from draftmill.target.weight_files import SINGLE_FILE, find_index
 
 
 def read_embedding(target: Target) -> torch.Tensor:
@@ -37,7 +36,7 @@ def read_final_norm(target: Target) -> torch.Tensor | None:
 
 def check_tensor_names(target: Target) -> None:
     """So that training doesn't find them missing after days of generation. It downloads no weights."""
-    if target.is_local or _index(target):
+    if target.is_local or find_index(target.model, target.hub_revision):
         files = _files_by_tensor(target)
         for names in (target.profile.embedding_names, _head_names(target)):
             _first_present(target, names, files)
@@ -70,18 +69,12 @@ def _read(target: Target, names: Sequence[str]) -> torch.Tensor:
 
 def _files_by_tensor(target: Target) -> dict[str, str]:
     try:
-        if index := _index(target):
+        if index := find_index(target.model, target.hub_revision):
             return dict(json.loads(index.read_bytes())["weight_map"])
         with safe_open(_required(target, SINGLE_FILE), "pt") as weights:
             return dict.fromkeys(weights.keys(), SINGLE_FILE)
     except (ValueError, KeyError, SafetensorError) as error:
         raise RecipeError(f"target.model: the weights of {target.model} are damaged: {first_line(error)}") from None
-
-
-def _index(target: Target) -> Path | None:
-    if is_at_hand(target.model, target.hub_revision, SINGLE_FILE):  # transformers prefers it too.
-        return None
-    return fetch(target.model, target.hub_revision, INDEX_FILE)
 
 
 def _required(target: Target, name: str) -> Path:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from draftmill.progress import raise_if_stopped
 from draftmill.store.sample_refs import SampleRef, StatesShard, by_shard, fill_batches
 
 WINDOW_BYTES, _WINDOW_SHARDS = 24_000_000_000, 64
@@ -63,6 +64,7 @@ def plan_epoch(
     weights: Mapping[str, float] | None = None,
 ) -> list[PlannedStep]:
     """Plans an epoch's steps. `weights` say how many times it has each sample of a dataset, where that is not once."""
+    raise_if_stopped()
     # Apart, so that within one window and partition the order does not depend on how the samples are stored.
     for_shards, for_samples = np.random.default_rng([seed, epoch]).spawn(2)
     if not (runs := list(_runs(samples, weights or {}, seed, epoch))):

@@ -1,14 +1,14 @@
-"""Each step's figures, for TensorBoard and, on request, Weights & Biases. A failed upload never stops a training."""
+"""Each step's figures, for TensorBoard and, on request, Weights & Biases. A failed write never stops a training."""
 
+import io
 import logging
 import time
+import uuid
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from draftmill.errors import StoreError, first_line
-from draftmill.folders import scratch_folder
 from draftmill.store.files import S3_SCHEME, Files
 from draftmill.training.inputs import TrainingInputs
 
@@ -19,42 +19,54 @@ FLUSH_SECONDS = 30
 
 
 class Metrics:
-    def __init__(self, job: TrainingInputs, files: Files, steps_done: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    """Gathers events in memory, and stores them from this thread. TensorBoard's writer would raise in another."""
 
-        self._files, self._folder = files, f"{FOLDER}/{job.spec.fingerprint}"
-        self._resources = ExitStack()
-        # S3 can't append, so there the file grows on this machine, and is uploaded again and again.
-        self._staging = self._resources.enter_context(scratch_folder()) if files.uri().startswith(S3_SCHEME) else None
-        # A killed run has written steps past its checkpoint. `purge_step` hides them.
-        self._board = SummaryWriter(
-            self._staging or Path(files.uri(self._folder)), purge_step=steps_done + 1, flush_secs=FLUSH_SECONDS
-        )
-        self._uploaded = time.monotonic()
+    def __init__(self, job: TrainingInputs, files: Files, steps_done: int) -> None:
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._files = files
+        self._file = f"{FOLDER}/{job.spec.fingerprint}/events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
+        self._events, self._stored_bytes, self._has_warned = io.BytesIO(), 0, False
+        self._writer: Any = RecordWriter(self._events)
+        self._event_type: Any = event_pb2.Event
+        self._record(file_version="brain.Event:2")
+        # A killed run has written steps past its checkpoint, and the start of a session hides them.
+        self._record(step=steps_done + 1, session_log={"status": "START"})
+        self._flush()
         self._wandb = _start_wandb(job) if job.settings.wandb_project else None
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
-        for name, value in values.items():
-            self._board.add_scalar(name, value, step)
+        self._record(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in values.items()]})
         if self._wandb:
             self._wandb.log({"step": step, **values})
-        if time.monotonic() - self._uploaded > FLUSH_SECONDS:
-            self._upload()
+        if time.monotonic() - self._flushed > FLUSH_SECONDS:
+            self._flush()
 
     def close(self) -> None:
-        with self._resources:
-            self._board.close()
-            self._upload()
-            if self._wandb:
-                self._wandb.finish()
+        self._flush()
+        if self._wandb:
+            self._wandb.finish()
 
-    def _upload(self) -> None:
+    def _record(self, **fields: Any) -> None:
+        self._writer.write(self._event_type(wall_time=time.time(), **fields).SerializeToString())
+
+    def _flush(self) -> None:
         try:
-            for file in self._staging.iterdir() if self._staging else ():
-                self._files.write(f"{self._folder}/{file.name}", file.read_bytes())
-        except StoreError as error:
-            logger.warning("TensorBoard's file is behind: %s", error)
-        self._uploaded = time.monotonic()
+            if self._files.uri().startswith(S3_SCHEME):  # S3 can't append.
+                self._files.write(self._file, self._events.getvalue())
+            else:  # TensorBoard keeps the file open, so it must grow in place.
+                self._append(Path(self._files.uri(self._file)))
+        except (StoreError, OSError) as error:
+            if not self._has_warned:
+                logger.warning("TensorBoard's file is behind, and training goes on: %s", first_line(error))
+            self._has_warned = True
+        self._flushed = time.monotonic()
+
+    def _append(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab", buffering=0) as file:
+            self._stored_bytes += file.write(self._events.getvalue()[self._stored_bytes :])
 
 
 def _start_wandb(job: TrainingInputs) -> Any:

@@ -1,12 +1,15 @@
 """SGLang as the server of a drafter."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from draftmill.engines.protocol import MemoryFit
 from draftmill.engines.serving import ServerEngine, ServingBackend, Speculation
 from draftmill.engines.sglang.command import launch_command, ngram_flags, shape_flags, speculative_flags
 from draftmill.engines.sglang.layers import layers_of_sglang_ids, sglang_layer_ids
+from draftmill.errors import EngineError
 from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.target import Target
 
@@ -32,7 +35,29 @@ class SGLangBackend(ServingBackend):
         return self.command_with(target, flags, launch)
 
     def command_with(self, target: Target, flags: Sequence[str], launch: LaunchSettings | None) -> str:
-        return launch_command(target, [*flags, *(["--tp-size", str(launch.tp), *launch.args] if launch else [])])
+        if launch is None:
+            return launch_command(target, flags)
+        fit = None
+        with suppress(EngineError):  # A cached run prints the command on any host.
+            fit = self.fit_here(EngineSettings(kind="sglang", launch=launch), target)
+        return launch_command(target, [*flags, "--tp-size", str(launch.tp), *launch.args, *(fit.flags if fit else ())])
+
+    # These import torch, which checking a recipe should not wait for.
+
+    def fit_here(self, settings: EngineSettings, target: Target) -> MemoryFit | None:
+        from draftmill.engines.sglang.host import fit_here
+
+        return fit_here(settings, target)
+
+    def installed_version(self, settings: EngineSettings) -> str:
+        from draftmill.engines.sglang.host import installed_version
+
+        return installed_version(settings)
+
+    def spool_place(self, settings: EngineSettings) -> Path:
+        from draftmill.engines.sglang.host import spool_place
+
+        return spool_place(settings)
 
     def ngram_flags(self, settings: Mapping[str, Any], corpus_path: str, corpus_tokens: int) -> list[str]:
         return ngram_flags(settings, corpus_path, corpus_tokens)

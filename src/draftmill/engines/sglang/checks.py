@@ -21,6 +21,7 @@ from draftmill.errors import EngineError, first_line
 from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings
 from draftmill.target import Target
+from draftmill.target.weight_files import weights_digest
 
 TESTED_VERSIONS = ("1.0.1",)
 CHECK_SECONDS = 300
@@ -93,8 +94,11 @@ def _check_model(
     if info.get("json_model_override_args") not in (None, "{}"):
         raise EngineError(f"{url} was started with --json-model-override-args; put those in the model's config.json")
     revision = snapshot[1] if snapshot else info.get("revision") or ""
-    if target.hub_revision and re.fullmatch(r"[0-9a-f]{40}", revision) and revision != target.hub_revision:
-        raise EngineError(f"{url} serves revision {revision} of {target.model}, not {target.hub_revision}")
+    commit = target.hub_revision
+    if commit and re.fullmatch(r"[0-9a-f]{40}", revision) and revision not in (commit, target.revision):
+        weights = weights_digest(target.model, revision)
+        if weights is None or weights != weights_digest(target.model, commit):
+            raise EngineError(f"{url} serves revision {revision} of {target.model}, not {commit}")
 
 
 def _check_capture_settings(

@@ -19,6 +19,7 @@ from draftmill.engines.protocol import Completion, ExtractionRequest, Generation
 from draftmill.engines.sglang.capture import ABANDONED_SECONDS
 from draftmill.engines.sglang.checks import Capture, ServerLimits, SilentSpoolError, check_server
 from draftmill.engines.sglang.command import capture_flags, speculative_flags
+from draftmill.engines.sglang.host import fit_here, fitted
 from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, TransientError
 from draftmill.engines.sglang.launcher import LaunchedServer
 from draftmill.engines.sglang.layers import sglang_layer_ids
@@ -253,6 +254,13 @@ class SGLangEngine:
         if settings.launch is not None:
             claim_device()
             release_memory()
+            drafter_files = self._drafter.folder.glob("*.safetensors") if self._drafter else ()
+            fit = fit_here(settings, self._target, sum(file.stat().st_size for file in drafter_files))
+            if fit and (fit.flags or fit.concurrency != settings.concurrency):
+                chosen = " ".join(fit.flags) or "its own memory settings"
+                logger.info("To fit the GPUs, SGLang gets %s, and %d requests at a time", chosen, fit.concurrency)
+            settings = fitted(settings, fit)
+            assert settings.launch
             launched = LaunchedServer(self._target, settings.launch, self._flags(), folder)
             self._resources.callback(launched.stop)
             urls, folder = (launched.url,), launched.spool

@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+import re
 import shutil
 import socket
 import threading
@@ -23,6 +24,7 @@ from draftmill.progress import raise_if_stopped
 from draftmill.recipe import LaunchSettings
 from draftmill.supervisor import SupervisedProcess
 from draftmill.target import Target
+from draftmill.target.weight_files import download_weights
 
 logger = logging.getLogger(__name__)
 
@@ -30,16 +32,29 @@ logger = logging.getLogger(__name__)
 _PORTS = range(20_000, 30_000)
 # A server that has run this long was sound, and earlier crashes are forgotten.
 STABLE_SECONDS = 2 * 3600
+_SEARCHED_LINES = 200
+_TOO_SMALL = "Its memory fraction is too small: take --mem-fraction-static out of engine.launch.args, or raise it"
+_REMEDIES = (
+    (r"Raise --mem-fraction-static above ([\d.]+\d)", rf"{_TOO_SMALL} well above \1"),
+    (r"(?i)(increase|raise) --mem-fraction-static", _TOO_SMALL),
+    (r"memory capacity is unbalanced", "Other processes hold memory on some of its GPUs: end them"),
+    (
+        r"CUDA out of memory|OutOfMemoryError",
+        "It ran out of GPU memory: lower --mem-fraction-static in engine.launch.args",
+    ),
+    (r"No module named '?sglang\b", "Set engine.launch.python to the Python that has SGLang"),
+)
+"""What SGLang's log says, and what to do about it."""
 
 
 class LaunchedServer:
     """A server on loopback that ends with this process, however that ends."""
 
     def __init__(self, target: Target, settings: LaunchSettings, flags: Sequence[str], spool: Path | None) -> None:
-        self._settings = settings
+        self._target, self._settings = target, settings
         self._cleanup = ExitStack()
         self._scratch = self._cleanup.enter_context(scratch_folder())
-        self.spool = spool or self._cleanup.enter_context(scratch_folder(_shared_memory())) / "spool"
+        self.spool = spool or self._cleanup.enter_context(scratch_folder(shared_memory())) / "spool"
         port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._command = [settings.python, "-m", "sglang.launch_server", *model_flags(target)]
@@ -55,6 +70,8 @@ class LaunchedServer:
 
     def ensure_running(self) -> None:
         """Start it if it has not been started, or has died, and wait until it is healthy."""
+        if not self._recent_starts:  # Half a terabyte must not count against engine.launch.startup_minutes.
+            download_weights(self._target)
         with self._lock:
             if self._stopped:
                 raise StoppedError("SGLang was stopped")
@@ -94,7 +111,9 @@ class LaunchedServer:
         raise self._failure(process, f"ended with exit code {process.exit_code} before it was ready")
 
     def _failure(self, process: SupervisedProcess, what: str) -> EngineError:
-        return EngineError(f"SGLang {what}. {self.log} ends:\n{process.log_tail()}")
+        ending = process.log_tail(_SEARCHED_LINES)
+        remedy = next((f" {found.expand(text)}." for sign, text in _REMEDIES if (found := re.search(sign, ending))), "")
+        return EngineError(f"SGLang {what}.{remedy} {self.log} ends:\n{process.log_tail()}")
 
     def _environment(self) -> dict[str, str]:
         paths = [str(_install_plugin(self._scratch / "plugin")), os.environ.get("PYTHONPATH", "")]
@@ -110,7 +129,7 @@ class LaunchedServer:
         }
 
 
-def _shared_memory() -> Path | None:
+def shared_memory() -> Path | None:
     """Gives the folder that is held in memory, if it is large enough. A spool there leaves the disk to the store."""
     folder = Path("/dev/shm")
     return folder if os.access(folder, os.W_OK) and free_bytes(folder) > 4 * MAX_BYTES_PER_SERVER else None

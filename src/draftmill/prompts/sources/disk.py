@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +22,10 @@ class DiskSource:
             self._paths = _find(dataset)
         except OSError as error:
             raise DataError(f"can't read {dataset.source}: {error.strerror}") from error
+        # Python gives the bytes of a name that is not UTF-8 as surrogates, which no table or manifest can hold.
+        if odd := next((path for name, path in self._paths.items() if re.search("[\udc80-\udcff]", name)), None):
+            shown = os.fsencode(odd).decode(errors="backslashreplace")
+            raise DataError(f"the name of {shown} is not UTF-8; rename the file")
 
     def files(self) -> list[SourceFile]:
         return [SourceFile(name, str(path), partial(_open, path)) for name, path in self._paths.items()]

@@ -11,6 +11,7 @@ from fsspec.utils import glob_translate
 from draftmill.errors import DataError
 from draftmill.recipe import DatasetSettings
 from draftmill.recipe.base import as_list
+from draftmill.yaml_text import parse_yaml
 
 CARD_FILE = "README.md"
 
@@ -30,7 +31,7 @@ def parse_card(text: bytes) -> Mapping[str, Any]:
     """The YAML at the top of a dataset card."""
     found = re.match(rb"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
     try:
-        card = yaml.safe_load(found[1]) if found else None
+        card = parse_yaml(found[1], allows_repeats=True) if found else None
     except yaml.YAMLError:
         return {}
     return card if isinstance(card, dict) else {}

@@ -12,7 +12,7 @@ from draftmill.errors import DataError, SourceUnreachableError, first_line
 from draftmill.prompts.sources.files import RemoteFile, SourceFile
 from draftmill.prompts.sources.layout import CARD_FILE, choose_files, matching, parse_card
 from draftmill.recipe import DatasetSettings
-from draftmill.store.files import S3_SCHEME, is_transient, s3_filesystem
+from draftmill.store.files import S3_SCHEME, download, is_transient, s3_filesystem
 
 
 class S3Source:
@@ -48,9 +48,7 @@ class S3Source:
         return {name: found[name] for name in names}
 
     def _open(self, info: dict[str, Any]) -> IO[bytes]:
-        def fetch(start: int, end: int) -> bytes:
-            return cast(bytes, self._fs.cat_file(info["name"], start=start, end=end))
-
+        fetch = partial(download, self._fs, info["name"])
         return cast(IO[bytes], RemoteFile(info["size"], fetch, partial(_explained, "")))
 
 

@@ -1,0 +1,145 @@
+"""Fitting a launched SGLang to the cards: its memory fraction, and how many requests run at once.
+
+SGLang gives a fraction of each card to the weights and the KV cache, and the rest to activations and CUDA graphs.
+Its own choice (`srt/arg_groups/memory_hook.py`) does not look at the weights, so it can be less than they take.
+"""
+
+import argparse
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from draftmill.engines.protocol import MemoryFit
+from draftmill.errors import EngineError
+from draftmill.excerpts import in_bytes
+from draftmill.gpus import Gpu
+from draftmill.recipe import EngineSettings, LaunchSettings
+from draftmill.target import Shape, Target
+
+_MIB = 1 << 20
+_BEFORE_LOADING = 1536 * _MIB
+"""The CUDA context and NCCL's buffers. The fraction is of what they leave."""
+_LOADED_SIZE = 1.06
+"""Some weights are on every card: Kimi-K2.5's 554 GiB take 72 to 74 on each of eight."""
+_LEAST_VISION_FACTOR = 0.76
+"""SGLang scales its fraction by up to this for a model that sees. We send no pictures."""
+_CAPTURE_BYTES = 1024 * _MIB
+_SMALL_CHUNK = 2048
+TYPICAL_TOKENS = 2048
+"""What a running request holds of the cache, on average."""
+# With one of these, the weights or the cache don't take what the files and the config say.
+_BEYOND_THE_ARITHMETIC = (
+    *("--quantization", "--cpu-offload-gb", "--offload-", "--nnodes", "--device", "--dtype", "--kv-cache-dtype"),
+    *("--pp", "--pipeline-parallel-size", "--dp", "--data-parallel-size", "--enable-dp-attention", "--attn-dp"),
+)
+
+
+@dataclass(frozen=True)
+class _Budget:
+    """The bytes of one card."""
+
+    total: int
+    weights: float
+    per_token: int
+
+    def cache_tokens(self, fraction: float) -> int:
+        return max(0, int((fraction * (self.total - _BEFORE_LOADING) - self.weights) / self.per_token))
+
+    def fraction_for(self, tokens: int) -> float:
+        return (self.weights + tokens * self.per_token) / (self.total - _BEFORE_LOADING)
+
+
+def fit_to_gpus(settings: EngineSettings, target: Target, weight_bytes: int, gpus: Sequence[Gpu]) -> MemoryFit | None:
+    """Chooses what the recipe leaves open, or gives None if this host's cards say nothing about it.
+
+    Raises an EngineError if the server could not start on them.
+    """
+    launch = settings.launch
+    if launch is None or not gpus or any(word.startswith(_BEYOND_THE_ARITHMETIC) for word in launch.args):
+        return None
+    given = _given_flags(launch)
+    cards = gpus[given.base_gpu_id :: given.gpu_id_step][: launch.tp]
+    if len(cards) < launch.tp:
+        raise EngineError(f"engine.launch.tp is {launch.tp}, and SGLang can use {len(cards)} GPUs here; lower it")
+    if not (total := min(card.total_bytes for card in cards)):
+        return None
+    share = weight_bytes / (2 if target.dtype == "float32" else 1) / launch.tp  # SGLang loads fp32 in 16 bits.
+    budget = _Budget(total, _LOADED_SIZE * share, _cache_bytes_per_token(target.shape, launch.tp))
+    tokens_each = min(TYPICAL_TOKENS, target.shape.context_length)
+    wanted = budget.fraction_for(settings.concurrency * tokens_each)
+
+    flags: dict[str, object] = {}
+    chunk, graph_batch = _usual_sizes(total, launch.tp)
+    chunk = given.chunked_prefill_size or chunk
+    usual = round(1 - reserved_bytes(total, launch.tp, chunk, graph_batch, has_floor=True) / total, 3)
+    fraction = given.mem_fraction_static or usual
+    if not given.mem_fraction_static and wanted > usual:
+        # Smaller prefill batches, and graphs only for the requests that will run, leave more to the cache.
+        chunk, graph_batch = (
+            given.chunked_prefill_size or _SMALL_CHUNK,
+            given.max_running_requests or settings.concurrency,
+        )
+        most = 1 - (reserved_bytes(total, launch.tp, chunk, graph_batch, has_floor=False) + _CAPTURE_BYTES) / total
+        if (raised := min(math.ceil(100 * wanted), math.floor(100 * most)) / 100) > usual:
+            fraction, flags = raised, {"chunked_prefill_size": chunk, "max_running_requests": graph_batch}
+    if wanted > _LEAST_VISION_FACTOR * usual:
+        flags["mem_fraction_static"] = fraction
+    if target.shape.mla and cards[0].compute_capability.startswith("12."):
+        flags["attention_backend"] = "flashinfer"  # RTX Blackwell cards lack the kernels of the default for MLA.
+
+    if share >= fraction * (total - _BEFORE_LOADING):
+        raise EngineError(_too_little(budget, fraction, given.mem_fraction_static, launch, cards[0]))
+    cache_tokens, concurrency = budget.cache_tokens(fraction), settings.concurrency
+    if "concurrency" not in settings.model_fields_set:
+        concurrency = max(1, min(concurrency, cache_tokens // tokens_each))
+    if "max_running_requests" in flags:
+        flags["max_running_requests"] = concurrency
+    unset = {name: value for name, value in flags.items() if getattr(given, name) is None}
+    words = tuple(word for name, value in unset.items() for word in (f"--{name.replace('_', '-')}", str(value)))
+    return MemoryFit(words, concurrency, fraction, round(budget.weights), cache_tokens)
+
+
+def reserved_bytes(total: int, tp: int, chunk: int, graph_batch: int, *, has_floor: bool) -> int:
+    """SGLang's estimate of what activations and CUDA graphs take, for an MLA target, which needs the most."""
+    mebibytes = 512 + 1.5 * max(chunk, _SMALL_CHUNK) + 128 * tp + 2 * graph_batch + 1536
+    return round(_MIB * (max(mebibytes, 10 * 1024) if has_floor and total > 60 * 1024 * _MIB else mebibytes))
+
+
+def _usual_sizes(total: int, tp: int) -> tuple[int, int]:
+    """Gives SGLang's own prefill chunk and largest graph for a card of this size."""
+    gibibytes = total / (1024 * _MIB)
+    if gibibytes < 20:
+        return 2048, 8
+    if gibibytes < 60:
+        return 4096, 128 if tp < 4 else 160
+    return (8192, 256 if tp < 4 else 512) if gibibytes < 160 else (16384, 512)
+
+
+def _cache_bytes_per_token(shape: Shape, tp: int) -> int:
+    if shape.mla:  # Every card holds all of the latent.
+        return 2 * shape.num_layers * (shape.mla["kv_lora_rank"] + shape.mla["qk_rope_head_dim"])
+    return 2 * shape.num_layers * 2 * max(1, shape.num_kv_heads // tp) * shape.head_dim
+
+
+def _given_flags(launch: LaunchSettings) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
+    parser.add_argument("--mem-fraction-static", type=float)
+    parser.add_argument("--chunked-prefill-size", type=int)
+    parser.add_argument("--max-running-requests", type=int)
+    parser.add_argument("--attention-backend")
+    parser.add_argument("--base-gpu-id", type=int, default=0)
+    parser.add_argument("--gpu-id-step", type=int, default=1)
+    try:
+        return parser.parse_known_args(launch.args)[0]
+    except argparse.ArgumentError as error:
+        raise EngineError(f"engine.launch.args: {error}") from None
+
+
+def _too_little(budget: _Budget, fraction: float, given: float | None, launch: LaunchSettings, card: Gpu) -> str:
+    reason = (
+        f"the weights take about {in_bytes(budget.weights)} on each of {launch.tp} x {card.name}, "
+        f"and a memory fraction of {fraction:g} gives {in_bytes(fraction * (budget.total - _BEFORE_LOADING))}"
+    )
+    if given and budget.fraction_for(TYPICAL_TOKENS) < 0.92:
+        return f"{reason}; take --mem-fraction-static out of engine.launch.args, and draftmill chooses one that fits"
+    return f"{reason}; raise engine.launch.tp, or use larger cards or quantised weights"
