@@ -83,7 +83,8 @@ def test_a_failed_validation_is_not_retried_and_has_its_report(kimi, monkeypatch
     assert all(words in html for words in ("The run failed.", "<b>Quarantined:</b>", "Be brief"))
     assert rows_under("<h3>Findings", html)[0][:3] == ["rows_shifted", "error", "12"]
     assert json.loads(artifacts_of(state)["draftmill-findings"].data)[0]["Code"] == "rows_shifted"
-    assert calls and not (kimi.store / "train").exists()
+    assert calls
+    assert not (kimi.store / "train").exists()
     with get_client(sync_client=True) as client:
         runs = [run for run in client.read_task_runs() if run.flow_run_id == state.state_details.flow_run_id]
     assert max(run.run_count for run in runs) == 1

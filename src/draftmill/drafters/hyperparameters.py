@@ -34,6 +34,8 @@ class Hyperparameters(StageSettings):
     """None takes half of the held-out share."""
     patience: int = 0
     fp8: bool = False
+    logit_cap: float | None = None
+    """The target's, for the teacher's logits."""
 
     @classmethod
     def resolve(cls, settings: TrainingSettings, shape: Shape) -> Self:
@@ -57,4 +59,5 @@ class Hyperparameters(StageSettings):
             validation=settings.validation if settings.may_choose_epoch else 0,
             patience=settings.patience if settings.may_choose_epoch else 0,
             fp8=settings.fp8,
+            logit_cap=shape.logit_cap,
         )

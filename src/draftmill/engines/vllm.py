@@ -13,10 +13,10 @@ class VllmBackend(ServingBackend):
     title = "vLLM"
     export_names_target = True  # speculators opens the target by that name.
 
-    def layer_ids(self, target: Target, layers: Sequence[int]) -> list[int]:
+    def layer_ids(self, target: Target, layers: Sequence[int], algorithm: str = "EAGLE3") -> list[int]:
         return list(layers)
 
-    def layers_of(self, target: Target, ids: Sequence[int]) -> list[int]:
+    def layers_of(self, target: Target, ids: Sequence[int], algorithm: str = "EAGLE3") -> list[int]:
         return list(ids)
 
     def command(self, target: Target, speculation: Speculation, launch: LaunchSettings | None = None) -> str:

@@ -7,6 +7,7 @@ from draftmill.integrity.meaning import NEAR_TIE
 from draftmill.store.codecs import dequantized
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
+from draftmill.target.logits import capped
 from draftmill.target.weights import read_head
 
 
@@ -24,6 +25,7 @@ def find_divergences(
             at, own, other = parting
             head = read_head(target) if head is None else head
             logits = head[[own, other]].float() @ dequantized(sample.final[at : at + 1])[0].float()
+            logits = capped(logits, target.shape.logit_cap)
             found.append({"sample_id": sample.sample_id, "position": at, "gap": abs(logits[0] - logits[1]).item()})
     return found
 

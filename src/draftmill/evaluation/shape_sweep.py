@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from draftmill.data.corpus import Corpus
 from draftmill.data.settings import answered_by
@@ -21,6 +21,7 @@ from draftmill.recipe import EvaluationSettings
 from draftmill.store.sample_refs import MIN_OUTPUT_TOKENS
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
+from draftmill.target.logits import capped
 from draftmill.target.weights import read_head
 
 
@@ -30,8 +31,13 @@ def served_sampling(settings: EvaluationSettings, corpus: Corpus) -> Sampling:
     return Sampling(temperature, stored.top_p) if temperature else Sampling()
 
 
-def sampler_of(sampling: Sampling) -> Sampler:
-    return Sampler(sampling.temperature, partial(distribution, sampling=sampling), torch.Generator().manual_seed(0))
+def sampler_of(sampling: Sampling, logit_cap: float | None = None) -> Sampler:
+    """Give the `logit_cap` if the logits will come from a stored state, and not from the target itself."""
+
+    def sampled_from(logits: Tensor) -> Tensor:
+        return distribution(capped(logits, logit_cap), sampling)
+
+    return Sampler(sampling.temperature, sampled_from, torch.Generator().manual_seed(0))
 
 
 def answers_at(
@@ -50,7 +56,7 @@ def answers_at(
 def sweep_shapes(
     drafter: ReplayingDrafter, samples: Sequence[SampleStates], sampling: Sampling, target: Target
 ) -> dict[str, Any]:
-    device, sampler = default_device(), sampler_of(sampling)
+    device, sampler = default_device(), sampler_of(sampling, target.shape.logit_cap)
     head = read_head(target).to(device, compute_dtype(device)) if sampling.temperature else None
     totals: dict[tuple[DraftShape, bool], Acceptance] = {}
     with track("evaluate draft shapes", "samples", len(samples)) as meter:

@@ -14,6 +14,7 @@ from draftmill.integrity.findings import Finding
 from draftmill.integrity.samples import Generated
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
+from draftmill.target.logits import capped
 from draftmill.target.weights import read_final_norm, read_head
 
 # Generation and extraction round differently, and in a mixture of experts they can route a token differently.
@@ -55,7 +56,8 @@ class MeaningCheck:
         for batch in group_within(pairs, max(positions, _LOGITS_AT_ONCE // len(head)), lambda _: positions):
             chosen = [_spread(len(sample.output_ids), positions) for sample, _ in batch]
             rows = torch.cat([states.final[at] for (_, states), at in zip(batch, chosen, strict=True)])
-            logits = _logits(rows, head).split([len(at) for at in chosen])  # Each [positions, vocabulary].
+            joined = capped(_logits(rows, head), self._target.shape.logit_cap)
+            logits = joined.split([len(at) for at in chosen])  # Each [positions, vocabulary].
             results += [
                 self._judge(*pair, at, scores, temperature)
                 for pair, at, scores in zip(batch, chosen, logits, strict=True)
@@ -97,8 +99,12 @@ class MeaningCheck:
     def _rms_without_the_norms_weight(self, rows: Tensor) -> float | None:
         if (weight := self._loaded()[1]) is None:
             return None
-        used = weight.abs() > 1e-4
-        return (rows[:, used].float() / weight[used].float()).square().mean(-1).sqrt().median().item()
+        sizes = []
+        for offset in self._target.family.norm_offsets:
+            factor = weight.float() + offset
+            if (used := factor.abs() > 1e-4).any():
+                sizes.append((rows[:, used].float() / factor[used]).square().mean(-1).sqrt().median().item())
+        return min(sizes, key=lambda size: abs(size - 1), default=None)
 
 
 def _placed(head: Tensor) -> Tensor:

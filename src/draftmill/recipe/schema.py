@@ -35,6 +35,8 @@ class TargetSettings(Settings):
     """Allow Python code that ships with the model to run."""
     profile: Literal["kimi-k2.5", "qwen3", "llama3", "generic"] | None = None
     """The model's family. By default it is recognised from the config and the tokenizer."""
+    layer_numbering: Literal["outputs", "inputs"] | None = None
+    """For a class that draftmill doesn't know: whether SGLang's layer id i is the output or the input of layer i."""
     thinking: bool | None = None
     """Turn reasoning on or off, by the template's own switch."""
     template_args: dict[str, bool | int | float | str] = Field(default_factory=dict)

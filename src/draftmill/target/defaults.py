@@ -1,6 +1,8 @@
 """The value of each size-dependent recipe key: the recipe's own, or one that suits the target."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from math import gcd
 
 from draftmill.errors import RecipeError
 from draftmill.recipe import ExtractionSettings, GenerationSettings, TrainingSettings, ValidationSettings
@@ -100,6 +102,17 @@ def uses_mla(settings: TrainingSettings, shape: Shape) -> bool:
     if settings.attention == "mla" and not shape.mla:
         raise RecipeError("training.attention: mla takes its sizes from the target, which has no MLA with q_lora_rank")
     return settings.attention == "mla"
+
+
+def with_dividing_heads(shape: Shape) -> Shape:
+    """Gives the nearest number of heads that divides the hidden size, since transformers loads no other Llama.
+
+    It stays a multiple of the same power of two, so the drafter can be split over as many GPUs as the target.
+    """
+    common = gcd(shape.num_heads, shape.hidden_size)
+    step = common & -common
+    heads = next(count for count in range(shape.num_heads, 0, -step) if shape.hidden_size % count == 0)
+    return replace(shape, num_heads=heads, num_kv_heads=gcd(heads, shape.num_kv_heads))
 
 
 def attention_width(settings: TrainingSettings, shape: Shape) -> int:

@@ -1,9 +1,10 @@
 """What the stages know of the target without loading it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from draftmill.target.families import ALGORITHMS, Family, Numbering, family_of
 from draftmill.target.profiles import GENERIC, Profile
 
 MLA_KEYS = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")
@@ -24,6 +25,10 @@ class Shape:
     """As transformers 5's `rope_parameters`."""
     mla: dict[str, int] | None = None
     """`MLA_KEYS` and their values, if the target has DeepSeek's latent attention with a low-rank query."""
+    logit_cap: float | None = None
+    """Logits pass through `cap * tanh(logits / cap)`."""
+    logit_scale: float = 1
+    """A factor on the head's output, before any cap."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,17 @@ class Target:
     profile: Profile = GENERIC
     commit: str | None = None
     """The commit to load, if `revision` is an earlier one with the same config and weights."""
+    stated_numbering: Numbering | None = None
+    """The recipe's word on how SGLang numbers this class's layers."""
+    quantization: str | None = None
+    """The config's `quant_method`."""
+
+    @property
+    def family(self) -> Family:
+        family = family_of(self.architecture)
+        if self.stated_numbering:
+            return replace(family, numbering=dict.fromkeys(ALGORITHMS, self.stated_numbering))
+        return family
 
     @property
     def is_local(self) -> bool:

@@ -10,9 +10,11 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from draftmill.errors import RecipeError, first_line
 from draftmill.recipe import TargetSettings
-from draftmill.target.description import MLA_KEYS, Shape, Target
+from draftmill.target.description import Target
+from draftmill.target.families import family_of
 from draftmill.target.files import fetch, folder_revision
 from draftmill.target.fitting import fit_profile
+from draftmill.target.shape import read_shape
 
 
 def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenizerBase]:
@@ -38,8 +40,9 @@ def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenize
     if not tokenizer.chat_template:
         raise RecipeError(f"target.model: {model} has no chat template; use the model's chat or instruct version")
 
-    text = config.get_text_config()
-    shape = _shape(text, model)
+    text, architecture = config.get_text_config(), (config.architectures or [config.model_type])[0]
+    shape = read_shape(text, family_of(architecture), model)
+    quantization = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None) or {}
     declared = {token["content"]: int(i) for i, token in tokenizer_config.get("added_tokens_decoder", {}).items()}
     profile = fit_profile(settings, config.model_type, shape.vocab_size, tokenizer, declared)
     named_stops = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
@@ -47,14 +50,16 @@ def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenize
     named_stops += [profile.token_ids[token] for token in profile.end_of_turn]
     target = Target(
         model=model,
-        architecture=(config.architectures or [config.model_type])[0],
+        architecture=architecture,
         dtype=str(text.dtype or config.dtype or "bfloat16").removeprefix("torch."),
         shape=shape,
-        tied_head=bool(getattr(text, "tie_word_embeddings", getattr(config, "tie_word_embeddings", False))),
+        tied_head=any(getattr(each, "tie_word_embeddings", False) for each in (config, text)),
         stop_token_ids=_stop_token_ids(named_stops),
         profile=profile,
         trust_remote_code=settings.trust_remote_code,
         revision=commit or folder_revision(folder),
+        stated_numbering=settings.layer_numbering,
+        quantization=quantization.get("quant_method"),
     )
     return target, tokenizer
 
@@ -82,33 +87,6 @@ def _hub_commit(settings: TargetSettings) -> str:
         raise RecipeError(f"target.model: {settings.model} is neither a folder nor a model on the hub") from None
     except OSError as error:
         raise RecipeError(f"target.model: can't get {settings.model} from the hub: {first_line(error)}") from None
-
-
-def _shape(config: Any, model: str) -> Shape:
-    try:
-        heads = config.num_attention_heads
-        rope = dict(config.rope_parameters)
-        # Per-layer rope comes as one mapping for each kind of layer. The drafter's one layer attends to everything.
-        rope = rope.get("full_attention", rope)
-        mla: dict[str, Any] = {key: getattr(config, key, None) for key in MLA_KEYS}
-        return Shape(
-            num_layers=config.num_hidden_layers,
-            hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            num_heads=heads,
-            num_kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-            # Under MLA, `head_dim` is only the rotated part of a head.
-            head_dim=getattr(config, "v_head_dim", None)
-            or getattr(config, "head_dim", None)
-            or config.hidden_size // heads,
-            vocab_size=config.vocab_size,
-            context_length=config.max_position_embeddings,
-            norm_eps=config.rms_norm_eps,
-            rope=rope,
-            mla=mla if all(mla.values()) else None,
-        )
-    except (AttributeError, TypeError) as error:
-        raise RecipeError(f"target.model: {model} is no Llama-like decoder: {first_line(error)}") from None
 
 
 def _json_file(model: str, commit: str | None, name: str) -> dict[str, Any]:

@@ -36,6 +36,7 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
 
     def configure(self, settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> Eagle3Config:
         size, mla = defaults.draft_vocab_size(settings, shape), defaults.uses_mla(settings, shape)
+        shape = shape if mla else defaults.with_dividing_heads(shape)
         width = defaults.attention_width(settings, shape)
         widened = replace(shape, num_heads=width * shape.num_heads, num_kv_heads=width * shape.num_kv_heads)
         return Eagle3Config.for_target(
@@ -82,6 +83,7 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
             objective=settings.objective,
             state_loss=StateLoss(*tensors["state_loss"]) if tensors.get("state_loss") else None,
             aux_noise=tensors.get("aux_noise"),
+            logit_cap=settings.logit_cap,
         )
 
     def drafter(self, model: Eagle3Model, target: Target, device: torch.device) -> Eagle3Drafter:

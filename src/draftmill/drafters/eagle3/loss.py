@@ -12,6 +12,7 @@ from draftmill.drafters.eagle3.unroll import unroll
 from draftmill.drafters.eagle3.weights import WorkingWeights
 from draftmill.nn.losses import LOSSES, Objective, StateLoss
 from draftmill.nn.rows import rolled
+from draftmill.target.logits import capped
 
 STEP_DECAY = 0.8
 CHUNK_ROWS = 4096
@@ -26,6 +27,7 @@ def forward_and_backward(
     all_rows: int,
     objective: Objective = Objective(),
     state_loss: StateLoss | None = None,
+    logit_cap: float | None = None,
 ) -> Tensor:
     """Adds the batch's share to the gradients, and returns its share of the loss and of step 0's accuracy.
 
@@ -37,6 +39,7 @@ def forward_and_backward(
     inputs = torch.stack([rolled(x, step) for step, x in outputs], dim=1)  # [supervised, steps, hidden]
     shares = [(batch.steps_left > step).roll(step) * (STEP_DECAY**step / all_rows) for step in range(steps)]
     totals = torch.zeros(2, device=inputs.device)
+    cap = logit_cap and logit_cap / objective.teacher_temperature  # The states are divided first, being smaller.
 
     with torch.no_grad():
         # The gradient takes the place of the inputs, which nothing else reads.
@@ -44,7 +47,7 @@ def forward_and_backward(
         per_row = d_inputs, torch.stack(shares, dim=1), batch.teacher_states, batch.labels
         for x, share, teacher_states, labels in zip(*(tensor.chunk(count) for tensor in per_row), strict=True):
             logits, saved = weights.head.forward(x.flatten(0, 1))
-            teacher_logits = F.linear(teacher_states / objective.teacher_temperature, teacher_head)
+            teacher_logits = capped(F.linear(teacher_states / objective.teacher_temperature, teacher_head), cap)
             losses, d_logits, guesses = LOSSES[objective.loss](logits.view(len(x), steps, -1), teacher_logits, share)
             del logits, teacher_logits
             d_x = weights.head.backward(d_logits.flatten(0, 1), saved)

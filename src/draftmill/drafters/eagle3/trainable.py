@@ -32,10 +32,11 @@ class Eagle3Trainable:
         objective: Objective = Objective(),
         state_loss: StateLoss | None = None,
         aux_noise: Tensor | None = None,
+        logit_cap: float | None = None,
     ) -> None:
         dtype = compute_dtype(device)
         self._embedding, self._device = embedding, device
-        self._unroll_steps, self._objective = unroll_steps, objective
+        self._unroll_steps, self._objective, self._logit_cap = unroll_steps, objective, logit_cap
         self._teacher_head = teacher_head.to(device, dtype)
         self._state_loss = StateLoss(*(each.to(device, dtype) for each in state_loss)) if state_loss else None
         self._aux_noise = None if aux_noise is None else aux_noise.to(device, dtype)
@@ -56,7 +57,14 @@ class Eagle3Trainable:
         for clean in batches:
             batch = clean if self._aux_noise is None else with_noise(clean, self._aux_noise, step)
             totals += forward_and_backward(
-                self.weights, self._teacher_head, batch, self._unroll_steps, all_rows, self._objective, self._state_loss
+                self.weights,
+                self._teacher_head,
+                batch,
+                self._unroll_steps,
+                all_rows,
+                self._objective,
+                self._state_loss,
+                self._logit_cap,
             )
         self.weights.unfold_gradients()
         return totals

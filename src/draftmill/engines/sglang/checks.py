@@ -14,7 +14,7 @@ from draftmill.engines.protocol import ExtractionRequest, GenerationRequest, Sam
 from draftmill.engines.sglang.capture import SPOOL_VARIABLE
 from draftmill.engines.sglang.command import capture_flags
 from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, blocking_client, parse_reply
-from draftmill.engines.sglang.layers import sglang_layer_ids
+from draftmill.engines.sglang.layers import capture_ids
 from draftmill.engines.sglang.payloads import capture_payload, generation_payload
 from draftmill.engines.sglang.spool import Spool
 from draftmill.errors import EngineError, first_line
@@ -109,7 +109,7 @@ def _check_capture_settings(
             f"{url} runs SGLang {info.get('version')}, and capture, which hooks its internals, is tested on "
             f"{', '.join(TESTED_VERSIONS)}; use that, or set engine.allow_untested_version"
         )
-    ids = sglang_layer_ids(target.architecture, layers)
+    ids = capture_ids(target, layers)
     if info.get("aux_hidden_state_capture") != "eagle3" or info.get("return_aux_hidden_state_layer_ids") != ids:
         flags = " ".join(capture_flags(ids))
         raise EngineError(f"{url} is not set up to capture layers {list(layers)}; start it with {flags}")

@@ -22,7 +22,7 @@ from draftmill.engines.sglang.command import capture_flags, speculative_flags
 from draftmill.engines.sglang.host import fit_here, fitted
 from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, TransientError
 from draftmill.engines.sglang.launcher import LaunchedServer
-from draftmill.engines.sglang.layers import sglang_layer_ids
+from draftmill.engines.sglang.layers import capture_ids
 from draftmill.engines.sglang.payloads import capture_payload, generation_payload, marked
 from draftmill.engines.sglang.pool import Server, ServerPool, Slot
 from draftmill.engines.sglang.spool import MAX_BYTES_PER_SERVER, POLL_SECONDS, ByteBudget, Spool
@@ -296,7 +296,7 @@ class SGLangEngine:
                 drafter_uses_mla=self._drafter.uses_mla,
                 algorithm=self._drafter.algorithm,
             )
-        return capture_flags(sglang_layer_ids(self._target.architecture, self._layers)) if self._layers else []
+        return capture_flags(capture_ids(self._target, self._layers)) if self._layers else []
 
 
 async def _states_arrive(spool: Spool, rid: str, server: Server, limits: ServerLimits) -> bool:
