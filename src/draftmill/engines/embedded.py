@@ -4,16 +4,18 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
 from draftmill.devices import claim_device, compute_dtype, default_device, release_memory
+from draftmill.engines.caches import has_plain_attention, new_cache
 from draftmill.engines.grouped_attention import use_grouped_attention
+from draftmill.engines.loading import load_model
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.sampling import choose_tokens
 from draftmill.engines.tree_attention import tree_inputs
@@ -89,23 +91,9 @@ class TransformersEngine:
         claim_device()
         dtype = compute_dtype(self._device)
         logger.info("Loading %s on %s in %s", self._target.model, self._device, str(dtype).removeprefix("torch."))
-        # Kimi-K2.5's language model comes inside a model that also sees.
-        sees = self._target.architecture.endswith("ForConditionalGeneration")
-        try:
-            loaded: Any = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
-                self._target.model,
-                dtype=dtype,
-                use_safetensors=True,
-                output_loading_info=True,
-                **self._target.load_options,
-            )
-        except Exception as error:  # transformers and safetensors raise many kinds, and each means the same here.
-            raise EngineError(f"can't load {self._target.model}: {first_line(error)}") from error
-        model, report = loaded
-        if missing := sorted(report["missing_keys"]):
-            # transformers would fill these with random numbers, and only warn.
-            raise EngineError(f"{self._target.model} lacks {len(missing)} weights, such as {missing[0]}")
-        use_grouped_attention(model)
+        model = load_model(self._target, dtype)
+        if has_plain_attention(model):
+            use_grouped_attention(model)
         return model.to(self._device).eval()
 
     @property
@@ -159,7 +147,7 @@ class TransformersEngine:
             mask[row, -len(request.prompt_ids) :] = 1
         tokens, mask = tokens.to(self._device), mask.to(self._device)
         positions = (mask.cumsum(-1) - 1).clamp(min=0)
-        cache = DynamicCache()
+        cache = new_cache(model)
 
         generators = [np.random.default_rng(request.seed) for request in batch]
         outputs: list[list[int]] = [[] for _ in batch]
@@ -193,7 +181,7 @@ class TransformersEngine:
             ]
             if len(going) < len(active):
                 rows = torch.tensor(going, dtype=torch.long, device=self._device)
-                cache.batch_select_indices(rows)
+                cache.reorder_cache(rows)
                 tokens, mask, positions = tokens[rows], mask[rows], positions[rows]
                 active = [active[row] for row in going]
             mask = torch.cat([mask, torch.ones_like(tokens)], dim=-1)
@@ -214,8 +202,8 @@ class TransformersEngine:
         sequences = [torch.tensor(request.token_ids, dtype=torch.long) for request in batch]
         # Padded on the right, where causal attention hides the padding without a mask.
         tokens = torch.nn.utils.rnn.pad_sequence([ids[:-1] for ids in sequences], batch_first=True)
-        output = model.base_model(tokens.to(self._device), output_hidden_states=True, use_cache=False)
-        aux, final = _join_aux(output, layers).cpu(), output.last_hidden_state.cpu()
+        output = model(tokens.to(self._device), output_hidden_states=True, use_cache=False, logits_to_keep=1)
+        aux, final = _join_aux(output, layers).cpu(), output.hidden_states[-1].cpu()
         return [
             SampleStates(
                 sample_id=request.sample_id,
@@ -234,8 +222,10 @@ class CachedSequence:
     def __init__(self, engine: TransformersEngine, layers: Sequence[int]) -> None:
         self._engine = engine
         self._layers = layers
-        self._cache = DynamicCache()
-        self._earlier = 0
+        self._cache: Any = None
+        self._earlier = self._length = 0
+        self._undo: tuple[Any, Sequence[int]] | None = None
+        """For a cache that can't be cut: its copy from before the last tokens, and those tokens."""
 
     def append(
         self, tokens: Sequence[int], predictions: int, parents: Sequence[int] | None = None
@@ -246,24 +236,37 @@ class CachedSequence:
     def logits(
         self, tokens: Sequence[int], predictions: int, parents: Sequence[int] | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        self._earlier = self._cache.get_seq_length()
         with self._engine._running() as model:
+            self._cache = new_cache(model) if self._cache is None else self._cache
+            self._earlier, self._length = self._length, self._length + len(tokens)
+            inputs = {"position_ids": torch.arange(self._earlier, self._length, device=model.device)[None]}
+            is_tree = parents is not None and list(parents) != list(range(-1, len(tokens) - 1))
+            if not has_plain_attention(model):
+                if is_tree:
+                    raise EngineError(f"transformers can verify only chains with {model.config.model_type}'s attention")
+                self._undo = deepcopy(self._cache), tokens
+            elif parents:
+                inputs = tree_inputs(model, parents, self._earlier)
             output = model(
                 torch.tensor([tokens], device=model.device),
                 past_key_values=self._cache,
                 output_hidden_states=True,
                 logits_to_keep=predictions,
-                **(tree_inputs(model, parents, self._earlier) if parents else {}),
+                **inputs,
             )
         return output.logits[0], _join_aux(output, self._layers)[0]
 
     def keep(self, indices: Sequence[int]) -> None:
-        layers: Any = self._cache.layers
         kept, end = [self._earlier + index for index in indices], self._earlier + len(indices)
-        for layer in layers:
-            for held in (layer.keys, layer.values):  # [1, heads, tokens, head_dim]
-                held[:, :, self._earlier : end] = held[:, :, kept]
-            layer.keys, layer.values = layer.keys[:, :, :end], layer.values[:, :, :end]
+        if self._undo is None:
+            for layer in self._cache.layers:
+                for held in (layer.keys, layer.values):  # [1, heads, tokens, head_dim]
+                    held[:, :, self._earlier : end] = held[:, :, kept]
+                layer.keys, layer.values = layer.keys[:, :, :end], layer.values[:, :, :end]
+        elif end < self._length:
+            (self._cache, tokens), self._length = self._undo, self._earlier
+            self.logits([tokens[index] for index in indices], 1)
+        self._length = end
 
 
 def _joined(
