@@ -15,7 +15,7 @@ from draftmill.data.sources import StateSource, StoredStates
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.warm_start import WarmStart, warm_start
 from draftmill.engines import Engine
-from draftmill.engines.registry import make_engine
+from draftmill.engines.registry import as_served_by, make_engine
 from draftmill.errors import DataError, RecipeError, SourceUnreachableError
 from draftmill.integrity.checker import Checker
 from draftmill.prompts.benchmark_files import read_benchmarks
@@ -100,7 +100,7 @@ def open_workspace(recipe: Recipe, until: StageName = "evaluate") -> Workspace:
     recipe.check_store_is_named()
     benchmarks = _read_benchmarks(recipe.training.exclude) if until == "ngram" or reaches(until, "train") else None
     store, (target, tokenizer) = Store(recipe.store), resolve_target(recipe.target)
-    target = under_stored_name(store, target)
+    target = as_served_by(under_stored_name(store, target), recipe.export.engine)
     starts = {
         drafter.name: warm_start(drafter.training.init, target, drafter.family)
         for drafter in recipe.trained_drafters

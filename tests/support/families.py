@@ -1,5 +1,7 @@
 """A tiny model of each family of target, with what sets the family apart turned on."""
 
+import json
+
 import torch
 import transformers as tr
 
@@ -35,11 +37,12 @@ CONFIGS = {
         num_local_experts=4,
         num_experts_per_tok=2,
         sliding_window=8,
-        rope_parameters={"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "truncate": False},
+        rope_parameters={"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+        | {"truncate": False},
     ),
     # Its six heads don't divide its width, as in the real one.
     "glm4-moe": lambda: tr.Glm4MoeConfig(**HEADS | ROUTED | {"num_attention_heads": 6}, use_qk_norm=True),
-    "glm4-moe-lite": lambda: tr.Glm4MoeLiteConfig(**BASE | ROUTED | MLA),
+    "glm4-moe-lite": lambda: tr.Glm4MoeLiteConfig(**BASE | ROUTED | MLA, rms_norm_eps=1e-6),
     "glm5": lambda: tr.GlmMoeDsaConfig(**INDEXED),
     "deepseek-v3.2": lambda: tr.DeepseekV32Config(**INDEXED),
     "qwen3-next": lambda: tr.Qwen3NextConfig(**LINEAR | SHARED),
@@ -67,7 +70,7 @@ CONFIGS = {
         text_config=GEMMA4 | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320}
         | {"num_kv_shared_layers": 2, "pad_token_id": 319}
     ),
-    "llama4-text": lambda: tr.Llama4TextConfig(**LLAMA4),
+    "llama4-text": lambda: tr.Llama4TextConfig(**LLAMA4, use_qk_norm=False),
     "llama4": lambda: tr.Llama4Config(
         text_config=LLAMA4 | {"attention_chunk_size": 16},
         vision_config=TOWER | {"intermediate_size": 64, "image_size": 32, "patch_size": 16}
@@ -75,7 +78,8 @@ CONFIGS = {
     ),
     "phi3": lambda: tr.Phi3Config(**BASE, original_max_position_embeddings=512),
     "minimax-m2": lambda: tr.MiniMaxM2Config(
-        **HEADS | {"intermediate_size": 64}, num_local_experts=4, num_experts_per_tok=2
+        **HEADS | {"intermediate_size": 64}, num_local_experts=4, num_experts_per_tok=2,
+        scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True, qk_norm_type="per_layer", rotary_dim=16,
     ),
 }  # fmt: skip
 
@@ -92,4 +96,7 @@ def save_family(folder, name):
         final_norm.uniform_(2, 8).mul_(torch.randn_like(final_norm).sign())
     model.save_pretrained(folder)
     tiny_tokenizer(TEMPLATE).save_pretrained(folder)
+    if name == "qwen3-vl":  # SGLang opens its processor even for text.
+        kinds = {"processor_class": "Qwen3VLProcessor", "image_processor_type": "Qwen2VLImageProcessor"}
+        (folder / "preprocessor_config.json").write_text(json.dumps(kinds))
     return folder

@@ -24,7 +24,9 @@ def test_a_tiny_model_goes_from_prompts_to_an_export(project, name):
     generations = stages.generate()
     row = min(decode_rows(generations.read(generations.manifest.shards[0])), key=lambda row: len(row["prompt_ids"]))
     tokens = torch.tensor([[*row["prompt_ids"], *row["output_ids"]]])
-    logits = load_model(stages.target, torch.float32)(tokens, use_cache=False).logits[0, len(row["prompt_ids"]) - 1 : -1]
+    logits = load_model(stages.target, torch.float32)(tokens, use_cache=False).logits[
+        0, len(row["prompt_ids"]) - 1 : -1
+    ]
     assert logits.argmax(-1).tolist() == list(row["output_ids"])  # It was decoded with padding and a cache.
 
     stats = stages.validate().manifest.stats

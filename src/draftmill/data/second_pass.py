@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from draftmill.data.dataset import DatasetChain, to_generated
+from draftmill.data.numbering import NUMBERING_CONFIRMED, confirm_numbering, rests_on_a_statement
 from draftmill.data.online import extract_and_check
 from draftmill.data.repeat_error import REPEAT_ERROR, measure_repeat_error
 from draftmill.data.verdicts import Verdict
@@ -34,6 +35,7 @@ class SecondPass:
         self._settings, self._checker, self._engine, self._data = settings, checker, engine, data
         self._comparisons = {key: Comparison(**each) for key, each in earlier.get(_COMPARISONS, {}).items()}
         self._repeat_error: float | None = earlier.get(REPEAT_ERROR, data.states.manifest.stats.get(REPEAT_ERROR))
+        self._numbering: bool | None = (data.states.manifest.stats | dict(earlier)).get(NUMBERING_CONFIRMED)
 
     @property
     def tolerance(self) -> float:
@@ -42,7 +44,8 @@ class SecondPass:
     @property
     def stats(self) -> dict[str, Any]:
         comparisons = {key: asdict(each) for key, each in self._comparisons.items()}
-        return {_COMPARISONS: comparisons, REPEAT_ERROR: self._repeat_error, "second_pass_tolerance": self.tolerance}
+        stats = {_COMPARISONS: comparisons, REPEAT_ERROR: self._repeat_error, "second_pass_tolerance": self.tolerance}
+        return stats if self._numbering is None else stats | {NUMBERING_CONFIRMED: self._numbering}
 
     def run(self, drawn: Sequence[Verdict]) -> dict[str, Outcome]:
         """Online, each sample is first extracted and checked, so that a wrong set-up shows now."""
@@ -72,6 +75,8 @@ class SecondPass:
 
     def _compare(self, first: SampleStates) -> None:
         data, request = self._data, ExtractionRequest(first.sample_id, first.token_ids.numpy(), first.prompt_length)
+        if self._numbering is None and rests_on_a_statement(target := self._checker.target, self._engine.kind):
+            self._numbering = confirm_numbering(target, self._engine, request, data.layers)
         (fresh,) = self._engine.extract([[request]], data.layers)
         if isinstance(fresh, Refusal):
             return

@@ -38,6 +38,10 @@ class ExtractedWith(StageSettings):
     engine: str
     shard_bytes: int = 0
     online: bool = False
+    numbering: str | None = None
+    """The recipe's `target.layer_numbering`, if the states depend on it."""
+    state_module: str | None = None
+    """As in `Target`."""
 
 
 def answered_by(generations: Artifact, target: Target) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from draftmill.data.numbering import rests_on_a_statement
 from draftmill.data.prechecks import CHECKED
 from draftmill.data.settings import ExtractedWith, GeneratedWith
 from draftmill.data.shards import PlannedShard, ids_checksum
@@ -45,6 +46,8 @@ def _spec(settings: ExtractionSettings, target: Target, engine_kind: str, genera
         engine=engine_kind,
         shard_bytes=0 if settings.is_online else defaults.shard_bytes(settings, target.shape),
         online=settings.is_online,
+        state_module=target.state_module,
+        numbering=target.stated_numbering if rests_on_a_statement(target, engine_kind) else None,
     )
     return Spec(
         stage="extract",

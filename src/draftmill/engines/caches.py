@@ -15,5 +15,5 @@ def has_plain_attention(model: Any) -> bool:
     return set(getattr(model.config.get_text_config(), "layer_types", None) or ()) <= _PLAIN_LAYERS
 
 
-def new_cache(model: Any) -> DynamicCache:
+def new_cache(model: Any) -> Any:
     return DynamicCache() if has_plain_attention(model) else DynamicCache(config=model.config)

@@ -19,7 +19,7 @@ from draftmill.engines.loading import load_model
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.sampling import choose_tokens
 from draftmill.engines.tree_attention import tree_inputs
-from draftmill.errors import EngineError, first_line
+from draftmill.errors import EngineError
 from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings
 from draftmill.store.states import SampleStates

@@ -37,4 +37,21 @@ def load_model(target: Target, dtype: torch.dtype, **options: Any) -> Any:
     if missing := sorted(report["missing_keys"]):
         # transformers would fill these with random numbers, and only warn.
         raise EngineError(f"{target.model} lacks {len(missing)} weights, such as {missing[0]}")
+    if target.state_module:
+        _report_module_outputs(model, target.state_module)
     return model
+
+
+def _report_module_outputs(model: Any, name: str) -> None:
+    """Makes `hidden_states[i]` the output of that module in layer i - 1. The first and the final state stay."""
+    outputs: list[torch.Tensor] = []
+
+    def swap(module: Any, inputs: Any, result: Any) -> None:
+        if result.hidden_states:
+            result.hidden_states = (result.hidden_states[0], *outputs[:-1], result.hidden_states[-1])
+        outputs.clear()
+
+    for layer in model.get_decoder().layers:
+        layer.get_submodule(name).register_forward_hook(lambda module, inputs, output: outputs.append(output))
+    model.register_forward_pre_hook(lambda module, inputs: outputs.clear())
+    model.register_forward_hook(swap)

@@ -1,11 +1,13 @@
 """The engines that run a target, and the back ends that serve a drafter, by their names in a recipe."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from draftmill.engines.protocol import Engine
 from draftmill.engines.serving import ServingBackend
 from draftmill.engines.sglang.backend import SGLangBackend
 from draftmill.engines.vllm import VllmBackend
+from draftmill.errors import RecipeError
 from draftmill.recipe import EngineSettings
 from draftmill.target import Target
 
@@ -27,7 +29,26 @@ def make_engine(target: Target, settings: EngineSettings, layers: Sequence[int] 
     return TransformersEngine(target, settings)
 
 
+def check_runnable(target: Target, settings: EngineSettings) -> None:
+    """Raises a RecipeError if the recipe's engine lacks a package that the target needs."""
+    if settings.kind == "transformers":
+        from draftmill.engines.loading import check_loadable
+
+        check_loadable(target)
+
+
 def check_capturable(target: Target, settings: EngineSettings, layers: Sequence[int]) -> None:
     """Raises a RecipeError if the recipe's engine can't give these layers of this target."""
     if backend := SERVING_BACKENDS.get(settings.kind):
         backend.layer_ids(target, layers)
+    if backend is SGLANG and target.state_module != target.family.sglang_state_module:
+        raise RecipeError(
+            f"engine.kind: SGLang captures other states of {target.family.title} than export.engine would feed the "
+            "drafter; extract with transformers, or export for SGLang"
+        )
+
+
+def as_served_by(target: Target, backend: str | None) -> Target:
+    """Gives the target with the kind of state that this back end feeds a drafter."""
+    is_sglang = SERVING_BACKENDS[backend or DEFAULT_BACKEND] is SGLANG
+    return replace(target, state_module=target.family.sglang_state_module if is_sglang else None)

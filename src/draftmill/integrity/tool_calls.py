@@ -1,5 +1,6 @@
 """Whether an answer's tool calls could be carried out."""
 
+import json
 import re
 from collections.abc import Iterator
 from itertools import pairwise
@@ -15,6 +16,7 @@ from draftmill.target import Target
 _BARE_CALL = re.compile(
     r'\s*(?:<\|python_tag\|>)?\s*(\{\s*"(?:name|type)"\s*:.*"(?:parameters|arguments)"\s*:.*)', re.DOTALL
 )
+_BETWEEN_CALLS = re.compile(r"^[\s;,]*(<\|python_tag\|>\s*)?")
 
 
 def bare_call(text: str, sample: Sample, target: Target) -> str | None:
@@ -27,7 +29,7 @@ def check_tool_calls(tokens: list[int], sample: Sample, target: Target, template
     profile, finished = target.profile, sample.finish_reason == "stop"
     if profile.call is None:
         if finished and (call := bare_call(template.decode(tokens), sample, target)):
-            yield from _check_call(*_from_object(call), sample)
+            yield from _check_objects(call, sample)
         return
 
     # One letter for each marker, so that their order can be matched as text.
@@ -49,7 +51,7 @@ def check_tool_calls(tokens: list[int], sample: Sample, target: Target, template
         if profile.call_syntax == "id-then-json":
             yield from _check_call(re.sub(r"^functions\.|:\d+$", "", texts[0].strip()), _parsed(texts[1]), sample)
         elif profile.call_syntax == "json":
-            yield from _check_call(*_from_object(texts[0]), sample)
+            yield from _check_objects(texts[0], sample)
 
 
 def _parsed(text: Any) -> Any:
@@ -59,10 +61,28 @@ def _parsed(text: Any) -> Any:
         return None
 
 
-def _from_object(text: str) -> tuple[Any, Any]:
-    if not isinstance(call := _parsed(text), dict):
-        return None, None
-    return call.get("name"), _parsed(call.get("arguments", call.get("parameters", {})))
+def _check_objects(text: str, sample: Sample) -> Iterator[Finding]:
+    for call in _objects_in(text) or [None]:
+        if isinstance(call, dict):
+            arguments = _parsed(call.get("arguments", call.get("parameters", {})))
+            yield from _check_call(call.get("name"), arguments, sample)
+        else:
+            yield from _check_call(None, None, sample)
+
+
+def _objects_in(text: str) -> list[Any]:
+    """Parallel calls come as a list, or one after another, with semicolons, commas or line breaks between."""
+    found: list[Any] = []
+    rest = text.strip()
+    while rest:
+        try:
+            _, end = json.JSONDecoder().raw_decode(rest)
+        except (ValueError, RecursionError):
+            return []
+        value = _parsed(rest[:end])
+        found += value if isinstance(value, list) else [value]
+        rest = _BETWEEN_CALLS.sub("", rest[end:])
+    return found
 
 
 def _check_call(name: Any, arguments: Any, sample: Sample) -> Iterator[Finding]:

@@ -13,7 +13,7 @@ import torch
 
 from draftmill.data.state_shards import layout_of
 from draftmill.data.workers import SHARD_WORKERS, map_in_order
-from draftmill.engines.registry import SGLANG
+from draftmill.engines.registry import SGLANG, check_runnable
 from draftmill.engines.serving import ServerEngine
 from draftmill.errors import DraftmillError, StoreError
 from draftmill.excerpts import in_bytes
@@ -118,6 +118,7 @@ class _Doctor:
 
     def target(self) -> Outcome:
         workspace = self.workspace
+        check_runnable(workspace.target, self.recipe.engine)
         if reaches(workspace.until, "extract"):
             check_states_and_drafters(workspace, workspace.until)
         target, shape = workspace.target, workspace.target.shape

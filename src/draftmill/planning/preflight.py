@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from draftmill.engines.registry import check_capturable
+from draftmill.engines.registry import check_capturable, check_runnable
 from draftmill.errors import DataError, RecipeError, SourceUnreachableError, StoreError
 from draftmill.prompts.reader import PromptReader, Reject
 from draftmill.prompts.sources.resolve import resolve_source
@@ -41,6 +41,8 @@ def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
     from draftmill.workspace import open_workspace
 
     workspace = open_workspace(recipe, until)
+    if reaches(until, "generate"):
+        check_runnable(workspace.target, recipe.engine)
     if reaches(until, "extract"):
         check_states_and_drafters(workspace, until)
     if reaches(until, "train"):
@@ -81,6 +83,8 @@ def check_states_and_drafters(workspace: "Workspace", until: StageName) -> None:
             if reaches(until, "export"):
                 check_backend_can_serve(drafter.family, drafter.config, target, recipe.export)
     check_capturable(target, recipe.engine, layers)
+    if target.stated_numbering and not (recipe.engine.kind == "sglang" and recipe.validation.second_pass):
+        logger.warning("Nothing in this run tests target.layer_numbering: that takes SGLang, and the second pass")
 
 
 def check_training_can_start(workspace: "Workspace") -> None:

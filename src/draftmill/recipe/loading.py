@@ -132,6 +132,7 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
         anchor(section.get("training"), "cache")
         anchor(section.get("training"), "init", may_be_hub_id=True)
     anchor(fields.get("target"), "model", may_be_hub_id=True)
+    anchor(fields.get("target"), "chat_template")
     if isinstance(engine := fields.get("engine"), dict):
         anchor(engine, "spool")
         # A bare name is looked up on the PATH.

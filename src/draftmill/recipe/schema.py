@@ -33,8 +33,12 @@ class TargetSettings(Settings):
     """A branch, tag or commit on the hub."""
     trust_remote_code: bool = False
     """Allow Python code that ships with the model to run."""
-    profile: Literal["kimi-k2.5", "qwen3", "llama3", "generic"] | None = None
-    """The model's family. By default it is recognised from the config and the tokenizer."""
+    profile: (
+        Literal["kimi-k2.5", "qwen3", "llama3", "llama4", "gpt-oss", "glm", "minimax-m2", "gemma4", "generic"] | None
+    ) = None
+    """The tokens that end a turn and mark up an answer. By default they are recognised by what the template writes."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the model's own chat template."""
     layer_numbering: Literal["outputs", "inputs"] | None = None
     """For a class that draftmill doesn't know: whether SGLang's layer id i is the output or the input of layer i."""
     thinking: bool | None = None

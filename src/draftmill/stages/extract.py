@@ -9,6 +9,7 @@ from itertools import filterfalse, islice
 import numpy as np
 
 from draftmill.data.dataset import to_generated
+from draftmill.data.numbering import NUMBERING_CONFIRMED, confirm_numbering, rests_on_a_statement
 from draftmill.data.prechecks import Precheck
 from draftmill.data.repeat_error import REPEAT_ERROR, check_repeat_error, measure_repeat_error
 from draftmill.data.reuse import Reusable
@@ -59,10 +60,12 @@ def extract(
             if planned.inputs in work.unchanged:
                 writer.adopt(planned.name, *work.unchanged[planned.inputs])
         header, temperature = ExtractedWith.of(spec).header, GeneratedWith.of(generations.manifest.spec).temperature
-        stats = {}
+        stats: dict[str, float] = {}
         if validation and (trial := work.to_compute(validation.second_pass)):
             stats[REPEAT_ERROR] = measure_repeat_error(engine, trial, header.layers)
             check_repeat_error(stats[REPEAT_ERROR], validation)
+            if rests_on_a_statement(target, engine.kind):
+                stats[NUMBERING_CONFIRMED] = confirm_numbering(target, engine, trial[0], header.layers)
 
         def commit(planned: Planned, states: list[SampleStates], refused: dict[str, str]) -> Shard:
             check = partial(precheck.run, header, temperature, work.generated(planned), refused) if precheck else None

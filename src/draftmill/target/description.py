@@ -50,6 +50,8 @@ class Target:
     """The recipe's word on how SGLang numbers this class's layers."""
     quantization: str | None = None
     """The config's `quant_method`."""
+    state_module: str | None = None
+    """The family's `sglang_state_module`, if SGLang will serve the drafter: it must learn from what it will be fed."""
 
     @property
     def family(self) -> Family:

@@ -27,13 +27,15 @@ class Family:
     numbering: Mapping[str, Numbering] = field(default_factory=dict)
     """For each speculative algorithm that SGLang has a hook for."""
     profile: str | None = None
-    """The tokens that its makers' template writes. A fine-tuned model's template may write others."""
+    """The tokens that its makers' template writes, if not the generic ones. A fine-tuned model's may write others."""
     norm_offsets: tuple[float, ...] = (0,)
     """The final norm multiplies by its weight plus this. There are two where it is not known."""
     scales_embedding: bool = False
     """Whether the model multiplies embedding rows by the root of its width. A drafter reads the rows as stored."""
     mlp_width_keys: tuple[str, ...] = ("intermediate_size",)
     """The product of these keys is the width that one token passes through, and so the drafter's."""
+    sglang_state_module: str | None = None
+    """Set where SGLang's hook does not give the residual stream, but the output of this module of the layer before."""
 
 
 _ACTIVE_EXPERTS = ("intermediate_size", "num_experts_per_tok")
@@ -48,8 +50,8 @@ FAMILIES = (
         "llama4",
         mlp_width_keys=("intermediate_size_mlp",),
     ),
-    Family("Mistral", ("MistralForCausalLM", "Ministral3ForCausalLM"), _EVERY_HOOK, "mistral"),
-    Family("Mistral 3 with vision", ("Mistral3ForConditionalGeneration",), {}, "mistral"),
+    Family("Mistral", ("MistralForCausalLM", "Ministral3ForCausalLM"), _EVERY_HOOK),
+    Family("Mistral 3 with vision", ("Mistral3ForConditionalGeneration",)),
     Family("Phi-3", ("Phi3ForCausalLM",), _EVERY_HOOK),
     Family("Qwen2", ("Qwen2ForCausalLM", "Qwen2MoeForCausalLM"), _EAGLE3_HOOK),
     Family("Qwen3", ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM"), _EVERY_HOOK, "qwen3"),
@@ -72,6 +74,7 @@ FAMILIES = (
         _EAGLE3_HOOK,
         norm_offsets=(1,),
         scales_embedding=True,
+        sglang_state_module="post_feedforward_layernorm",  # SGLang 1.0.1 captures it before the residual is added.
     ),
     Family(
         "Gemma 4", ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"), _EVERY_HOOK, "gemma4", scales_embedding=True
@@ -85,7 +88,6 @@ FAMILIES = (
         "DeepSeek",
         ("DeepseekV2ForCausalLM", "DeepseekV3ForCausalLM", "DeepseekV32ForCausalLM"),
         _DEEPSEEK_HOOKS,
-        "deepseek",
     ),
     Family("Kimi-K2.5", ("KimiK25ForConditionalGeneration",), _DEEPSEEK_HOOKS, "kimi-k2.5"),
 )

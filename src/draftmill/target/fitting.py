@@ -7,19 +7,26 @@ from typing import Any
 
 from draftmill.errors import RecipeError
 from draftmill.recipe import TargetSettings
-from draftmill.target.profiles import GENERIC, KIMI, KIMI_TOKEN_IDS, KIMI_VOCAB_SIZE, LLAMA3, PROFILES, QWEN3, Profile
+from draftmill.target.families import UNKNOWN, Family
+from draftmill.target.profiles import GENERIC, KIMI, KIMI_TOKEN_IDS, KIMI_VOCAB_SIZE, MARKUPS, PROFILES, QWEN3, Profile
 from draftmill.target.tokenizing import encode_text, render, template_source
 
 _SWITCHES = ("enable_thinking", "thinking")
 _OWN_ARGUMENTS = ("messages", "conversation", "tools", "add_generation_prompt", "tokenize", "chat_template")
+_QUESTION = {"role": "user", "content": "PROBEQUESTION"}
 
 
 def fit_profile(
-    settings: TargetSettings, model_type: str, vocab_size: int, tokenizer: Any, declared_ids: Mapping[str, int]
+    settings: TargetSettings,
+    model_type: str,
+    vocab_size: int,
+    tokenizer: Any,
+    declared_ids: Mapping[str, int],
+    family: Family = UNKNOWN,
 ) -> Profile:
     """`declared_ids` are those in the tokenizer's config, which the loaded tokenizer must agree with."""
     vocabulary = tokenizer.get_vocab()
-    profile = PROFILES[settings.profile] if settings.profile else _recognise(model_type, vocabulary)
+    profile = PROFILES[settings.profile] if settings.profile else _recognise(model_type, family, tokenizer, vocabulary)
     expected = {token: declared_ids[token] for token in profile.tokens if token in declared_ids}
     if profile is KIMI and model_type == "kimi_k25" and vocab_size == KIMI_VOCAB_SIZE:
         expected |= KIMI_TOKEN_IDS
@@ -35,6 +42,7 @@ def fit_profile(
         )
 
     profile = _with_template_args(_within(profile, vocabulary), settings, template_source(tokenizer))
+    profile = _with_written_markup(profile, tokenizer, vocabulary)
     if not profile.end_of_turn:
         profile = replace(profile, end_of_turn=_end_of_turn(tokenizer, profile))
     if profile.call_syntax == "json" and not _writes_calls_as_json(tokenizer, profile):
@@ -42,12 +50,33 @@ def fit_profile(
     return replace(profile, token_ids={token: vocabulary[token] for token in profile.tokens})
 
 
-def _recognise(model_type: str, vocabulary: Mapping[str, int]) -> Profile:
-    if model_type == "kimi_k25" or "<|im_middle|>" in vocabulary:
+def _recognise(model_type: str, family: Family, tokenizer: Any, vocabulary: Mapping[str, int]) -> Profile:
+    """Goes by what the template writes. A fine-tuned model keeps its base's tokens, and often uses others."""
+    if model_type == "kimi_k25":  # Its tokens are checked whatever the template does.
         return KIMI
-    if model_type.startswith("qwen3") and "<|im_end|>" in vocabulary:
-        return QWEN3
-    return LLAMA3 if "<|eot_id|>" in vocabulary else GENERIC
+    answer = {"role": "assistant", "content": "PROBEANSWER"}
+    written = _rendered(tokenizer, GENERIC, [_QUESTION, answer])
+
+    def writes(token: str | None) -> bool:
+        return token is not None and token in vocabulary and token in written
+
+    usual = PROFILES[family.profile] if family.profile else QWEN3 if model_type.startswith("qwen3") else None
+    if usual and writes(usual.signature or usual.end_of_turn[0]):
+        return usual
+    return next((p for p in PROFILES.values() if writes(p.signature) and p.end_of_turn[0] in vocabulary), GENERIC)
+
+
+def _with_written_markup(profile: Profile, tokenizer: Any, vocabulary: Mapping[str, int]) -> Profile:
+    """Adds the markers that the template uses and the profile lacks, as when a Llama was taught to reason."""
+    source, with_a_call = template_source(tokenizer), _after_a_call(tokenizer, profile)
+    for markup in (_within(each, vocabulary) for each in MARKUPS):
+        if not profile.think and markup.think and any(token in source for token in markup.think):
+            profile = replace(profile, think=markup.think)
+        if not profile.call and markup.call and markup.call[0] in with_a_call:
+            profile = replace(
+                profile, call=markup.call, call_section=markup.call_section, call_syntax=markup.call_syntax
+            )
+    return profile
 
 
 def _within(profile: Profile, vocabulary: Mapping[str, int]) -> Profile:
@@ -81,12 +110,20 @@ def _with_template_args(profile: Profile, settings: TargetSettings, source: str)
     return replace(profile, thinking_switch=switch, template_args=arguments)
 
 
-def _after_an_answer(tokenizer: Any, profile: Profile, answer: dict[str, Any]) -> str:
-    messages = [{"role": "user", "content": "PROBEQUESTION"}, {"role": "assistant", **answer}]
+def _rendered(tokenizer: Any, profile: Profile, messages: list[dict[str, Any]]) -> str:
     try:
-        return render(tokenizer, messages, [], profile, add_generation_prompt=False).partition("PROBEQUESTION")[2]
+        return render(tokenizer, messages, [], profile, add_generation_prompt=False)
     except Exception:  # A template is a program, and can raise anything.
         return ""
+
+
+def _after_an_answer(tokenizer: Any, profile: Profile, answer: dict[str, Any]) -> str:
+    return _rendered(tokenizer, profile, [_QUESTION, {"role": "assistant", **answer}]).partition("PROBEQUESTION")[2]
+
+
+def _after_a_call(tokenizer: Any, profile: Profile) -> str:
+    call = {"id": "probecall", "type": "function", "function": {"name": "probe", "arguments": {"a": 1}}}
+    return _after_an_answer(tokenizer, profile, {"content": "", "tool_calls": [call]})
 
 
 def _end_of_turn(tokenizer: Any, profile: Profile) -> tuple[str, ...]:
@@ -97,6 +134,5 @@ def _end_of_turn(tokenizer: Any, profile: Profile) -> tuple[str, ...]:
 
 
 def _writes_calls_as_json(tokenizer: Any, profile: Profile) -> bool:
-    call = {"id": "probecall", "type": "function", "function": {"name": "probe", "arguments": {"a": 1}}}
-    text = _after_an_answer(tokenizer, profile, {"content": "", "tool_calls": [call]})
-    return profile.call is not None and text.partition(profile.call[0])[2].lstrip().startswith("{")
+    text = _after_a_call(tokenizer, profile)
+    return profile.call is not None and bool(re.match(r"[\s\[]*\{", text.partition(profile.call[0])[2]))

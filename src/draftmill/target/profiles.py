@@ -41,6 +41,8 @@ class Profile:
     )
     token_ids: Mapping[str, int] = field(default_factory=dict)
     """Of the tokens above, once the profile is fitted to a tokenizer."""
+    signature: str | None = None
+    """A token that this family's template writes in every conversation, and no other family's does."""
 
     @property
     def tokens(self) -> list[str]:
@@ -77,6 +79,7 @@ KIMI = Profile(
     thinking_switch="thinking",
     template_args={"thinking": True},
     tools_marker="namespace functions",
+    signature="<|im_middle|>",
 )
 QWEN3 = Profile(
     "qwen3",
@@ -86,8 +89,49 @@ QWEN3 = Profile(
     call_syntax="json",
     thinking_switch="enable_thinking",
 )
-LLAMA3 = Profile("llama3", end_of_turn=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"), call_syntax="bare-json")
+LLAMA3 = Profile(
+    "llama3",
+    end_of_turn=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+    call_syntax="bare-json",
+    signature="<|eot_id|>",
+)
+LLAMA4 = Profile("llama4", end_of_turn=("<|eot|>", "<|eom|>", "<|end_of_text|>"), signature="<|header_start|>")
+# Its <|end|> closes the reasoning, and the answer goes on.
+GPT_OSS = Profile("gpt-oss", end_of_turn=("<|return|>", "<|call|>", "<|endoftext|>"), signature="<|channel|>")
+# It has no end token of its own: it stops by opening the next turn.
+GLM = Profile(
+    "glm",
+    end_of_turn=("<|user|>", "<|observation|>", "<|endoftext|>"),
+    think=("<think>", "</think>"),
+    call=("<tool_call>", "</tool_call>"),
+    signature="[gMASK]",
+)
+MINIMAX_M2 = Profile(
+    "minimax-m2",
+    end_of_turn=("[e~[",),
+    think=("<think>", "</think>"),
+    call=("<minimax:tool_call>", "</minimax:tool_call>"),
+    signature="]~b]",
+)
+GEMMA4 = Profile(
+    "gemma4",
+    end_of_turn=("<turn|>",),
+    think=("<|channel>", "<channel|>"),
+    call=("<|tool_call>", "<tool_call|>"),
+    signature="<|turn>",
+)
 GENERIC = Profile("generic", think=("<think>", "</think>"), call=("<tool_call>", "</tool_call>"), call_syntax="json")
 """The commonest markup. What a tokenizer lacks of it is left out."""
 
-PROFILES = {profile.name: profile for profile in (KIMI, QWEN3, LLAMA3, GENERIC)}
+PROFILES = {each.name: each for each in (KIMI, QWEN3, LLAMA3, LLAMA4, GPT_OSS, GLM, MINIMAX_M2, GEMMA4, GENERIC)}
+
+MARKUPS = (
+    GENERIC,
+    Profile("mistral", think=("[THINK]", "[/THINK]")),
+    Profile(
+        "deepseek",
+        call=("<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"),  # noqa: RUF001
+        call_section=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),  # noqa: RUF001
+    ),
+)
+"""Markers of reasoning and of calls that any template may bring along, whatever ends its turns."""

@@ -37,14 +37,14 @@ def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenize
         if "trust_remote_code" in str(error):
             raise RecipeError(f"target.trust_remote_code: {model} runs code of its own; set this to allow it") from None
         raise RecipeError(f"target.model: can't load {model}: {first_line(error)}") from None
-    if not tokenizer.chat_template:
-        raise RecipeError(f"target.model: {model} has no chat template; use the model's chat or instruct version")
+    tokenizer.chat_template = _chat_template(settings, model, commit, tokenizer.chat_template)
 
     text, architecture = config.get_text_config(), (config.architectures or [config.model_type])[0]
-    shape = read_shape(text, family_of(architecture), model)
+    family = family_of(architecture)
+    shape = read_shape(text, family, model)
     quantization = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None) or {}
     declared = {token["content"]: int(i) for i, token in tokenizer_config.get("added_tokens_decoder", {}).items()}
-    profile = fit_profile(settings, config.model_type, shape.vocab_size, tokenizer, declared)
+    profile = fit_profile(settings, config.model_type, shape.vocab_size, tokenizer, declared, family)
     named_stops = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
     named_stops += [_json_file(model, commit, "generation_config.json").get("eos_token_id")]
     named_stops += [profile.token_ids[token] for token in profile.end_of_turn]
@@ -62,6 +62,21 @@ def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenize
         quantization=quantization.get("quant_method"),
     )
     return target, tokenizer
+
+
+def _chat_template(settings: TargetSettings, model: str, commit: str | None, own: Any) -> Any:
+    if settings.chat_template:
+        try:
+            return Path(settings.chat_template).read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise RecipeError(f"target.chat_template: {first_line(error)}") from None
+    # A model that also sees may keep its template with its processor.
+    if template := own or _json_file(model, commit, "chat_template.json").get("chat_template"):
+        return template
+    raise RecipeError(
+        f"target.model: {model} has no chat template; use the model's chat or instruct version, "
+        "or name a Jinja file in target.chat_template"
+    )
 
 
 def _check_folder(folder: Path, settings: TargetSettings) -> None:
