@@ -75,6 +75,10 @@ def test_so_they_do_for_each_loss_with_a_sharper_teacher(loss):
     assert_same_loss_and_gradients({}, 2, CPU, tolerance=2e-4, objective=Objective(loss, 0.7))
 
 
+def test_so_they_do_for_a_target_that_caps_its_logits():
+    assert_same_loss_and_gradients({}, 2, CPU, tolerance=2e-4, objective=Objective("cross_entropy", 0.7), logit_cap=1.5)
+
+
 def test_so_they_do_with_the_state_loss(monkeypatch):
     monkeypatch.setattr("draftmill.drafters.eagle3.loss.CHUNK_ROWS", 100)
     root = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)) / 32

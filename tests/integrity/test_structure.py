@@ -53,6 +53,7 @@ def labelled(family, output_ids, prompt=ASKED):
     return label_sample(Entry("set", "id", "shard", 0, 0, sample.finish_reason), sample, *family)
 
 
+BARE_CALL = '{"name": "weather", "parameters": {"city": "a; b"}}'
 QWEN_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
 
@@ -79,6 +80,12 @@ QWEN_CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</
         ("qwen3", f"{QWEN_CALL.replace('}}', '}')}<|end|>", ["bad_tool_arguments"]),
         ("llama3", '{"name": "weather", "parameters": {}}<|end|>', []),
         ("llama3", '{"name": "clock", "parameters": {}}<|end|>', ["undeclared_tool"]),
+        *(("llama3", f"{BARE_CALL}{between}{BARE_CALL}<|end|>", []) for between in ("; ", "\n", ";<|python_tag|>")),
+        ("llama3", f"{BARE_CALL}; {BARE_CALL.replace('weather', 'clock')}<|end|>", ["undeclared_tool"]),
+        ("llama3", f"{BARE_CALL}; {BARE_CALL[:-1]}<|end|>", ["bad_tool_arguments"]),
+        ("qwen3", f"{QWEN_CALL}\n{QWEN_CALL}<|end|>", []),
+        ("qwen3", f"<tool_call>[{BARE_CALL}, {BARE_CALL}]</tool_call><|end|>", []),
+        ("qwen3", "<tool_call>[]</tool_call><|end|>", ["bad_tool_arguments"]),
         ("llama3", '{"name": "Ann", "age": 3}<|end|>', []),
     ],
 )

@@ -1,9 +1,9 @@
 """Each family that the rig can run: its captured states against transformers', and its drafter through the gate."""
 
-
 import pytest
 
 from draftmill.engines.sglang.engine import SGLangEngine
+from draftmill.errors import RecipeError
 from draftmill.recipe import EngineSettings
 from tests.sglang.support import PYTHON
 from tests.sglang.test_capture import assert_equal_states
@@ -43,3 +43,19 @@ def test_states_equal_transformers_and_the_drafter_passes_the_gate(project, monk
     assert served["identical_outputs"] == served["samples"] >= 16
     assert served["tau"] > 1.2
     assert served["tau"] == pytest.approx(served["offline_tau"], rel=0.01)
+
+
+def test_a_wrong_statement_of_the_numbering_stops_the_run_before_extraction(project):
+    def extract_with(numbering):
+        stages = project.stages(f"target.layer_numbering={numbering}")
+        stages.generate()
+        stages.engine = SGLangEngine(stages.target, EngineSettings(kind="sglang", launch={"python": PYTHON}), [2, 4, 5])
+        try:
+            return stages.validate()
+        finally:
+            stages.engine.release()
+
+    with pytest.raises(RecipeError, match="with inputs, SGLang's layer 2 is transformers' layer 3; set it to outputs"):
+        extract_with("inputs")
+    assert not list(project.store.rglob("*.pt"))
+    assert extract_with("outputs").manifest.stats["numbering_confirmed"] is True

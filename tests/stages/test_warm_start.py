@@ -168,7 +168,7 @@ def test_torchspecs_layouts_of_an_mla_drafter(tmp_path, prefix, ids):
         ({"hidden_size": "wide"}, {}, "hidden_size: input should be a valid integer"),
         ({"num_hidden_layers": 2}, {}, "num_hidden_layers: 2"),
         ({"target_hidden_size": 128}, {}, "target_hidden_size: 128"),
-        ({"architectures": ["LlamaForCausalLM"]}, {}, "its architecture is LlamaForCausalLM,"),
+        ({"architectures": ["Qwen3ForCausalLM"]}, {}, "its architecture is Qwen3ForCausalLM,"),
         ({"rope_scaling": {"rope_type": "dynamic"}}, {}, "rope is of type dynamic"),
         ({"rope_scaling": YARN | {"truncate": False}}, {}, "truncate: False"),
         ({"rope_scaling": YARN | {"mscale": None}}, {}, "only one of mscale and mscale_all_dim"),

@@ -169,16 +169,15 @@ def plain_objective(loss, p, logits):
     }[loss]
 
 
-def plain_loss(model, embedding, head, samples, steps, objective=Objective(), state_loss=None):
+def plain_loss(model, embedding, head, samples, steps, objective=Objective(), state_loss=None, logit_cap=None):
     vocabulary = torch.arange(len(model.d2t)) + model.d2t
     total, supervised = 0, 0
     for sample in samples:
         n, p = len(sample.token_ids), sample.prompt_length
         # teacher[t] is the target's distribution for token t + 1.
-        teacher = {
-            p - 1 + i: row
-            for i, row in enumerate((sample.final @ head.T / objective.teacher_temperature)[:, vocabulary].softmax(-1))
-        }
+        scores = sample.final @ head.T
+        scores = logit_cap * torch.tanh(scores / logit_cap) if logit_cap else scores
+        teacher = dict(enumerate((scores / objective.teacher_temperature)[:, vocabulary].softmax(-1), p - 1))
         for k, x in enumerate(plain_head_inputs(model, embedding, sample, steps)):
             logits = x @ model.lm_head.weight.T
             for t in range(p - 1, n):

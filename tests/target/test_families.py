@@ -3,13 +3,20 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, GemmaConfig
 
+from draftmill.engines import ExtractionRequest
 from draftmill.engines.loading import load_model
+from draftmill.engines.registry import SGLANG
+from draftmill.errors import RecipeError
 from draftmill.store.tables import decode_rows
+from draftmill.target import Shape
+from draftmill.target.defaults import with_dividing_heads
 from tests.support.families import CONFIGS, save_family
+from tests.support.models import TINY, save_tiny_model, target_of
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -38,3 +45,50 @@ def test_a_tiny_model_goes_from_prompts_to_an_export(project, name):
         assert AutoConfig.from_pretrained(folder).hidden_size == 64
     else:
         assert json.loads(Path(folder, "config.json").read_text())["eagle_aux_hidden_state_layer_ids"] == [2, 4, 5]
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "deepseek_v4"}, "has no single rope for a drafter to take; its rope has compress, main"),
+        ({"model_type": "gemma4_text", "architectures": ["Gemma5ForCausalLM"]}, "sets head_dim layer by layer"),
+    ],
+)
+def test_a_shape_that_no_drafter_can_take_is_refused_in_one_line(tmp_path, config, cause):
+    (save_tiny_model(tmp_path) / "config.json").write_text(json.dumps(config))
+    with pytest.raises(RecipeError, match=f"^target.model: [^\n]*{cause}[^\n]*$"):
+        target_of(tmp_path)
+
+
+def test_an_unknown_class_needs_its_numbering_stated_and_is_told_when_nothing_tests_it(project, caplog):
+    model = f"target.model={save_tiny_model(project.folder / 'm', GemmaConfig(**TINY, head_dim=16, pad_token_id=None))}"
+    with pytest.raises(RecipeError, match=r"not known for GemmaForCausalLM\. Set target\.layer_numbering"):
+        project.stages(model)
+    stages = project.stages(model, "target.layer_numbering=inputs")
+    assert "Nothing in this run tests target.layer_numbering" in caplog.text
+    assert stages.validate().manifest.stats["damaged"] == 0  # Its norm multiplies by one plus the weight.
+    assert SGLANG.layer_ids(stages.target, [2, 4, 5]) == [2, 4, 5]
+
+
+def test_a_class_without_a_hook_is_sent_to_vllm(project):
+    with pytest.raises(RecipeError, match=r"no EAGLE3 hook for Mistral3ForConditionalGeneration.*export\.engine: vllm"):
+        project.stages(f"target.model={save_family(project.folder / 'm', 'mistral3')}")
+
+
+def test_gemma_3s_states_are_those_that_the_serving_engine_feeds_a_drafter(project):
+    model = f"target.model={save_family(project.folder / 'm', 'gemma3')}"
+    for_sglang, for_vllm = project.stages(model), project.stages(model, "export.engine=vllm")
+    request = ExtractionRequest("one", np.arange(3, 23), 4)
+    mlp, stream = (next(each.engine.extract([[request]], [2])).aux for each in (for_sglang, for_vllm))
+    plain = load_model(for_vllm.target, torch.float32)(torch.arange(3, 22)[None], output_hidden_states=True)
+    assert torch.allclose(stream, plain.hidden_states[2][0], atol=1e-5)
+    assert (mlp - stream).norm() > 0.5 * stream.norm()
+    assert for_sglang.extract().uri != for_vllm.extract().uri
+    with pytest.raises(RecipeError, match=r"^engine\.kind: SGLang captures other states of Gemma 3"):
+        project.stages(model, "export.engine=vllm", "engine.kind=sglang", "engine.launch.tp=1")
+
+
+@pytest.mark.parametrize(("hidden", "heads", "expected"), [(4096, (96, 8), (64, 8)), (2048, (20, 20), (16, 4))])
+def test_the_drafters_heads_divide_its_width(hidden, heads, expected):
+    shape = with_dividing_heads(Shape(8, hidden, 1, *heads, 128, 1, 1, 0, {}))
+    assert (shape.num_heads, shape.num_kv_heads) == expected

@@ -41,7 +41,10 @@ class WarmStart:
             tensors: dict[str, Tensor] = {}
             for name, file in files.items():
                 if file is None:
-                    raise DrafterFormatError(f"it has no {name}, and pickled weights are never loaded")
+                    raise DrafterFormatError(
+                        f"it has no {name}, and pickled weights are never loaded. If you trust its pytorch_model.bin, "
+                        "convert that with safetensors.torch.save_file; or name a revision that has safetensors"
+                    )
                 try:
                     tensors |= safetensors.torch.load_file(file)
                 except (SafetensorError, OSError) as error:

@@ -56,7 +56,15 @@ def check_tensor_names(target: Target) -> None:
 def _nested(names: Sequence[str]) -> list[str]:
     """Adds the names that the same tensors have in a base model saved alone, and inside a model that also sees."""
     bare = dict.fromkeys(re.sub(r"^(model\.|language_model\.)+", "", name) for name in names)
-    outer = ("", "model.", "language_model.", "model.language_model.model.", "thinker.", "thinker.model.")
+    outer = (
+        "",
+        "model.",
+        "language_model.",
+        "model.language_model.",
+        "model.language_model.model.",
+        "thinker.",
+        "thinker.model.",
+    )
     return list(dict.fromkeys([*names, *(prefix + name for name in bare for prefix in outer)]))
 
 

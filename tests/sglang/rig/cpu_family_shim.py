@@ -60,7 +60,9 @@ def _unwritten(*_, **__):
 # The model files bind these as they are imported. Qwen3-VL's processor imports Qwen3.5's.
 _kernels = torch.ops.sgl_kernel
 _kernels.gemma_qkv_rmsnorm_cpu = _gemma_qkv_rmsnorm
-_kernels.gemma_rmsnorm_residual_scalar_cpu = lambda x, w, residual, scalar, eps: (_normed(x, eps) * w + residual) * scalar
+_kernels.gemma_rmsnorm_residual_scalar_cpu = lambda x, w, residual, scalar, eps: (
+    (_normed(x, eps) * w + residual) * scalar
+)
 for _name in (
     *("gemma_dual_rmsnorm_residual_scalar", "gemma4_fused_routing", "gemma_routing_post_topk", "fused_sigmoid_mul"),
     *("fused_qk_gemma_rmsnorm", "fused_qk_gemma_rmsnorm_with_gate", "fused_qkvzba_split_reshape_cat_contiguous"),

@@ -11,7 +11,8 @@ from draftmill.drafters.eagle3 import fitting, sglang_format, vllm_format, warm_
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.saved_weights import EMBEDDING, decode_weights
+from draftmill.drafters.eagle3.saved_config import has_plain_name
+from draftmill.drafters.eagle3.saved_weights import EMBEDDING, HEAD, decode_weights
 from draftmill.drafters.eagle3.trainable import Eagle3Trainable
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.drafters.family import EXPORTED_DRAFT_LENGTH, DrafterFamily, Export, TrainingSetup
@@ -111,12 +112,15 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
         return Export(fields, vllm_format.encode_weights(weights, target.dtype), rows)
 
     def recognises(self, saved: Mapping[str, Any]) -> bool:
-        return "eagle3" in f"{saved.get('architectures')} {saved.get('speculators_model_type')}".lower()
+        names = f"{saved.get('architectures')} {saved.get('speculators_model_type')}"
+        return "eagle3" in names.lower() or has_plain_name(saved)
 
     def read_config(self, saved: Mapping[str, Any], target: Target) -> tuple[Eagle3Config, str | None]:
         return warm_start.read_config(saved, target)
 
     def read_weights(self, config: Eagle3Config, tensors: Mapping[str, Tensor], target: Target) -> Eagle3Model:
+        if config.draft_vocab_size == config.vocab_size and not any(name.endswith(HEAD) for name in tensors):
+            tensors = {**tensors, HEAD: read_head(target)}  # Model-Optimizer leaves out a head that it shares.
         return decode_weights(config, tensors, read_embedding(target))
 
     def overruled_keys(self, config: Eagle3Config, settings: TrainingSettings, source: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""The `config.json` of a drafter that SpecForge, TorchSpec, speculators or draftmill saved."""
+"""The `config.json` of a drafter as EAGLE's own code, draftmill or another trainer saved it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
@@ -20,7 +20,6 @@ _ONLY = {
     "attention_bias": False,
     "mlp_bias": False,
     "bias": False,
-    "tie_word_embeddings": False,
     "logit_scale": 1,
     "partial_rotary_factor": 1,
     "rope_interleave": True,
@@ -31,6 +30,7 @@ _ONLY = {
     "use_last_layernorm": True,
     "use_mtp_layernorm": False,
     "parallel_draft_step": 1,
+    "eh_proj_before_attn": False,
 }
 _ONLY_IN_ROPE = {"partial_rotary_factor": 1, "truncate": True, "attn_factor": 1, "extrapolation_factor": 1}
 _YARN_MAY_LACK = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
@@ -67,12 +67,17 @@ def is_speculators(saved: Mapping[str, Any]) -> bool:
     return "speculators_model_type" in saved
 
 
+def has_plain_name(saved: Mapping[str, Any]) -> bool:
+    """EAGLE's own drafters call themselves Llamas. Only the third version has a draft vocabulary."""
+    return saved.get("architectures") == ["LlamaForCausalLM"] and "draft_vocab_size" in saved
+
+
 def layer_ids(saved: Mapping[str, Any]) -> tuple[list[int] | None, bool]:
     """The ids, if it has any, and whether they are SGLang's. Those outside `eagle_config` are vLLM's, and so ours."""
     for_sglang = _section(saved, "eagle_config").get(LAYER_IDS)
     ids = _checked(LAYER_IDS, list[int] | None, for_sglang or saved.get(LAYER_IDS) or None)
-    if ids and (len(ids) != 3 or sorted(set(ids)) != ids):
-        raise DrafterFormatError(f"{LAYER_IDS} is {ids[:8]}, and not three layers in rising order")
+    if ids and not len(ids) == len(set(ids)) == 3:
+        raise DrafterFormatError(f"{LAYER_IDS} is {ids[:8]}, and not three layers")
     return ids, bool(for_sglang)
 
 
@@ -115,6 +120,8 @@ def _uses_mla(saved: Mapping[str, Any]) -> bool:
         kinds = {"model_type": "qwen3", **_section(saved, "transformer_layer_config")}
         _check_only({**saved, **kinds}, {"speculators_model_type": "eagle3", "model_type": "llama"})
         return False
+    if has_plain_name(saved):
+        return False
     name = next(iter(_checked("architectures", list[str], saved.get("architectures"))), None)
     if name not in _USES_MLA:
         raise DrafterFormatError(f"its architecture is {name!s:.80}, and those known are {', '.join(_USES_MLA)}")
@@ -124,7 +131,8 @@ def _uses_mla(saved: Mapping[str, Any]) -> bool:
 def _rope(fields: _Fields, uses_mla: bool) -> dict[str, Any]:
     """As in transformers 5, the older key wins."""
     given = {"rope_theta": fields.rope_theta, **fields.rope_parameters, **fields.rope_scaling}
-    given = {key: value for key, value in given.items() if value is not None}
+    # On text, the three axes of a multimodal rope all count the same positions.
+    given = {key: value for key, value in given.items() if value is not None and not key.startswith("mrope_")}
     kind = str(given.get("rope_type", given.get("type", "default")))
     if kind not in (known := MLA_ROPES if uses_mla else tuple(ROPE_KEYS)):
         raise DrafterFormatError(f"its rope is of type {kind:.80}, and those reproduced for it are {', '.join(known)}")

@@ -10,7 +10,7 @@ from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.errors import DrafterFormatError
 
-EMBEDDING = "embed_tokens.weight"
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 MAX_EMBEDDING_ERROR = 0.01
 """As a share of its length. Rounding to bf16 gives 0.002."""
 

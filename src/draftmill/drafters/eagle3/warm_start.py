@@ -17,6 +17,9 @@ def read_config(saved: Mapping[str, Any], target: Target) -> tuple[Eagle3Config,
     for size in ("hidden_size", "vocab_size"):
         if (own := getattr(config, size)) != getattr(shape, size):
             raise DrafterFormatError(f"its {size} is {own}, and the target's {getattr(shape, size)}")
+    # The flag is often left over from the target's config. A smaller head can't be the embedding.
+    if saved.get("tie_word_embeddings") and config.draft_vocab_size == shape.vocab_size and not target.tied_head:
+        raise DrafterFormatError("it has tie_word_embeddings, and the target has not; take it out if it is a leftover")
     # No rope that is read depends on it, and an engine refuses a drafter that covers less than the target.
     config = replace(config, context_length=max(config.context_length, shape.context_length))
     return config, _doubt(saved, config)
@@ -43,8 +46,9 @@ def _layers(saved: Mapping[str, Any], target: Target) -> list[int]:
     ids, are_sglangs = layer_ids(saved)
     if ids is None:  # The engines' default is ours.
         return list(defaults.layers(ExtractionSettings(), target.shape))
-    layers = SGLANG.layers_of(target, ids) if are_sglangs else ids
-    if (for_vllm := saved.get(LAYER_IDS)) and for_vllm != layers:
+    layers = sorted(SGLANG.layers_of(target, ids) if are_sglangs else ids)  # Engines capture in the layers' order.
+    for_vllm, _ = layer_ids({LAYER_IDS: saved.get(LAYER_IDS)})
+    if for_vllm and sorted(for_vllm) != layers:
         raise DrafterFormatError(
             f"SGLang would read layers {layers} by its eagle_config, and vLLM {for_vllm!s:.80} by its {LAYER_IDS}; "
             "take the wrong one out of config.json"
