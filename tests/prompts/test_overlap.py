@@ -1,6 +1,8 @@
 import pytest
 
+from draftmill.prompts.benchmark_files import read_benchmarks
 from draftmill.prompts.overlap import Benchmarks
+from tests.support.project import write_jsonl
 
 PROBLEM = "A farmer has 17 sheep and all but nine of them run away during a storm. How many sheep does the farmer have?"
 RULES = "Solve the following problem step by step and put your final answer on the last line of your reply."
@@ -23,3 +25,9 @@ BENCHMARKS = Benchmarks([PROBLEM, "What is love?", CHINESE, *(f"{RULES} Add {n} 
 )
 def test_a_shared_problem_overlaps_and_shared_instructions_do_not(text, overlaps):
     assert BENCHMARKS.overlap(text) == overlaps
+
+
+def test_a_benchmarks_question_counts_without_what_stands_beside_it(tmp_path):
+    row = {"question": "What is love?", "choices": ["A verb", "A noun"], "passage": "A poem", "image": "a.png"}
+    benchmarks = read_benchmarks([str(write_jsonl(tmp_path / "test.jsonl", [row]))])
+    assert benchmarks.fingerprint == Benchmarks(["What is love?"]).fingerprint

@@ -207,3 +207,10 @@ def test_the_hubs_refusals_name_the_remedy(hub, keys, failure, cause):
     with pytest.raises(DataError, match=cause) as raised:
         read(**{"source": "hf://a/b", **keys})
     assert isinstance(raised.value, SourceUnreachableError) == (cause == "HTTP 503")
+
+
+def test_a_folder_of_trajectories_is_read_without_the_agents_results(tmp_path):
+    (tmp_path / "preds.json").write_text('{"fix-1": {"model_patch": ""}}')
+    (tmp_path / "fix-1.traj").write_text('{"history": [{"role": "user", "content": "Fix it"}]}')
+    found = read(tmp_path)
+    assert (found.texts, found.rejects) == (["Fix it"], [])

@@ -15,6 +15,7 @@ from draftmill.target.resolve import resolve_target
 from tests.support.kimi import IDS, WEATHER
 from tests.support.models import SMOLLM, TEMPLATE, TINY, save_tiny_model, tiny_tokenizer
 from tests.support.reading import read_rows_of
+from tests.support.shapes import Exchange, Said, hermes
 
 LOG = {
     "tools": [WEATHER],
@@ -165,3 +166,66 @@ def test_llama3_is_recognised_and_its_prompt_does_not_change_with_the_day(tmp_pa
 def test_an_unknown_model_stops_on_the_token_that_its_template_ends_a_turn_with(tmp_path):
     target, _ = load(model_with(tmp_path, ["<done>"], TEMPLATE.replace("<|end|>", "<done>")))
     assert (target.profile.name, target.stop_token_ids[-1]) == ("generic", 320)
+
+
+def calling(*towns, words=""):
+    calls = [{"name": "weather", "arguments": {"city": town}} for town in towns]
+    return [
+        {"role": "assistant", "content": words, "tool_calls": calls},
+        *[{"role": "tool", "content": "Dry"}] * len(towns),
+    ]
+
+
+FIRST_CALL = "{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}<|end|>"
+EARLY_CALLS = "{{ m.content }}{% if loop.index < 3 %}" + CALLS + "{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("body", "history", "adaptations"),
+    [
+        (FIRST_CALL, calling("Ayr"), []),
+        (FIRST_CALL, calling("Ayr", "Troon"), ["calls_as_text"]),
+        (EARLY_CALLS, calling("Ayr") + calling("Troon"), ["calls_as_text"]),
+        ("{{ m.content if not m.tool_calls }}" + CALLS, calling("Ayr", words="Looking."), ["text_before_calls"]),
+        ("{{ m.content if m.role != 'tool' or loop.index < 5 }}" + CALLS, calling("Ayr") * 2, ["calls_as_text"]),
+    ],
+)
+def test_each_call_and_result_is_rendered_though_the_question_has_its_words(tiny_model, body, history, adaptations):
+    row = [{"role": "user", "content": "Which city: Ayr or Troon?"}, *history]
+    (prompt,) = read_rows_of([row], turn="last").prompts
+    rendering = ChatTemplate(tiny_tokenizer(turns(body)), load(tiny_model)[0].profile).render(prompt)
+    assert rendering.adaptations == adaptations
+    for words in ("Ayr", "Troon", "Dry", "Looking."):
+        assert rendering.text.count(words) == json.dumps(row).count(words)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "adaptations"),
+    [
+        ("{{ t.function.parameters.properties | join(',') }}", []),
+        ("", ["tools_in_system"]),
+        ("{{ t.function.parameters.properties | first }}", ["tools_in_system"]),
+    ],
+)
+def test_each_parameter_is_rendered_though_the_question_has_its_name(tiny_model, parameters, adaptations):
+    tool = {"name": "rainfall", "description": "Rain", "parameters": {"town": "str", "month": "int"}}
+    (prompt,) = read_rows_of([{"query": "Which town, in which month?", "tools": [tool]}]).prompts
+    head = (
+        "{% for t in tools or [] %}{{ t.function.description }} {{ t.function.name }}(" + parameters + "){% endfor %}"
+    )
+    rendering = ChatTemplate(tiny_tokenizer(head + TEMPLATE), load(tiny_model)[0].profile).render(prompt)
+    assert (rendering.adaptations, rendering.text.count("rainfall")) == (adaptations, 1)
+    assert all(rendering.text.count(name) > 1 for name in ("town", "month"))
+
+
+def test_tagged_calls_are_written_the_models_way(tmp_path):
+    source = turns(
+        "{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>{{ c | tojson }}</tool_call>{% endfor %}<|end|>"
+    )
+    _, template = load(model_with(tmp_path, ["<tool_call>", "</tool_call>"], source))
+    said = Said(
+        ["Be brief."], {"rainfall": ["town"]}, [Exchange(["Rain?"], [], [("rainfall", "Ayr", "Dry")], "No.")], ["Why?"]
+    )
+    rendering = template.render(read_rows_of([hermes(said)], turn="last").prompts[0])
+    assert rendering.adaptations == []
+    assert [rendering.text.count(words) for words in ("town", "<tool_call>", "Ayr", "Dry", "Be brief.")] == [1] * 5

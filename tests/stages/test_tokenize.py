@@ -1,8 +1,11 @@
+import shutil
+
 import pytest
 from transformers import AutoTokenizer
 
 from draftmill.data.prompt_table import PROMPTS, REJECTS
 from draftmill.errors import DataError
+from draftmill.stages.graph import GRAPH, Node, Step
 from draftmill.store.tables import read_rows
 from tests.support.models import SMOLLM
 from tests.support.project import write_jsonl
@@ -56,3 +59,22 @@ def test_a_run_says_when_the_tools_go_in_another_way(project, caplog):
     stages = project.stages()
     assert "clock" in stages.template.decode(next(read_rows(stages.tokenize()))["prompt_ids"].tolist())
     assert "in 1 prompts, the chat template has no place for tools" in caplog.text
+
+
+@pytest.mark.parametrize(("keys", "warns"), [([], False), (["datasets.sums.group_by=set"], True)])
+def test_a_dataset_on_one_side_of_the_split_is_reported_before_generation(project, caplog, keys, warns):
+    shot = [{"role": "user", "content": "1 + 1?"}, {"role": "assistant", "content": "2"}]
+    rows = [{"set": "a", "messages": [*shot, {"role": "user", "content": f"{n} + 2?"}]} for n in range(30)]
+    write_jsonl(project.folder / "sums.jsonl", rows)
+    workspace = project.stages("datasets.sums.turn=last", *keys).workspace
+    GRAPH["tokenize"].build(Step(workspace, Node("tokenize", "sums"), {}))
+    assert ("sums: all of its 30 prompts fall on the" in caplog.text) == warns
+    assert ("They count as 1 conversation;" in caplog.text) == warns
+
+
+def test_reading_a_source_again_keeps_the_answers_to_unchanged_prompts(project):
+    first = project.stages().generate()
+    shutil.rmtree(project.store / "tokenize" / "sums")
+    stages = project.stages()
+    assert not stages.tokenize().cached
+    assert (stages.generate().cached, stages.generate().uri) == (True, first.uri)

@@ -22,11 +22,14 @@ def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> Non
     if names := [file.name for file in found_source.files() if file.name]:
         print(printable(f"Files ({len(names):,}): {shortened(', '.join(names), 1000)}"), end="\n\n", file=notes)
     shown = 0
+    split_keys: set[float] = set()
     rejects: dict[str, list[Reject]] = {"unusable": [], "duplicate": [], "filtered": []}
     for item in reader:
         if isinstance(item, Reject):
             rejects[item.kind].append(item)
-        elif as_json:
+            continue
+        split_keys.add(item.prompt.split_key)
+        if as_json:
             print(json.dumps({"id": item.prompt.id, "messages": item.prompt.messages, "tools": item.prompt.tools}))
         elif (shown := shown + 1) <= SHOWN_PROMPTS:
             print(printable(_described(item)), end="\n\n")
@@ -36,8 +39,9 @@ def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> Non
     for kind, found in rejects.items():
         listed = found if as_json else found[: SHOWN_REJECTS if kind == "unusable" else 3]
         for reject in listed:
-            turn = f", turn {reject.turn}" if reject.row_kept else ""
-            print(printable(f"set aside: {reject.place}{turn}: {reject.reason}"), file=notes)
+            turn = f", turn {reject.turn}" if reject.row_kept and reject.turn else ""
+            fate = "set aside" if reject.turn else "left out"
+            print(printable(f"{fate}: {reject.place}{turn}: {reject.reason}"), file=notes)
         if len(found) > len(listed):
             print(f"... and {len(found) - len(listed):,} more {kind}; --json lists all", file=notes)
 
@@ -48,6 +52,8 @@ def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> Non
     print(tally.describe(), file=notes)
     if not tally.prompts:
         raise DataError(f"none of the rows of {dataset.source} gave a prompt")
+    if len(split_keys) == 1 < tally.rows_kept:
+        print("All count as one conversation, and so fall on one side of the split; see `group_by`", file=notes)
     if tally.unusable_share > dataset.max_rejected:
         print(
             f"A run would fail: more rows can't be used than max_rejected, {dataset.max_rejected}, allows", file=notes

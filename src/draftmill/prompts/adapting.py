@@ -1,11 +1,17 @@
 """Other ways to put in what a chat template has no place for."""
 
 import json
+import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
+from draftmill.prompts.formats.schemas import parameters_of
 from draftmill.prompts.prompt import Message, Prompt
 
 TOOLS_INTRODUCTION = 'You can call these functions. To call one, answer with only {"name": ..., "arguments": {...}}.'
+# Each count reads the whole text, and a call's arguments can be a table.
+MOST_COUNTED = 64
 
 
 def _arguments_as_text(prompt: Prompt) -> Prompt:
@@ -30,6 +36,16 @@ def _with_calls(prompt: Prompt, call: Callable[[Message], Message], result_id: C
         return message | {"tool_call_id": result_id(message["tool_call_id"])} if "tool_call_id" in message else message
 
     return Prompt([changed(message) for message in prompt.messages], prompt.tools)
+
+
+def _text_before_calls(prompt: Prompt) -> Prompt:
+    messages: list[Message] = []
+    for message in prompt.messages:
+        if "tool_calls" in message and message["content"].strip():
+            messages += [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+        else:
+            messages.append(message)
+    return Prompt(messages, prompt.tools)
 
 
 def _calls_as_text(prompt: Prompt) -> Prompt:
@@ -69,11 +85,13 @@ _ADAPTATIONS = {
     "arguments_as_text": _arguments_as_text,
     "short_call_ids": _short_call_ids,
     "calls_as_text": _calls_as_text,
+    "text_before_calls": _text_before_calls,
     "tools_in_system": _tools_in_system,
     "system_in_user": _system_in_user,
 }
 NOTICES = {
     "calls_as_text": "tool calls and their results, so they are written out as assistant and user turns",
+    "text_before_calls": "words beside a tool call, so they get a turn of their own before it",
     "tools_in_system": "tools, so they are listed in the system text",
     "system_in_user": "the system text, so it opens the first user turn",
 }
@@ -91,13 +109,56 @@ def adapted(prompt: Prompt, names: Collection[str]) -> tuple[Prompt, list[str]]:
 
 
 def lost_parts(prompt: Prompt, text: str, reduced: Callable[[str], str] = str) -> Iterator[str]:
-    """Which of `system`, `tools`, `user`, `assistant` and `tool` have something that the rendered text lacks."""
+    """Which of `system`, `tools`, `user`, `assistant`, `calls` and `tool` have something that the rendered text lacks.
+
+    It counts, because a tool's name or a parameter's is usually also in the question, and calls repeat each other.
+    """
     text = reduced(text)
-    if not all(reduced(tool["function"]["name"]) in text for tool in prompt.tools):
-        yield "tools"
-    for message in prompt.messages:
-        content = reduced(message["content"].strip())
-        # Llama's template prints a call alone, and a result as a JSON string.
-        if "tool_calls" in message or content in text or json.dumps(content, ensure_ascii=False)[1:-1] in text:
-            continue
-        yield message["role"]
+    # Llama's template prints a call without the words beside it. `lost_call_text` tells.
+    turns = [message for message in prompt.messages if "tool_calls" not in message]
+    found = []
+    for (role, content), times in Counter((m["role"], reduced(m["content"].strip())) for m in turns).items():
+        if _count(content, text) < times:
+            yield role
+        else:
+            found += [content] * times
+
+    functions = [tool["function"] for tool in prompt.tools]
+    calls = [call["function"] for message in prompt.messages for call in message.get("tool_calls", ())]
+    declared = [word for each in functions for word in _words([each["name"], *parameters_of(each)])]
+    called = [word for each in calls for word in _words([*_leaves(each["arguments"])] or [each["name"]])]
+    if not declared and not called:
+        return
+    # A template may leave out a description, so one counts only where it is seen, and is too long to be so by chance.
+    described = (reduced(str(each.get("description", ""))) for each in functions)
+    found += [description for description in described if len(description) > 16 and description in text]
+    for part, words in (("tools", declared), ("calls", called)):
+        expected = "\0".join([*found, *words])
+        if any(text.count(word) < expected.count(word) for word in set(words)):
+            yield part
+        else:
+            found += words
+
+
+def lost_call_text(prompt: Prompt, text: str) -> bool:
+    """Whether the rendered text lacks words that an assistant turn has beside its calls."""
+    return not all(_count(m["content"].strip(), text) for m in prompt.messages if "tool_calls" in m)
+
+
+def _count(content: str, text: str) -> int:
+    escaped = json.dumps(content, ensure_ascii=False)[1:-1]  # Llama's template prints a result as a JSON string.
+    return text.count(content) + (text.count(escaped) if escaped != content else 0)
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif type(value) in (str, int):  # Templates spell the others in several ways.
+        yield str(value)
+
+
+def _words(texts: list[str]) -> list[str]:
+    """The longest run of ASCII letters and digits in each text, which no quoting changes."""
+    runs = (re.findall("[0-9A-Za-z]+", str(text)) for text in texts[:MOST_COUNTED])
+    return [max(found, key=len) for found in runs if found]

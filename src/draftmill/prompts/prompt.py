@@ -45,6 +45,8 @@ class Conversation:
     """What was wrong with the turn after the last of `messages`. The turns before it are sound."""
     last_only: bool = False
     """The row names its question, and the turns before that are only its history."""
+    left_out: tuple[tuple[int, str], ...] = ()
+    """What the row says that no prompt can hold: the turn, or 0 for what comes before the first, and the reason."""
 
     def prompt_lengths(self) -> list[int]:
         """For each turn that the assistant answers, how many messages come before its answer."""

@@ -22,6 +22,7 @@ from draftmill.prompts.rows import (
     UnusableRowError,
     column_name,
 )
+from draftmill.prompts.shots import Shots
 from draftmill.prompts.sources.files import Source
 from draftmill.recipe import DatasetSettings
 
@@ -44,7 +45,14 @@ class Reject:
     kind: RejectKind
     reason: str
     row_kept: bool = False
-    """Only this turn is set aside: another of its row became a prompt."""
+    """Only this turn is set aside: another of its row became a prompt. Turn 0 is what precedes the first question."""
+
+
+@dataclass(frozen=True)
+class _Parsed:
+    place: Place
+    group: str | None
+    conversation: Conversation | UnusableRowError
 
 
 @dataclass
@@ -89,11 +97,12 @@ class PromptReader(Generic[Prepared]):
         self._where = {column_name(name): {*map(_plain, values)} for name, values in dataset.where.items()}
         self._quota = dataset.limit if dataset.is_sampled else None
         self._first_places: dict[str, Place] = {}
+        self._shots = Shots()
         self.tally = Tally()
 
     def __iter__(self) -> Iterator[Kept[Prepared] | Reject]:
         with closing(draw_rows(self._source, self._dataset)) as rows:
-            for row in rows:
+            for row in self._shots.reading_ahead(map(self._parse, rows), self._questions):
                 yield from self._account(row.place, list(self._outcomes(row)))
                 if self.tally.prompts == self._quota:
                     return
@@ -116,27 +125,41 @@ class PromptReader(Generic[Prepared]):
             # A reason may quote the row, and must be storable whatever that holds.
             yield Reject(place, turn, error.kind, str(error).encode(errors="backslashreplace").decode(), bool(kept))
 
-    def _outcomes(self, row: Row) -> Iterator[Kept[Prepared] | tuple[int, UnusableRowError]]:
+    def _parse(self, row: Row) -> _Parsed:
         try:
             if row.fault:
                 raise UnusableRowError(row.fault)
             columns = {column_name(k): v for k, v in row.value.items()} if isinstance(row.value, dict) else {}
             self._filter(columns)
-            group, conversation = self._group(columns), self._format.conversation(row.value)
+            return _Parsed(row.place, self._group(columns), self._format.conversation(row.value))
         except UnusableRowError as error:
-            yield 1, error
+            return _Parsed(row.place, None, error)
+
+    def _questions(self, row: _Parsed) -> list[str]:
+        """The user turns of the row's main prompt, unless its side of the split is settled."""
+        if row.group or isinstance(conversation := row.conversation, UnusableRowError):
+            return []
+        length = conversation.prompt_lengths()[-1 if self._dataset.turn == "last" else 0]
+        return Prompt(conversation.messages[:length]).texts("user")
+
+    def _outcomes(self, row: _Parsed) -> Iterator[Kept[Prepared] | tuple[int, UnusableRowError]]:
+        if isinstance(conversation := row.conversation, UnusableRowError):
+            yield 1, conversation
             return
         lengths = conversation.prompt_lengths()
         for turn in self._turns(conversation, len(lengths)):
             if self.tally.prompts == self._quota:
                 return
-            prompt = Prompt(conversation.messages[: lengths[turn - 1]], conversation.tools, group)
+            messages = conversation.messages[: lengths[turn - 1]]
+            group = row.group or self._shots.question_of(Prompt(messages).texts("user"))
+            prompt = Prompt(messages, conversation.tools, group)
             try:
                 yield Kept(row.place, turn, prompt, self._admit(prompt, row.place))
             except UnusableRowError as error:
                 yield turn, error
         if conversation.fault and (self._dataset.later_turns or self._dataset.turn == "last"):
             yield len(lengths) + 1, UnusableRowError(conversation.fault)
+        yield from ((turn, FilteredError(reason)) for turn, reason in conversation.left_out)
 
     def _filter(self, columns: dict[str, Any]) -> None:
         for name, values in self._where.items():

@@ -19,7 +19,7 @@ class UnusableRowError(ValueError):
 
 
 class FilteredError(UnusableRowError):
-    """Nothing is wrong with it: the recipe asks to leave it out."""
+    """Nothing is wrong with it: the recipe asks to leave it out, or no prompt has a place for it."""
 
     kind = "filtered"
 
@@ -35,7 +35,7 @@ class Place:
     row: int
     """Counted from 1 in each file."""
     line: int | None
-    """Where the row starts. Parquet has no lines."""
+    """Where the row starts. Parquet and Arrow have no lines."""
 
     def __str__(self) -> str:
         line = f"line {self.line}" if self.line else ""

@@ -11,7 +11,8 @@ from typing import Any
 
 from draftmill.errors import RecipeError, first_line
 from draftmill.hashing import digest
-from draftmill.prompts.adapting import adapted, lost_parts
+from draftmill.prompts.adapting import adapted, lost_call_text, lost_parts
+from draftmill.prompts.formats.schemas import parameters_of
 from draftmill.prompts.prompt import Message, Prompt
 from draftmill.prompts.rows import UnusableRowError
 from draftmill.target.profiles import Profile
@@ -19,7 +20,23 @@ from draftmill.target.tokenizing import decode_ids, encode_text, render, templat
 
 logger = logging.getLogger(__name__)
 
-_PART_NAMES = {"system": "the system text", "tools": "the tools", "tool": "a tool's result"}
+_PART_NAMES = {
+    "system": "the system text",
+    "tools": "a tool or its parameters",
+    "user": "a user turn",
+    "assistant": "an assistant turn",
+    "calls": "a tool call or its arguments",
+    "call_text": "the words beside a tool call",
+    "tool": "a tool's result",
+}
+# For what a template drops only from some prompts, such as the system text after a tool's result.
+_REMEDIES = {
+    "system": ("system_in_user",),
+    "tools": ("tools_in_system",),
+    "calls": ("calls_as_text",),
+    "call_text": ("text_before_calls", "calls_as_text"),
+    "tool": ("calls_as_text",),
+}
 
 _SYSTEM, _USER = {"role": "system", "content": "PROBESYSTEM"}, {"role": "user", "content": "PROBEQUESTION"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A text"}}, "required": ["a"]}
@@ -69,18 +86,31 @@ class ChatTemplate:
     def render(self, prompt: Prompt) -> Rendering:
         if found := self._control_text.search(json.dumps([prompt.messages, prompt.tools], ensure_ascii=False)):
             raise UnusableRowError(f"the text holds {found.group()}, which the model would read as a control token")
-        adaptations = self._adaptations
-        try:
-            rendering = self._render(prompt, adaptations)
-        except UnusableRowError:  # Llama's takes only one call a turn. A prompt with no calls just fails again.
-            rendering = self._render(prompt, adaptations := {*adaptations, "calls_as_text"})
-        lost = set(lost_parts(prompt, rendering.text))
-        if "system" in lost:  # Some templates drop it only after a tool's result, or after the first turn.
-            rendering = self._render(prompt, {*adaptations, "system_in_user"})
+        adaptations = set(self._adaptations)
+        if any(message.get("tool_calls", [])[1:] for message in prompt.messages) and not self._takes_parallel_calls:
+            adaptations.add("calls_as_text")
+        if any(parameters_of(tool["function"]) for tool in prompt.tools) and not self._shows_parameters:
+            adaptations.add("tools_in_system")
+        while True:
+            if "calls_as_text" in adaptations:
+                adaptations.discard("arguments_as_text")  # They would be quoted twice.
+            try:
+                rendering = self._render(prompt, adaptations)
+            except UnusableRowError:
+                if "calls_as_text" in adaptations:  # A prompt with no calls just fails again.
+                    raise
+                adaptations.add("calls_as_text")
+                continue
             lost = set(lost_parts(prompt, rendering.text))
+            lost |= {"call_text"} if lost_call_text(prompt, rendering.text) else set()
+            untried = (way for part in sorted(lost) for way in _REMEDIES.get(part, ()) if way not in adaptations)
+            if (remedy := next(untried, None)) is None:
+                break
+            adaptations.add(remedy)
         if lost:
-            raise UnusableRowError(f"the chat template dropped {_PART_NAMES.get(min(lost), f'a {min(lost)} turn')}")
-        if prompt.tools and self._tools_marker and self._tools_marker not in rendering.text:
+            raise UnusableRowError(f"the chat template dropped {_PART_NAMES[min(lost)]}")
+        marker = self._tools_marker if prompt.tools and "tools_in_system" not in adaptations else None
+        if marker and marker not in rendering.text:
             raise UnusableRowError("the tokenizer could not render the tools, and fell back on JSON")
         return rendering
 
@@ -137,6 +167,21 @@ class ChatTemplate:
             if "PROBECALL" in text and "PROBERESULT" in text:
                 return {*needed, *way}
         return {*needed, "calls_as_text"}
+
+    @cached_property
+    def _takes_parallel_calls(self) -> bool:
+        """Llama's template refuses a second call in a turn, and others drop it."""
+        second = _CALL | {"id": "functions.probe:1", "function": {"name": "probe", "arguments": {"a": "PROBESECOND"}}}
+        call, result = _EXCHANGE
+        exchange = [call | {"tool_calls": [_CALL, second]}, result, result | {"tool_call_id": second["id"]}]
+        text = self._try(Prompt([_USER, *exchange], [_TOOL]), self._adaptations)
+        return "PROBECALL" in text and "PROBESECOND" in text and text.count("PROBERESULT") > 1
+
+    @cached_property
+    def _shows_parameters(self) -> bool:
+        schema = {"type": "object", "properties": {"PROBENAME": {"type": "string", "description": "A text"}}}
+        function = {"name": "probe", "description": "A tool", "parameters": schema | {"required": []}}
+        return "PROBENAME" in self._try(Prompt([_USER], [_TOOL | {"function": function}]), self._adaptations)
 
     def _working_tools_marker(self) -> str | None:
         marker = self.profile.tools_marker

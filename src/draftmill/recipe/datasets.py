@@ -24,6 +24,8 @@ class ColumnSettings(Settings):
     """A conversation."""
     system: str | None = None
     tools: str | None = None
+    ignore: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """Columns that are no part of the prompt, though their names suggest it."""
 
 
 class DatasetSettings(Settings):

@@ -20,10 +20,11 @@ from draftmill.stages.export import export, export_spec
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate, generate_spec, spec_to_use
 from draftmill.stages.ngram import baseline_spec, build_baseline
-from draftmill.stages.tokenize import tokenize, tokenize_spec
+from draftmill.stages.tokenize import tokenize, tokenize_spec, warn_if_one_sided
 from draftmill.stages.train import train_drafter, training_spec
 from draftmill.stages.validate import validate, validate_spec
 from draftmill.store import Artifact, Spec
+from draftmill.target import defaults
 from draftmill.workspace import Workspace
 
 
@@ -92,7 +93,9 @@ def _tokenize_spec(step: Step) -> Spec:
 
 
 def _tokenize(step: Step) -> Artifact:
-    return tokenize(step.store, step.dataset_settings, step.target, step.workspace.template)
+    prompts = tokenize(step.store, step.dataset_settings, step.target, step.workspace.template)
+    warn_if_one_sided(prompts, step.dataset_settings.name, defaults.held_out(step.recipe.training, step.target.shape))
+    return prompts
 
 
 def _own_generate_spec(step: Step) -> Spec:

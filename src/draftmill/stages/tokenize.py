@@ -24,7 +24,7 @@ from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.prompts.templating import ChatTemplate
 from draftmill.recipe import DatasetSettings
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
-from draftmill.store.tables import PARQUET, encode_rows
+from draftmill.store.tables import PARQUET, encode_rows, read_rows
 from draftmill.target import Shape, Target
 
 logger = logging.getLogger(__name__)
@@ -85,6 +85,7 @@ def _build(
     rows: list[dict[str, Any]] = []
     rejects: list[Reject] = []
     adaptations: Counter[str] = Counter()
+    split_keys: set[float] = set()
 
     def commit_rows() -> None:
         content = digest([(row["sample_id"], ids_checksum(row["prompt_ids"]), row["split_key"]) for row in rows])
@@ -100,6 +101,7 @@ def _build(
                 rejects.append(item)
                 continue
             rows.append(_row(item))
+            split_keys.add(rows[-1]["split_key"])
             adaptations.update(item.prepared.adaptations)
             if len(rows) == SHARD_ROWS:
                 commit_rows()
@@ -120,6 +122,7 @@ def _build(
         **vars(reader.tally),
         "first_reject": f"{first.place}: {first.reason}" if first else None,
         "adaptations": adaptations,
+        "split": _summarise_split(split_keys),
     }
     return writer.finish(shards, rows=reader.tally.prompts, content=content, stats=stats)
 
@@ -182,3 +185,25 @@ def _warn_of_surprises(prompts: Artifact, dataset: DatasetSettings) -> None:
             logger.warning(
                 "%s: in %d prompts, the chat template has no place for %s", dataset.name, count, NOTICES[name]
             )
+
+
+def _summarise_split(keys: set[float]) -> dict[str, float]:
+    return {"conversations": len(keys), "lowest_key": min(keys, default=0), "highest_key": max(keys, default=0)}
+
+
+def warn_if_one_sided(prompts: Artifact, dataset: str, held_out_share: float) -> None:
+    """Says so now, since training would show it only after all the answers are paid for."""
+    split = prompts.manifest.stats.get("split") or _summarise_split(
+        {row["split_key"] for row in read_rows(prompts, ["split_key"], PROMPTS)}
+    )
+    if split["lowest_key"] < held_out_share <= split["highest_key"]:
+        return
+    count, rows = split["conversations"], prompts.manifest.rows
+    side = "held-out" if split["highest_key"] < held_out_share else "training"
+    if count < rows / 2:
+        cause = (
+            f"They count as {count:,} conversation{'s' * (count > 1)}; set group_by to a column that tells them apart"
+        )
+    else:
+        cause = f"They are too few for training.held_out, {held_out_share}"
+    logger.warning("%s: all of its %s prompts fall on the %s side of the split. %s", dataset, f"{rows:,}", side, cause)

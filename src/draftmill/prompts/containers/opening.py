@@ -30,10 +30,10 @@ Block = Callable[[], Iterator[Row]]
 _HEAD_BYTES = 1 << 18
 _BY_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".txt": "text"}
 _JSON_START = re.compile(r'\{\s*["}]|\[\s*[\[\]{"]')
+# An Arrow file is these bytes, and then a stream.
+_ARROW_FILE, _ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 _NOT_DATA = {
     b"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
-    b"ARROW1": "an Arrow file; save it as Parquet",
-    b"\xff\xff\xff\xff": "an Arrow stream; save it as Parquet",
     b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV UTF-8",
     b"%PDF-": "a PDF",
     b"<!DOCTYPE html": "a web page; download the raw file",
@@ -47,8 +47,8 @@ def open_blocks(file: SourceFile, dataset: DatasetSettings) -> Iterator[list[Blo
         with _explained(file):
             stored = stack.enter_context(file.open())
             stream, suffix = stack.enter_context(streams.decompressed(stored, file.uri))
-            magic = stream.read(4)
-            if is_parquet := magic == b"PAR1" or dataset.container == "parquet":
+            magic = stream.read(len(_ARROW_FILE))
+            if is_parquet := magic.startswith(b"PAR1") or dataset.container == "parquet":
                 # pyarrow takes half a second to import.
                 from draftmill.prompts.containers.parquet import ParquetRows
 
@@ -62,13 +62,24 @@ def open_blocks(file: SourceFile, dataset: DatasetSettings) -> Iterator[list[Blo
                 for number, value, fault in table.read(group):
                     yield Row(Place(file.name, number, None), value, fault)
 
+        def of_arrow() -> Iterator[Row]:
+            from draftmill.prompts.containers.arrow import read_arrow
+
+            with _explained(file):
+                whole = io.BufferedReader(streams.Rewound(magic.removeprefix(_ARROW_FILE), stream))
+                for number, value, fault in read_arrow(whole, row_format.main_columns, row_format.all_columns):
+                    yield Row(Place(file.name, number, None), value, fault)
+
         def of_text() -> Iterator[Row]:
             with _explained(file):
                 cells = _text_cells(magic + stream.read(_HEAD_BYTES), stream, suffix, dataset, row_format)
                 for number, (line, value, fault) in enumerate(cells, start=1):
                     yield Row(Place(file.name, number, line), value, fault)
 
-        yield [partial(of_group, group) for group in range(table.groups)] if is_parquet else [of_text]
+        if is_parquet:
+            yield [partial(of_group, group) for group in range(table.groups)]
+        else:
+            yield [of_arrow if magic.startswith((_ARROW_FILE, _ARROW_STREAM)) else of_text]
 
 
 @contextmanager

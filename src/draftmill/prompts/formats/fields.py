@@ -3,11 +3,17 @@
 import ast
 import re
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 from draftmill.prompts.rows import UnusableRowError, column_name, parse_json, within_nesting
 
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_KINDS = ("image", "img", "picture", "photo", "screenshot", "video", "audio")
+_MEDIA_ENDINGS = ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files", "_bytes", "_base64", "1", "_0", "_1")
+MEDIA_KEYS = frozenset({*(kind + end for kind in _MEDIA_KINDS for end in _MEDIA_ENDINGS), "attachments"})
+_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+_TEXT_KEYS = ("text", "value", "content", "refusal", "parts")
+_ABOUT_A_PART = {"type", "content_type", "role", "id", "index", "annotations", "citations", "cache_control", "logprobs"}
 # Python's parser takes a hundred times its input in memory.
 _MAX_PYTHON_LITERAL = 1_000_000
 # NumPy prints a list of objects with no commas between them. Strings are matched to be passed over.
@@ -69,11 +75,69 @@ def text_of(content: Any) -> str:
         return str(content)
     if not isinstance(content, list | dict):
         raise UnusableRowError("the content is neither text nor a list of parts")
-    return "".join(part if isinstance(part, str) else _part_text(part) for part in list_of(content, "the content"))
+    text = ""
+    for part in list_of(content, "the content"):
+        piece = part if isinstance(part, str) else _part_text(part)
+        # Parts are blocks, unless white space at the seam shows that one text was cut in two.
+        text += f"\n\n{piece}" if text[-1:].strip() and piece[:1].strip() else piece
+    return text
 
 
 def _part_text(part: Any) -> str:
     fields = fields_of(part, "a content part")
-    if column_name(fields.get("type", "text" if "text" in fields else "")) not in _TEXT_PARTS:
-        raise UnusableRowError("the content has a part that is not text")
-    return text_of(fields.get("text"))
+    kind = first_of(fields, "type", "content_type")
+    others = [key for key in fields if key not in (*_TEXT_KEYS, *_ABOUT_A_PART) and is_filled(fields[key])]
+    words = first_of(fields, *_TEXT_KEYS)
+    if kind is not None and column_name(kind) not in _TEXT_PARTS:
+        raise UnusableRowError(f"the content has a part that is not text: {str(kind)[:40]}")
+    if found := media_in(fields) or (words is None and others and others[0]):
+        raise UnusableRowError(f"the content has a part that is not text: {found[:40]}")
+    return text_of(words)
+
+
+def is_text_part(part: Any) -> bool:
+    """Tells a part of a message from data that happens to have a key `text`."""
+    keys = {key for key, item in part.items() if item is not None} if isinstance(part, dict) else set()
+    if "type" in keys:
+        return column_name(part["type"]) in _TEXT_PARTS and keys <= {*_TEXT_KEYS, *_ABOUT_A_PART}
+    return keys == {"text"}
+
+
+def is_filled(value: Any) -> bool:
+    """Tables write an absent value in many ways."""
+    if isinstance(value, list | dict):
+        return any(map(is_filled, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return value.strip().casefold() not in ("", "[]", "{}", "none", "null", "nan", "#n/a")
+    return bool(value)
+
+
+def media_in(fields: dict[str, Any]) -> str | None:
+    """The first key that holds a picture, a video or a sound."""
+    return next((key for key in fields if key in MEDIA_KEYS and is_filled(fields[key])), None)
+
+
+def folded(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def holds(text: str, piece: str) -> bool:
+    """Whether the text has the piece, whatever their case and spacing, and not just as a part of a longer word."""
+    whole, piece = folded(text), folded(piece)
+    start = whole.find(piece)
+    while piece and start >= 0:
+        end = start + len(piece)
+        seams = whole[max(start - 1, 0) : start] + piece[0], piece[-1] + whole[end : end + 1]
+        if not any(len(seam) == 2 and seam.isascii() and seam.isalnum() for seam in seams):
+            return True
+        start = whole.find(piece, end)
+    return not piece
+
+
+def joined_once(texts: Iterable[str]) -> str:
+    """Joins texts by a blank line, less each that another already holds."""
+    kept: list[str] = []
+    for text in texts:
+        if text.strip() and not any(holds(other, text) for other in kept):
+            kept = [*(other for other in kept if not holds(text, other)), text]
+    return "\n\n".join(kept)

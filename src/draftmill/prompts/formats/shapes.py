@@ -1,13 +1,25 @@
 """Recognising a row's shape from its columns."""
 
-from collections.abc import Iterable
+import re
 from typing import Any
 
-from draftmill.prompts.formats import glaive
-from draftmill.prompts.formats.fields import fields_of, first_of, list_of, text_of, unpacked_if_it_is
-from draftmill.prompts.formats.tools import to_tools
-from draftmill.prompts.formats.turns import ROLE_KEYS, to_messages
-from draftmill.prompts.prompt import Conversation
+from draftmill.prompts.formats import glaive, questions, tagged
+from draftmill.prompts.formats.fields import (
+    fields_of,
+    first_of,
+    folded,
+    holds,
+    is_filled,
+    joined_once,
+    list_of,
+    media_in,
+    unpacked_if_it_is,
+)
+from draftmill.prompts.formats.questions import ALPACA_COLUMNS, NAME_THEM, PROMPT_COLUMNS, Asked, ambiguous, user_turn
+from draftmill.prompts.formats.side_columns import SIDE_COLUMNS, unheld_choices, unheld_passages
+from draftmill.prompts.formats.tools import merge_tools, to_tools
+from draftmill.prompts.formats.turns import ROLE_KEYS, Transcript, is_conversation, to_messages
+from draftmill.prompts.prompt import Conversation, Message, Tool
 from draftmill.prompts.rows import UnusableRowError, column_name
 from draftmill.recipe import DatasetSettings
 
@@ -17,12 +29,20 @@ CONVERSATION_COLUMNS = {
     "trajectory": ("trajectory",),
     "glaive": ("chat",),
 }
-PROMPT_COLUMNS = ("prompt", "question", "problem", "query", "text", "input", "turns")
-_ALPACA_COLUMNS = ("instruction", "input", "context")
-_SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "instructions")
+_SYSTEM_COLUMNS = (
+    "system",
+    "system_prompt",
+    "system_message",
+    "instructions",
+    "system_instruction",
+    "systeminstruction",
+)
 _TOOLS_COLUMNS = ("tools", "functions")
-_REQUEST_COLUMNS = ("body", "request", "params")  # Batch files and API logs wrap each request.
-_NAME_THEM = "name it with columns.prompt or columns.messages"
+# These names have other meanings too, so they count only where they hold tools.
+_MAYBE_TOOLS_COLUMNS = ("function", "available_tools", "toolconfig")
+_REQUEST_COLUMNS = ("body", "request", "params", "responses_create_params")  # Batch files and logs wrap each request.
+_NEXT_QUESTION_COLUMNS = ("prompt", "question", "problem", "query")
+_TEMPLATE_MARK = re.compile(r"<\||<｜|<start_of_turn>|\[INST\]|### |\b(Human|User|USER): ")  # noqa: RUF001
 
 
 class RowFormat:
@@ -34,6 +54,9 @@ class RowFormat:
         self._prompt = [column_name(name) for name in named.prompt]
         self._system = (column_name(named.system),) if named.system else _SYSTEM_COLUMNS
         self._tools = (column_name(named.tools),) if named.tools else _TOOLS_COLUMNS
+        self._maybe_tools = () if named.tools else _MAYBE_TOOLS_COLUMNS
+        self._ignored = {column_name(name) for name in named.ignore}
+        self._chooses_turns = dataset.turn != "first" or dataset.later_turns > 0
         self._is_named = bool(named.prompt or named.messages)
         if self._is_named:
             self._conversation = [column_name(named.messages)] if named.messages else []
@@ -44,17 +67,28 @@ class RowFormat:
         own = self._prompt if self._is_named else [*PROMPT_COLUMNS, "instruction", *_REQUEST_COLUMNS]
         self.main_columns = {*self._conversation, *own}
         """A table's header has one of these."""
-        others = [*self._system, *self._tools, *_ALPACA_COLUMNS, "history", *dataset.where, dataset.group_by or ""]
-        self.all_columns = self.main_columns | {column_name(name) for name in others if name}
+        others = {
+            *self._system,
+            *self._tools,
+            *self._maybe_tools,
+            *ALPACA_COLUMNS,
+            *SIDE_COLUMNS,
+            "history",
+            "contents",
+        }
+        choosing = {column_name(name) for name in (*dataset.where, dataset.group_by) if name}
+        self.all_columns = self.main_columns | choosing | (others - self._ignored)
         """No other column need be read."""
         self.unseen_columns = {column_name(n) for n in (*named.prompt, named.messages, named.system, named.tools) if n}
         """Those that the recipe names, and no row has had so far."""
 
     def conversation(self, row: Any) -> Conversation:
         if isinstance(row, str):
-            return self._assemble([_user(row)], None, None)
-        if isinstance(row, list) and _is_conversation(row):
-            return self._assemble(row, None, None)
+            return self._assemble(Transcript([user_turn(row)]), {})
+        if isinstance(row, list) and is_conversation(row):
+            return self._assemble(Transcript(row), {})
+        if isinstance(row, dict) and self._ignored:
+            row = {key: value for key, value in row.items() if column_name(key) not in self._ignored}
         columns = fields_of(row, "the row")
         # Go by the keys and not by which are filled, or a row with an empty prompt would give its answer instead.
         keys = [column_name(key) for key in row]
@@ -63,126 +97,217 @@ class RowFormat:
         self.unseen_columns.difference_update(keys)
         if column_name(columns.get("role")) in ("assistant", "system", "tool"):
             raise UnusableRowError("the row is one message; put a conversation's messages in one row, as a list")
+        if media := media_in({name: value for name, value in columns.items() if name not in self._prompt}):
+            raise UnusableRowError(
+                f"the row has {media}, and only text is read; if the prompt is whole without it, set columns.ignore"
+            )
 
-        system, tools = first_of(columns, *self._system), first_of(columns, *self._tools)
-        recorded = first_of(columns, *self._conversation)
-        if glaive.is_glaive(recorded):
-            system, listed = glaive.system_and_tools(text_of(system))
-            return self._assemble(glaive.turns(recorded), system, listed or tools)
-        if turns := list_of(recorded, next((name for name in self._conversation if name in columns), "")):
-            asked = [_user(_joined(columns, self._prompt))] if self._prompt else []
-            return self._assemble([*turns, *asked], system, tools, last_only=bool(asked))
+        if glaive.is_glaive(chat := first_of(columns, *self._conversation)):
+            system, listed = glaive.system_and_tools(self._system_text(columns))
+            others = {name: value for name, value in columns.items() if name not in self._system}
+            transcript = Transcript(glaive.turns(chat))
+            transcript.tools += listed
+            return self._assemble(transcript, others | {self._system[0]: system})
+        if name := self._conversation_column(columns):
+            return self._of_conversation(name, _turns(columns[name], name), columns)
         history = _history(columns)
-        return self._assemble(
-            [*history, *self._turns_of_columns(columns, keys)], system, tools, last_only=bool(history)
-        )
+        if history and not self._prompt and self._is_history_only(columns, keys):
+            return self._of_conversation("history", history, columns)
+        asked = self._asked(columns, keys)
+        transcript = _continued(history, asked.turns)
+        last_only = bool(history) or self._is_one_prompt(transcript, "user", "tool")
+        return self._assemble(transcript, columns, last_only=last_only, later=asked.later)
 
-    def _turns_of_columns(self, columns: dict[str, Any], keys: list[str]) -> list[Any]:
+    def _is_one_prompt(self, transcript: Transcript, *last_roles: str) -> bool:
+        """A history, or a prompt column's conversation, that awaits an answer is the prompt as a whole."""
+        return not self._chooses_turns and not transcript.fault and _last_role(transcript) in last_roles
+
+    def _conversation_column(self, columns: dict[str, Any]) -> str | None:
+        for name in (name for name in self._conversation if name in columns):
+            turns = _turns(columns[name], name)
+            if name == "trajectory" and turns and isinstance(turns[0], dict) and not is_conversation(turns):
+                if "history" in columns:  # SWE-agent's own files list its steps, and keep the messages there.
+                    continue
+                raise UnusableRowError("trajectory holds steps and not messages, and the row has no history")
+            if turns:
+                return name
+        is_gemini = "contents" in columns and is_conversation(unpacked_if_it_is(columns["contents"]))
+        return "contents" if is_gemini and not self._is_named else None
+
+    def _of_conversation(self, name: str, turns: list[Any], columns: dict[str, Any]) -> Conversation:
+        if self._prompt:
+            asked = questions.in_columns(columns, self._prompt)
+            return self._assemble(_continued(turns, asked.turns), columns, last_only=True, later=asked.later)
+        history = [] if self._is_named or name == "history" else _history_before(turns, columns)
+        transcript = Transcript([*history, *turns])
+        unheld = [] if self._is_named or self._format else self._unheld(name, columns, transcript.messages)
+        if not unheld:
+            is_whole = name == "history" and self._is_one_prompt(transcript, "user")
+            return self._assemble(transcript, columns, last_only=is_whole or bool(history))
+        if transcript.fault:  # The faulty turn may be the one that holds it.
+            raise UnusableRowError(transcript.fault)
+        question = columns.get(unheld[0])
+        # One word is more likely an id.
+        follows = unheld[0] in _NEXT_QUESTION_COLUMNS and not re.fullmatch(r"[\w./-]+", str(question), re.ASCII)
+        is_first = unheld[0] in (*PROMPT_COLUMNS, "instruction") and _last_role(transcript) is None
+        if not (is_first or (follows and _last_role(transcript) == "assistant")):
+            raise UnusableRowError(
+                f"{name} lacks what {unheld[0]} says; to read {name} alone, name it with columns.messages"
+            )
+        rest = {k: v for k, v in columns.items() if k in unheld or k not in (*PROMPT_COLUMNS, "instruction")}
+        asked = self._asked(rest, list(rest))
+        transcript.extend(asked.turns)
+        return self._assemble(transcript, columns, last_only=True, later=asked.later)
+
+    def _unheld(self, own: str, columns: dict[str, Any], messages: list[Message]) -> list[str]:
+        """The columns that say something which the conversation doesn't."""
+        rivals = [n for n in (*PROMPT_COLUMNS, "instruction", *self._conversation) if n in columns and n != own]
+        if not rivals and SIDE_COLUMNS.isdisjoint(columns):
+            return []
+        text = "\n".join([self._system_text(columns), *(message["content"] for message in messages)])
+        first = next((message["content"] for message in messages if message["role"] == "user"), None)
+
+        def is_held(name: str) -> bool:
+            value = unpacked_if_it_is(columns[name])
+            if is_conversation(value):
+                return all(holds(text, m["content"]) for m in to_messages(value)[0][:2] if m["role"] == "user")
+            if not isinstance(value := columns[name], str) or not is_filled(value) or holds(text, value):
+                return True
+            # Many sets also have the conversation rendered for some model.
+            return bool(first and holds(value, first) and (name == "text" or _TEMPLATE_MARK.search(value)))
+
+        options = ["its list of options"] if unheld_choices(columns, text) else []
+        return [*(name for name in rivals if not is_held(name)), *unheld_passages(columns, text), *options]
+
+    def _is_history_only(self, columns: dict[str, Any], keys: list[str]) -> bool:
+        if "trajectory" in columns:
+            return True
+        if self._is_named or any(name in keys for name in (*PROMPT_COLUMNS, "instruction")):
+            return False
+        # A sentence under a name that we don't know may well be the question.
+        known = ("history", *self._system, *self._tools, *self._maybe_tools)
+        return not any(isinstance(v, str) and " " in v.strip() for name, v in columns.items() if name not in known)
+
+    def _asked(self, columns: dict[str, Any], keys: list[str]) -> Asked:
         if self._prompt:
             if not set(self._prompt) & set(keys):
                 raise _lacking(self._prompt, keys)
-            return _prompt_turns(columns, self._prompt)
+            return questions.in_columns(columns, self._prompt)
         if self._is_named or self._format in CONVERSATION_COLUMNS:
             if not set(self._conversation) & set(keys):
                 raise _lacking(self._conversation, keys)
-            return []
+            return Asked([])
         if self._format == "alpaca" or ("instruction" in keys and self._format is None):
             if "instruction" not in keys:
                 raise _lacking(["instruction"], keys)
-            # A table that joins files of several shapes has all their columns.
-            rivals = [name for name in PROMPT_COLUMNS if name in columns and name not in ("input", "text")]
-            if "instruction" not in columns and rivals and "output" not in columns:
-                return _prompt_turns(columns, rivals[:1])
-            if "instruction" not in columns:
-                return [_user("")]
-            # Many sets also have the row rendered for some model, and that holds the instruction.
-            instruction = _joined(columns, ["instruction"]).strip()
-            others = [name for name in PROMPT_COLUMNS if name != "input" and name in columns]
-            if self._format is None and (
-                other := next((n for n in others if instruction not in str(columns[n])), None)
-            ):
-                raise UnusableRowError(
-                    f"the prompt could be in instruction or {other}; {_NAME_THEM}, which takes a list"
-                )
-            return [_user(_joined(columns, _ALPACA_COLUMNS))]
-        return _prompt_turns(columns, self._prompt_column(columns, keys))
+            return questions.as_alpaca(columns, is_named=self._format is not None)
+        return questions.with_side_columns(columns, self._prompt_column(columns, keys))
 
     def _prompt_column(self, columns: dict[str, Any], keys: list[str]) -> list[str]:
         candidates = [name for name in (*PROMPT_COLUMNS, "instruction") if name in keys]
         if not candidates and not set(self._conversation) & set(keys):
             candidates = [name for name in keys if name not in (*self._system, *self._tools)]
             if len(candidates) != 1:
-                raise UnusableRowError(f"no prompt among the keys {_listed(keys)}; {_NAME_THEM}")
+                raise UnusableRowError(f"no prompt among the keys {_listed(keys)}; {NAME_THEM}")
         filled = [name for name in candidates if name in columns]
         if filled == ["text"] and candidates[1:]:  # The real prompt is empty, and this may be its answer.
             return []
-        if filled and len(rivals := filled + [name for name in ("context",) if name in columns.keys() - filled]) > 1:
-            raise UnusableRowError(f"the prompt could be in {' or '.join(rivals)}; {_NAME_THEM}, which takes a list")
+        if "input" in filled and isinstance(columns.get("text"), dict):  # A Responses request's output format.
+            filled.remove("text")
+        if filled[1:]:
+            raise ambiguous(filled)
         return filled
 
-    def _assemble(self, turns: Iterable[Any], system: Any, tools: Any, *, last_only: bool = False) -> Conversation:
-        messages, fault = to_messages(turns)
-        if (text := text_of(system)).strip() not in ("", "None", "null", "nan", "#N/A") and not (
-            messages and messages[0]["role"] == "system"
-        ):
-            messages.insert(0, {"role": "system", "content": text})
-        conversation = Conversation(messages, to_tools(tools), fault, last_only)
+    def _system_text(self, columns: dict[str, Any]) -> str:
+        cells = (columns[name] for name in self._system if name in columns)
+        return joined_once(text for cell in cells if is_filled(text := questions.cell_text(cell)))
+
+    def _declared_tools(self, columns: dict[str, Any]) -> list[Tool]:
+        names = [name for name in self._tools if name in columns]
+        for name in self._maybe_tools:
+            if isinstance(value := unpacked_if_it_is(columns.get(name)), list | dict) and "'name':" in str(value):
+                names.append(name)
+        return merge_tools(*(to_tools(columns[name]) for name in names))
+
+    def _assemble(
+        self, transcript: Transcript, columns: dict[str, Any], *, last_only: bool = False, later: int = 0
+    ) -> Conversation:
+        messages = transcript.messages
+        if system := self._system_text(columns):
+            own = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else ""
+            whole = own if holds(own, system) else joined_once([system, own])
+            messages.insert(0, {"role": "system", "content": whole})
+        tools = merge_tools(self._declared_tools(columns), to_tools(transcript.tools))
+        messages, tools, had_instructions = tagged.declared_once(messages, tools)
+
+        left_out = [(turn + 2, "the row has no answer to the question before this one") for turn in range(later)]
+        if transcript.unasked:
+            left_out.append((0, "what the assistant or a tool says before the first user turn"))
+        if had_instructions:
+            left_out.append((0, "the system text's sentences about tool tags, since the target has its own way"))
+        conversation = Conversation(messages, tools, transcript.fault, last_only, tuple(left_out))
         if not conversation.prompt_lengths():
-            raise UnusableRowError(fault or "the conversation has no user turn")
+            raise UnusableRowError(transcript.fault or "the conversation has no user turn")
         return conversation
-
-
-def _user(content: Any) -> dict[str, Any]:
-    return {"role": "user", "content": content}
 
 
 def _request(columns: dict[str, Any]) -> dict[str, Any] | None:
     for name in (*_REQUEST_COLUMNS, "input"):
         if isinstance(value := unpacked_if_it_is(columns.get(name)), dict):
             names = {*map(column_name, value)}
-            if "messages" in names or (name != "input" and names & {"input", "prompt"}):
+            if "messages" in names or (name != "input" and names & {"input", "prompt", "contents"}):
                 return value
     return None
 
 
-def _joined(columns: dict[str, Any], names: Iterable[str]) -> str:
-    return "\n\n".join(text for name in names if (text := _cell_text(columns.get(name), name)).strip())
-
-
-def _cell_text(value: Any, name: str) -> str:
-    many = isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value)
-    if many or (isinstance(value, dict) and value and all(str(key).isdecimal() for key in value)):
-        raise UnusableRowError(f'{name} holds many prompts; save one in each row, as pandas does with orient="records"')
-    parts = unpacked_if_it_is(value)
-    if isinstance(parts, list) and parts and all(isinstance(p, dict) and {"type", "text"} <= p.keys() for p in parts):
-        return text_of(parts)
-    return text_of(value)
-
-
-def _prompt_turns(columns: dict[str, Any], names: list[str]) -> list[Any]:
-    nested = unpacked_if_it_is(columns.get(names[0])) if len(names) == 1 else None
-    if nested and _is_conversation(nested):
-        return list(nested)
-    if names == ["turns"] and isinstance(nested, list):
-        # Questions without their answers, as in MT-Bench: only the first has all its context.
-        return [_user(nested[0] if nested else "")]
-    return [_user(_joined(columns, names))]
-
-
-def _is_conversation(value: Any) -> bool:
-    turns = value if isinstance(value, list) else []
-    return bool(turns) and all(isinstance(t, dict) and {*map(column_name, t)} & {*ROLE_KEYS} for t in turns)
+def _turns(value: Any, name: str) -> list[Any]:
+    turns = list_of(value, name)
+    # `datasets` keeps a Sequence of messages as one list for each key.
+    if len(turns) == 1 and isinstance(lists := turns[0], dict) and any(type(lists.get(k)) is list for k in ROLE_KEYS):
+        if len({len(each) if isinstance(each, list) else None for each in lists.values()}) > 1:
+            raise UnusableRowError(f"the lists in {name} differ in length")
+        return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
+    return turns
 
 
 def _history(columns: dict[str, Any]) -> list[Any]:
-    if _is_conversation(exchanges := list_of(columns.get("history"), "history")):
+    if is_conversation(exchanges := _turns(columns.get("history"), "history")):
         return exchanges
     turns = []
     for exchange in exchanges:
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise UnusableRowError("history is neither messages nor a list of [question, answer] pairs")
-        turns += [_user(exchange[0]), {"role": "assistant", "content": exchange[1]}]
-    return turns
+        turns += [user_turn(exchange[0]), {"role": "assistant", "content": exchange[1]}]
+    return turns[:-1] if turns and not turns[-1]["content"] else turns
+
+
+def _history_before(turns: list[Any], columns: dict[str, Any]) -> list[Any]:
+    """A conversation's `history` column, unless it is just a copy."""
+    if not isinstance(unpacked_if_it_is(columns.get("history")), list) or not (history := _history(columns)):
+        return []
+    return [] if _starts_with(turns, history) or _starts_with(history, turns) else history
+
+
+def _starts_with(turns: list[Any], start: list[Any]) -> bool:
+    own, wanted = ([m["content"] for m in to_messages(each)[0] if m["role"] == "user"] for each in (turns, start))
+    return own[: len(wanted)] == wanted
+
+
+def _continued(history: list[Any], asked: list[Any]) -> Transcript:
+    """The history and then the question, though either may hold the other already."""
+    if history and asked[1:] and _starts_with(asked, history):
+        return Transcript(asked)
+    transcript = Transcript(history)
+    if transcript.messages and not transcript.fault:
+        last, question = transcript.messages[-1], to_messages(asked)[0]
+        if [(m["role"], folded(m["content"])) for m in question] == [(last["role"], folded(last["content"]))]:
+            return transcript
+    transcript.extend(asked)
+    return transcript
+
+
+def _last_role(transcript: Transcript) -> str | None:
+    return next((m["role"] for m in reversed(transcript.messages) if m["role"] != "system"), None)
 
 
 def _listed(keys: list[str]) -> str:

@@ -16,9 +16,14 @@ from draftmill.yaml_text import parse_yaml
 CARD_FILE = "README.md"
 
 _DATA_FILE = re.compile(
-    r"(?!.*\.tar\.).*\.(jsonl?|ndjson|parquet|csv|tsv|tab|txt|gz|gzip|bz2|xz|zstd?|zip)(\.\d+)?", re.I
+    r"(?!.*\.tar\.).*\.(jsonl?|ndjson|parquet|arrow|traj|csv|tsv|tab|txt|gz|gzip|bz2|xz|zstd?|zip)(\.\d+)?", re.I
 )
 _NOT_ROWS = re.compile(r"(readme|licen[cs]e|requirements|dataset_infos?|dataset_dict|state|config)\.(json|txt)", re.I)
+# What `datasets` caches beside a saved set, and what SWE-agent writes beside its trajectories.
+_ARROW_CACHE, _AGENT_RESULTS = (
+    re.compile(r"(.*/)?cache-[^/]*\.arrow"),
+    re.compile(r"(.*/)?((all_)?preds|results)\.jsonl?"),
+)
 _OTHER_SPLITS = "test|eval|valid|validation|val|dev"
 
 
@@ -43,7 +48,9 @@ def choose_files(
     if dataset.files:
         chosen, wanted = matching(names, dataset.files), f"files that match {dataset.files}"
     else:
-        data = [name for name in names if _holds_rows(name)]
+        data = [name for name in names if _holds_rows(name) and not _ARROW_CACHE.fullmatch(name)]
+        if any(name.endswith(".traj") for name in data):
+            data = [name for name in data if not _AGENT_RESULTS.fullmatch(name)]
         data = [name for name in data if not name.lower().endswith(".txt")] or data  # Beside tables, those are notes.
         if configs := [config for config in as_list(card.get("configs")) if isinstance(config, dict)]:
             chosen = _of_config(names, data, _config(configs, dataset.config), dataset.split or "train")
@@ -54,7 +61,7 @@ def choose_files(
                 )
             chosen = _of_split(data, dataset.split or default_split)
         parts = [f"{key} {value}" for key, value in (("config", dataset.config), ("split", dataset.split)) if value]
-        wanted = " of ".join(["JSON, Parquet, CSV or text files", *parts])
+        wanted = " of ".join(["JSON, Parquet, Arrow, CSV or text files", *parts])
     if not chosen:
         shown = ", ".join([name for name in names if not _is_hidden(name)][:8]) or "nothing"
         raise DataError(f"{dataset.source} has no {wanted}; it holds {shown}. Choose with `files`, `config` or `split`")

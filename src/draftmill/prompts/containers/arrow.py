@@ -1,0 +1,87 @@
+"""Arrow files and streams, as `datasets` saves them, and Arrow's batches as rows."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import IO, Any
+
+import pyarrow as pa
+
+from draftmill.errors import DataError, first_line
+from draftmill.prompts.formats.fields import MEDIA_KEYS, is_filled
+from draftmill.prompts.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, UnusableRowError, column_name
+
+BATCH_ROWS = 64
+
+
+def read_arrow(
+    stream: IO[bytes], main_columns: Collection[str], all_columns: Collection[str]
+) -> Iterator[tuple[int, Any, str | None]]:
+    """Each row's number in the stream, its value, and its fault."""
+    try:
+        reader = pa.ipc.open_stream(stream)
+        columns = columns_to_read(reader.schema.names, main_columns, all_columns)
+        yield from numbered_rows(_checked_slices(batch.select(columns) for batch in reader), 1)
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        if isinstance(error, DataError) or getattr(error, "errno", None):  # pyarrow's own OSErrors have no number.
+            raise
+        raise DataError(f"it is damaged Arrow, or was cut short: {first_line(error)}") from error
+
+
+def _checked_slices(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        batch.validate(full=True)  # The reader trusts a file's offsets, and a wrong one would crash the process.
+        yield from (batch.slice(start, BATCH_ROWS) for start in range(0, batch.num_rows, BATCH_ROWS))
+
+
+def columns_to_read(names: Sequence[str], main_columns: Collection[str], all_columns: Collection[str]) -> list[str]:
+    recognised = any(column_name(name) in main_columns for name in names)
+    return [
+        name
+        for name in names
+        if column_name(name) in all_columns or (not recognised and not name.startswith("__index_level"))
+    ]
+
+
+def numbered_rows(batches: Iterable[pa.RecordBatch], first: int) -> Iterator[tuple[int, Any, str | None]]:
+    for number, row in enumerate((row for batch in batches for row in _rows(batch)), first):
+        try:
+            yield number, _Cleaner().clean(row, 0), None
+        except UnusableRowError as error:
+            yield number, None, str(error)
+
+
+def _rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    """Python's times have no nanoseconds, which pandas writes."""
+    columns = [column.cast(pa.string()) if pa.types.is_temporal(column.type) else column for column in batch.columns]
+    return list(pa.record_batch(columns, batch.schema.names).to_pylist())
+
+
+class _Cleaner:
+    """To what JSON would have held. A struct has every key that any row has, and fills the absent ones with null."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def clean(self, value: Any, depth: int) -> Any:
+        if depth > MAX_NESTING:
+            raise UnusableRowError(TOO_DEEP)
+        if isinstance(value, bytes):
+            value = value.decode(errors="surrogateescape")
+        self._size += len(value) if isinstance(value, str) else 1
+        if self._size > MAX_ROW_CHARACTERS:
+            raise UnusableRowError(TOO_LONG)
+        if isinstance(value, list) and value and isinstance(value[0], tuple):  # A map.
+            value = {str(key): item for key, item in value}
+        if isinstance(value, dict):
+            if not depth:  # A picture's bytes would make the row too long, which is not why it can't be used.
+                value = {k: _stand_in(k, item) for k, item in value.items()}
+            # A row keeps its empty columns, since its shape goes by their names.
+            return {key: self.clean(item, depth + 1) for key, item in value.items() if item is not None or not depth}
+        if isinstance(value, list):
+            return [self.clean(item, depth + 1) for item in value]
+        return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _stand_in(column: str, value: Any) -> Any:
+    if column_name(column) in MEDIA_KEYS and not isinstance(value, str):
+        return is_filled(value) or None
+    return value

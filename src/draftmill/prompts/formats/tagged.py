@@ -1,0 +1,164 @@
+"""Tools, calls and results that a row has written into its text, as Hermes does with tags.
+
+The target has its own way to write each. Left in the text, they would be declared twice, or read as control tokens.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from draftmill.prompts.formats.fields import folded, holds, unpacked
+from draftmill.prompts.formats.parts import Result
+from draftmill.prompts.formats.schemas import parameters_of
+from draftmill.prompts.formats.tools import merge_tools, name_and_arguments, to_tools
+from draftmill.prompts.prompt import Message, Tool
+from draftmill.prompts.rows import UnusableRowError
+
+_TAG = re.compile(r"</?(tools|tool_call|tool_response)>")
+_SENTENCE = re.compile(r".*?(?:[.!?](?=\s)|$)\s*", re.MULTILINE)
+_LEAD_IN = re.compile(r"(# tools|(here are )?(the )?(available )?(tools|functions):)", re.I)
+_VALUE_START = re.compile(r"""(\[\s*)?\{\s*["']""")
+_BRACKET = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[][{}]""", re.DOTALL)
+_MOST_FALSE_STARTS = 32
+
+
+@dataclass(frozen=True)
+class _SystemText:
+    text: str
+    tools: list[Tool]
+    had_instructions: bool = False
+    """It told the model how to write the tags."""
+
+
+def take_calls(text: str) -> tuple[str, list[Any]]:
+    """An assistant's text without its tagged calls, and those. A tag around anything else stays."""
+    calls: list[Any] = []
+
+    def taken(block: re.Match[str]) -> str:
+        with suppress(UnusableRowError):
+            if (found := _only_values(block[1])) and all(name_and_arguments(call) for call in found):
+                calls.extend(found)
+                return ""
+        return block[0]
+
+    rest = _blocks("tool_call").sub(taken, text) if "</tool_call>" in text else text
+    return rest.strip() if calls else text, calls
+
+
+def take_results(text: str) -> tuple[str, list[Result]]:
+    """The text of a turn that opens with tagged results, without them, and those."""
+    if not text.lstrip().startswith("<tool_response>"):
+        return text, []
+    pattern, results = _blocks("tool_response"), []
+    for block in pattern.finditer(text):
+        named = re.match(r"""\s*\{\s*["']name["']:\s*["']([^"']+)""", block[1])
+        results.append(Result(block[1].strip(), name=named and named[1]))
+    return pattern.sub("", text).strip() if results else text, results
+
+
+def declared_once(messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool], bool]:
+    """The messages and the tools, with no tool in both; and whether instructions about tags were taken out."""
+    kept, had_instructions = [], False
+    for message in messages:
+        if message["role"] != "system":
+            kept.append(message)
+            continue
+        system = _take_tools(message["content"], tools)
+        tools, had_instructions = merge_tools(tools, system.tools), had_instructions or system.had_instructions
+        if system.text:
+            kept.append(message | {"content": system.text})
+    is_in_words = tools and kept and kept[0]["role"] == "system" and _spells_out(kept[0]["content"], tools)
+    return kept, [] if is_in_words else tools, had_instructions
+
+
+def _take_tools(system: str, declared: list[Tool]) -> _SystemText:
+    """Takes out of a system text the tools between tags, copies of the `declared` ones, and the words about tags."""
+    tools: list[Tool] = []
+    has_block = False
+
+    def taken(block: re.Match[str]) -> str:
+        nonlocal has_block
+        with suppress(UnusableRowError):
+            if (found := _only_values(block[1])) or block[1].strip() == "[]":
+                tools.extend(to_tools(found))
+                has_block = True
+                return "\n"
+        return block[0]
+
+    text = _blocks("tools").sub(taken, system) if "</tools>" in system else system
+    if not has_block and any(len(block[1].split()) > 2 for block in _blocks("tools").finditer(text)):
+        return _SystemText(system, [])  # They are declared in a language of the row's own, and called in it too.
+    text = _without_copies(text, declared)
+    if text == system and not (declared and "<tool_call>" in text):
+        return _SystemText(system, [])
+    has_instructions = bool(_TAG.search(text))
+    text = _blocks("tool_(?:call|response)").sub(lambda block: "\n" if "{" in block[1] else block[0], text)
+    sentences = (s for s in _SENTENCE.findall(text) if not _TAG.search(s) and not _LEAD_IN.fullmatch(s.strip()))
+    return _SystemText(re.sub(r"\n\s*\n", "\n\n", "".join(sentences)).strip(), tools, has_instructions)
+
+
+def _spells_out(system: str, tools: list[Tool]) -> bool:
+    """Whether a system text declares all these tools in words of its own: each name, parameter and description."""
+    names, descriptions = [], []
+    for function in (tool["function"] for tool in tools):
+        if function["name"] not in system:
+            return False
+        parameters = parameters_of(function)
+        names += list(parameters)
+        described = (each for each in (function, *parameters.values()) if isinstance(each, dict))
+        descriptions += [folded(str(each["description"])) for each in described if "description" in each]
+    whole = folded(system)
+    return bool(descriptions) and all(d in whole for d in descriptions) and all(holds(whole, str(n)) for n in names)
+
+
+def _blocks(tag: str) -> re.Pattern[str]:
+    """Never across another opening tag, since a text often names the tag before it uses it."""
+    return re.compile(rf"<{tag}>((?:(?!</?{tag}>).)*+)</{tag}>", re.DOTALL)
+
+
+def _without_copies(text: str, declared: list[Tool]) -> str:
+    if not any(tool["function"]["name"] in text for tool in declared):
+        return text
+    pieces, start = [], 0
+    for (first, last), values in _values_in(text):
+        with suppress(UnusableRowError):
+            if values and all(tool in declared for tool in to_tools(values)):
+                pieces.append(text[start:first])
+                start = last
+    return "\n".join([*pieces, text[start:]])
+
+
+def _only_values(text: str) -> list[Any]:
+    """The objects that the text is made of, in a list or one after another. Empty if it has anything else."""
+    values: list[Any] = []
+    start = 0
+    for (first, last), found in _values_in(text):
+        if _has_words(text[start:first]):
+            return []
+        values, start = values + found, last
+    return [] if _has_words(text[start:]) else values
+
+
+def _has_words(between: str) -> bool:
+    return bool(between.replace("\\n", "").strip(", \t\r\n"))  # Some sets have their line ends escaped twice.
+
+
+def _values_in(text: str) -> Iterator[tuple[tuple[int, int], list[Any]]]:
+    """Finds objects and lists of objects, written as JSON or as Python, and where each starts and ends."""
+    position = false_starts = 0
+    while false_starts < _MOST_FALSE_STARTS and (opening := _VALUE_START.search(text, position)):
+        depth, end = 0, len(text)
+        for mark in _BRACKET.finditer(text, opening.start()):
+            depth += (mark[0] in ("[", "{")) - (mark[0] in ("]", "}"))
+            if not depth:
+                end = mark.end()
+                break
+        try:
+            value = unpacked(text[opening.start() : end])
+        except UnusableRowError:
+            position, false_starts = opening.end(), false_starts + 1
+        else:
+            yield (opening.start(), end), value if isinstance(value, list) else [value]
+            position = end
