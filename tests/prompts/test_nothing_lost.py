@@ -154,6 +154,8 @@ def test_a_responses_request_keeps_its_call_and_result():
         {"choices": [{"label": "A", "text": "2"}, {"label": "B", "text": "3"}]},
         {"options": ["A. 2", "B. 3"]},
         {"option_a": 2, "option_b": 3},
+        {"A": 2, "B": 3, "C": ""},
+        {"choice1": 2, "choice2": 3},
         {"question": "Is 2 or 3 even?\n\nA. 2\nB. 3", "choices": ["2", "3"]},
     ],
 )

@@ -18,7 +18,7 @@ _CHOICE_SERIES = [
     *(
         [prefix + label for label in labels]
         for prefix in ("option", "option_", "choice", "choice_", "op")
-        for labels in (ascii_lowercase[:10], digits, digits[1:])
+        for labels in (ascii_lowercase[:10], digits)
     ),
 ]
 SIDE_COLUMNS = frozenset(
@@ -48,8 +48,9 @@ def unheld_choices(columns: dict[str, Any], question: str) -> str:
     """The row's options as lines, or nothing if it has none, or if the question lists them already."""
     options = next(filter(None, (labelled_choices(columns[n], n) for n in CHOICE_COLUMNS if n in columns)), [])
     for names in () if options or SIDE_COLUMNS.isdisjoint(columns) else _CHOICE_SERIES:
-        if columns.keys() >= {*names[: 3 if names[0] == "a" else 2]}:
-            options = options or [(ascii_uppercase[n], str(columns[c])) for n, c in enumerate(names) if c in columns]
+        if not options and (filled := [name for name in names if name in columns])[1:]:
+            labels = ascii_uppercase if filled[0][-1].isdigit() else [name[-1].upper() for name in filled]
+            options = [(label, str(columns[name])) for label, name in zip(labels, filled, strict=False)]
     return "" if all(_lists(question, text) for _, text in options) else choice_lines(options)
 
 
