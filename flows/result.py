@@ -56,13 +56,13 @@ def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
         serve_commands=commands,
         evaluation=evaluation,
         acceptance={drafter: results["tau"] for drafter, results in evaluation.items()},
-        recommended=better_drafter(evaluation, settings.draft_cost),
+        recommended=better_drafter(evaluation, settings.draft_cost, None, settings.verify_cost),
         recommended_by_dataset={
-            name: better_drafter(evaluation, settings.draft_cost, name)
+            name: better_drafter(evaluation, settings.draft_cost, name, settings.verify_cost)
             for name in workspace.recipe.weights
             if evaluation
         },
-        advice=advice(evaluation, settings.draft_cost),
+        advice=advice(evaluation, settings.draft_cost, settings.verify_cost),
         shape_advice=shape_advice(evaluation, settings),
         shapes=ranked_options(evaluation, settings),
     )
@@ -78,6 +78,7 @@ def _serve_command(workspace: Workspace, stage: StageResult) -> str:
         command = SGLANG.command_with(target, flags, recipe.engine.launch)
     else:
         family, config = family_and_config(workspace.store.open(made.manifest.spec.upstream[0].path))
-        speculation = family.speculation(config, folder, recipe.evaluation.draft_length)
+        length = recipe.evaluation.for_drafter(family.draft_length(config)).draft_length
+        speculation = family.speculation(config, folder, length)
         command = SERVING_BACKENDS[engine_of(made)].command(target, speculation, recipe.engine.launch)
     return f"{shlex.join(['aws', 's3', 'sync', stage.uri, folder])} && {command}" if on_s3 else command

@@ -6,6 +6,9 @@ NGRAM = "ngram"
 
 DRAFTER_FAMILIES = {
     "eagle3": "draftmill.drafters.eagle3.family:Eagle3Family",
+    "dspark": "draftmill.drafters.block.family:DSparkFamily",
+    "dflash": "draftmill.drafters.block.family:DFlashFamily",
+    "dflash2": "draftmill.drafters.block.family:DFlash2Family",
 }
 
 

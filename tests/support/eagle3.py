@@ -58,7 +58,7 @@ def random_sample(config, prompt, output, seed=0):
         sample_id=f"sample-{seed}",
         prompt_length=prompt,
         token_ids=torch.randint(config.vocab_size, (prompt + output,), generator=generator),
-        aux=torch.randn(prompt + output - 1, 3 * config.hidden_size, generator=generator),
+        aux=torch.randn(prompt + output - 1, len(config.layers) * config.hidden_size, generator=generator),
         final=2 * torch.randn(output, config.hidden_size, generator=generator),
     )
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from draftmill.cli.text import printable, printable_command
-from draftmill.evaluation.comparison import title_of, trained_only
+from draftmill.evaluation.comparison import describe_lengths, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.flows.result import RunResult
@@ -34,6 +34,8 @@ def print_summary(result: RunResult) -> None:
     if result.evaluation:
         line()
         console.print(_acceptance_table(result))
+        if len({report["draft_length"] for report in result.evaluation.values()}) > 1:
+            line(f"Each tau is at the drafter's own length: {describe_lengths(result.evaluation)}.")
     if ngram := result.evaluation.get("ngram"):
         taus = (f"{_number(each['tau'])} with {each['settings']['draft_tokens'] - 1}" for each in ngram["by_budget"])
         line(f"n-gram tau by tokens drafted: {', '.join(taus)}.")

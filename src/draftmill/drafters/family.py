@@ -25,7 +25,7 @@ Batch = TypeVar("Batch")
 
 INITIAL_WEIGHTS = "initial"
 EXPORTED_DRAFT_LENGTH = 3
-"""What an export's own files suggest. It is fixed, so that `evaluation.draft_length` does not export again."""
+"""The draft length of a family that names none of its own."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,16 @@ class Export:
     """For model.safetensors."""
     card_rows: dict[str, str] = field(default_factory=dict)
     """More rows for the model card's table."""
+
+
+@dataclass(frozen=True)
+class TrainingCost:
+    """For `plan`, until a training has been measured."""
+
+    layer_rows: int
+    """The rows whose activations in one decoder layer are held at once, summed over layers."""
+    relative_time: float = 1
+    """Of a token, beside EAGLE-3's on the same target."""
 
 
 class Trainable(Protocol[Batch]):
@@ -102,6 +112,8 @@ class DrafterFamily(Protocol[Config, Model]):
 
     title: str
     config_type: type[Config]
+    algorithm: str = "EAGLE3"
+    """The speculative algorithm whose layer numbers and flags a server uses, in SGLang's spelling."""
 
     def choose_layers(self, shape: Shape, offered: Sequence[int] | None) -> Sequence[int]:
         """Chooses the target's layers to read: among those `offered`, if the recipe names any."""
@@ -109,9 +121,16 @@ class DrafterFamily(Protocol[Config, Model]):
     def configure(self, settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> Config:
         """Sizes a drafter that starts from nothing."""
 
+    def for_target(self, config: Config, target: Target) -> Config:
+        """Adds to a new drafter's config what depends on the target's class, and not on its shape."""
+        return config
+
     def hyperparameters(self, settings: TrainingSettings, shape: Shape, config: Config) -> Hyperparameters:
         """Fills in the `training` keys that the recipe leaves open."""
         return Hyperparameters.resolve(settings, shape)
+
+    def training_cost(self, config: Config, hyperparameters: Hyperparameters, shape: Shape) -> TrainingCost:
+        return TrainingCost(hyperparameters.batch_tokens * hyperparameters.unroll_steps)
 
     def new_model(self, config: Config) -> Model:
         """Builds the module, whose weights are then loaded or counted."""
@@ -133,6 +152,13 @@ class DrafterFamily(Protocol[Config, Model]):
 
     def drafter(self, model: Model, target: Target, device: torch.device) -> ReplayingDrafter:
         """Puts trained weights to work."""
+
+    def draft_length(self, config: Config) -> int:
+        """Gives the length that chooses the best epoch, and that the export suggests.
+
+        It is measured and served at this one too, unless the recipe has an `evaluation.draft_length`.
+        """
+        return EXPORTED_DRAFT_LENGTH
 
     def draft_passes(self, draft_length: int) -> int:
         """Counts the forward passes that one draft takes. Each is charged `evaluation.draft_cost`."""

@@ -36,6 +36,7 @@ class Hyperparameters(StageSettings):
     fp8: bool = False
     logit_cap: float | None = None
     """The target's, for the teacher's logits."""
+    anchors: int = 0
 
     @classmethod
     def resolve(cls, settings: TrainingSettings, shape: Shape) -> Self:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from draftmill.drafters.family import AnyFamily
+from draftmill.drafters.family import AnyFamily, TrainingCost
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.registry import family_named
 from draftmill.drafters.warm_start import WarmStart, load_start
@@ -43,12 +43,18 @@ class PlannedDrafter:
 
     @cached_property
     def config(self) -> Any:
-        return self.start.config if self.start else self.family.configure(self.settings, self.target.shape, self.layers)
+        if self.start:
+            return self.start.config
+        return self.family.for_target(self.family.configure(self.settings, self.target.shape, self.layers), self.target)
 
     @cached_property
     def hyperparameters(self) -> Hyperparameters:
         filled = self.family.hyperparameters(self.settings, self.target.shape, self.config)
         return replace(filled, init=self.start.revision if self.start else None)
+
+    @property
+    def training_cost(self) -> TrainingCost:
+        return self.family.training_cost(self.config, self.hyperparameters, self.target.shape)
 
     def count_parameters(self) -> int:
         with torch.device("meta"):

@@ -9,6 +9,9 @@ from draftmill.errors import EngineError
 from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.target import Target
 
+BLOCK_ALGORITHMS = ("DFLASH", "DSPARK")
+"""These draft a chain in one pass."""
+
 
 @dataclass(frozen=True)
 class Speculation:
@@ -55,7 +58,9 @@ class ServingBackend(Protocol):
     def command(self, target: Target, speculation: Speculation, launch: LaunchSettings | None = None) -> str:
         """Builds the shell command that serves the drafter, keeping what it can of `launch`."""
 
-    def shape_flags(self, steps: int, topk: int, draft_tokens: int, *, sampled: bool) -> list[str] | None:
+    def shape_flags(
+        self, steps: int, topk: int, draft_tokens: int, *, sampled: bool, algorithm: str = "EAGLE3"
+    ) -> list[str] | None:
         """Gives the words that choose a shape of draft, or None if it can't draft in that way."""
 
     def can_serve(self, settings: EngineSettings) -> bool:

@@ -4,7 +4,8 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from draftmill.engines.serving import ServingBackend, Speculation
+from draftmill.engines.serving import BLOCK_ALGORITHMS, ServingBackend, Speculation
+from draftmill.errors import RecipeError
 from draftmill.recipe import LaunchSettings
 from draftmill.target import Target
 
@@ -14,10 +15,14 @@ class VllmBackend(ServingBackend):
     export_names_target = True  # speculators opens the target by that name.
 
     def layer_ids(self, target: Target, layers: Sequence[int], algorithm: str = "EAGLE3") -> list[int]:
-        return list(layers)
+        if algorithm not in BLOCK_ALGORITHMS:
+            return list(layers)
+        if layers[0] < 1:
+            raise RecipeError(f"extraction.layers: vLLM serves a block drafter from layer 1 up, not {layers[0]}")
+        return [layer - 1 for layer in layers]
 
     def layers_of(self, target: Target, ids: Sequence[int], algorithm: str = "EAGLE3") -> list[int]:
-        return list(ids)
+        return [each + (algorithm in BLOCK_ALGORITHMS) for each in ids]
 
     def command(self, target: Target, speculation: Speculation, launch: LaunchSettings | None = None) -> str:
         config = {
@@ -31,5 +36,9 @@ class VllmBackend(ServingBackend):
         words += ["--tensor-parallel-size", str(launch.tp)] if launch and launch.tp > 1 else []
         return shlex.join(words)
 
-    def shape_flags(self, steps: int, topk: int, draft_tokens: int, *, sampled: bool) -> list[str] | None:
+    def shape_flags(
+        self, steps: int, topk: int, draft_tokens: int, *, sampled: bool, algorithm: str = "EAGLE3"
+    ) -> list[str] | None:
+        if sampled and algorithm in BLOCK_ALGORITHMS:
+            return ["num_speculative_tokens", str(steps), "draft_sample_method", "probabilistic"]
         return ["num_speculative_tokens", str(steps)] if topk == 1 and not sampled else None

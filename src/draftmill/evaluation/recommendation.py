@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
-from draftmill.evaluation.comparison import draft_passes, title_of, trained_only
+from draftmill.engines.serving import ServingBackend
+from draftmill.evaluation.comparison import draft_passes, family_of, title_of, trained_only
 from draftmill.recipe import EvaluationSettings
 
 
@@ -19,11 +20,16 @@ class Option:
     tau: float
     speed_up: float
     """Over plain decoding, by the cost model."""
+    algorithm: str = "EAGLE3"
 
     @property
     def flags(self) -> list[str]:
         """The flags that have SGLang draft in this way."""
-        return SGLANG.shape_flags(self.steps, self.topk, self.draft_tokens, sampled=self.sampled)
+        return self.flags_for(SGLANG) or []
+
+    def flags_for(self, backend: ServingBackend) -> list[str] | None:
+        shape = self.steps, self.topk, self.draft_tokens
+        return backend.shape_flags(*shape, sampled=self.sampled, algorithm=self.algorithm)
 
 
 def ranked_options(
@@ -38,7 +44,7 @@ def ranked_options(
     for shape in (results.get("sweep") or {}).get("shapes", ()):
         drafting = settings.draft_cost * draft_passes(name, results, shape["steps"])
         step_time = 1 + drafting + settings.verify_cost * (shape["draft_tokens"] - 1)
-        options.append(Option(**shape, speed_up=shape["tau"] / step_time))
+        options.append(Option(**shape, speed_up=shape["tau"] / step_time, algorithm=family_of(name, results).algorithm))
     return sorted(options, key=lambda option: (-option.speed_up, option.topk))
 
 
@@ -54,8 +60,7 @@ def shape_advice(evaluation: Mapping[str, Any], settings: EvaluationSettings) ->
     sentences = []
     for name, results in trained_only(evaluation).items():
         for best in ranked_options(evaluation, settings, name):
-            backend = SERVING_BACKENDS[results["engine"]]
-            if flags := backend.shape_flags(best.steps, best.topk, best.draft_tokens, sampled=best.sampled):
+            if flags := best.flags_for(SERVING_BACKENDS[results["engine"]]):
                 sentences.append(
                     f"At temperature {results['sweep']['temperature']:g}, {title_of(name)} is fastest with "
                     f"{' '.join(flags)}: τ {best.tau:.2f}, and {best.speed_up:.2f} times plain decoding if "

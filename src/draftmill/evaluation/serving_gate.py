@@ -97,8 +97,8 @@ def enforce_gate(served: dict[str, Any], tolerance: float, exported: Artifact) -
         raise ServingGateError(
             f"SGLang serves the drafter at τ {tau:.2f}, and the trained model gives {offline:.2f} on the same outputs: "
             f"a gap of {gap:.1%}, past evaluation.max_served_gap. The export is {exported.uri}. Likely causes:\n"
-            "- the layers: SGLang reads eagle_config's ids otherwise for this model class or version\n"
-            "- the vocabulary: d2t is not the map that the head was trained with\n"
+            "- the layers: SGLang reads the export's layer ids otherwise for this model class or version\n"
+            "- the vocabulary: d2t, or a block drafter's mask token, is not what it was trained with\n"
             "- a weight or an option (fc_norm, norm_output, rope) that this SGLang skips without a word\n"
             "- engine.launch.args: another attention back end, a draft window or quantization for the drafter\n"
             "- the target: other weights or another precision than the states were extracted with"

@@ -1,8 +1,9 @@
 """Element-wise work that runs as one kernel on a GPU, and as plain torch elsewhere."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, wraps
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -28,6 +29,11 @@ def fused(function: Callable[..., Result]) -> Callable[..., Result]:
         return compiled()(*tensors)
 
     return call
+
+
+def uncompiled(device: torch.device) -> AbstractContextManager[Any]:
+    """Runs fused functions as plain torch. Compiling them would take longer than an evaluation."""
+    return torch.compiler.set_stance("force_eager") if device.type == "cuda" else nullcontext()
 
 
 def widened(tensor: Tensor) -> Tensor:

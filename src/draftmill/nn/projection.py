@@ -64,6 +64,8 @@ class Projection:
     @torch.no_grad()
     def _working_copy(self) -> Tensor:
         first = self.parts[0][:, self.columns]
+        if not self._learns and not self._gains and len(self.parts) == 1 and first.dtype == self._dtype:
+            return first  # A copy of the target's head would take 2 GiB at Kimi-K2.5's shape.
         weight = first.new_empty(sum(map(len, self.parts)), first.shape[1], dtype=self._dtype)
         for master, rows in self._beside(weight):
             if self._gains:

@@ -106,10 +106,7 @@ def peak_training_gpu_bytes(workspace: Workspace) -> int:
     """Estimates what one GPU holds in training: the drafter, its optimizer, the teacher's head and the activations."""
     shape, peaks = workspace.target.shape, [0]
     for drafter in workspace.drafters.values() if reaches(workspace.until, "train") else ():
-        settings = drafter.hyperparameters
-        activations = (
-            settings.batch_tokens * settings.unroll_steps * 2 * (10 * shape.hidden_size + 3 * shape.intermediate_size)
-        )
+        activations = drafter.training_cost.layer_rows * 2 * (10 * shape.hidden_size + 3 * shape.intermediate_size)
         head = 2 * shape.vocab_size * shape.hidden_size
         peaks.append(_TRAINING_BYTES_PER_PARAMETER * drafter.count_parameters() + head + activations)
     return max(peaks)

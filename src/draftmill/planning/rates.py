@@ -61,7 +61,7 @@ class StageRates:
         return (
             _rehearsed("train", rehearsed.tokens_per_second)
             if rehearsed
-            else self._assumed("train", drafter.settings.ranks)
+            else self._assumed("train", drafter.settings.ranks / drafter.training_cost.relative_time)
         )
 
     def of(self, stage: str) -> Rate:
@@ -109,7 +109,7 @@ class StageRates:
         note = f"Estimated: train goes at the rate of an earlier one, which differs in {', '.join(differing)}"
         return Rate(rate, note if differing else None)
 
-    def _assumed(self, stage: str, ranks: int = 1) -> Rate:
+    def _assumed(self, stage: str, factor: float = 1) -> Rate:
         if stage == "tokenize":
             return Rate(_TOKENIZED_PER_SECOND, f"Assumed: tokenize does {_TOKENIZED_PER_SECOND:,} tokens/s")
         shape = self._target.shape
@@ -118,7 +118,7 @@ class StageRates:
         speed_up = {"validate": narrower, "train": narrower**2}.get(
             stage, narrower**2 * reference.layers / shape.num_layers
         )
-        rate = reference.rates[stage] * min(speed_up, _MOST_SPEED_UP) * ranks
+        rate = reference.rates[stage] * min(speed_up, _MOST_SPEED_UP) * factor
         return Rate(rate, f"Assumed: {stage} does {rate:,.0f} tokens/s on {reference.where}, from the target's size")
 
 
@@ -130,6 +130,7 @@ def _what_costs_time(config: dict[str, Any], settings: Hyperparameters, ranks: i
     return {
         "drafter": config | {"layers": len(config["layers"])},  # Any layer costs as much as another.
         "unroll_steps": settings.unroll_steps,
+        "anchors": settings.anchors,
         "batch_tokens": settings.batch_tokens,
         "accumulation": settings.accumulation,
         "optimizer": settings.optimizer,

@@ -220,7 +220,7 @@ class EvaluationSettings(Settings):
     """How acceptance is measured."""
 
     draft_length: int = Field(3, ge=1, le=16)
-    """Tokens drafted for each verification step."""
+    """Tokens drafted for each verification step. If it is left out, a block drafter drafts its whole block."""
     live_samples: int = Field(8, ge=0)
     """Held-out prompts that also go through a real draft-and-verify loop, on the transformers engine."""
     served_samples: int = Field(32, ge=0)
@@ -237,6 +237,10 @@ class EvaluationSettings(Settings):
     """Held-out prompts on which chains and trees of many shapes are measured. 0 turns that off."""
     temperature: float | None = Field(None, ge=0)
     """That of the requests that you will serve, for the sweep. By default generation's."""
+
+    def for_drafter(self, own_length: int) -> Self:
+        """Takes the drafter's own draft length, unless the recipe gives one."""
+        return self if "draft_length" in self.model_fields_set else self.model_copy(update={"draft_length": own_length})
 
 
 class Recipe(Settings):

@@ -48,6 +48,12 @@ class TrainingSettings(Settings):
     """Normalise each aux state before they are fused (EAGLE 3.1)."""
     norm_output: bool = True
     """Feed the normed state to the next step (EAGLE 3.1)."""
+    depth: int | None = Field(None, ge=1, le=16)
+    """A block drafter's decoder layers."""
+    block_drafts: int | None = Field(None, ge=1, le=16)
+    """The tokens that a block drafter learns to draft in one pass."""
+    anchors: int | None = Field(None, ge=1)
+    """The most blocks that a block drafter learns from in one sample, in each epoch."""
     held_out: float | None = Field(None, gt=0, lt=1)
     """The share of conversations that is kept for evaluation."""
     validation: float | None = Field(None, ge=0, lt=1)

@@ -76,7 +76,7 @@ def write_report(
                 add_training(content, artifact, name if len(trained) > 1 else None)
         measured = {str(node.drafter): artifact for node, artifact in shared.items() if node.stage in MEASURING_STAGES}
         if evaluation := collect_results(measured):
-            add_acceptance(content, evaluation, recipe.evaluation.draft_cost)
+            add_acceptance(content, evaluation, recipe.evaluation.draft_cost, recipe.evaluation.verify_cost)
             add_warm_start(content, evaluation)
             add_shapes(content, evaluation, recipe.evaluation)
         add_costs(content, datasets, list({artifact.path: artifact for artifact in shared.values()}.values()))

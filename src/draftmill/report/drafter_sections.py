@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 from draftmill.data.dataset import DatasetChain
 from draftmill.drafters.stored import HISTORY
-from draftmill.evaluation.comparison import advice, better_drafter, title_of, trained_only
+from draftmill.evaluation.comparison import advice, better_drafter, describe_lengths, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
 from draftmill.evaluation.recommendation import cost_model, ranked_options, shape_advice
 from draftmill.evaluation.serving_gate import why_inconclusive
@@ -62,10 +63,10 @@ def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: float) -> None:
+def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: float, verify_cost: float = 0) -> None:
     content.drafter_charts.append(acceptance_chart(evaluation))
     names, ours = [title_of(drafter) for drafter in evaluation], next(iter(evaluation.values()))
-    content.advice = advice(evaluation, draft_cost)
+    content.advice = advice(evaluation, draft_cost, verify_cost)
     content.headline += [(f"τ, {name}", f"{r['tau']:.2f}") for name, r in zip(names, evaluation.values(), strict=True)]
 
     def add(key: str, title: str, columns: list[str], rows: list[list[Cell]], note: str = "") -> None:
@@ -76,19 +77,19 @@ def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: 
         for name, counts in ours["by_dataset"].items()
     ]
     rows.append(["All", ours["samples"], *(_rounded(r["tau"]) for r in evaluation.values())])
-    note = f"Tokens produced for each verification step, with {ours['draft_length']} drafted."
+    note = f"Tokens produced for each verification step, with {describe_lengths(evaluation)}."
     columns = ["Dataset", "Held out", *names]
     if content.advice:
         columns.append("Serve")
         for row, name in zip(rows, [*ours["by_dataset"], None], strict=True):
-            row.append(title_of(best) if (best := better_drafter(evaluation, draft_cost, name)) else None)
+            row.append(title_of(best) if (best := better_drafter(evaluation, draft_cost, name, verify_cost)) else None)
     notes, trained = note, trained_only(evaluation)
     for name, results in trained.items():
         if checks := [*([_online_checks(results["online"])] if "online" in results else []), *_real_checks(results)]:
             notes = " ".join([notes, *([f"For {title_of(name)}:"] if len(trained) > 1 else []), *checks])
     content.drafter_tables.append(Table("tau-by-dataset", "τ by dataset", columns, rows, notes))
 
-    rates = zip(*(results["by_position"] for results in evaluation.values()), strict=True)
+    rates = zip_longest(*(results["by_position"] for results in evaluation.values()))
     rows = [[str(n), *(None if r is None else f"{r:.0%}" for r in each)] for n, each in enumerate(rates, start=1)]
     add("by-position", "Accepted at each draft position", ["Position"], rows, "Of the steps that got that far.")
 

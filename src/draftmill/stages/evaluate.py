@@ -31,6 +31,12 @@ from draftmill.target import Target
 STAGE_VERSION = 2
 
 
+def settings_for(settings: EvaluationSettings, trained: Artifact) -> EvaluationSettings:
+    """Settles the draft length for that drafter."""
+    family, config = family_and_config(trained)
+    return settings.for_drafter(family.draft_length(config))
+
+
 def evaluate_spec(settings: EvaluationSettings, engine: Engine, corpus: Corpus, exported: Artifact) -> Spec:
     served_on = _gate_engine_settings(settings, engine, exported)
     # The gate vouches for one way of serving, so other flags measure again.
@@ -63,6 +69,7 @@ def evaluate_export(
     init: str | None = None,
 ) -> Artifact:
     """Measures the export. With `init`, the drafter that the training started from is measured too."""
+    settings = settings_for(settings, trained)
     spec, family_name = evaluate_spec(settings, engine, corpus, exported), TrainedWith.of(trained.manifest.spec).family
 
     def build(writer: ArtifactWriter) -> Artifact:

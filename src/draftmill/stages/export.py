@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from draftmill.drafters.family import EXPORTED_DRAFT_LENGTH, AnyFamily
+from draftmill.drafters.family import AnyFamily
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.stored import (
     CARD_FILE,
@@ -31,14 +31,14 @@ def check_backend_can_serve(family: AnyFamily, config: Any, target: Target, sett
         remedy = f"set it to {able[0]}" if able else "so would the other engine"
         title = SERVING_BACKENDS[name].title
         raise DrafterFormatError(f"export.engine: {title} would ignore the drafter's {' and '.join(ignored)}; {remedy}")
-    SERVING_BACKENDS[name].layer_ids(target, config.layers)
+    SERVING_BACKENDS[name].layer_ids(target, config.layers, family.algorithm)
 
 
 def export_spec(target: Target, trained: Artifact, settings: ExportSettings | None = None) -> Spec:
     name = (settings and settings.engine) or DEFAULT_BACKEND
-    backend, (_, config) = SERVING_BACKENDS[name], family_and_config(trained)
+    backend, (family, config) = SERVING_BACKENDS[name], family_and_config(trained)
     model = target.model if backend.export_names_target else None
-    exported_with = ExportedWith(name, backend.layer_ids(target, config.layers), target.dtype, model)
+    exported_with = ExportedWith(name, backend.layer_ids(target, config.layers, family.algorithm), target.dtype, model)
     return Spec(
         stage="export", stage_version=STAGE_VERSION, settings=exported_with.as_settings(), upstream=(trained.link(),)
     )
@@ -77,7 +77,7 @@ def _write_model_card(target: Target, trained: Artifact, exported: ExportedWith,
     table = "".join(f"| {label} | {value} |\n" for label, value in rows.items())
     base_model = "" if target.is_local else f"base_model: {target.model}\n"
     # In an indented block, no character of a folder's name can act as Markdown.
-    command = backend.command(target, family.speculation(config, ".", EXPORTED_DRAFT_LENGTH))
+    command = backend.command(target, family.speculation(config, ".", family.draft_length(config)))
     command = "    " + command.replace("\n", "\n    ")
     return f"""---
 {base_model}tags: [{TrainedWith.of(trained.manifest.spec).family}, speculative-decoding, {exported.format}, draftmill]

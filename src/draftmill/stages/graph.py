@@ -15,7 +15,7 @@ from draftmill.drafters.planned import PlannedDrafter
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, Recipe, StageName, builds_ngram, reaches
 from draftmill.registry import NGRAM
-from draftmill.stages.evaluate import evaluate_export, evaluate_spec
+from draftmill.stages.evaluate import evaluate_export, evaluate_spec, settings_for
 from draftmill.stages.export import export, export_spec
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate, generate_spec, spec_to_use
@@ -139,6 +139,11 @@ def _train(step: Step) -> Artifact:
     return train_drafter(step.store, step.drafter, step.corpus, workspace.state_source(step.corpus))
 
 
+def _evaluate_spec(step: Step) -> Spec:
+    settings = settings_for(step.recipe.evaluation, step.input("train"))
+    return evaluate_spec(settings, step.workspace.engine, step.corpus, step.input("export"))
+
+
 def _evaluate(step: Step) -> Artifact:
     workspace, corpus = step.workspace, step.corpus
     return evaluate_export(
@@ -184,7 +189,7 @@ _STAGES = (
         "evaluate",
         "drafter",
         "export",
-        lambda step: evaluate_spec(step.recipe.evaluation, step.workspace.engine, step.corpus, step.input("export")),
+        _evaluate_spec,
         _evaluate,
         only_describes=True,
     ),

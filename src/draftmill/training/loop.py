@@ -47,7 +47,7 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
         Schedule(settings.learning_rate, settings.warmup, len(plan)),
     )
     trainer = Trainer(trainable, schedule, settings.optimizer, settings.weight_decay)
-    selection = BestEpoch(job.validation, job.settings.patience)
+    selection = BestEpoch(job.validation, job.settings.patience, job.family.draft_length(job.setup.config))
     checkpoints = Checkpoints(writer, trainer, selection, _order_of(job))
     checkpoints.resume()
     _check_ranks_agree(trainer.steps_done, device)

@@ -18,8 +18,8 @@ _BATCH_TOKENS = 4096
 class BestEpoch:
     """Tracks τ by epoch. All ranks come to the same decisions, and only the first keeps the best weights."""
 
-    def __init__(self, samples: Sequence[SampleStates], patience: int) -> None:
-        self._samples, self._patience = samples, patience
+    def __init__(self, samples: Sequence[SampleStates], patience: int, draft_length: int = DRAFT_LENGTH) -> None:
+        self._samples, self._patience, self._draft_length = samples, patience, draft_length
         self.taus: dict[int, float] = {}
         """By the number of epochs done."""
         self.best_weights: dict[str, Tensor] | None = None
@@ -40,7 +40,7 @@ class BestEpoch:
             return None
         rank, ranks = rank_and_ranks()
         batches = group_within(self._samples, _BATCH_TOKENS, lambda sample: len(sample.token_ids))[rank::ranks]
-        counts = [each for batch in batches for each in trainable.replay(batch, DRAFT_LENGTH)]
+        counts = [each for batch in batches for each in trainable.replay(batch, self._draft_length)]
         totals = torch.tensor([sum(c.tokens for c in counts), sum(c.steps for c in counts)])
         totals = totals.to(next(trainable.model.parameters()).device)
         if ranks > 1:

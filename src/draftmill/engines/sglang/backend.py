@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from draftmill.engines.protocol import MemoryFit
-from draftmill.engines.serving import ServerEngine, ServingBackend, Speculation
+from draftmill.engines.serving import BLOCK_ALGORITHMS, ServerEngine, ServingBackend, Speculation
 from draftmill.engines.sglang.command import launch_command, ngram_flags, shape_flags, speculative_flags
 from draftmill.engines.sglang.layers import layers_of_sglang_ids, sglang_layer_ids
 from draftmill.errors import EngineError
@@ -62,8 +62,14 @@ class SGLangBackend(ServingBackend):
     def ngram_flags(self, settings: Mapping[str, Any], corpus_path: str, corpus_tokens: int) -> list[str]:
         return ngram_flags(settings, corpus_path, corpus_tokens)
 
-    def shape_flags(self, steps: int, topk: int, draft_tokens: int, *, sampled: bool) -> list[str]:
-        return shape_flags(steps, topk, draft_tokens) + ["--speculative-use-rejection-sampling"] * sampled
+    def shape_flags(
+        self, steps: int, topk: int, draft_tokens: int, *, sampled: bool, algorithm: str = "EAGLE3"
+    ) -> list[str]:
+        asks_to_sample = sampled and algorithm not in BLOCK_ALGORITHMS  # DSpark and DFlash2 always do.
+        return (
+            shape_flags(steps, topk, draft_tokens, algorithm)
+            + ["--speculative-use-rejection-sampling"] * asks_to_sample
+        )
 
     def can_serve(self, settings: EngineSettings) -> bool:
         return settings.kind == "sglang" and settings.launch is not None

@@ -17,12 +17,16 @@ def speculative_flags(
         *("--speculative-algorithm", algorithm),
         *("--speculative-draft-model-path", drafter_path),
         # SGLang counts the token that the target has just produced.
-        *shape_flags(draft_length, 1, draft_length + 1),
+        *shape_flags(draft_length, 1, draft_length + 1, algorithm),
         *(("--speculative-draft-attention-backend", "flashinfer") if needs_own_backend else ()),
     ]
 
 
-def shape_flags(steps: int, topk: int, draft_tokens: int) -> list[str]:
+def shape_flags(steps: int, topk: int, draft_tokens: int, algorithm: str = "EAGLE3") -> list[str]:
+    if algorithm == "DSPARK":  # It refuses a number of draft tokens that is not its block's, but takes another block.
+        return ["--speculative-dspark-block-size", str(steps)]
+    if algorithm == "DFLASH":
+        return ["--speculative-num-draft-tokens", str(draft_tokens)]
     return [
         *("--speculative-num-steps", str(steps)),
         *("--speculative-eagle-topk", str(topk)),

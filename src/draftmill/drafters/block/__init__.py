@@ -1,0 +1,1 @@
+"""DFlash, DFlash2 and DSpark: one backbone that drafts a whole block in one pass, with three heads."""

@@ -1,0 +1,83 @@
+"""Samples packed end to end, with no padding, and the blocks that are drafted in them.
+
+Of a sample of N tokens, P of them prompt, the *anchors* are tokens P to N - 2: the target has produced them, and one
+more follows. The block at anchor a sees the states of tokens 0 to a - 1, and its draft k is of token a + k + 1. That is
+also draft 0 of anchor a + k, so each label and each teacher's state is held once.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from draftmill.devices import compute_dtype
+from draftmill.drafters.transfer import joined
+from draftmill.store.states import SampleStates
+
+GROUP_ROWS = 4096
+"""Blocks go through the layers in groups of this many rows, so that memory does not grow with their number."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Positions stay on the host, where cutting the work up does not wait for a GPU."""
+
+    embedded: Tensor  # [blocks, hidden]: the anchor's token
+    starts: Tensor  # [blocks]: the first row of the context that each sees
+    ends: Tensor  # [blocks]: the row after its last, rising
+    drafts: int
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The drafts of some blocks that lie within their samples. All is on the host."""
+
+    places: Tensor  # [labelled]: indices into the blocks' drafts, flattened
+    anchors: Tensor  # [labelled]: the anchor whose draft 0 has the same label
+    steps: Tensor  # [labelled]: k
+
+
+@dataclass(frozen=True)
+class Batch:
+    sample_ids: list[str]
+    row_counts: list[int]
+    anchor_counts: list[int]
+    aux: Tensor  # [rows, layers * hidden]
+    positions: Tensor  # [rows]
+    tokens: Tensor  # [anchors]: token a
+    embedded: Tensor  # [anchors, hidden]: the same, embedded
+    labels: Tensor  # [anchors]: token a + 1
+    teacher_states: Tensor  # [anchors, hidden]: the final state at token a
+    spans: Tensor  # [anchors, 3], on the host: a block's start and end, and how many of its drafts can have a label
+
+    def groups(self, anchors: Tensor, drafts: int) -> Iterator[tuple[Blocks, Labelled]]:
+        """Cuts the blocks at these rising anchors into groups of about one size."""
+        for some in anchors.chunk(-(-len(anchors) * drafts // GROUP_ROWS)):
+            starts, ends, labels_left = self.spans[some].unbind(1)
+            embedded = self.embedded[some.to(self.embedded.device, non_blocking=True)]
+            block, step = (torch.arange(drafts) < labels_left[:, None]).nonzero().unbind(1)
+            yield Blocks(embedded, starts, ends, drafts), Labelled(block * drafts + step, some[block] + step, step)
+
+
+def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.device) -> Batch:
+    """`embedding` is [vocabulary, hidden], on the host."""
+    outputs, dtype = [sample.token_ids[sample.prompt_length :].long() for sample in samples], compute_dtype(device)
+    row_counts, anchor_counts = [len(s.token_ids) - 2 for s in samples], [len(output) - 1 for output in outputs]
+    spans = []
+    for end, rows, count in zip(accumulate(row_counts), row_counts, anchor_counts, strict=True):
+        left = torch.arange(count, 0, -1)
+        spans.append(torch.stack([torch.full_like(left, end - rows), end + 1 - left, left], dim=1))
+    return Batch(
+        sample_ids=[sample.sample_id for sample in samples],
+        row_counts=row_counts,
+        anchor_counts=anchor_counts,
+        aux=joined([sample.aux[:-1] for sample in samples], device, dtype),
+        positions=joined([torch.arange(rows) for rows in row_counts], device),
+        tokens=joined([output[:-1] for output in outputs], device),
+        embedded=joined([embedding[output[:-1]] for output in outputs], device, dtype),
+        labels=joined([output[1:] for output in outputs], device),
+        teacher_states=joined([sample.final[1:] for sample in samples], device, dtype),
+        spans=torch.cat(spans),
+    )

@@ -1,0 +1,149 @@
+"""DSpark, DFlash and DFlash2 as drafter families."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftmill.drafters.block import fitting, layout, saved_config, sizes
+from draftmill.drafters.block.batch import GROUP_ROWS
+from draftmill.drafters.block.config import DFLASH, DFLASH2, DSPARK, BlockConfig
+from draftmill.drafters.block.drafter import BlockDrafter
+from draftmill.drafters.block.loss import L1_BLEND
+from draftmill.drafters.block.model import BlockModel
+from draftmill.drafters.block.saved_weights import decode_weights
+from draftmill.drafters.block.trainable import BlockTrainable
+from draftmill.drafters.block.weights import WorkingWeights
+from draftmill.drafters.family import DrafterFamily, Export, TrainingCost, TrainingSetup
+from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.engines import TokenIds
+from draftmill.engines.serving import Speculation
+from draftmill.recipe import GenerationSettings, TrainingSettings
+from draftmill.store.states import SampleStates
+from draftmill.target import Shape, Target, defaults
+from draftmill.target.weights import read_embedding, read_head
+
+
+class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
+    config_type = BlockConfig
+    algorithm = "DFLASH"
+    kind: str
+
+    def choose_layers(self, shape: Shape, offered: Sequence[int] | None) -> Sequence[int]:
+        return offered or sizes.default_layers(shape)
+
+    def configure(self, settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> BlockConfig:
+        return sizes.new_config(self.kind, settings, shape, layers)
+
+    def hyperparameters(self, settings: TrainingSettings, shape: Shape, config: BlockConfig) -> Hyperparameters:
+        filled = Hyperparameters.resolve(settings, shape)
+        if self.kind == DSPARK and "loss" not in settings.model_fields_set:
+            filled = replace(filled, objective=replace(filled.objective, loss=L1_BLEND))
+        if not settings.init and settings.initialisation != "random":
+            filled = replace(filled, initialisation=fitting.FITTED)
+        # The last two are fixed, so that a change to these keys for EAGLE-3 does not train this drafter again.
+        return replace(filled, anchors=sizes.anchors(settings, shape), unroll_steps=1, train_head=False)
+
+    def training_cost(self, config: BlockConfig, hyperparameters: Hyperparameters, shape: Shape) -> TrainingCost:
+        """Counts multiplications for one token, where answers have half the usual limit of tokens."""
+        drawn = min(1, 2 * hyperparameters.anchors / defaults.max_new_tokens(GenerationSettings(), shape))
+        layer = config.hidden_size * (3 * config.intermediate_size + 2 * config.num_heads * config.head_dim)
+        own = drawn * config.drafts * (3 * config.depth * layer + 2 * config.hidden_size * config.vocab_size)
+        usual = TrainingSettings()
+        eagle3 = usual.unroll_steps * 3 * (layer + config.hidden_size * defaults.draft_vocab_size(usual, shape))
+        # The context's rows hold about as much as one layer's.
+        return TrainingCost(config.depth * config.block_rows(GROUP_ROWS) + hyperparameters.batch_tokens, own / eagle3)
+
+    def new_model(self, config: BlockConfig) -> BlockModel:
+        return BlockModel(config)
+
+    def frozen_tensors(
+        self, config: BlockConfig, target: Target, outputs: Iterable[TokenIds], start: BlockModel | None
+    ) -> dict[str, Any]:
+        embedding, head = _read_tables(config, target)
+        mask_token = int(start.mask_token) if start else fitting.choose_mask_token(embedding, outputs)
+        return {"embedding": embedding, "head": head, "mask_token": mask_token}
+
+    def needs_fits(self, hyperparameters: Hyperparameters) -> bool:
+        return hyperparameters.initialisation == fitting.FITTED or bool(
+            hyperparameters.state_loss or hyperparameters.state_noise
+        )
+
+    def fit(self, setup: TrainingSetup[BlockConfig], states: Sequence[SampleStates]) -> dict[str, Any]:
+        return fitting.fit(setup, states)
+
+    def trainable(self, setup: TrainingSetup[BlockConfig], device: torch.device) -> BlockTrainable:
+        model, settings, tensors = fitting.first_model(setup), setup.hyperparameters, setup.tensors
+        tables = tensors["embedding"], tensors["head"]
+        weights = WorkingWeights(model, *tables, settings.logit_cap, device, fp8=settings.fp8)
+        return BlockTrainable(weights, settings, tensors.get("aux_noise"), tensors.get("state_metric"))
+
+    def drafter(self, model: BlockModel, target: Target, device: torch.device) -> BlockDrafter:
+        return BlockDrafter(WorkingWeights(model, *_read_tables(model.config, target), target.shape.logit_cap, device))
+
+    def draft_length(self, config: BlockConfig) -> int:
+        return config.drafts
+
+    def draft_passes(self, draft_length: int) -> int:
+        return 1
+
+    def speculation(self, config: BlockConfig, path: str, draft_length: int) -> Speculation:
+        return Speculation(self.algorithm, path, draft_length)
+
+    def ignored_options(self, config: BlockConfig, backend: str) -> list[str]:
+        return layout.ignored_options(config, backend)
+
+    def export(
+        self, config: BlockConfig, weights: dict[str, Tensor], target: Target, backend: str, layer_ids: Sequence[int]
+    ) -> Export:
+        engines = [title for title in ("SGLang", "vLLM") if not self.ignored_options(config, title.lower())]
+        return Export(
+            layout.encode_config(config, int(weights["mask_token"]), target, layer_ids),
+            layout.encode_weights(weights, target.dtype, read_head(target) if config.draft_vocab_size else None),
+            {
+                "Decoder layers": str(config.depth),
+                "Trained to draft": f"{config.drafts} tokens a pass",
+                "This layout is read by": " and ".join(engines),
+            },
+        )
+
+    def recognises(self, saved: Mapping[str, Any]) -> bool:
+        return saved_config.kind_of(saved) == self.kind
+
+    def read_config(self, saved: Mapping[str, Any], target: Target) -> tuple[BlockConfig, str | None]:
+        return self.for_target(saved_config.decode_config(saved, self.kind, target.shape), target), None
+
+    def read_weights(self, config: BlockConfig, tensors: Mapping[str, Tensor], target: Target) -> BlockModel:
+        return decode_weights(config, tensors, target)
+
+    def overruled_keys(self, config: BlockConfig, settings: TrainingSettings, source: str) -> list[str]:
+        return [
+            f"training.{key} is {taken}, as in {source}, and not {getattr(settings, key)}"
+            for key, taken in {"depth": config.depth, "block_drafts": config.drafts}.items()
+            if getattr(settings, key) not in (None, taken)
+        ]
+
+
+class DFlashFamily(_BlockFamily):
+    title, kind = "DFlash", DFLASH
+
+
+class DFlash2Family(_BlockFamily):
+    title, kind = "DFlash2", DFLASH2
+
+
+class DSparkFamily(_BlockFamily):
+    title, kind, algorithm = "DSpark", DSPARK, "DSPARK"
+
+    def for_target(self, config: BlockConfig, target: Target) -> BlockConfig:
+        """SGLang's DSpark worker calls the target's own embedding module. Its DFlash worker undoes the scale."""
+        return replace(
+            config, scaled_embedding=target.family.scales_embedding and self.algorithm in target.family.numbering
+        )
+
+
+def _read_tables(config: BlockConfig, target: Target) -> tuple[Tensor, Tensor]:
+    embedding = read_embedding(target)
+    return embedding * config.hidden_size**0.5 if config.scaled_embedding else embedding, read_head(target)

@@ -1,0 +1,58 @@
+"""A block drafter's first weights, and what else is fitted to some training samples before the first step."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftmill.devices import default_device
+from draftmill.drafters.block.config import BlockConfig
+from draftmill.drafters.block.model import BlockModel
+from draftmill.drafters.family import INITIAL_WEIGHTS, TrainingSetup
+from draftmill.drafters.state_statistics import aux_spread, final_scale, state_metric
+from draftmill.engines import TokenIds
+from draftmill.store.states import SampleStates
+
+FITTED = "fitted"
+_SMALLEST_SPREAD = 0.1
+"""As a share of the median channel's, so that a dead channel's rounding is not magnified."""
+
+
+def choose_mask_token(embedding: Tensor, outputs: Iterable[TokenIds]) -> int:
+    """Chooses the rarest token, and of those the last, whose embedding is of a usual size.
+
+    The row is frozen. That of a padding or reserved token can be zero, which would leave the first layer no query.
+    """
+    counts = np.zeros(len(embedding), dtype=np.int64)
+    for output in outputs:
+        np.add.at(counts, output, 1)
+    sizes = torch.linalg.vector_norm(embedding, dim=1).float()
+    counts[(sizes < sizes.median() / 2).numpy()] = counts.max() + 1
+    return int(np.flatnonzero(counts == counts.min())[-1])
+
+
+def first_model(setup: TrainingSetup[BlockConfig]) -> BlockModel:
+    model = BlockModel(setup.config)
+    if initial := setup.tensors.get(INITIAL_WEIGHTS):
+        model.load_state_dict(initial)
+    else:
+        model.initialise(setup.tensors["mask_token"], setup.hyperparameters.seed)
+        # Only what was fitted is stored. The rest comes from the seed, and would be 12 GB at Kimi-K2.5's shape.
+        model.load_state_dict(setup.tensors.get(FITTED, {}), strict=False)
+    return model
+
+
+def fit(setup: TrainingSetup[BlockConfig], states: Sequence[SampleStates]) -> dict[str, Any]:
+    settings, device = setup.hyperparameters, default_device()
+    spread, fits = aux_spread(states, device), dict[str, Any]()
+    if settings.state_loss:
+        fits["state_metric"] = settings.state_loss * state_metric(states, device)
+    if settings.state_noise:
+        fits["aux_noise"] = settings.state_noise * spread
+    if settings.initialisation == FITTED:
+        by_layer = spread.view(len(setup.config.layers), -1)
+        floor = (_SMALLEST_SPREAD * by_layer.median(1, keepdim=True).values).clamp(min=1e-6)
+        fits[FITTED] = {"aux_scale": 1 / by_layer.maximum(floor).flatten(), "norm.weight": final_scale(states, device)}
+    return fits

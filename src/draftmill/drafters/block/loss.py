@@ -1,0 +1,123 @@
+"""The loss over the whole vocabulary, a chunk of rows at a time.
+
+A chunk's logits give their gradient at once and are dropped. So the head is passed twice, and the teacher's once for
+each distinct position, where autograd with recomputation would take five passes.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from draftmill.drafters.block.batch import Batch
+from draftmill.drafters.block.weights import WorkingWeights
+from draftmill.nn.fused import fused, widened
+from draftmill.nn.losses import LOSSES, Objective
+
+L1_BLEND = "l1_blend"
+"""DSpark's own loss: cross-entropy on the generated token, and the L1 distance from the target's distribution."""
+_TOKEN_SHARE, _DISTANCE_SHARE = 0.1, 0.9
+
+
+class Scored(NamedTuple):
+    """Each has one row for each draft."""
+
+    losses: Tensor
+    """Weighted."""
+    guesses: Tensor
+    acceptance: Tensor
+    """The chance that a sampled draft would be accepted, if there is a confidence head to learn it."""
+    d_states: Tensor
+    d_transitions: Tensor
+
+
+@torch.no_grad()
+def score(
+    weights: WorkingWeights,
+    batch: Batch,
+    states: Tensor,
+    transitions: Tensor,
+    anchors: Tensor,
+    shares: Tensor,
+    objective: Objective,
+) -> Scored:
+    """Scores drafts that have the labels of these `anchors`, and adds to the gradients of the heads' output tables."""
+    chunks, count = [], -(-len(states) // weights.chunk_rows)
+    for x, known, some, share in zip(
+        *(each.chunk(count) for each in (states, transitions, anchors, shares)), strict=True
+    ):
+        distinct, copies = (each.to(x.device, non_blocking=True) for each in some.unique(return_inverse=True))
+        teacher = weights.teacher_logits(batch.teacher_states[distinct]).div_(objective.teacher_temperature)[copies]
+        labels = weights.model.draft_ids(batch.labels[distinct])[copies]
+        chunks.append(_score_chunk(weights, x, known, teacher, labels, share, objective.loss))
+    return Scored(*map(torch.cat, zip(*chunks, strict=True)))
+
+
+def _score_chunk(
+    weights: WorkingWeights, x: Tensor, transitions: Tensor, teacher: Tensor, labels: Tensor, share: Tensor, loss: str
+) -> Scored:
+    logits, saved = weights.head.forward(x)
+    if weights.markov:
+        logits += weights.markov.forward(transitions)[0]
+    if loss == L1_BLEND:
+        losses, d_logits, guesses, acceptance = _l1_blend(logits, teacher, labels, share)
+    else:
+        losses, d_logits, guesses = LOSSES[loss](logits[:, None], teacher, share[:, None])
+        losses, d_logits = losses[:, 0], d_logits[:, 0]
+        acceptance = _overlap(logits, teacher) if weights.model.confidence_head else torch.zeros_like(losses)
+
+    d_transitions = weights.markov.backward(d_logits, [transitions]) if weights.markov else transitions
+    if weights.model.candidate_selector:
+        more, d_transitions = _score_selector(weights, logits, d_logits, transitions, teacher.argmax(-1), share)
+        losses = losses + more
+    d_x = weights.head.backward(d_logits, saved)
+    assert d_x is not None
+    assert d_transitions is not None
+    return Scored(losses, weights.model.vocabulary[guesses], acceptance, d_x, d_transitions)
+
+
+def _score_selector(
+    weights: WorkingWeights, logits: Tensor, d_logits: Tensor, transitions: Tensor, wanted: Tensor, share: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Gives the cross-entropy among the candidates and the gradient of `transitions`, and adds to `d_logits`.
+
+    Where the target's choice is no candidate, it takes the last one's place.
+    """
+    assert weights.model.candidate_selector
+    successors = weights.model.candidate_selector.successor_codebook
+    candidates = logits.topk(weights.model.config.candidates).indices
+    candidates[:, -1] = candidates[:, -1].where((candidates == wanted[:, None]).any(1), wanted)
+    log_q, is_wanted = weights.rescored(logits, candidates, transitions).log_softmax(1), candidates == wanted[:, None]
+    d_scores = (log_q.exp() - is_wanted.float()) * share[:, None]
+    d_logits.scatter_add_(1, candidates, d_scores.to(d_logits.dtype))
+    assert successors.grad is not None
+    successors.grad.index_add_(0, candidates.flatten(), (d_scores[..., None] * transitions[:, None]).flatten(0, 1))
+    return -(log_q * is_wanted).sum(1) * share, torch.einsum("rc,rcd->rd", d_scores, successors[candidates])
+
+
+@fused
+def _l1_blend(logits: Tensor, teacher: Tensor, labels: Tensor, share: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A label of -1, which is outside the draft vocabulary, adds no cross-entropy."""
+    log_q = widened(logits).log_softmax(-1)
+    q, token_share = log_q.exp(), _TOKEN_SHARE * (labels >= 0)[:, None]
+    excess = q - widened(teacher).softmax(-1)
+    distance, signs = excess.abs().sum(-1), excess.sign()
+    is_label = torch.arange(q.shape[1], device=q.device) == labels[:, None]
+    d_logits = q * (_DISTANCE_SHARE * (signs - (q * signs).sum(-1, keepdim=True)) + token_share)
+    d_logits = torch.where(is_label, d_logits - token_share, d_logits) * share[:, None]
+    losses = _DISTANCE_SHARE * distance - (token_share * log_q.gather(1, labels.clamp(min=0)[:, None]))[:, 0]
+    return losses * share, d_logits.to(logits.dtype), logits.argmax(-1), 1 - distance / 2
+
+
+@fused
+def _overlap(logits: Tensor, teacher: Tensor) -> Tensor:
+    return torch.minimum(widened(logits).softmax(-1), widened(teacher).softmax(-1)).sum(-1)
+
+
+def confidence_losses(weights: WorkingWeights, states: Tensor, transitions: Tensor, acceptance: Tensor) -> Tensor:
+    """Gives each draft's binary cross-entropy, for autograd."""
+    assert weights.model.confidence_head
+    inputs = torch.cat([states, transitions], dim=1)[:, : weights.model.config.confidence_inputs]
+    logits = weights.model.confidence_head.proj(widened(inputs))[:, 0]
+    return F.binary_cross_entropy_with_logits(logits, acceptance.clamp(0, 1), reduction="none")

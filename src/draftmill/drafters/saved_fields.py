@@ -1,0 +1,75 @@
+"""Reading the fields of a saved drafter's `config.json`, with an error that names the one at fault."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, PositiveFloat, TypeAdapter, ValidationError
+
+from draftmill.errors import DrafterFormatError
+from draftmill.nn.rope import ROPE_KEYS
+
+_ONLY_IN_ROPE = {"partial_rotary_factor": 1, "truncate": True, "attn_factor": 1, "extrapolation_factor": 1}
+_YARN_MAY_LACK = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+
+Size = Annotated[int, Field(ge=1, le=2**24)]
+
+
+class DecoderFields(BaseModel):
+    """With transformers' defaults."""
+
+    hidden_size: Size
+    intermediate_size: Size
+    num_attention_heads: Size
+    vocab_size: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    draft_vocab_size: Size | None = None
+    max_position_embeddings: Size = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    rope_theta: PositiveFloat = 10_000.0
+    rope_parameters: dict[str, Any] = {}
+    rope_scaling: dict[str, Any] = {}
+    sliding_window: Size | None = None
+    use_sliding_window: bool = False
+    layer_types: list[str] = []
+
+
+def read_rope(fields: DecoderFields, known: Collection[str] = tuple(ROPE_KEYS)) -> dict[str, Any]:
+    """As in transformers 5, the older key wins."""
+    given = {"rope_theta": fields.rope_theta, **fields.rope_parameters, **fields.rope_scaling}
+    given = {key: value for key, value in given.items() if value is not None}
+    kind = str(given.get("rope_type", given.get("type", "default")))
+    if kind not in known:
+        raise DrafterFormatError(f"its rope is of type {kind:.80}, and those reproduced for it are {', '.join(known)}")
+    given.setdefault("original_max_position_embeddings", fields.max_position_embeddings)
+    if kind == "yarn" and not given.get("mscale_all_dim") and given.get("mscale") == 1:  # As if neither were given.
+        given = {key: value for key, value in given.items() if not key.startswith("mscale")}
+    if ("mscale" in given) != ("mscale_all_dim" in given):
+        raise DrafterFormatError(
+            "its rope has only one of mscale and mscale_all_dim, which each engine reads its own way"
+        )
+    keys = [key for key in ("rope_theta", *ROPE_KEYS[kind]) if key in given or key not in _YARN_MAY_LACK]
+    named = {"rope_type", "type", "original_max_position_embeddings", *keys}
+    check_only(given, {key: _ONLY_IN_ROPE.get(key) for key in given.keys() - named})
+    return {"rope_type": kind} | {
+        key: checked(key, Size if key.endswith("embeddings") else PositiveFloat, given.get(key)) for key in keys
+    }
+
+
+def check_only(given: Mapping[str, Any], only: Mapping[str, Any]) -> None:
+    for key, value in only.items():
+        if given.get(key, value) != value:
+            raise DrafterFormatError(f"it has {key:.80}: {given[key]!s:.80}, which draftmill can't reproduce")
+
+
+def section(saved: Mapping[str, Any], key: str) -> dict[str, Any]:
+    found: dict[str, Any] = checked(key, dict[str, Any], saved.get(key) or {})
+    return found
+
+
+def checked(key: str, kind: Any, value: Any) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise DrafterFormatError(f"config.json: {key or problem['loc'][0]}: {problem['msg'].lower()}") from None
