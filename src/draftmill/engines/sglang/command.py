@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from draftmill.engines.serving import BLOCK_ALGORITHMS
 from draftmill.engines.sglang.layers import DEEPSEEK_CLASSES
 from draftmill.target import Target
 
@@ -13,6 +14,7 @@ def speculative_flags(
 ) -> list[str]:
     # The drafter would inherit the target's back end, and on some GPUs an MLA target's takes nothing but MLA.
     needs_own_backend = target.architecture in DEEPSEEK_CLASSES and not drafter_uses_mla
+    needs_own_backend &= algorithm not in BLOCK_ALGORITHMS  # For those, SGLang replaces such a back end itself.
     return [
         *("--speculative-algorithm", algorithm),
         *("--speculative-draft-model-path", drafter_path),
