@@ -1,4 +1,4 @@
-"""speculators' EAGLE-3 on the quality run's training samples, scored by our replay. See docs/benchmarks.md.
+"""speculators' EAGLE-3 or DSpark on the quality run's training samples, scored by our replay. See docs/benchmarks.md.
 
 The model, loss, optimizers and schedule are speculators', with the defaults of its training script. Only the loop is
 here, since its own needs a GPU and a dataset in its format.
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from quality_store import StoredRun, parser_with_overrides
+from speculators.models.dspark import DSparkDraftModel
 from speculators.models.eagle3 import Eagle3DraftModel
 from speculators.models.eagle3.data import shift_batch
 from speculators.train.cli import create_transformer_layer_config
@@ -22,8 +23,8 @@ from torch.nn import functional as F
 from transformers import get_linear_schedule_with_warmup
 
 from draftmill.data.sources import StoredStates, read_copies
-from draftmill.drafters.eagle3.drafter import Eagle3Drafter
-from draftmill.drafters.eagle3.model import Eagle3Model
+from draftmill.devices import default_device
+from draftmill.drafters.block.fitting import choose_mask_token
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.drafters.stored import load_trained
 from draftmill.drafters.warm_start import warm_start
@@ -31,11 +32,11 @@ from draftmill.evaluation.held_out import replayed
 from draftmill.grouping import group_within
 from draftmill.stages.train import training_spec
 from draftmill.store.states import SampleStates
-from draftmill.target import Target, defaults
+from draftmill.target import defaults
 from draftmill.target.weights import read_embedding
 from draftmill.training.muon import orthogonalized
 
-CPU = torch.device("cpu")
+DEVICE = default_device()
 
 
 def in_their_format(sample: SampleStates) -> dict[str, Tensor]:
@@ -51,25 +52,41 @@ def in_their_format(sample: SampleStates) -> dict[str, Tensor]:
     }
 
 
-def new_peer(target: Target, layers: list[int], vocabulary: Tensor, options: dict[str, Any]) -> Any:
+def new_dspark(run: StoredRun, options: dict[str, Any]) -> Any:
+    """It has our drafter's sizes, mask token and whole vocabulary."""
+    ours, target = run.drafter.config, run.target
+    config = create_transformer_layer_config(target.model, ours.depth, "qwen3", "silu", options["sliding_window"], [])
+    config.num_key_value_heads = ours.num_kv_heads
+    own = {"verifier_name_or_path": target.model, "target_layer_ids": ours.layers, "draft_vocab_size": ours.vocab_size}
+    own |= {"block_size": ours.drafts, "markov_rank": ours.rank}
+    own["mask_token_id"] = choose_mask_token(read_embedding(target), run.corpus.outputs(run.sides()[0]))
+    return DSparkDraftModel.from_training_args(config, **options | own)
+
+
+def new_eagle3(run: StoredRun, options: dict[str, Any]) -> Any:
+    target, layers = run.target, run.corpus.layers
+    size = defaults.draft_vocab_size(run.drafter.settings, target.shape)
+    vocabulary = most_frequent_tokens(run.corpus.outputs(run.sides()[0]), target.shape.vocab_size, size)
     config = create_transformer_layer_config(target.model, 1, "llama", "silu", options["sliding_window"], [])
     t2d = torch.zeros(target.shape.vocab_size, dtype=torch.bool).index_fill_(0, vocabulary, True)
     own = {"verifier_name_or_path": target.model, "target_layer_ids": layers, "draft_vocab_size": len(vocabulary)}
     d2t = vocabulary - torch.arange(len(vocabulary))
-    peer = Eagle3DraftModel.from_training_args(config, **options | own | {"t2d": t2d, "d2t": d2t}).float()
-    peer.verifier_norm = torch.nn.Identity()  # Our final states have been through it.
-    return peer
+    return Eagle3DraftModel.from_training_args(config, **options | own | {"t2d": t2d, "d2t": d2t})
 
 
-def train(peer: Any, batches: list[list[SampleStates]], options: dict[str, Any]) -> None:
+def train(peer: Any, batches: list[list[SampleStates]], options: dict[str, Any], anchors: int) -> None:
+    """`anchors` is our DSpark's limit for each sample, and 0 for EAGLE-3."""
     optimizers = build_optimizers(peer, argparse.Namespace(**options))
     schedules = [get_linear_schedule_with_warmup(each, len(batches) // 100, len(batches)) for each in optimizers]
     loss_options, _ = peer.get_trainer_kwargs(**options)
     for samples in batches:
-        rows = sum(len(sample.aux) for sample in samples)
-        collate = CollateFn(rows, peer.hidden_size, dtype=torch.float32, preprocess=shift_batch)
+        rows = sum(len(sample.aux) + bool(anchors) for sample in samples)
+        if anchors:  # It learns from as many blocks as ours does.
+            loss_options["max_anchors"] = sum(min(anchors, len(sample.final) - 1) for sample in samples)
+        collate = CollateFn(rows, peer.hidden_size, dtype=torch.float32, preprocess=None if anchors else shift_batch)
         batch = collate([in_their_format(sample) for sample in samples])
-        _, loss, _ = peer(**{key: value for key, value in batch.items() if key != "error_records"}, **loss_options)
+        inputs = {key: value.to(DEVICE) for key, value in batch.items() if key != "error_records"}
+        _, loss, _ = peer(**inputs, **loss_options)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
         for each in (*optimizers, *schedules):
@@ -87,8 +104,8 @@ def main() -> None:
 
     run = StoredRun(arguments.overrides)
     recipe, target, settings, corpus, sides = run.recipe, run.target, run.drafter.settings, run.corpus, run.sides()
-    size = defaults.draft_vocab_size(settings, target.shape)
-    vocabulary = most_frequent_tokens(corpus.outputs(sides[0]), target.shape.vocab_size, size)
+    family, name = run.drafter.family, run.drafter.family_name
+    length = recipe.evaluation.for_drafter(family.draft_length(run.drafter.config)).draft_length
     training, validation, held_out = (read_copies(StoredStates(), side) for side in sides)
     scored = {"validation": validation, "held out": held_out}
     if arguments.confirm_on:
@@ -96,19 +113,21 @@ def main() -> None:
         more = StoredRun([], arguments.confirm_on).corpus.split(defaults.held_out(settings, target.shape))[1]
         scored["other"] = read_copies(StoredStates(), [sample for sample in more if sample.sample_id not in known])
 
-    def report(name: str, model: Eagle3Model) -> None:
-        drafter, length = Eagle3Drafter(model, read_embedding(target), CPU), recipe.evaluation.draft_length
+    def report(label: str, model: Any) -> None:
+        drafter = family.drafter(model, target, DEVICE)
         taus = (f"{key} ({len(side)}) {replayed(drafter, side, length).tau:.3f}" for key, side in scored.items())
-        print(f"{name}: τ {', '.join(taus)}", flush=True)
+        print(f"{label}: τ {', '.join(taus)}", flush=True)
 
     for rate in arguments.learning_rates:
         torch.manual_seed(settings.seed)
-        options = TrainConfig().flatten() | {"lr": rate, "muon_lr": rate}
+        options = TrainConfig(speculator_type=name).flatten() | {"lr": rate, "muon_lr": rate}
         options |= {"draft_attn_impl": "sdpa", "loss_implementation": "eager"}
-        peer = new_peer(target, corpus.layers, vocabulary, options)
+        peer = {"eagle3": new_eagle3, "dspark": new_dspark}[name](run, options).to(DEVICE, torch.float32)
+        peer.verifier_norm = torch.nn.Identity()  # Our final states have been through it.
         epochs = ([training[i] for i in torch.randperm(len(training))] for _ in range(settings.epochs))
         limit = defaults.batch_tokens(settings, target.shape)
-        train(peer, [b for epoch in epochs for b in group_within(epoch, limit, lambda s: len(s.token_ids))], options)
+        batches = [batch for epoch in epochs for batch in group_within(epoch, limit, lambda s: len(s.token_ids))]
+        train(peer, batches, options, run.drafter.hyperparameters.anchors)
         with tempfile.TemporaryDirectory() as folder:
             peer.save_pretrained(folder)
             report(f"speculators at {rate:g}", warm_start(folder, target).load(target))

@@ -18,11 +18,15 @@ _UNUSED = ["yunchang", "yunchang.comm", "yunchang.globals", "yunchang.kernels", 
 _UNUSED += ["openai", "openai.types", "openai.types.chat", "openai.types.completion"]
 
 
+def stub_unused_imports() -> None:
+    for module in _UNUSED:
+        sys.modules.setdefault(module, MagicMock(__spec__=MagicMock()))
+
+
 def peer_loss(name: str, config: Eagle3Config, supervised: Tensor) -> Peer:
     """`supervised` is [samples, tokens], and may be changed in place afterwards."""
     samples, tokens = supervised.shape
-    for module in _UNUSED:
-        sys.modules.setdefault(module, MagicMock(__spec__=MagicMock()))
+    stub_unused_imports()
     llama = LlamaConfig.from_dict(
         {
             "hidden_size": config.hidden_size,

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from draftmill.drafters.block.config import BlockConfig
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.trainable import Eagle3Trainable
@@ -11,6 +12,7 @@ from draftmill.training.trainer import Schedule, Trainer
 
 SHAPES = {  # hidden, MLP, heads, KV heads, vocabulary, draft vocabulary
     "llama8b": (4096, 14336, 32, 8, 128256, 32000),
+    "qwen8b": (4096, 12288, 32, 8, 151936, 32000),
     "kimi": (7168, 18432, 64, 64, 163840, 32000),
     "kimi-full": (7168, 18432, 64, 64, 163840, 163840),
     "tiny": (256, 512, 2, 1, 1008, 512),
@@ -57,6 +59,9 @@ def new_trainer(config: Eagle3Config, head: Tensor, steps: int, *, fp8: bool) ->
     return Trainer(Eagle3Trainable(model, no_embedding, head, UNROLL_STEPS, DEVICE, fp8=fp8), schedule)
 
 
-def random_sample(config: Eagle3Config, prompt: int, tokens: int, name: str = "") -> SampleStates:
-    aux, final = normal(tokens - 1, 3 * config.hidden_size), normal(tokens - prompt, config.hidden_size)
+def random_sample(config: Eagle3Config | BlockConfig, prompt: int, tokens: int, name: str = "") -> SampleStates:
+    aux, final = (
+        normal(tokens - 1, len(config.layers) * config.hidden_size),
+        normal(tokens - prompt, config.hidden_size),
+    )
     return SampleStates(name, prompt, torch.randint(config.vocab_size, (tokens,)), aux.cpu(), final.cpu())

@@ -23,6 +23,10 @@ WARM_UP, TIMED = 3, 12
 
 def prepare(trainer: str, shape: str, options: argparse.Namespace) -> Callable[[int], Callable[[], object]]:
     """Gives a function from a prompt's length to a step."""
+    if options.dspark:
+        import dspark
+
+        return dspark.prepare(trainer, shape, options)
     config = config_of(shape)
     if trainer in ("bf16", "fp8"):
         embedding, head = frozen_weights(config)
@@ -84,6 +88,7 @@ def measure(case: str, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", help=f"TRAINER is one of {', '.join(TRAINERS)}")
+    parser.add_argument("--dspark", action="store_true", help="time DSpark, and not EAGLE-3")
     parser.add_argument("--samples", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--prompts", type=int, nargs="+", default=[512, 1536])

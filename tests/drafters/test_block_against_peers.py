@@ -167,9 +167,14 @@ def test_dflash2s_gradients_are_speculators(tmp_path, target, monkeypatch):
 
     peer, model = speculators_drafter("dflash2", target, tmp_path)
     sample, anchors = normed_sample(model.config, target), 22
-    losses = {"loss_config": resolve_loss_config("kl_div", "eager"), "tv_loss_fn": resolve_loss_config("tv", "eager")["tv"][0]}
+    losses = {
+        "loss_config": resolve_loss_config("kl_div", "eager"),
+        "tv_loss_fn": resolve_loss_config("tv", "eager")["tv"][0],
+    }
     peer(*as_speculators_takes(sample, target), max_anchors=anchors, **losses)[1].backward()
 
-    monkeypatch.setattr("draftmill.drafters.block.trainable._draw_anchors", lambda *_: (torch.arange(anchors), torch.ones(29)))
+    monkeypatch.setattr(
+        "draftmill.drafters.block.trainable._draw_anchors", lambda *_: (torch.arange(anchors), torch.ones(29))
+    )
     _, gradients = loss_and_gradients(trainable_of(model, target), [[sample]])
     assert_same_gradients(gradients, peer, 29 * DECAY.sum() / (anchors * 7))  # It divides by the number of drafts.

@@ -185,7 +185,10 @@ def test_overrides_reach_one_drafter_and_survive_the_way_to_a_worker(project):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("drafters=[medusa]", "drafters: medusa is no drafter family; those known are eagle3, dspark, dflash, dflash2, toy"),
+        (
+            "drafters=[medusa]",
+            "drafters: medusa is no drafter family; those known are eagle3, dspark, dflash, dflash2, toy",
+        ),
         ("drafters=[]", "drafters: list at least one"),
         ("drafters=[toy, {name: toy, layers: [1]}]", "drafters: two drafters are named toy"),
         ("drafters=[{name: ngram, layers: [1]}]", "drafters: ngram is not trained"),

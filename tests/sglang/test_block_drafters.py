@@ -30,12 +30,17 @@ def llama(tmp_path_factory, tiny_model):
 def shared_plain_server(server, monkeypatch):
     """The gate launches the server with the drafter, and takes the one without from the other tests."""
     settings = EngineSettings(kind="sglang", urls=[server.url], spool=str(server.spool))
-    monkeypatch.setattr("draftmill.evaluation.serving_gate.make_engine", lambda target, _, layers: SGLangEngine(target, settings, layers))
+    monkeypatch.setattr(
+        "draftmill.evaluation.serving_gate.make_engine",
+        lambda target, _, layers: SGLangEngine(target, settings, layers),
+    )
 
 
 def through_the_gate(project, *keys):
     stages = project.stages(*KEYS, *keys)
-    return stages.evaluate(SGLangEngine(stages.target, EngineSettings(kind="sglang", launch={"python": PYTHON}), stages.drafter.layers))
+    return stages.evaluate(
+        SGLangEngine(stages.target, EngineSettings(kind="sglang", launch={"python": PYTHON}), stages.drafter.layers)
+    )
 
 
 def assert_serves(results, draft_length):

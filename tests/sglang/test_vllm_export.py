@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 
 from draftmill.target.weights import read_embedding
+from tests.support import block
 from tests.support.eagle3 import AS_SPECULATORS, MLA, our_logits, random_sample
 from tests.support.models import TINY_DEEPSEEK, save_tiny_model, target_of
 from tests.support.saved import YARN, drafter_of, save_drafter
@@ -38,10 +39,16 @@ def cases(tmp_path_factory, pytestconfig):
         safetensors.torch.save_file(inputs, folder / name / "inputs.safetensors")
         made[name] = model, our_logits(model, embedding, sample, 1)[0], folder / name / "results.safetensors"
 
+    for kind in block.KINDS:  # The folder that SGLang is given.
+        target = target_of(save_tiny_model(folder / kind / "target", TINY_DEEPSEEK if kind == "dspark" else None))
+        model = block.random_model(kind, target)
+        block.save(folder / kind / "drafter", model, target, "sglang")
+        made[kind] = model, folder / kind / "results.safetensors"
+
     venv = Path(os.environ.get("SGLANG_VENV", pytestconfig.rootpath / ".venv-sglang"))
     env = {"PYTHONPATH": str(venv / "vllm"), "VLLM_NO_USAGE_STATS": "1", "VLLM_CACHE_ROOT": str(folder / "cache")}
     env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [venv / "bin/python", "-P", Path(__file__).with_name("vllm_oracle.py"), *(folder / n for n in CASES)]
+    command = [venv / "bin/python", "-P", Path(__file__).with_name("vllm_oracle.py"), *(folder / n for n in made)]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-3000:]
     return made
@@ -53,3 +60,17 @@ def test_vllm_reads_the_layers_the_options_and_every_weight(cases, name):
     theirs = safetensors.torch.load_file(file)
     assert (theirs["layers"].tolist(), theirs["norm_output"].item()) == ([1, 3, 6], model.config.norm_output)
     torch.testing.assert_close(theirs["logits"][:, model.t2d], logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", block.KINDS)
+def test_vllm_fills_every_trained_weight_of_a_block_drafter_from_sglangs_folder(cases, kind):
+    model, file = cases[kind]
+    theirs = {name.removeprefix("model."): weight for name, weight in safetensors.torch.load_file(file).items()}
+    assert theirs.pop("layers").tolist() == block.LAYERS
+    ours = {name: weight.detach() for name, weight in model.named_parameters()}
+    for layer in range(model.config.depth):
+        for module, whole, parts in (("self_attn", "qkv", "qkv"), ("mlp", "gate_up", ("gate", "up"))):
+            name = f"layers.{layer}.{module}.{{}}_proj.weight"
+            ours[name.format(whole)] = torch.cat([ours.pop(name.format(part)) for part in parts])
+    torch.testing.assert_close({name: theirs.pop(name) for name in ours}, ours, atol=0, rtol=0)
+    assert set(theirs) <= {"embed_tokens.weight", "lm_head.weight", "mask_embedding"}  # These come from the target.

@@ -2,6 +2,7 @@
 
 It runs in SGLang's environment. Only the attention kernel is replaced, since vLLM's need a GPU or its CPU build.
 Each argument is a folder with `target`, `drafter` and `inputs.safetensors`, and gets `results.safetensors`.
+One that is named after a block drafter has no inputs, and its results are the weights as vLLM holds them.
 """
 
 import sys
@@ -34,7 +35,7 @@ from vllm.distributed import ensure_model_parallel_initialized, init_distributed
 from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.model_executor.layers import mla  # noqa: E402
 from vllm.model_executor.model_loader.utils import get_model_architecture  # noqa: E402
-from vllm.model_executor.models import llama, registry  # noqa: E402
+from vllm.model_executor.models import llama, qwen3_dflash, registry  # noqa: E402
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config  # noqa: E402
 
 registry._run_in_subprocess = lambda inspect: inspect()  # A new process would lack the set-up above.
@@ -62,11 +63,23 @@ def plain_mla(num_heads, scale, qk_nope_head_dim, kv_b_proj, **_):
 
 
 llama.Attention, mla.MLAAttention = plain_attention, plain_mla
+qwen3_dflash.Attention = lambda *_, **__: torch.nn.Identity()  # A block drafter is only loaded, and never run.
+
+
+def first_step(model, case):
+    inputs = safetensors.torch.load_file(case / "inputs.safetensors")
+    state, positions = model.combine_hidden_states(inputs["aux"]), torch.arange(len(inputs["aux"]))
+    head_input, next_state = model(None, positions, state, inputs["embedded"])
+    return {
+        "logits": model.compute_logits(head_input),
+        "norm_output": torch.tensor(torch.equal(next_state, head_input)),
+    }
 
 
 @torch.no_grad()
 def run(case, meeting):
-    speculation = {"method": "eagle3", "model": str(case / "drafter"), "num_speculative_tokens": 3}
+    method = next((name for name in ("dspark", "dflash") if case.name.startswith(name)), "eagle3")
+    speculation = {"method": method, "model": str(case / "drafter"), "num_speculative_tokens": 3}
     options = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True}
     config = EngineArgs(str(case / "target"), speculative_config=speculation, **options).create_engine_config()
     with set_current_vllm_config(config):
@@ -77,14 +90,8 @@ def run(case, meeting):
             weight.fill_(torch.nan if weight.is_floating_point() else -1)
         model.load_weights(safetensors.torch.load_file(case / "drafter/model.safetensors").items())
 
-        inputs = safetensors.torch.load_file(case / "inputs.safetensors")
-        state, positions = model.combine_hidden_states(inputs["aux"]), torch.arange(len(inputs["aux"]))
-        head_input, next_state = model(None, positions, state, inputs["embedded"])
-        results = {
-            "layers": torch.tensor(get_eagle3_aux_layers_from_config(config.speculative_config)),
-            "logits": model.compute_logits(head_input),
-            "norm_output": torch.tensor(torch.equal(next_state, head_input)),
-        }
+        results = first_step(model, case) if method == "eagle3" else {n: w.clone() for n, w in model.named_parameters()}
+        results["layers"] = torch.tensor(get_eagle3_aux_layers_from_config(config.speculative_config))
     safetensors.torch.save_file(results, case / "results.safetensors")
 
 

@@ -114,6 +114,8 @@ class DrafterFamily(Protocol[Config, Model]):
     config_type: type[Config]
     algorithm: str = "EAGLE3"
     """The speculative algorithm whose layer numbers and flags a server uses, in SGLang's spelling."""
+    refused_files: Sequence[str] = ()
+    """Files that an engine would load beside a saved drafter's weights, and that the family can't read."""
 
     def choose_layers(self, shape: Shape, offered: Sequence[int] | None) -> Sequence[int]:
         """Chooses the target's layers to read: among those `offered`, if the recipe names any."""

@@ -35,6 +35,10 @@ class WarmStart:
 
     def load(self, target: Target) -> Any:
         with _naming(self.model):
+            family = family_named(self.family)
+            for name in family.refused_files:
+                if fetch(self.model, self.revision, name):
+                    raise DrafterFormatError(f"it has a {name}, which an engine would use and draftmill can't read")
             files = {SINGLE_FILE: fetch(self.model, self.revision, SINGLE_FILE)}
             if not files[SINGLE_FILE] and (index := fetch(self.model, self.revision, INDEX_FILE)):
                 files = {name: fetch(self.model, self.revision, name) for name in _shard_names(index)}
@@ -46,7 +50,7 @@ class WarmStart:
                     tensors |= safetensors.torch.load_file(file)
                 except (SafetensorError, OSError) as error:
                     raise DrafterFormatError(f"{name} is damaged: {first_line(error)}") from None
-            return family_named(self.family).read_weights(self.config, tensors, target)
+            return family.read_weights(self.config, tensors, target)
 
 
 def warm_start(init: str, target: Target, family: str | None = None) -> WarmStart:

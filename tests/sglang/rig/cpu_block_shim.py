@@ -1,7 +1,7 @@
 """DFLASH and DSPARK on a CPU. SGLang's own loaders, draft models and verify loops run, and no kernel is added."""
 
-from sglang.srt.arg_groups import choices, speculative_hook
 import torch
+from sglang.srt.arg_groups import choices, speculative_hook
 
 
 class _AlsoOnCuda(str):

@@ -29,6 +29,7 @@ from draftmill.target.weights import read_embedding, read_head
 class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
     config_type = BlockConfig
     algorithm = "DFLASH"
+    refused_files = ("mask_embedding.pt",)
     kind: str
 
     def choose_layers(self, shape: Shape, offered: Sequence[int] | None) -> Sequence[int]:

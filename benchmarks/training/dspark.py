@@ -1,0 +1,101 @@
+"""DSpark's step for step.py: ours, SpecForge's and speculators', at one size and with one number of anchors."""
+
+import argparse
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import torch
+from peers import stub_unused_imports
+from shapes import DEVICE, SHAPES, normal, random_sample
+from torch import Tensor, nn
+from transformers import Qwen3Config
+
+from draftmill.devices import compute_dtype
+from draftmill.drafters.block.config import BlockConfig
+from draftmill.drafters.block.family import DSparkFamily
+from draftmill.drafters.block.layout import encode_config
+from draftmill.drafters.family import TrainingSetup
+from draftmill.recipe import TrainingSettings
+from draftmill.target import Shape
+from draftmill.training.trainer import Schedule, Trainer
+
+Peer = tuple[nn.Module, Callable[[Tensor], Tensor]]
+"""A model, and its loss for a mask of supervised tokens."""
+
+ANCHORS, LAYERS = 512, [2, 10, 18, 26, 33]
+DTYPE, ON_GPU = compute_dtype(DEVICE), DEVICE.type == "cuda"
+
+
+def prepare(trainer: str, name: str, options: argparse.Namespace) -> Callable[[int], Callable[[], object]]:
+    """Gives a function from a prompt's length to a step."""
+    hidden, mlp, heads, kv_heads, vocabulary, _ = SHAPES[name]
+    shape = Shape(
+        36, hidden, mlp, heads, kv_heads, 128, vocabulary, 65536, 1e-6, {"rope_type": "default", "rope_theta": 1e4}
+    )
+    plain = {"initialisation": "random", "anchors": ANCHORS, "depth": 5}
+    family, settings = DSparkFamily(), TrainingSettings(**plain, fp8=trainer == "fp8")
+    config, table = family.configure(settings, shape, LAYERS), 0.02 * normal(vocabulary, hidden).to(DTYPE)
+
+    if trainer in ("bf16", "fp8"):
+        tensors = {"embedding": table.cpu(), "head": table, "mask_token": 0}
+        setup = TrainingSetup(config, family.hyperparameters(settings, shape, config), tensors)
+        ours = Trainer(family.trainable(setup, DEVICE), Schedule(0.6 / hidden, 0.05, 100), settings.optimizer)
+
+        def our_step(prompt: int) -> Callable[[], object]:
+            samples = [random_sample(config, prompt, options.tokens, str(n)) for n in range(options.samples)]
+            batch, run = ours.trainable.pack(samples), ours.step if options.optimizer else ours.compute_gradients
+            return lambda: run([batch], len(batch.spans))
+
+        return our_step
+
+    stub_unused_imports()
+    fields = encode_config(config, 0, SimpleNamespace(dtype="bfloat16", shape=shape), [layer - 1 for layer in LAYERS])
+    size = options.samples, options.tokens
+    inputs = torch.randint(vocabulary, size, device=DEVICE), normal(*size, len(LAYERS) * hidden), normal(*size, hidden)
+    peer = {"specforge": _specforge, "speculators": _speculators}[trainer]
+    model, loss_for = peer(config, Qwen3Config.from_dict(fields), table, inputs[0], *(x.to(DTYPE) for x in inputs[1:]))
+
+    def their_step(prompt: int) -> Callable[[], object]:
+        supervised = (torch.arange(options.tokens, device=DEVICE) >= prompt).repeat(options.samples, 1)
+        return lambda: (model.zero_grad(), loss_for(supervised).backward())
+
+    return their_step
+
+
+def _specforge(config: BlockConfig, qwen: Qwen3Config, table: Tensor, ids: Tensor, aux: Tensor, final: Tensor) -> Peer:
+    from specforge.algorithms.common.dflash_family_model import OnlineDSparkModel
+    from specforge.modeling.draft.dspark import DSparkDraftModel
+
+    qwen._attn_implementation = attention = "flex_attention" if ON_GPU else "sdpa"
+    with DEVICE:
+        drafter = DSparkDraftModel(qwen).to(DTYPE)
+    head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, device="meta")
+    head.weight = nn.Parameter(table, requires_grad=False)
+    embedding = nn.Embedding.from_pretrained(table.clone())
+    model = OnlineDSparkModel(drafter, head, embedding, 0, config.drafts, attention, ANCHORS, loss_decay_gamma=4)
+    return model, lambda supervised: model(ids, aux, supervised.float(), final)[0]
+
+
+def _speculators(config: BlockConfig, qwen: Qwen3Config, _: Tensor, ids: Tensor, aux: Tensor, final: Tensor) -> Peer:
+    """It packs the samples into one sequence, so its limit of anchors is for all of them."""
+    from speculators.models.dspark import DSparkDraftModel, DSparkSpeculatorConfig
+    from speculators.train.config.schema import TrainConfig
+
+    qwen._attn_implementation = "simple_flex_attention" if ON_GPU else "eager"
+    sizes = {"draft_vocab_size": config.vocab_size, "block_size": config.drafts, "markov_rank": config.rank}
+    settings = DSparkSpeculatorConfig(
+        transformer_layer_config=qwen, aux_hidden_state_layer_ids=LAYERS, mask_token_id=0, **sizes
+    )
+    with DEVICE:
+        model = DSparkDraftModel(settings).to(DTYPE)
+    for weight in model.parameters():
+        weight.data.copy_(0.02 * normal(*weight.shape) if weight.dim() > 1 else 1)
+    keys = TrainConfig(speculator_type="dspark").flatten() | {"loss_implementation": "eager"}
+    documents = torch.arange(len(ids), device=DEVICE)[:, None].expand_as(ids)
+
+    def loss(supervised: Tensor) -> Tensor:
+        anchors = len(ids) * min(ANCHORS, ids.shape[1])
+        packed = (tensor.flatten(0, 1)[None] for tensor in (aux, ids, supervised, final, documents))
+        return model(*packed, **model.get_trainer_kwargs(**keys)[0] | {"max_anchors": anchors})[1]
+
+    return model, loss

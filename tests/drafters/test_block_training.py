@@ -1,0 +1,134 @@
+"""A block drafter's step, where no peer can be the oracle."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from draftmill.devices import default_device
+from draftmill.drafters.block.attention import tiles_of
+from draftmill.drafters.block.batch import Blocks
+from draftmill.drafters.block.fitting import choose_mask_token
+from draftmill.drafters.registry import family_named
+from draftmill.recipe import TrainingSettings
+from draftmill.target.weights import read_embedding, read_head
+from tests.support.block import KINDS, drafter_of, loss_and_gradients, random_model, states_of, trainable_of
+from tests.support.eagle3 import random_sample
+from tests.support.models import target_of
+
+
+@pytest.fixture(scope="module")
+def target(tiny_model):
+    return target_of(tiny_model)
+
+
+def ragged_samples(config):
+    return [random_sample(config, *lengths) for lengths in [(5, 9, 0), (1, 2, 1), (7, 40, 2), (3, 4, 3)]]
+
+
+def assert_near(ours, expected, tolerance):
+    assert ours[0].item() == pytest.approx(expected[0].item(), rel=tolerance / 5)
+    for name, gradient in expected[1].items():
+        assert (ours[1][name].cpu() - gradient).norm() < tolerance * gradient.norm(), name
+
+
+@pytest.mark.parametrize(("window", "causal"), [(None, False), (None, True), (6, True), (2, False)])
+def test_a_row_sees_its_samples_past_and_its_block_within_the_window(window, causal):
+    starts, ends, rows = [0, 0, 0, 12, 12], [1, 2, 11, 15, 30], 4
+    (tile,) = tiles_of(Blocks(torch.zeros(5, 1), torch.tensor(starts), torch.tensor(ends), rows), rows, window, causal)
+    keys = [
+        *((None, key) for key in range(31)[tile.context]),
+        *((b, ends[b] + r) for b in range(5) for r in range(rows)),
+    ]
+    for index, mask in enumerate(tile.mask):
+        block, place = index // rows, ends[index // rows] + index % rows
+        own = [(block, key) for key in range(ends[block], place + 1 if causal else ends[block] + rows)]
+        visible = [*((None, key) for key in range(starts[block], ends[block])), *own]
+        expected = [key for key in visible if not window or key[1] > place - window]
+        assert [key for key, bias in zip(keys, mask, strict=True) if bias == 0] == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_how_samples_are_batched_changes_neither_anchors_nor_noise(target, kind):
+    model, tensors = (
+        random_model(kind, target),
+        {"aux_noise": torch.full([256], 0.3), "state_metric": torch.eye(64) / 64},
+    )
+    a, b, c, d = ragged_samples(model.config)
+
+    def run(batches, step):
+        return loss_and_gradients(trainable_of(copy.deepcopy(model), target, tensors, anchors=5), batches, step)
+
+    together = run([[a, b, c, d]], 3)
+    assert_near(run([[d], [c, a], [b]], 3), together, 1e-5)
+    assert run([[a, b, c, d]], 4)[0].item() != pytest.approx(together[0].item(), rel=1e-4)
+
+
+def test_drawn_anchors_give_the_loss_of_all_anchors_on_average(target):
+    model = random_model("dflash", target, depth=1)
+    batches = [ragged_samples(model.config)]
+    few = trainable_of(model, target, anchors=6)
+    mean = np.mean([loss_and_gradients(few, batches, step)[0].item() for step in range(25)])
+    assert mean == pytest.approx(loss_and_gradients(trainable_of(model, target), batches)[0].item(), rel=0.03)
+
+
+@pytest.mark.parametrize("loss", ["cross_entropy", "lk_log"])
+def test_dspark_takes_other_losses_a_capped_teacher_and_a_state_loss(target, loss):
+    target = replace(target, shape=replace(target.shape, logit_cap=1.5))
+    model = random_model("dspark", target)
+    sample, markov = random_sample(model.config, 4, 12), model.markov_head
+    expected, states = 0, states_of(model, target, sample)
+    for anchor, step in ((anchor, step) for anchor in range(11) for step in range(7) if anchor + step < 11):
+        state, final = states[anchor, step], sample.final[anchor + step + 1]
+        previous = markov.markov_w1(sample.token_ids[4 + anchor + step])
+        q = (read_head(target) @ state + markov.markov_w2(previous)).softmax(0)
+        p = (1.5 * (read_head(target) @ final / 1.5).tanh() / 0.5).softmax(0)
+        accepted, confidence = (
+            torch.minimum(p, q).sum(),
+            model.confidence_head.proj(torch.cat([state, previous])).sigmoid(),
+        )
+        row = -(p * q.log()).sum() if loss == "cross_entropy" else -accepted.log()
+        row = (
+            row
+            + (state - final).square().mean()
+            - accepted * confidence.log()
+            - (1 - accepted) * (1 - confidence).log()
+        )
+        expected += row * (-torch.arange(7) / 4).softmax(0)[step] / 11
+    trainable = trainable_of(model, target, {"state_metric": torch.eye(64) / 64}, loss=loss, teacher_temperature=0.5)
+    assert loss_and_gradients(trainable, [[sample]])[0].item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fp8", [True, pytest.param(False, marks=pytest.mark.gpu)], ids=["fp8", "bf16"])
+def test_in_low_precision_the_step_is_within_its_error(target, kind, fp8):
+    model = random_model(kind, target, depth=1)
+    batches = [ragged_samples(model.config)]
+    narrow = loss_and_gradients(trainable_of(copy.deepcopy(model), target, device=default_device(), fp8=fp8), batches)
+    exact = loss_and_gradients(trainable_of(model, target), batches)
+    assert narrow[0].item() != exact[0].item()
+    assert_near(narrow, exact, 0.4 if fp8 else 0.15)
+
+
+def test_the_mask_token_is_one_that_never_occurs_and_whose_row_is_not_empty():
+    embedding = torch.ones(8, 4)
+    embedding[7] = 1e-21
+    assert choose_mask_token(embedding, [np.array([0, 6, 6]), np.array([5, 1])]) == 4
+
+
+def test_kimis_drafter_has_the_published_size_and_few_keys(target):
+    sizes = {"hidden_size": 7168, "intermediate_size": 18432, "num_heads": 64, "num_kv_heads": 64, "head_dim": 128}
+    shape, family = replace(target.shape, num_layers=61, vocab_size=163_840, **sizes), family_named("dspark")
+    config = family.configure(TrainingSettings(), shape, family.choose_layers(shape, None))
+    assert (config.layers, config.depth, config.num_kv_heads, config.rank) == ([2, 16, 30, 44, 58], 5, 8, 256)
+
+
+def test_on_gemma_only_dspark_reads_the_scaled_embedding_which_vllm_would_not(target):
+    gemma = replace(target, architecture="Gemma4ForCausalLM")
+    for kind, scale in (("dspark", 8), ("dflash", 1)):
+        family, model = family_named(kind), random_model(kind, target)
+        model.config = family.for_target(model.config, gemma)
+        torch.testing.assert_close(drafter_of(model, gemma).weights.embedding, scale * read_embedding(target))
+        assert bool(family.ignored_options(model.config, "vllm")) == (kind == "dspark")
