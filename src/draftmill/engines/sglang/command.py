@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from draftmill.engines.serving import BLOCK_ALGORITHMS
 from draftmill.engines.sglang.layers import DEEPSEEK_CLASSES
 from draftmill.target import Target
 
@@ -13,16 +14,21 @@ def speculative_flags(
 ) -> list[str]:
     # The drafter would inherit the target's back end, and on some GPUs an MLA target's takes nothing but MLA.
     needs_own_backend = target.architecture in DEEPSEEK_CLASSES and not drafter_uses_mla
+    needs_own_backend &= algorithm not in BLOCK_ALGORITHMS  # For those, SGLang replaces such a back end itself.
     return [
         *("--speculative-algorithm", algorithm),
         *("--speculative-draft-model-path", drafter_path),
         # SGLang counts the token that the target has just produced.
-        *shape_flags(draft_length, 1, draft_length + 1),
+        *shape_flags(draft_length, 1, draft_length + 1, algorithm),
         *(("--speculative-draft-attention-backend", "flashinfer") if needs_own_backend else ()),
     ]
 
 
-def shape_flags(steps: int, topk: int, draft_tokens: int) -> list[str]:
+def shape_flags(steps: int, topk: int, draft_tokens: int, algorithm: str = "EAGLE3") -> list[str]:
+    if algorithm == "DSPARK":  # It refuses a number of draft tokens that is not its block's, but takes another block.
+        return ["--speculative-dspark-block-size", str(steps)]
+    if algorithm == "DFLASH":
+        return ["--speculative-num-draft-tokens", str(draft_tokens)]
     return [
         *("--speculative-num-steps", str(steps)),
         *("--speculative-eagle-topk", str(topk)),
