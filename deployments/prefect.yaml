@@ -19,6 +19,11 @@ deployments:
     concurrency_limit: {limit: 1, collision_strategy: ENQUEUE}
     schedules:
       - {cron: "0 3 * * *", timezone: UTC, slug: nightly, active: false}    # Turn it on in the UI.
+  - <<: *form
+    entrypoint: draftmill.flows.deployed.follow
+    concurrency_limit: {limit: 1, collision_strategy: ENQUEUE}
+    schedules:
+      - {cron: "0 4 * * 0", timezone: UTC, slug: weekly, active: false}
   # A pool of its own, so that a run that waits for its datasets never takes the place of one.
   - name: draftmill
     entrypoint: draftmill.flows.deployed.build_dataset

@@ -1,12 +1,14 @@
 """The whole pipeline, for the command line and for Python."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from prefect import flow
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from draftmill.devices import default_device
-from draftmill.flows.pipeline import Scope, run_evaluation, run_pipeline
+from draftmill.experiments.scaling import on_share
+from draftmill.flows.pipeline import Scope, run_evaluation, run_following, run_pipeline
 from draftmill.flows.result import RunResult
 from draftmill.recipe import Recipe, StageName
 
@@ -21,6 +23,23 @@ def build_drafter(recipe: Recipe, until: StageName = "evaluate") -> RunResult:
 
 
 @flow(name="evaluate-drafter", **FLOW_OPTIONS)
-def evaluate_drafter(recipe: Recipe, drafter: str | None = None) -> RunResult:
+def evaluate_drafter(
+    recipe: Recipe, drafter: str | None = None, drafter_id: str | None = None, prompts: Sequence[str] = ()
+) -> RunResult:
     """Measure the recipe's stored drafter, or a saved one from a folder or the hub. Nothing is trained."""
-    return run_evaluation(recipe, drafter, takes_gpu_slot=default_device().type == "cuda")
+    return run_evaluation(
+        recipe, drafter, takes_gpu_slot=default_device().type == "cuda", drafter_id=drafter_id, prompts=prompts
+    )
+
+
+@flow(name="follow-traffic", **FLOW_OPTIONS)
+def follow_traffic(recipe: Recipe, only_if_better: bool = False) -> RunResult:
+    """Take in what is new in the sources, and train on from the latest drafter."""
+    return run_following(recipe, Scope(takes_gpu_slot=default_device().type == "cuda", only_if_better=only_if_better))
+
+
+@flow(name="train-on-shares", **FLOW_OPTIONS)
+def train_on_shares(recipe: Recipe, shares: Sequence[float]) -> list[RunResult]:
+    """Train on nested shares of the stored states, to see what more data would give. The latest drafter stays."""
+    scope = Scope(since="train", takes_gpu_slot=default_device().type == "cuda", moves_latest=False)
+    return [run_pipeline(on_share(recipe, share), scope) for share in shares]

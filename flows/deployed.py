@@ -9,7 +9,7 @@ from pydantic import Field
 
 from draftmill.errors import RecipeError
 from draftmill.flows.build import FLOW_OPTIONS
-from draftmill.flows.pipeline import Scope, run_evaluation, run_pipeline
+from draftmill.flows.pipeline import Scope, run_evaluation, run_following, run_pipeline
 from draftmill.flows.result import RunResult
 from draftmill.recipe import Recipe, load_recipe, parse_recipe
 from draftmill.recipe.loading import recipe_from_text
@@ -31,6 +31,15 @@ Epochs = Annotated[int | None, Field(ge=1, le=1000, description="Passes over the
 LearningRate = Annotated[float | None, Field(gt=0, le=1, description="The peak. None: the recipe's.")]
 DraftLength = Annotated[int | None, Field(ge=1, le=16, description="Tokens drafted a step. None: the recipe's.")]
 Drafter = Annotated[str, Field(description="A saved drafter's folder or hub id. Empty: the recipe's own.")]
+DrafterId = Annotated[
+    str,
+    Field(description="An id from `draftmill runs`, or latest. Empty: the drafter that the recipe's settings give."),
+]
+DataId = Annotated[
+    str, Field(description="latest, or a drafter's id for its data. Empty: the data that the recipe's settings give.")
+]
+Prompts = Annotated[Sequence[str], Field(description="Benchmark files, each row of which is scored.")]
+OnlyIfBetter = Annotated[bool, Field(description="Move latest only if the new drafter is better by more than noise.")]
 OnWorkers = Annotated[bool, Field(description="Run each dataset as a deployment, on the datasets' work pool.")]
 Retrain = Annotated[bool, Field(description="Go on to train, export and evaluate.")]
 Overrides = Annotated[
@@ -118,10 +127,11 @@ def train(
     epochs: Epochs = None,
     learning_rate: LearningRate = None,
     overrides: Overrides = (),
+    id: DataId = "",
 ) -> RunResult:
     """Train, export and evaluate a drafter from stored states. Nothing is generated or extracted."""
     keys = {"training.epochs": epochs, "training.learning_rate": learning_rate}
-    return run_pipeline(_recipe(recipe, overrides, store, keys), Scope(since="train"))
+    return run_pipeline(_recipe(recipe, overrides, store, keys), Scope(since="train", takes=id.strip() or None))
 
 
 @flow(name="evaluate", **FLOW_OPTIONS)
@@ -131,10 +141,28 @@ def evaluate(
     draft_length: DraftLength = None,
     overrides: Overrides = (),
     drafter: Drafter = "",
+    id: DrafterId = "",
+    prompts: Prompts = (),
 ) -> RunResult:
     """Measure a stored drafter's acceptance. Nothing is trained."""
     keys = {"evaluation.draft_length": draft_length}
-    return run_evaluation(_recipe(recipe, overrides, store, keys), drafter)
+    return run_evaluation(
+        _recipe(recipe, overrides, store, keys), drafter, drafter_id=id.strip() or None, prompts=prompts
+    )
+
+
+@flow(name="follow", **FLOW_OPTIONS)
+def follow(
+    recipe: RecipeName,
+    store: StoreName = "",
+    only_if_better: OnlyIfBetter = False,
+    epochs: Epochs = None,
+    learning_rate: LearningRate = None,
+    overrides: Overrides = (),
+) -> RunResult:
+    """Follow the traffic: take in what is new in the sources, and train on from the latest drafter."""
+    keys = {"training.epochs": epochs, "training.learning_rate": learning_rate}
+    return run_following(_recipe(recipe, overrides, store, keys), Scope(only_if_better=only_if_better))
 
 
 @flow(name="build-dataset", **FLOW_OPTIONS)

@@ -2,28 +2,35 @@
 
 import logging
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from prefect.futures import PrefectFuture, as_completed
 
 from draftmill.devices import guarded_by
-from draftmill.errors import DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
+from draftmill.errors import DataError, DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
+from draftmill.evaluation.benchmark_scores import Benchmark, read_benchmark
+from draftmill.experiments.following import beats_its_start, came_from, latest_runs, starting_from
+from draftmill.experiments.taking import say_what_was_taken, take_data, take_drafter
 from draftmill.flows.result import RunResult, summarise_run
 from draftmill.planning.hardware import idle_hardware
 from draftmill.planning.preflight import check_recipe
 from draftmill.planning.saved_drafter import recipe_for_saved_drafter
 from draftmill.progress import stop_on_exit, watching
-from draftmill.recipe import DatasetSettings, Recipe, StageName, reaches
+from draftmill.recipe import DatasetSettings, Recipe, StageName, load_dataset_settings, reaches
 from draftmill.recipe.base import as_list
 from draftmill.report.build import PAGE_FILE
 from draftmill.stages.graph import GRAPH, Node, inputs_of, nodes_to_run
+from draftmill.stages.tokenize import encode_prompt
+from draftmill.store import Artifact
+from draftmill.tasks.benchmarks import score_benchmarks_task
 from draftmill.tasks.gpu_slot import GpuSlot
 from draftmill.tasks.progress import ProgressBars
 from draftmill.tasks.report import write_report_task
-from draftmill.tasks.results import StageResult
+from draftmill.tasks.results import StageResult, open_all
 from draftmill.tasks.stages import disk_budget_task, submit_node
 from draftmill.tasks.stored import find_stored_task, move_latest_task
 from draftmill.tasks.workers import run_on_worker_task
@@ -44,6 +51,12 @@ class Scope:
     is_part: bool = False
     """Another run waits for this one, and moves the pointer and writes the report."""
     moves_latest: bool = True
+    only_if_better: bool = False
+    """A drafter becomes the latest only if it beats the one that it started from by more than noise."""
+    takes: str | None = None
+    """An id, or `latest`. It names what comes before `since`, in place of the recipe's settings."""
+    benchmarks: Sequence[str] = ()
+    """Sources whose every row the drafters are scored on."""
 
 
 def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
@@ -54,7 +67,11 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
         raise RecipeError(
             "extraction.budget_gb: workers that capture in one pass can't share it; leave one of them out"
         )
+    given: dict[Node, Artifact] = {}
+    if scope.takes:
+        recipe, given = (take_drafter if scope.since == "evaluate" else take_data)(recipe, scope.takes)
     workspace, slot = check_recipe(recipe, scope.until), GpuSlot()
+    benchmarks = [_read_benchmark(workspace, source) for source in scope.benchmarks]
     for entry in recipe.trained_drafters:
         if entry.training.init:
             key = f"drafters.{entry.name}.layers" if entry.layers else "extraction.layers"
@@ -72,33 +89,67 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
         if scope.takes_gpu_slot:
             stack.enter_context(guarded_by(slot.take))
         try:
-            _Run(workspace, scope, stages).run()
+            _Run(workspace, scope, stages, given).run()
+            scores = score_benchmarks_task.submit(workspace, stages, benchmarks).result() if benchmarks else []
         except DraftmillError as error:
             if scope.is_part:
                 raise
             workspace.engine.release()
             raise _with_report(error, workspace, stages) from error
         result = summarise_run(workspace, stages)
+        result.benchmarks = scores
         if not scope.is_part:
-            result.report = _report(workspace, stages, result.serve_commands, None)
+            commands = result.recommendation.commands if result.recommendation else result.serve_commands
+            result.report = _report(workspace, stages, commands, None)
     return result
 
 
-def run_evaluation(recipe: Recipe, drafter: str | None, *, takes_gpu_slot: bool = True) -> RunResult:
-    if not drafter:
-        return run_pipeline(recipe, Scope(since="evaluate", takes_gpu_slot=takes_gpu_slot))
-    scope = Scope(takes_gpu_slot=takes_gpu_slot, moves_latest=False)
-    return run_pipeline(recipe_for_saved_drafter(recipe, drafter), scope)
+def run_evaluation(
+    recipe: Recipe,
+    drafter: str | None,
+    *,
+    takes_gpu_slot: bool = True,
+    drafter_id: str | None = None,
+    prompts: Sequence[str] = (),
+) -> RunResult:
+    scope = Scope(takes_gpu_slot=takes_gpu_slot, moves_latest=False, benchmarks=prompts)
+    if drafter and drafter_id:
+        raise RecipeError("name a saved drafter or a stored one's id, and not both")
+    if drafter:
+        return run_pipeline(recipe_for_saved_drafter(recipe, drafter), scope)
+    return run_pipeline(recipe, replace(scope, since="evaluate", takes=drafter_id))
+
+
+def run_following(recipe: Recipe, scope: Scope) -> RunResult:
+    """Reads what is new in the sources, and trains on from each drafter's latest, unless that has seen it all."""
+    data = run_pipeline(recipe, replace(scope, until="validate"))
+    generations, latest = [stage.path for stage in data.stages if stage.stage == "generate"], latest_runs(recipe)
+    if all((run := latest.get(each.name)) and came_from(run, generations) for each in recipe.trained_drafters):
+        logger.info("The latest drafters were trained on this very data, so there is nothing to do")
+        return data
+    return run_pipeline(starting_from(recipe, latest), scope)
+
+
+def _read_benchmark(workspace: Workspace, source: str) -> Benchmark:
+    if not workspace.recipe.trained_drafters:
+        raise RecipeError("prompts: only trained drafters are scored on a benchmark, and the recipe has none")
+    try:
+        encode = partial(encode_prompt, workspace.template, workspace.target.shape)
+        return read_benchmark(load_dataset_settings(source, []), encode)
+    except DataError as error:
+        raise RecipeError(f"prompts: {error}") from None
 
 
 class _Run:
     """One pass over the graph. A dataset or a drafter that fails lets the others finish and commit."""
 
-    def __init__(self, workspace: Workspace, scope: Scope, stages: list[StageResult]) -> None:
+    def __init__(
+        self, workspace: Workspace, scope: Scope, stages: list[StageResult], given: Mapping[Node, Artifact]
+    ) -> None:
         """`stages` gets the results in the graph's order, and so has them after a failure too."""
         self._workspace, self._recipe, self._scope, self._stages = workspace, workspace.recipe, scope, stages
         self._nodes = nodes_to_run(self._recipe, scope.until)
-        self._results: dict[Node, StageResult] = {}
+        self._results = {node: StageResult.of(found, node.dataset, node.drafter) for node, found in given.items()}
         self._failures: dict[str, DraftmillError] = {}
 
     def run(self) -> None:
@@ -107,7 +158,7 @@ class _Run:
         if builds_data:
             goes_straight_on = reaches(scope.until, "extract") and not self._must_see_all_sizes()
             self._build_datasets("generate", on_workers_until="validate" if goes_straight_on else "generate")
-        else:
+        elif not scope.takes:
             self._finish({d.name: [find_stored_task.submit(workspace, d)] for d in self._recipe.datasets})
         # The baseline needs no states and no GPU, so it runs beside the extraction.
         baseline = self._submit([node for node in self._nodes_per("baseline") if not self._failures])
@@ -122,11 +173,18 @@ class _Run:
         if builds_data and reaches(scope.until, "validate") and scope.moves_latest and not scope.is_part:
             move_latest_task.submit(workspace, list(self._stages)).result()
         self._stages += [future.result() for future in baseline]
+        if scope.since == "train":
+            say_what_was_taken(workspace.store, open_all(workspace.store, self._stages))
         self._build_drafters()
         if scope.until == self._recipe.last_stage("evaluate") and scope.moves_latest:
-            finished = [stage for stage in self._stages if stage.drafter and stage.drafter not in self._failures]
+            kept_back = self._failures.keys() | (self._no_better() if scope.only_if_better else set())
+            finished = [stage for stage in self._stages if stage.drafter and stage.drafter not in kept_back]
             move_latest_task.submit(workspace, finished).result()
         self._raise_first_failure("drafter")
+
+    def _no_better(self) -> set[str]:
+        evaluations = open_all(self._workspace.store, (stage for stage in self._stages if stage.stage == "evaluate"))
+        return {str(n.drafter) for n, made in evaluations.items() if not beats_its_start(made, str(n.drafter))}
 
     def _nodes_per(self, kind: str) -> list[Node]:
         return [node for node in self._nodes if GRAPH[node.stage].per == kind]
@@ -157,7 +215,7 @@ class _Run:
             if node.drafter in self._failures:
                 continue
             try:
-                self._results[node] = self._submit([node])[0].result()
+                self._results[node] = self._results.get(node) or self._submit([node])[0].result()
             except DraftmillError as error:
                 if not has_several or isinstance(error, StoppedError | StoreUnreachableError):
                     raise
@@ -165,6 +223,8 @@ class _Run:
                 logger.error("%s failed: %s", node.drafter, error)
             else:
                 self._stages.append(self._results[node])
+                if node.stage == "train" and self._scope.since == "evaluate":
+                    say_what_was_taken(self._workspace.store, open_all(self._workspace.store, self._stages[-1:]))
 
     def _submit(self, nodes: list[Node], wait_for: Sequence[PrefectFuture[Any]] = ()) -> Chain:
         futures: dict[Node, PrefectFuture[Any]] = {}

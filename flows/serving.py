@@ -38,6 +38,7 @@ def serve_deployments(recipe: str, port: int, cron: str | None, announce: Callab
                 for flow in (deployed.build, deployed.build_data, deployed.train, deployed.evaluate)
             ),
             deployed.re_extract.to_deployment(**form, schedules=schedules, concurrency_limit=1),
+            deployed.follow.to_deployment(**form, concurrency_limit=1),
             deployed.build_dataset.to_deployment(**common),
         ]
         for deployment in deployments:  # Before the address is given, so that the page is not empty.

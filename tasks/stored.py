@@ -9,15 +9,12 @@ from prefect.states import Completed
 from draftmill.errors import DataError
 from draftmill.lookup import Lookup
 from draftmill.recipe import DatasetSettings, reaches
-from draftmill.registry import DEFAULT_FAMILY, NGRAM
 from draftmill.stages.graph import nodes_to_run
 from draftmill.stages.validate import enforce_thresholds
-from draftmill.store.latest import move_latest
+from draftmill.store.latest import move_latest, pointer_part
 from draftmill.tasks.results import StageResult
 from draftmill.tasks.stages import task_options
 from draftmill.workspace import Workspace
-
-_POINTER_PARTS = {DEFAULT_FAMILY: "drafter", NGRAM: "ngram"}
 
 
 @task(**task_options("find", "{dataset.name}"))
@@ -42,8 +39,7 @@ def move_latest_task(workspace: Workspace, stages: list[StageResult]) -> None:
     parts: dict[str, dict[str, Any]] = defaultdict(lambda: {"model": target.model, "revision": target.revision})
     for stage in stages:
         if stage.drafter:
-            part = _POINTER_PARTS.get(stage.drafter, f"drafter:{stage.drafter}")
-            parts[part].setdefault("stages", {})[stage.stage] = stage.path
+            parts[pointer_part(stage.drafter)].setdefault("stages", {})[stage.stage] = stage.path
         else:
             parts["data"].setdefault("datasets", {}).setdefault(stage.dataset, {})[stage.stage] = stage.path
     for part, value in parts.items():

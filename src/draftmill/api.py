@@ -1,7 +1,8 @@
 """Planning, running and evaluating a recipe from Python. See docs/api.md."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from draftmill.errors import RecipeError
 from draftmill.recipe import STAGES, Recipe, StageName
@@ -38,10 +39,50 @@ def run(recipe: Recipe, until: StageName = "evaluate") -> "RunResult":
         return build_drafter(recipe, until)
 
 
-def evaluate(recipe: Recipe, drafter: str | Path | None = None) -> "RunResult":
-    """Measures the recipe's stored drafters, or a saved one from a folder or the hub. Nothing is trained."""
+def evaluate(
+    recipe: Recipe,
+    drafter: str | Path | None = None,
+    *,
+    drafter_id: str | None = None,
+    prompts: Sequence[str | Path] = (),
+) -> "RunResult":
+    """Measures the recipe's stored drafters, the one with that id, or a saved one from a folder or the hub.
+
+    They are also scored on every row of the files in `prompts`. Nothing is trained, and `latest` does not move.
+    """
     from draftmill.flows.build import evaluate_drafter
     from draftmill.flows.server import prefect_api
 
     with prefect_api():
-        return evaluate_drafter(recipe, str(drafter) if drafter else None)
+        return evaluate_drafter(recipe, str(drafter) if drafter else None, drafter_id, list(map(str, prompts)))
+
+
+def follow(recipe: Recipe, *, only_if_better: bool = False) -> "RunResult":
+    """Takes in what is new in the sources, and trains on from the recipe's latest drafters."""
+    from draftmill.flows.build import follow_traffic
+    from draftmill.flows.server import prefect_api
+
+    with prefect_api():
+        return follow_traffic(recipe, only_if_better)
+
+
+def scaling(recipe: Recipe, shares: Sequence[float]) -> dict[str, Any]:
+    """Trains on these shares of the stored states, and on all of them. Gives τ at each, for each trained drafter."""
+    if not recipe.trained_drafters or recipe.training.share != 1 or not shares or not all(0 < s < 1 for s in shares):
+        raise RecipeError(
+            "scaling takes shares between 0 and 1, and a recipe with a trained drafter and no training.share"
+        )
+
+    from draftmill.experiments.listing import counts_of, open_store
+    from draftmill.experiments.scaling import describe_scaling
+    from draftmill.experiments.stored_runs import stored_runs
+    from draftmill.flows.build import train_on_shares
+    from draftmill.flows.server import prefect_api
+
+    with prefect_api():
+        results = train_on_shares(recipe, [*sorted(set(shares)), 1])
+    by_path, trained = {run.trained.path: run for run in stored_runs(open_store(recipe))}, {}
+    for name in (each.name for each in recipe.trained_drafters):
+        runs = [by_path[s.path] for result in results for s in result.stages if (s.stage, s.drafter) == ("train", name)]
+        trained[name] = describe_scaling(runs, counts_of(runs, recipe))
+    return trained

@@ -1,5 +1,6 @@
 """A folder of datasets and models behind the hub's routes that draftmill uses, for the real client to call."""
 
+import base64
 import hashlib
 import json
 import re
@@ -16,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.bytes_sent, self.requests = {}, 0
         self.failure = None
+        self.private = {}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def files(self, repo):
@@ -56,6 +58,31 @@ class _Handler(BaseHTTPRequestHandler):
         return self.reply(206, data, {})
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        hub, path, body = self.server, urlsplit(self.path).path, self.rfile.read(int(self.headers["Content-Length"]))
+        if hub.failure:
+            return self.reply(hub.failure[0], b"", {"X-Error-Code": hub.failure[1]})
+        answer = {}
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            repo = f"{asked['organization']}/{asked['name']}"
+            hub.private[repo] = asked.get("private") or asked.get("visibility") == "private"
+            answer = {"url": f"{hub.url}/{repo}"}
+        elif route := re.fullmatch(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/main", path):
+            answer = self.preupload(json.loads(body)) if route[2] == "preupload" else self.commit(route[1], body)
+        return self.reply(200, json.dumps(answer).encode(), {})
+
+    def preupload(self, asked):
+        return {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in asked["files"]]}
+
+    def commit(self, repo, body):
+        (folder := self.server.folder / repo).mkdir(parents=True, exist_ok=True)
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                (folder / line["value"]["path"]).write_bytes(base64.b64decode(line["value"]["content"]))
+        commit = self.server.commit(repo)
+        return {"commitOid": commit, "commitUrl": f"{self.server.url}/{repo}/commit/{commit}"}
 
     def model_file(self, repo, revision, name):
         if not (files := self.server.files(repo)):

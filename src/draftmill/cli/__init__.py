@@ -60,12 +60,39 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     evaluate = recipe_command("evaluate", "measure the recipe's stored drafter, or another, on the held-out prompts")
+    evaluate.add_argument("--id", type=_not_empty, help="a stored drafter, with the data that it came from; or latest")
+    evaluate.add_argument(
+        "--prompts", action="append", default=[], metavar="FILE", help="also score every row of it; may be repeated"
+    )
     evaluate.add_argument(
         "--drafter",
         metavar="PATH",
         type=_not_empty,
         help="a folder or hub id, as SpecForge, TorchSpec, speculators or draftmill saved it",
     )
+
+    follow = recipe_command("follow", "take in what is new in the sources, and train on from the latest drafter")
+    follow.add_argument("--only-if-better", action="store_true", help="move `latest` only for a gain beyond noise")
+
+    runs = recipe_command("runs", "list the trained drafters in the recipe's store, and how they differ")
+    runs.add_argument("--saved", action="store_true", help="also those that `evaluate --drafter` has measured")
+
+    compare = recipe_command("compare", "set drafters beside the first, on the held-out prompts that they share")
+    compare.add_argument("ids", metavar="ID", nargs="+", help="as `runs` lists it, or latest")
+
+    scaling = recipe_command("scaling", "train on shares of the stored states, to see whether more data would help")
+    scaling.add_argument("--shares", type=float, nargs="+", default=[0.25, 0.5], help="0.25 and 0.5 by default")
+
+    for name, summary in (("pin", "keep a drafter from gc"), ("unpin", "let gc take a drafter again")):
+        recipe_command(name, summary).add_argument("id", metavar="ID", help="as `runs` lists it, or latest")
+
+    publish = recipe_command("publish", "write a drafter and its model card to a folder, or upload them to the hub")
+    publish.add_argument("destination", metavar="DESTINATION", type=_not_empty, help="a new folder, or hf://OWNER/NAME")
+    publish.add_argument("--id", default="latest", help="the drafter; by default the recipe's latest")
+    publish.add_argument(
+        "--base-model", metavar="OWNER/NAME", help="the target's name on the hub, if it is a folder here"
+    )
+    publish.add_argument("--public", action="store_true", help="a new repository is private without this")
 
     recipe_command("plan", "list what is cached and what would run, with tokens, bytes and hours; loads no weights")
 
@@ -125,7 +152,14 @@ def _dispatch(arguments: argparse.Namespace) -> None:
         case "evaluate":
             from draftmill.cli.run import evaluate
 
-            evaluate(arguments.recipe, arguments.overrides, arguments.drafter, as_json=arguments.json)
+            evaluate(
+                arguments.recipe,
+                arguments.overrides,
+                arguments.drafter,
+                as_json=arguments.json,
+                drafter_id=arguments.id,
+                prompts=arguments.prompts,
+            )
         case "plan":
             from draftmill.cli.plan import plan
 
@@ -155,6 +189,31 @@ def _dispatch(arguments: argparse.Namespace) -> None:
             from draftmill.cli.prompts import show_prompts
 
             show_prompts(arguments.source, arguments.overrides, as_json=arguments.json)
+        case _:
+            _dispatch_experiment(arguments)
+
+
+def _dispatch_experiment(arguments: argparse.Namespace) -> None:
+    from draftmill.recipe import load_recipe
+
+    recipe, as_json = load_recipe(arguments.recipe, arguments.overrides), arguments.json
+
+    from draftmill.cli import experiments, run
+
+    match arguments.command:
+        case "follow":
+            run.follow(recipe, only_if_better=arguments.only_if_better, as_json=as_json)
+        case "runs":
+            experiments.runs(recipe, with_copies=arguments.saved, as_json=as_json)
+        case "compare":
+            experiments.compare(recipe, arguments.ids, as_json=as_json)
+        case "scaling":
+            experiments.scaling(recipe, arguments.shares, as_json=as_json)
+        case "pin" | "unpin":
+            experiments.set_pin(recipe, arguments.id, pinned=arguments.command == "pin", as_json=as_json)
+        case "publish":
+            where, wanted = arguments.destination, arguments.id
+            experiments.publish(recipe, where, wanted, arguments.base_model, public=arguments.public, as_json=as_json)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""`draftmill run` and `draftmill evaluate`."""
+"""`draftmill run`, `evaluate` and `follow`."""
 
 import sys
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from draftmill import api
 from draftmill.cli.display import display
 from draftmill.errors import DrafterFormatError
-from draftmill.recipe import StageName, load_recipe
+from draftmill.recipe import Recipe, StageName, load_recipe
 
 if TYPE_CHECKING:
     from draftmill.flows.result import RunResult
@@ -22,13 +22,27 @@ def run(recipe_name: str, overrides: Sequence[str], until: StageName, *, as_json
     _print(result, as_json=as_json)
 
 
-def evaluate(recipe_name: str, overrides: Sequence[str], drafter: str | None, *, as_json: bool) -> None:
+def evaluate(
+    recipe_name: str,
+    overrides: Sequence[str],
+    drafter: str | None,
+    *,
+    as_json: bool,
+    drafter_id: str | None = None,
+    prompts: Sequence[str] = (),
+) -> None:
     recipe = load_recipe(recipe_name, overrides)
     with redirect_stdout(sys.stderr), display():
         try:
-            result = api.evaluate(recipe, drafter)
+            result = api.evaluate(recipe, drafter, drafter_id=drafter_id, prompts=prompts)
         except DrafterFormatError as error:
             raise DrafterFormatError(str(error).replace("training.init", "--drafter", bool(drafter))) from None
+    _print(result, as_json=as_json)
+
+
+def follow(recipe: Recipe, *, only_if_better: bool, as_json: bool) -> None:
+    with redirect_stdout(sys.stderr), display():
+        result = api.follow(recipe, only_if_better=only_if_better)
     _print(result, as_json=as_json)
 
 

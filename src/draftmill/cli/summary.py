@@ -42,8 +42,15 @@ def print_summary(result: RunResult) -> None:
     for name, report in trained_only(result.evaluation).items():
         for sentence in _checks(report):
             line(f"{title_of(name)}: {sentence}" if has_several else sentence)
-    for advice in filter(None, (result.advice, result.shape_advice)):
-        line(advice.replace("τ", "tau"))
+    for benchmark in result.benchmarks:
+        line()
+        line(f"{benchmark['source']}: {benchmark['rows']:,} rows scored, {len(benchmark['set_aside']):,} set aside")
+        console.print(_benchmark_table(benchmark))
+    for name, advice in result.learning_advice.items():
+        line((f"{title_of(name)}: {advice}" if has_several else advice).replace("τ", "tau"))
+    if result.advice:
+        line()
+        line(result.advice.replace("τ", "tau"))
     line()
     line(f"Report:  {result.report}")
     if result.drafter is None:
@@ -53,10 +60,9 @@ def print_summary(result: RunResult) -> None:
             if stage.stage == last:
                 line(f"  {stage.uri}")
         return
-    line(f"Drafter: {result.drafter}")
-    line(f"Serve:   {printable_command(result.serve_command or '')}")
-    for name, command in list(result.serve_commands.items())[1:]:
-        line(f"{title_of(name) + ':':<8} {printable_command(command)}")
+    line(f"Drafter: {result.drafters.get(result.recommended or '', result.drafter)}")
+    command = result.recommendation.command if result.recommendation else result.serve_command
+    line(f"Serve:   {printable_command(command or '')}")
 
 
 def _checks(report: dict[str, Any]) -> Iterator[str]:
@@ -98,7 +104,7 @@ def _acceptance_table(result: RunResult) -> Table:
     (first, report), *others = result.evaluation.items()
     table = Table(box=None, pad_edge=False)
     table.add_column("Held-out acceptance")
-    beside = [*(f"{title_of(name)} tau" for name, _ in others), "serve"] if others else []
+    beside = [*(f"{title_of(name)} tau" for name, _ in others), "leads"] if others else []
     is_only_trained = list(trained_only(result.evaluation)) == [first]
     for heading in ("samples", "tau" if is_only_trained else f"{title_of(first)} tau", "by draft position", *beside):
         table.add_column(heading, justify="right")
@@ -107,9 +113,22 @@ def _acceptance_table(result: RunResult) -> Table:
         cells = [name, str(counts["samples"]), _number(counts["tau"]), positions]
         cells += [_number(other["by_dataset"].get(name, other)["tau"]) for _, other in others]
         if others:
-            better = result.recommended_by_dataset.get(name, result.recommended)
-            cells.append(title_of(better) if better else "-")
+            better = result.recommended_by_dataset.get(name)
+            cells.append(title_of(better) if better else "")
         table.add_row(*cells)
+    return table
+
+
+def _benchmark_table(benchmark: dict[str, Any]) -> Table:
+    table, drafters = Table(box=None, pad_edge=False), benchmark["drafters"]
+    table.add_column("Category")
+    for heading in ("rows", *(f"{title_of(name)} tau" for name in drafters)):
+        table.add_column(heading, justify="right")
+    categories = next(iter(drafters.values()))["by_category"]
+    for category in (*categories, None):
+        counts = [each["by_category"].get(category, each) for each in drafters.values()]
+        label = Text(printable(category or "(overall)"))
+        table.add_row(label, str(counts[0]["samples"]), *(_number(each["tau"]) for each in counts))
     return table
 
 

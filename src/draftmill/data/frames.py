@@ -1,10 +1,16 @@
 """An artifact's Parquet shards as polars frames. What runs on GPU hosts reads them through `store/tables.py`."""
 
+import io
 from collections.abc import Sequence
 
 import polars as pl
 
 from draftmill.store import Artifact
+
+
+def encode_frame(frame: pl.DataFrame) -> bytes:
+    frame.write_parquet(data := io.BytesIO())
+    return data.getvalue()
 
 
 def decode_frame(data: bytes, columns: Sequence[str | pl.Expr] | None = None) -> pl.DataFrame:

@@ -34,6 +34,7 @@ class Hyperparameters(StageSettings):
     """None takes half of the held-out share."""
     patience: int = 0
     fp8: bool = False
+    share: float = 1
     logit_cap: float | None = None
     """The target's, for the teacher's logits."""
     anchors: int = 0
@@ -60,5 +61,6 @@ class Hyperparameters(StageSettings):
             validation=settings.validation if settings.may_choose_epoch else 0,
             patience=settings.patience if settings.may_choose_epoch else 0,
             fp8=settings.fp8,
+            share=settings.share,
             logit_cap=shape.logit_cap,
         )

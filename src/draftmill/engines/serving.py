@@ -22,6 +22,14 @@ class Speculation:
     path: str
     draft_length: int
     uses_mla: bool = False
+    topk: int = 1
+    draft_tokens: int | None = None
+    """Those of a tree, with the target's newest token. A chain has one more than its length."""
+    sampled: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.draft_length, self.topk, self.draft_tokens or self.draft_length + 1
 
 
 @runtime_checkable
@@ -57,6 +65,9 @@ class ServingBackend(Protocol):
 
     def command(self, target: Target, speculation: Speculation, launch: LaunchSettings | None = None) -> str:
         """Builds the shell command that serves the drafter, keeping what it can of `launch`."""
+
+    def plain_command(self, target: Target, launch: LaunchSettings | None = None) -> str:
+        """Builds the shell command that serves the target alone."""
 
     def shape_flags(
         self, steps: int, topk: int, draft_tokens: int, *, sampled: bool, algorithm: str = "EAGLE3"

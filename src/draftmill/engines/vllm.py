@@ -30,7 +30,11 @@ class VllmBackend(ServingBackend):
             "model": speculation.path,
             "num_speculative_tokens": speculation.draft_length,
         }
-        words = ["vllm", "serve", target.model, "--speculative-config", json.dumps(config)]
+        config |= {"draft_sample_method": "probabilistic"} if speculation.sampled else {}
+        return f"{self.plain_command(target, launch)} {shlex.join(['--speculative-config', json.dumps(config)])}"
+
+    def plain_command(self, target: Target, launch: LaunchSettings | None = None) -> str:
+        words = ["vllm", "serve", target.model]
         words += ["--revision", target.hub_revision] if target.hub_revision else []
         words += ["--trust-remote-code"] if target.trust_remote_code else []
         words += ["--tensor-parallel-size", str(launch.tp)] if launch and launch.tp > 1 else []

@@ -7,14 +7,15 @@ nothing. Our side of the comparison is the trained model and not the export, or 
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from draftmill.devices import default_device
 from draftmill.drafters.stored import engine_of, family_and_config, load_trained
 from draftmill.engines import Completion, Refusal, Sampling
 from draftmill.engines.registry import SERVING_BACKENDS, make_engine
-from draftmill.engines.serving import ServerEngine
-from draftmill.errors import EngineError, ServingGateError
+from draftmill.engines.serving import ServerEngine, Speculation
+from draftmill.errors import EngineError, ServingGateError, first_line
 from draftmill.evaluation.divergence import count_unexplained, describe_outputs, find_divergences
 from draftmill.evaluation.held_out import HeldOutPrompt, replayed, states_of
 from draftmill.folders import scratch_folder
@@ -39,16 +40,9 @@ def measure_serving(
 ) -> dict[str, Any]:
     """Launches the server twice, one after the other: with the drafter, and without."""
     engine_settings = engine_settings.model_copy(update={"concurrency": settings.served_concurrency})
-    (family, config), backend = family_and_config(trained), SERVING_BACKENDS[engine_of(exported)]
-
-    with scratch_folder() as folder:
-        for shard in exported.shards():  # A verified copy, since the store may be on S3.
-            (folder / shard.file).write_bytes(exported.read(shard))
-        engine = backend.serve(target, engine_settings, family.speculation(config, str(folder), settings.draft_length))
-        try:
-            served, served_speed = _timed(engine, prompts, "serve with the drafter")
-        finally:
-            engine.release()
+    family, config = family_and_config(trained)
+    speculation = family.speculation(config, "", settings.draft_length)
+    served, served_speed = _serve(engine_settings, target, prompts, exported, speculation)
 
     plain_engine = make_engine(target, engine_settings, config.layers)
     assert isinstance(plain_engine, ServerEngine)
@@ -59,13 +53,10 @@ def measure_serving(
     finally:
         plain_engine.release()
 
-    # SGLang's own figure counts the prefill's token too. Ours doesn't, on either side.
-    tokens = sum(len(output) - 1 for output in outputs.values())
-    steps = sum(completion.verification_steps or 0 for completion in served.values())
     offline = replayed(family.drafter(load_trained(trained), target, default_device()), states, settings.draft_length)
     return {
         "samples": len(prompts),
-        "tau": tokens / steps if steps else None,
+        "tau": _served_tau(served),
         "offline_tau": offline.tau,
         "identical_outputs": sum(output == plain[sample_id].output_ids for sample_id, output in outputs.items()),
         "divergences": find_divergences(states, {key: each.output_ids for key, each in plain.items()}, target),
@@ -74,6 +65,51 @@ def measure_serving(
         "tokens_per_second": served_speed,
         "tokens_per_second_without_drafter": plain_speed,
     }
+
+
+def measure_shapes(
+    settings: EvaluationSettings,
+    engine_settings: EngineSettings,
+    target: Target,
+    prompts: Sequence[HeldOutPrompt],
+    exported: Artifact,
+    speculations: Sequence[Speculation],
+) -> list[dict[str, Any]]:
+    """Launches the server once for each. One that it can't serve is left out, with a warning."""
+    engine_settings, measured = engine_settings.model_copy(update={"concurrency": settings.served_concurrency}), []
+    for speculation in speculations:
+        shape = dict(zip(("steps", "topk", "draft_tokens"), speculation.shape, strict=True))
+        try:
+            served, speed = _serve(engine_settings, target, prompts, exported, speculation)
+        except EngineError as error:
+            logger.warning("The draft shape %s could not be served: %s", shape, first_line(error))
+        else:
+            measured.append({**shape, "tau": _served_tau(served), "tokens_per_second": speed})
+    return measured
+
+
+def _serve(
+    settings: EngineSettings,
+    target: Target,
+    prompts: Sequence[HeldOutPrompt],
+    exported: Artifact,
+    speculation: Speculation,
+) -> tuple[dict[str, Completion], float]:
+    with scratch_folder() as folder:
+        for shard in exported.shards():  # A verified copy, since the store may be on S3.
+            (folder / shard.file).write_bytes(exported.read(shard))
+        engine = SERVING_BACKENDS[engine_of(exported)].serve(target, settings, replace(speculation, path=str(folder)))
+        try:
+            return _timed(engine, prompts, "serve with the drafter")
+        finally:
+            engine.release()
+
+
+def _served_tau(served: Mapping[str, Completion]) -> float | None:
+    """SGLang's own figure counts the prefill's token too. Ours doesn't, on either side."""
+    tokens = sum(len(completion.output_ids) - 1 for completion in served.values())
+    steps = sum(completion.verification_steps or 0 for completion in served.values())
+    return tokens / steps if steps else None
 
 
 def _timed(engine: ServerEngine, prompts: Sequence[HeldOutPrompt], label: str) -> tuple[dict[str, Completion], float]:

@@ -15,6 +15,7 @@ from draftmill.store.artifact import read_manifest
 from draftmill.store.latest import pointed_at
 from draftmill.store.live import read_runs
 from draftmill.store.manifest import COMMITS_FOLDER, MANIFEST_FILE, Manifest, parse_commit
+from draftmill.store.pins import pinned_ids
 from draftmill.store.writer import is_own_file
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ def list_garbage(store: Store, lookups: Sequence[Lookup]) -> list[Garbage]:
     """Lists what can be proved to be garbage. Raises a StoreError if damage hides what the recipes reach."""
     kept = {*pointed_at(store.files), *read_runs(store.files)[0]}
     manifests = _read_manifests(store)
+    kept |= _pinned(store, manifests)
     for lookup in lookups:
         lookup.everything()
         if lookup.blocked:
@@ -84,6 +86,17 @@ def _read_manifests(store: Store) -> dict[str, Manifest | None]:
             )
         manifests[path] = manifest
     return manifests
+
+
+def _pinned(store: Store, manifests: Mapping[str, Manifest | None]) -> set[str]:
+    """Finds the pinned drafters, their exports, and the small artifacts that describe their data. Not their states."""
+    upstream = {path: {link.path for link in each.spec.upstream} for path, each in manifests.items() if each}
+    trained = {f"train/{drafter_id}" for drafter_id in pinned_ids(store.files)}
+    exports = {path for path, sources in upstream.items() if sources & trained}
+    evaluations = {path for path, sources in upstream.items() if sources & exports and _stage_of(path) == "evaluate"}
+    data = {source for path in trained | evaluations for source in upstream.get(path, ())}
+    prompts = {source for path in data if _stage_of(path) == "generate" for source in upstream.get(path, ())}
+    return trained | {path for path in exports if _stage_of(path) == "export"} | data | prompts
 
 
 def _behind_missing(store: Store, node: Node, path: str | None, manifests: Mapping[str, Manifest | None]) -> set[str]:

@@ -254,7 +254,7 @@ class _Planner:
     def _train(self, node: Node) -> PlannedStage:
         drafter, estimates = self._workspace.drafters[str(node.drafter)], self._estimates
         an_epoch = sum(weight * estimates[name].amount.tokens for name, weight in self._recipe.weights.items())
-        tokens = round(drafter.settings.epochs * (1 - self._held_out) * an_epoch)
+        tokens = round(drafter.settings.epochs * drafter.settings.share * (1 - self._held_out) * an_epoch)
         rates = [self._rates.of_training(drafter)]
         if (
             self._recipe.extraction.is_online

@@ -231,12 +231,14 @@ class EvaluationSettings(Settings):
     """Held-out prompts that a launched SGLang serves with the drafter. 0 turns the serving gate off."""
     served_concurrency: int = Field(8, ge=1, le=4096)
     """Requests in flight while the serving speed is measured."""
+    served_shapes: int = Field(0, ge=0, le=16)
+    """How many more shapes of draft, those that look fastest, are served and timed. Each starts the server again."""
     max_served_gap: float = Field(0.05, gt=0)
     """The run fails if served and offline acceptance differ by a larger share."""
     draft_cost: float = Field(0.03, ge=0, le=1)
-    """The time of a drafter's forward pass, as a share of a step of the target. It only guides the advice."""
+    """The time of a drafter's forward pass, as a share of a step of the target. The advice assumes it, or fits it."""
     verify_cost: float = Field(0.01, ge=0, le=1)
-    """What each drafted token adds to a step of the target, as a share of it. It too only guides the advice."""
+    """What each drafted token adds to a step of the target, as a share of it. It is used in the same way."""
     sweep_samples: int = Field(32, ge=0)
     """Held-out prompts on which chains and trees of many shapes are measured. 0 turns that off."""
     temperature: float | None = Field(None, ge=0)

@@ -54,6 +54,8 @@ class TrainingSettings(Settings):
     """The tokens that a block drafter learns to draft in one pass."""
     anchors: int | None = Field(None, ge=1)
     """The most blocks that a block drafter learns from in one sample, in each epoch."""
+    share: float = Field(1, gt=0, le=1)
+    """Train on this share of the training samples. A larger share holds all of a smaller one."""
     held_out: float | None = Field(None, gt=0, lt=1)
     """The share of conversations that is kept for evaluation."""
     validation: float | None = Field(None, ge=0, lt=1)

@@ -14,7 +14,7 @@ from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.target import defaults
 from draftmill.workspace import Workspace
 
-STAGE_VERSION = 1
+STAGE_VERSION = 2
 PAGE_FILE, UI_FILE = "report.html", "artifacts.json"
 
 

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from draftmill.data.dataset import DatasetChain
 from draftmill.drafters.stored import HISTORY
-from draftmill.evaluation.comparison import advice, better_drafter, describe_lengths, title_of, trained_only
+from draftmill.evaluation.comparison import better_drafter, describe_lengths, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
-from draftmill.evaluation.recommendation import cost_model, ranked_options, shape_advice
+from draftmill.evaluation.learning import learning_advice
+from draftmill.evaluation.recommendation import choose, costs_of, ranked_options
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.excerpts import in_bytes
 from draftmill.recipe import EvaluationSettings
@@ -36,6 +37,7 @@ def add_training(content: Content, trained: Artifact, drafter: str | None = None
             for each in validation["by_epoch"]
         ]
         note = f"On {validation['samples']:,} samples that are neither trained on nor held out."
+        note += f" {advice}" if (advice := learning_advice(trained)) else ""
         content.drafter_tables.append(
             _about(drafter, Table("epochs", "τ after each epoch", ["Epoch", "τ", "Choice"], rows, note))
         )
@@ -66,7 +68,6 @@ def _duration(seconds: float) -> str:
 def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: float, verify_cost: float = 0) -> None:
     content.drafter_charts.append(acceptance_chart(evaluation))
     names, ours = [title_of(drafter) for drafter in evaluation], next(iter(evaluation.values()))
-    content.advice = advice(evaluation, draft_cost, verify_cost)
     content.headline += [(f"τ, {name}", f"{r['tau']:.2f}") for name, r in zip(names, evaluation.values(), strict=True)]
 
     def add(key: str, title: str, columns: list[str], rows: list[list[Cell]], note: str = "") -> None:
@@ -79,8 +80,8 @@ def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: 
     rows.append(["All", ours["samples"], *(_rounded(r["tau"]) for r in evaluation.values())])
     note = f"Tokens produced for each verification step, with {describe_lengths(evaluation)}."
     columns = ["Dataset", "Held out", *names]
-    if content.advice:
-        columns.append("Serve")
+    if len(evaluation) > 1:
+        columns.append("Leads")
         for row, name in zip(rows, [*ours["by_dataset"], None], strict=True):
             row.append(title_of(best) if (best := better_drafter(evaluation, draft_cost, name, verify_cost)) else None)
     notes, trained = note, trained_only(evaluation)
@@ -120,23 +121,32 @@ def add_warm_start(content: Content, evaluation: Mapping[str, Any]) -> None:
 
 
 def add_shapes(content: Content, evaluation: Mapping[str, Any], settings: EvaluationSettings) -> None:
-    content.advice = " ".join(filter(None, [content.advice, shape_advice(evaluation, settings)])) or None
+    content.advice = choice.text if (choice := choose(evaluation, settings)) else None
     trained = trained_only(evaluation)
     for drafter, results in trained.items():
         if not (options := ranked_options(evaluation, settings, drafter)):
             continue
         best_of_size = {(option.topk > 1, option.sampled, option.draft_tokens): option for option in reversed(options)}
         rows: list[list[Cell]] = [
-            [o.steps, o.topk, o.draft_tokens, ("likeliest", "sampled")[o.sampled], _rounded(o.tau), f"{o.speed_up:.2f}"]
+            [
+                o.steps,
+                o.topk,
+                o.draft_tokens,
+                ("likeliest", "sampled")[o.sampled],
+                _rounded(o.tau),
+                f"{o.speed_up:.2f}",
+                "measured" if o.basis == "measured" else "estimated",
+            ]
             for o in options
             if o in best_of_size.values()
         ]
         sweep = results["sweep"]
         note = (
             f"Each chain, and the best tree of each size, on {sweep['samples']:,} held-out prompts at temperature "
-            f"{sweep['temperature']:g}. τ is measured. The speed-up assumes that {cost_model(settings)}."
+            f"{sweep['temperature']:g}. τ is measured. "
+            f"An estimated speed-up takes it that {costs_of(evaluation, settings, drafter).describe()}."
         )
-        columns = ["Steps", "Top-k", "Draft tokens", "Draft", "τ", "Speed-up"]
+        columns = ["Steps", "Top-k", "Draft tokens", "Draft", "τ", "Speed-up", "Basis"]
         key = f"draft-shapes-{drafter}" if len(trained) > 1 else "draft-shapes"
         content.drafter_tables.append(Table(key, f"What to serve {title_of(drafter)} with", columns, rows, note))
 

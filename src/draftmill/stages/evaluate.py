@@ -1,31 +1,30 @@
 """Held-out acceptance of a trained drafter, as it was exported."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from draftmill.data.corpus import Corpus
+from draftmill.data.frames import encode_frame
 from draftmill.data.sources import StateSource
-from draftmill.devices import claim_device, default_device
-from draftmill.drafters import Acceptance
+from draftmill.devices import claim_device, default_device, release_memory
 from draftmill.drafters.acceptance import summary_by_dataset
-from draftmill.drafters.family import ReplayingDrafter
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.stored import TrainedWith, engine_of, family_and_config, load_exported
 from draftmill.drafters.warm_start import load_start
 from draftmill.engines import Engine
 from draftmill.engines.registry import SERVING_BACKENDS
-from draftmill.engines.serving import ServerEngine
+from draftmill.engines.serving import ServerEngine, Speculation
+from draftmill.evaluation.counts import COUNTS, INITIAL_COUNTS, count_table, replay_each
 from draftmill.evaluation.held_out import choose_prompts
 from draftmill.evaluation.live_check import VerifyingEngine, live_check, live_sampling, warn_of_disagreement
-from draftmill.evaluation.serving_gate import enforce_gate, measure_serving, warn_of_doubts
+from draftmill.evaluation.recommendation import ranked_options
+from draftmill.evaluation.serving_gate import enforce_gate, measure_serving, measure_shapes, warn_of_doubts
 from draftmill.evaluation.shape_sweep import answers_at, served_sampling, sweep_shapes
-from draftmill.progress import track
 from draftmill.recipe import EngineSettings, EvaluationSettings
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.artifact import RESULTS_FILE
-from draftmill.store.sample_refs import SampleRef
+from draftmill.store.tables import PARQUET
 from draftmill.target import Target
 
 STAGE_VERSION = 2
@@ -42,6 +41,7 @@ def evaluate_spec(settings: EvaluationSettings, engine: Engine, corpus: Corpus, 
     # The gate vouches for one way of serving, so other flags measure again.
     flags = served_on.launch.model_dump(mode="json", include={"tp", "args"}) if served_on and served_on.launch else {}
     gate = {"samples": settings.served_samples, "concurrency": settings.served_concurrency, **flags}
+    gate |= {"shapes": settings.served_shapes} if settings.served_shapes else {}
     return Spec(
         stage="evaluate",
         stage_version=STAGE_VERSION,
@@ -81,9 +81,10 @@ def evaluate_export(
         prompts = choose_prompts(corpus, held_out, target, settings.sweep_samples, source)
         answers = answers_at(sampling, prompts, corpus, target, engine) if prompts else []
         if served_on := _gate_engine_settings(settings, engine, exported):
-            prompts = choose_prompts(corpus, held_out, target, settings.served_samples, source)
+            count = max(settings.served_samples, 2 * settings.served_concurrency)  # Or the server is never that busy.
+            served_prompts = choose_prompts(corpus, held_out, target, count, source)
             engine.release()
-            served = measure_serving(settings, served_on, target, prompts, trained, exported)
+            served = measure_serving(settings, served_on, target, served_prompts, trained, exported)
             # Before the commit, so that the next run measures again.
             enforce_gate(served, settings.max_served_gap, exported)
         if isinstance(engine, ServerEngine):
@@ -98,7 +99,13 @@ def evaluate_export(
         if init and training.init and training.epochs:
             models.append(load_start(init, training.init, target, family_name))
         drafters = [family.drafter(model, target, default_device()) for model in models]
-        replay, *initial = _replay(drafters, held_out, corpus.names, source, settings.draft_length)
+        replayed = replay_each(drafters, held_out, source, settings.draft_length)
+        replay, *initial = (
+            summary_by_dataset(
+                ((sample.dataset, counts) for sample, counts in own), corpus.names, settings.draft_length
+            )
+            for own in replayed
+        )
         sweep = sweep_shapes(drafters[0], answers, sampling, target) if answers else None
         if isinstance(engine, VerifyingEngine) and settings.live_samples:
             prompts = choose_prompts(corpus, held_out, target, settings.live_samples, source)
@@ -108,9 +115,18 @@ def evaluate_export(
         checks = {"live": live, "served": served, "sweep": sweep, "initial": initial[0] if initial else None}
         online = {"online": source.stats} if source.stats else {}
         results = {family_name: {**replay, **checks, "engine": engine_of(exported), **online}}
+        if served and served_on and settings.served_shapes:
+            del drafters, models
+            engine.release()
+            release_memory()
+            wanted = _best_unmeasured(results, settings, trained)
+            served["shapes"] = measure_shapes(settings, served_on, target, served_prompts, exported, wanted)
         data = json.dumps(results, indent=2).encode()
-        shard = writer.commit(RESULTS_FILE, spec.upstream_content, data, suffix=None, rows=len(held_out))
-        return writer.finish([shard], rows=len(held_out), stats=results)
+        shards = [writer.commit(RESULTS_FILE, spec.upstream_content, data, suffix=None, rows=len(held_out))]
+        for name, own in zip((COUNTS, INITIAL_COUNTS), replayed, strict=False):
+            table = encode_frame(count_table(own, corpus.datasets))
+            shards.append(writer.commit(name, spec.upstream_content, table, suffix=PARQUET, rows=len(own)))
+        return writer.finish(shards, rows=len(held_out), stats=results)
 
     evaluation = store.obtain(spec, build)
     report = evaluation.manifest.stats[family_name]
@@ -129,15 +145,10 @@ def _gate_engine_settings(settings: EvaluationSettings, engine: Engine, exported
     return engine.settings if SERVING_BACKENDS[engine_of(exported)].can_serve(engine.settings) else None
 
 
-def _replay(
-    drafters: Sequence[ReplayingDrafter], held_out: list[SampleRef], names: list[str], source: StateSource, length: int
-) -> list[dict[str, Any]]:
-    """Summarises each drafter's acceptance, in one pass over the states."""
-    counts: list[list[tuple[str, Acceptance]]] = [[] for _ in drafters]
-    with track("evaluate by replay", "samples", len(held_out)) as meter:
-        for batch in source.batches(held_out):
-            datasets, states = [sample.dataset for sample, _ in batch], [states for _, states in batch]
-            for drafter, own in zip(drafters, counts, strict=True):
-                own += zip(datasets, drafter.replay(states, length), strict=True)
-            meter.advance(len(batch))
-    return [summary_by_dataset(own, names, length) for own in counts]
+def _best_unmeasured(evaluation: dict[str, Any], settings: EvaluationSettings, trained: Artifact) -> list[Speculation]:
+    """Picks the shapes that look fastest by the costs that the gate has shown. They are served greedily."""
+    family, config = family_and_config(trained)
+    gated = family.speculation(config, "", settings.draft_length)
+    options = (option for option in ranked_options(evaluation, settings) if not option.sampled)
+    speculations = (option.applied_to(gated) for option in options)
+    return [each for each in speculations if each.shape != gated.shape][: settings.served_shapes]

@@ -127,6 +127,10 @@ def _build(
     return writer.finish(shards, rows=reader.tally.prompts, content=content, stats=stats)
 
 
+def encode_prompt(template: ChatTemplate, shape: Shape, prompt: Prompt) -> TokenIds:
+    return _encode(template, shape, None, prompt).token_ids
+
+
 def _encode(template: ChatTemplate, shape: Shape, max_tokens: int | None, prompt: Prompt) -> _Encoded:
     def check_length(tokens: int, about: str = "") -> None:
         if max_tokens is not None and tokens > max_tokens:

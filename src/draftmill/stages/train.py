@@ -1,6 +1,7 @@
 """A drafter of any family, trained on the target's states."""
 
 import logging
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -42,7 +43,7 @@ def train_drafter(store: Store, drafter: PlannedDrafter, corpus: Corpus, source:
         inputs = writer.spec.upstream_content
         settings, layout = drafter.hyperparameters, StatesLayout(drafter.config.hidden_size, len(drafter.layers))
         samples, validation, held_out = split_samples(corpus, layout, settings.held_out, settings.validation)
-        samples = samples if settings.epochs else []
+        samples = nested_share(samples, settings.share) if settings.epochs else []
         for name, counts in corpus.left_out.items():
             if counts:
                 listed = ", ".join(f"{count} {why}" for why, count in counts.items())
@@ -74,6 +75,13 @@ def split_samples(
         validation = []
     withheld = set(validation)
     return [sample for sample in training if sample not in withheld], validation, held_out
+
+
+def nested_share(samples: list[SampleRef], share: float) -> list[SampleRef]:
+    """Takes those with the lowest ids, in their own order. Ids are hashes, so that is a fair draw."""
+    ids = sorted(sample.sample_id for sample in samples)
+    highest = ids[math.ceil(share * len(ids)) - 1]
+    return [sample for sample in samples if sample.sample_id <= highest]
 
 
 def _train(

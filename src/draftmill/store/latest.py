@@ -8,11 +8,13 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 
 from draftmill.errors import StoreError
+from draftmill.registry import DEFAULT_FAMILY, NGRAM
 from draftmill.store.files import Files
 from draftmill.store.manifest import FORMAT_VERSION
 from draftmill.store.sealing import seal, unseal
 
 LATEST_FOLDER = "latest"
+_PARTS = {DEFAULT_FAMILY: "drafter", NGRAM: "ngram"}
 
 
 class _Part(BaseModel, extra="forbid"):
@@ -20,6 +22,10 @@ class _Part(BaseModel, extra="forbid"):
     revision: str
     stages: dict[str, str] = {}
     datasets: dict[str, dict[str, str]] = {}
+
+
+def pointer_part(drafter: str) -> str:
+    return _PARTS.get(drafter, f"drafter:{drafter}")
 
 
 def read_latest(files: Files, name: str) -> dict[str, Any]:

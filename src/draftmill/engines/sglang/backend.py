@@ -31,8 +31,15 @@ class SGLangBackend(ServingBackend):
             speculation.draft_length,
             drafter_uses_mla=speculation.uses_mla,
             algorithm=speculation.algorithm,
+            shape=self._shape_of(speculation),
         )
         return self.command_with(target, flags, launch)
+
+    def plain_command(self, target: Target, launch: LaunchSettings | None = None) -> str:
+        return self.command_with(target, [], launch)
+
+    def _shape_of(self, speculation: Speculation) -> list[str]:
+        return self.shape_flags(*speculation.shape, sampled=speculation.sampled, algorithm=speculation.algorithm)
 
     def command_with(self, target: Target, flags: Sequence[str], launch: LaunchSettings | None) -> str:
         if launch is None:
@@ -78,5 +85,5 @@ class SGLangBackend(ServingBackend):
         from draftmill.engines.sglang.engine import ServedDrafter, SGLangEngine
 
         path, length = Path(speculation.path), speculation.draft_length
-        drafter = ServedDrafter(path, length, speculation.uses_mla, speculation.algorithm)
+        drafter = ServedDrafter(path, length, speculation.uses_mla, speculation.algorithm, self._shape_of(speculation))
         return SGLangEngine(target, settings, drafter=drafter)

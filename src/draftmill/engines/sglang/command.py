@@ -10,8 +10,15 @@ from draftmill.target import Target
 
 
 def speculative_flags(
-    target: Target, drafter_path: str, draft_length: int, *, drafter_uses_mla: bool = False, algorithm: str = "EAGLE3"
+    target: Target,
+    drafter_path: str,
+    draft_length: int,
+    *,
+    drafter_uses_mla: bool = False,
+    algorithm: str = "EAGLE3",
+    shape: Sequence[str] = (),
 ) -> list[str]:
+    """`shape` are the flags of another draft than a chain of that length."""
     # The drafter would inherit the target's back end, and on some GPUs an MLA target's takes nothing but MLA.
     needs_own_backend = target.architecture in DEEPSEEK_CLASSES and not drafter_uses_mla
     needs_own_backend &= algorithm not in BLOCK_ALGORITHMS  # For those, SGLang replaces such a back end itself.
@@ -19,7 +26,7 @@ def speculative_flags(
         *("--speculative-algorithm", algorithm),
         *("--speculative-draft-model-path", drafter_path),
         # SGLang counts the token that the target has just produced.
-        *shape_flags(draft_length, 1, draft_length + 1, algorithm),
+        *(shape or shape_flags(draft_length, 1, draft_length + 1, algorithm)),
         *(("--speculative-draft-attention-backend", "flashinfer") if needs_own_backend else ()),
     ]
 

@@ -45,6 +45,7 @@ class ServedDrafter:
     draft_length: int
     uses_mla: bool = False
     algorithm: str = "EAGLE3"
+    shape_flags: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -295,6 +296,7 @@ class SGLangEngine:
                 self._drafter.draft_length,
                 drafter_uses_mla=self._drafter.uses_mla,
                 algorithm=self._drafter.algorithm,
+                shape=self._drafter.shape_flags,
             )
         return capture_flags(capture_ids(self._target, self._layers)) if self._layers else []
 

@@ -1,0 +1,109 @@
+"""`draftmill runs`, `compare`, `scaling`, `pin`, `unpin` and `publish`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+from draftmill import api
+from draftmill.cli.display import display
+from draftmill.cli.text import printable
+from draftmill.evaluation.counts import Difference
+from draftmill.experiments import publishing
+from draftmill.experiments.listing import compare_runs, list_runs, open_store
+from draftmill.experiments.stored_runs import SHORT_ID, find_run, stored_runs
+from draftmill.recipe import Recipe
+from draftmill.store import pins
+
+
+def runs(recipe: Recipe, *, with_copies: bool, as_json: bool) -> None:
+    with redirect_stdout(sys.stderr), display():
+        rows = list_runs(recipe, with_copies=with_copies)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    elif rows:
+        _print_drafters(rows)
+    else:
+        print(printable(f"{recipe.store} has no trained drafter yet"))
+
+
+def compare(recipe: Recipe, wanted: Sequence[str], *, as_json: bool) -> None:
+    with redirect_stdout(sys.stderr), display():
+        result = compare_runs(recipe, wanted)
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    first, *others = rows = result["drafters"]
+    print(f"On the {result['shared_samples']:,} held-out prompts that they share:\n")
+    _print_drafters(rows)
+    print()
+    by_dataset = [[name, *(_number(row["by_dataset"].get(name)) for row in rows)] for name in first["by_dataset"]]
+    _print_table([["tau by dataset", *(row["id"][:SHORT_ID] for row in rows)], *by_dataset])
+    print()
+    for row in others:
+        lead = Difference(row["difference"]["tau"], row["difference"]["interval"])
+        print(f"{row['id'][:SHORT_ID]} against {first['id'][:SHORT_ID]}: tau {lead.describe()}.")
+    for caution in result["cautions"]:
+        print(caution)
+
+
+def scaling(recipe: Recipe, shares: Sequence[float], *, as_json: bool) -> None:
+    with redirect_stdout(sys.stderr), display():
+        result = api.scaling(recipe, shares)
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    for name, own in result.items():
+        rows = [
+            [f"{r['share']:.0%}", f"{r['samples']:,}", _number(r["tau"]), r["id"][:SHORT_ID]] for r in own["shares"]
+        ]
+        _print_table([[name, "Samples", "tau", "Id"], *rows])
+        print(own["advice"].replace("τ", "tau"), end="\n\n")
+
+
+def set_pin(recipe: Recipe, wanted: str, *, pinned: bool, as_json: bool) -> None:
+    store = open_store(recipe)
+    run = find_run(stored_runs(store), store, recipe, wanted)
+    (pins.pin if pinned else pins.unpin)(store.files, run.id)
+    done = f"Pinned {run.label}: gc will keep it" if pinned else f"Unpinned {run.label}"
+    print(json.dumps({"id": run.id, "pinned": pinned}) if as_json else done)
+
+
+def publish(
+    recipe: Recipe, destination: str, wanted: str, base_model: str | None, *, public: bool, as_json: bool
+) -> None:
+    with redirect_stdout(sys.stderr), display():
+        drafter_id, uri = publishing.publish(recipe, destination, wanted, base_model, public=public)
+    done = printable(f"Published drafter {drafter_id[:SHORT_ID]} to {uri}")
+    print(json.dumps({"id": drafter_id, "uri": uri}) if as_json else done)
+
+
+def _print_drafters(rows: Sequence[dict[str, Any]]) -> None:
+    lines = [["Id", "Drafter", "Trained (UTC)", "tau", "95% interval", "Served", "Kept as", "Differs in"]]
+    for row in rows:
+        interval, speed = row["tau_interval"], row["tokens_per_second"]
+        lines.append(
+            [
+                row["id"][:SHORT_ID],
+                row["drafter"],
+                row["created"][:16].replace("T", " "),
+                _number(row["tau"]),
+                f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "-",
+                f"{speed:,.0f} tokens/s, {row['speed_up']:.2f}x" if speed else "-",
+                ", ".join(mark for mark in ("latest", "pinned") if row[mark]),
+                " ".join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in row["settings"].items()),
+            ]
+        )
+    _print_table(lines)
+
+
+def _print_table(lines: list[list[str]]) -> None:
+    """Not with rich, which would cut an id or a setting short to fit the terminal."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print(printable("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()))
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"

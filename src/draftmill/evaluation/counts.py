@@ -1,0 +1,102 @@
+"""Acceptance prompt by prompt, and how much of a τ, or of a difference between two, may be chance."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from draftmill.data.dataset import DatasetChain
+from draftmill.data.frames import read_frame
+from draftmill.data.sources import StateSource
+from draftmill.data.verdicts import VERDICTS
+from draftmill.drafters import Acceptance
+from draftmill.drafters.family import ReplayingDrafter
+from draftmill.progress import track
+from draftmill.store.sample_refs import SampleRef
+
+COUNTS, INITIAL_COUNTS = "counts", "initial-counts"
+"""The evaluate artifact's shards: of the drafter, and of the one that its training started from."""
+SCHEMA = {"sample_id": pl.String, "dataset": pl.String, "split_key": pl.Float64, "tokens": pl.Int64, "steps": pl.Int64}
+RESAMPLES, CONFIDENCE = 2000, 0.95
+MIN_CONVERSATIONS = 5
+"""With fewer, a bootstrap interval is far too narrow to mean anything."""
+
+Interval = tuple[float, float]
+Replayed = list[tuple[SampleRef, Acceptance]]
+
+
+def replay_each(
+    drafters: Sequence[ReplayingDrafter], samples: Sequence[SampleRef], source: StateSource, length: int
+) -> list[Replayed]:
+    """Gives each drafter's acceptance on each sample, in one pass over the states."""
+    replayed: list[Replayed] = [[] for _ in drafters]
+    with track("evaluate by replay", "samples", len(samples)) as meter:
+        for batch in source.batches(samples):
+            references, states = zip(*batch, strict=True)
+            for drafter, own in zip(drafters, replayed, strict=True):
+                own += zip(references, drafter.replay(states, length), strict=True)
+            meter.advance(len(batch))
+    return replayed
+
+
+def count_table(replayed: Replayed, datasets: Iterable[DatasetChain]) -> pl.DataFrame:
+    """Has a row of `SCHEMA` for each sample."""
+    verdicts = pl.concat(read_frame(data.verdicts, ["sample_id", "split_key"], VERDICTS) for data in datasets)
+    keys = dict(verdicts.iter_rows())
+    rows = sorted((s.sample_id, s.dataset, keys[s.sample_id], each.tokens, each.steps) for s, each in replayed)
+    return pl.DataFrame(rows, SCHEMA, orient="row")
+
+
+def tau_of(counts: pl.DataFrame) -> float | None:
+    tokens, steps = counts.select("tokens", "steps").sum().row(0)
+    return tokens / steps if steps else None
+
+
+def tau_interval(counts: pl.DataFrame) -> Interval | None:
+    taus = _resampled_taus(counts, ["tokens", "steps"])
+    return None if taus is None else _middle(taus[:, 0])
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One drafter's τ less another's, on the same prompts."""
+
+    tau: float
+    interval: Interval | None
+
+    @property
+    def verdict(self) -> str:
+        if self.interval is None:
+            return "too few prompts to tell"
+        return "better" if self.interval[0] > 0 else "worse" if self.interval[1] < 0 else "within noise"
+
+    def describe(self) -> str:
+        within = f" ({self.interval[0]:+.3f} to {self.interval[1]:+.3f})" if self.interval else ""
+        return f"{self.tau:+.3f}{within}: {self.verdict}"
+
+
+def difference(counts: pl.DataFrame, baseline: pl.DataFrame) -> Difference:
+    """Both drafters get the same draws of prompts, so that how hard a prompt is cancels out."""
+    both = counts.join(baseline, "sample_id", suffix="_baseline")
+    columns = ["tokens", "steps", "tokens_baseline", "steps_baseline"]
+    tokens, steps, other_tokens, other_steps = both.select(columns).sum().row(0)
+    taus = _resampled_taus(both, columns)
+    interval = None if taus is None else _middle(taus[:, 0] - taus[:, 1])
+    return Difference(tokens / steps - other_tokens / other_steps, interval)
+
+
+def _resampled_taus(counts: pl.DataFrame, columns: list[str]) -> np.ndarray | None:
+    """Draws whole conversations, since the turns of one are alike. Gives [resamples, pairs of columns]."""
+    totals = counts.group_by("split_key").agg(pl.col(columns).sum()).sort("split_key").select(columns).to_numpy()
+    if len(totals) < MIN_CONVERSATIONS:
+        return None
+    generator = np.random.default_rng(0)
+    sums = np.stack([totals[generator.integers(len(totals), size=len(totals))].sum(0) for _ in range(RESAMPLES)])
+    taus: np.ndarray = sums[:, ::2] / sums[:, 1::2]
+    return taus
+
+
+def _middle(values: np.ndarray) -> Interval:
+    low, high = np.quantile(values, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return float(low), float(high)

@@ -1,0 +1,23 @@
+"""Whether more epochs or more data would help, from the validation curve."""
+
+from draftmill.store import Artifact
+
+NOTABLE_GAIN = 0.01
+
+
+def learning_advice(trained: Artifact) -> str | None:
+    stats = trained.manifest.stats
+    if not stats["steps"]:
+        return None
+    if not (validation := stats.get("validation")):
+        return "No samples were kept for validation, so nothing shows whether more epochs would help."
+    taus = {each["epoch"]: each["tau"] for each in validation["by_epoch"]}
+    last, best = max(taus), validation["best_epoch"]
+    more_data = "More data is the likelier gain, and `draftmill scaling` measures it."
+    if best < last:
+        return f"Validation τ peaked at epoch {best} of {last}, so more epochs would not help. {more_data}"
+    if last - 1 not in taus:
+        return "One epoch gives no validation curve; train for two or more to see whether more would help."
+    if (gain := taus[last] / taus[last - 1] - 1) > NOTABLE_GAIN:
+        return f"Validation τ still rose by {gain:.1%} in the last epoch, so more epochs would probably help."
+    return f"Validation τ rose by only {gain:.1%} in the last epoch, so more epochs would help little. {more_data}"

@@ -1,0 +1,62 @@
+"""How long a speculative step takes beside a plain one: fitted to what a server measured, or else assumed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from draftmill.recipe import EvaluationSettings
+
+Shape = tuple[int, int, int]
+"""Steps, top-k and draft tokens, as SGLang counts them."""
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """Each is a share of a plain step's time."""
+
+    draft: float
+    """For each forward pass of the drafter."""
+    verify: float
+    """For each drafted token."""
+    fixed: float = 0
+    fitted_at: int | None = None
+    """The requests in flight while they were measured."""
+
+    def step_time(self, passes: int, draft_tokens: int) -> float:
+        return 1 + self.fixed + self.draft * passes + self.verify * (draft_tokens - 1)
+
+    def describe(self) -> str:
+        fixed = f" + {self.fixed:.2g}" if self.fixed else ""
+        basis = "evaluation.draft_cost and verify_cost"
+        basis = f"fitted to SGLang, {self.fitted_at} requests at a time" if self.fitted_at else basis
+        return f"a step takes 1{fixed} + {self.draft:.2g} a draft step + {self.verify:.2g} a drafted token ({basis})"
+
+
+def assumed_costs(settings: EvaluationSettings) -> StepCosts:
+    return StepCosts(settings.draft_cost, settings.verify_cost)
+
+
+def served_shapes(results: Mapping[str, Any]) -> dict[Shape, tuple[float, float]]:
+    """Gives the τ, and the speed-up over plain decoding, of each shape that was served."""
+    if not (served := results.get("served")):
+        return {}
+    length, plain = results["draft_length"], served["tokens_per_second_without_drafter"]
+    runs = [{**served, "steps": length, "topk": 1, "draft_tokens": length + 1}, *served.get("shapes", ())]
+    return {(r["steps"], r["topk"], r["draft_tokens"]): (r["tau"], r["tokens_per_second"] / plain) for r in runs}
+
+
+def fit_costs(results: Mapping[str, Any], settings: EvaluationSettings, passes: Callable[[int], int]) -> StepCosts:
+    """Fits as many costs as the served shapes can tell apart. The rest keep the ratio that the settings assume."""
+    if not (served := served_shapes(results)):
+        return assumed_costs(settings)
+    sizes = np.array([[passes(steps), tokens - 1, 1] for steps, _, tokens in served], dtype=float)  # [shapes, costs]
+    extra_times = np.array([tau / speed_up - 1 for tau, speed_up in served.values()])
+    assumed, fixed = [settings.draft_cost, settings.verify_cost, 0], [0, 0, 1]
+    for free in (np.eye(3), np.array([assumed, fixed]), np.array([assumed]), np.array([fixed])):  # [unknowns, costs]
+        amounts, _, rank, _ = np.linalg.lstsq(sizes @ free.T, extra_times)
+        if rank == len(free) and (amounts >= 0).all():
+            break
+    draft, verify, constant = (amounts.clip(0) @ free).tolist()
+    return StepCosts(draft, verify, constant, results["served"]["concurrency"])

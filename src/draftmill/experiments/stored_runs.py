@@ -1,0 +1,202 @@
+"""The trained drafters in a store, whichever recipe made them, and the data that each came from."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+
+from draftmill.data.corpus import Corpus
+from draftmill.data.dataset import DatasetChain
+from draftmill.data.frames import decode_frame
+from draftmill.data.settings import GeneratedWith
+from draftmill.data.sources import StoredStates
+from draftmill.devices import default_device
+from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.drafters.stored import TrainedWith, family_and_config, load_trained
+from draftmill.errors import DataError, RecipeError
+from draftmill.evaluation.counts import COUNTS, count_table, replay_each
+from draftmill.recipe import Recipe
+from draftmill.store import Artifact, Store
+from draftmill.store.artifact import read_manifest
+from draftmill.store.latest import pointer_part, read_latest
+from draftmill.target import Target
+
+LATEST = "latest"
+SHORT_ID = 8
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """One training. Its exports and their evaluations are listed the newest first."""
+
+    store: Store
+    trained: Artifact
+    exports: list[Artifact]
+    evaluations: list[Artifact]
+
+    @property
+    def id(self) -> str:
+        return self.trained.manifest.spec.fingerprint
+
+    @property
+    def family_name(self) -> str:
+        return TrainedWith.of(self.trained.manifest.spec).family
+
+    @property
+    def label(self) -> str:
+        return f"{self.id[:SHORT_ID]} ({self.family_name}, trained {self.trained.manifest.created})"
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        return Hyperparameters.of(self.trained.manifest.spec)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it is someone's saved drafter, which was only measured here."""
+        return not self.hyperparameters.epochs
+
+    @cached_property
+    def evaluation(self) -> Artifact | None:
+        """The newest of those at the draft length of the first, so that trying another leaves the listed τ alone."""
+        lengths = [each.manifest.spec.settings["draft_length"] for each in self.evaluations]
+        return self.evaluations[lengths.index(lengths[-1])] if lengths else None
+
+    @property
+    def results(self) -> dict[str, Any]:
+        results: dict[str, Any] = self.evaluation.manifest.stats[self.family_name] if self.evaluation else {}
+        return results
+
+    @property
+    def export(self) -> Artifact | None:
+        """The one that was evaluated, if any was."""
+        path = self.evaluation and self.evaluation.manifest.spec.upstream[0].path
+        return next((each for each in self.exports if each.path == path), self.exports[0] if self.exports else None)
+
+    @cached_property
+    def datasets(self) -> list[DatasetChain]:
+        """What the store still has of its data."""
+        links = self.evaluation.manifest.spec.upstream[1:] if self.evaluation else self.trained.manifest.spec.upstream
+        pairs = zip(links[::2], links[1::2], strict=True)
+        return [chain_behind(self.store, generations.path, verdicts.path) for generations, verdicts in pairs]
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that shaped it, by the recipe's keys where it has one."""
+        spec, training = self.trained.manifest.spec, asdict(self.hyperparameters)
+        training |= training.pop("objective") | {key: spec.settings.get(key) for key in ("exclude", "weights")}
+        training["keep_cut_off"] = spec.settings.get("keep_cut_off", True)
+        settings: dict[str, Any] = {"target.revision": TrainedWith.of(spec).revision}
+        settings |= {f"training.{key}": value for key, value in training.items()}
+        settings |= {f"drafter.{key}": value for key, value in asdict(family_and_config(self.trained)[1]).items()}
+        for data in self.datasets:
+            if generations := data.find("generate"):
+                answered = GeneratedWith.of(generations.manifest.spec)
+                settings[f"datasets.{data.name}.samples"] = generations.manifest.rows
+                for key in ("max_new_tokens", "temperature", "top_p", "seed"):
+                    settings[f"generation.{key}"] = getattr(answered, key)
+            if data.find("extract"):
+                settings["extraction.codec"] = data.extracted_with.header.codec
+        return settings
+
+    def stored_counts(self, shard: str = COUNTS) -> pl.DataFrame | None:
+        """Gives its acceptance on each held-out prompt. An evaluation of format 1 has only the totals."""
+        shards = self.evaluation.shards(shard) if self.evaluation else []
+        return decode_frame(self.evaluation.read(shards[0])) if self.evaluation and shards else None
+
+    def replayed_counts(self, target: Target) -> pl.DataFrame:
+        self.check_is_for(target)
+        self.check_has_its_data()
+        if self.datasets[0].is_online:
+            raise DataError(f"drafter {self.label} has no stored states to replay; run `draftmill evaluate --id` on it")
+        family, config = family_and_config(self.trained)
+        corpus = Corpus(self.datasets, keep_cut_off=self.settings["training.keep_cut_off"], layers=config.layers)
+        drafter = family.drafter(load_trained(self.trained), target, default_device())
+        length = self.results.get("draft_length") or family.draft_length(config)
+        (replayed,) = replay_each([drafter], corpus.split(self.hyperparameters.held_out)[1], StoredStates(), length)
+        return count_table(replayed, self.datasets)
+
+    def check_is_for(self, target: Target) -> None:
+        if (revision := TrainedWith.of(self.trained.manifest.spec).revision) != target.revision:
+            raise RecipeError(
+                f"target.model: drafter {self.label} is for the weights of revision {revision}, "
+                f"and the recipe's are {target.revision}"
+            )
+
+    def check_has_its_data(self) -> None:
+        if lacking := [data.name for data in self.datasets if not is_complete(data)]:
+            raise DataError(
+                f"the store no longer has all the states of {lacking[0]} that drafter {self.label} came from"
+            )
+
+
+def is_complete(data: DatasetChain) -> bool:
+    return len(data.artifacts) == 4 and all(artifact.is_whole() for artifact in data.artifacts)
+
+
+def chain_behind(store: Store, generations_path: str, verdicts_path: str) -> DatasetChain:
+    """Follows the links back to the prompts, and leaves out what `gc` has taken."""
+
+    def opened(path: str) -> Artifact | None:
+        manifest = read_manifest(store.files, path)
+        return Artifact(store.files, path, manifest, cached=True) if manifest else None
+
+    generations, verdicts = opened(generations_path), opened(verdicts_path)
+    states = verdicts and opened(verdicts.manifest.spec.upstream[1].path)
+    prompts = None
+    if generations:
+        link = generations.manifest.spec.upstream[0]
+        # A source that was only saved again gives the same prompts under another path.
+        prompts = opened(link.path) or next(
+            (each for each in store.of_stage("tokenize") if each.manifest.content == link.content), None
+        )
+    found = [each for each in (prompts, generations, states, verdicts) if each]
+    return DatasetChain(verdicts_path.split("/")[1], found)
+
+
+def stored_runs(store: Store) -> list[StoredRun]:
+    """Lists them, the newest first."""
+
+    def made_from(artifacts: Sequence[Artifact], sources: Sequence[Artifact]) -> list[Artifact]:
+        contents = {source.path: source.manifest.content for source in sources}
+        return [a for a in artifacts if contents.get((link := a.manifest.spec.upstream[0]).path) == link.content]
+
+    all_exports, all_evaluations, runs = store.of_stage("export"), store.of_stage("evaluate"), []
+    for trained in store.of_stage("train"):
+        exports = made_from(all_exports, [trained])
+        runs.append(StoredRun(store, trained, exports, made_from(all_evaluations, exports)))
+    return runs
+
+
+def latest_id(store: Store, recipe: Recipe, name: str | None = None) -> str | None:
+    """Follows the recipe's pointer for the drafter of that name, or else for the first of its drafters that has one."""
+    pointer = read_latest(store.files, recipe.name)
+    names = [name] if name else [each.name for each in recipe.trained_drafters]
+    paths = (pointer.get(pointer_part(each), {}).get("stages", {}).get("train") for each in names)
+    return next((path.rpartition("/")[2] for path in paths if path), None)
+
+
+def find_run(runs: Sequence[StoredRun], store: Store, recipe: Recipe, wanted: str) -> StoredRun:
+    """`wanted` is `latest`, `latest:NAME`, or the start of an id or of an export folder's name."""
+    word, _, name = wanted.partition(":")
+    if word == LATEST and not (start := latest_id(store, recipe, name or None)):
+        raise RecipeError(f"{wanted:.80}: recipe {recipe.name} has finished no such drafter in {store.files.uri()}")
+    start = str(start) if word == LATEST else wanted
+    names = ((run, [run.id, *(each.manifest.spec.fingerprint for each in run.exports)]) for run in runs)
+    found = [run for run, own in names if start and any(each.startswith(start) for each in own)]
+    if len(found) != 1:
+        problem = f"{len(found)} drafters have an id that starts so" if found else "no drafter has this id"
+        raise RecipeError(f"{wanted!r:.80}: in {store.files.uri()}, {problem}; `draftmill runs` lists them")
+    return found[0]
+
+
+def differing_settings(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
+    """Gives each run's values of the settings that differ between runs. Sizes count only within a family."""
+
+    def differs(run: StoredRun, key: str) -> bool:
+        is_own = key.startswith(("drafter.", "training."))
+        peers = (other for other in runs if not is_own or other.family_name == run.family_name)
+        return any(other.settings.get(key) != run.settings[key] for other in peers)
+
+    return [{key: value for key, value in run.settings.items() if differs(run, key)} for run in runs]
