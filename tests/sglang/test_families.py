@@ -1,10 +1,14 @@
 """Each family that the rig can run: its captured states against transformers', and its drafter through the gate."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import RecipeError
+from draftmill.evaluation import serving_gate
 from draftmill.recipe import EngineSettings
+from draftmill.stages.extract import extract
 from tests.sglang.support import PYTHON
 from tests.sglang.test_capture import assert_equal_states
 from tests.support.families import save_family
@@ -20,7 +24,7 @@ MODEL_FILES = {
     "ministral3": "ministral3",
     "gemma3-text": "gemma3_causal",
     "gemma4-text": "gemma4_causal",
-    "llama4-text": "llama4",
+    "llama4": "mllama4",
     "phi3": "llama",
     "minimax-m2": "minimax_m2",
 }
@@ -33,29 +37,42 @@ def test_states_equal_transformers_and_the_drafter_passes_the_gate(project, monk
     keys = "training.epochs=4", "extraction.shard_mb=1", "generation.shard_rows=64", "evaluation.max_served_gap=0.01"
     stages = project.stages(f"target.model={save_family(project.folder / 'model', name)}", *keys)
     layers = stages.corpus().layers
-    launch = {"python": PYTHON, "args": "--chunked-prefill-size 32", "startup_minutes": 2}
-    engine = SGLangEngine(stages.target, EngineSettings(kind="sglang", launch=launch, concurrency=8), layers)
-    try:
-        assert_equal_states(engine, stages.target, layers)
-        served = stages.evaluate(engine)["served"]
-    finally:
-        engine.release()
+    args = "--chunked-prefill-size 32 --speculative-draft-attention-backend torch_native"
+    settings = EngineSettings(kind="sglang", launch={"python": PYTHON, "args": args, "startup_minutes": 5})
+    compared, states_of = [], serving_gate.states_of
+
+    def comparing_first(prompts, outputs, engine, layers):
+        """On the gate's own server without a drafter, which saves a start."""
+        compared.append(assert_equal_states(engine, stages.target, layers))
+        return states_of(prompts, outputs, engine, layers)
+
+    monkeypatch.setattr(serving_gate, "states_of", comparing_first)
+    served = stages.evaluate(SGLangEngine(stages.target, settings, layers))["served"]
+    assert len(compared) == 1
     assert served["identical_outputs"] == served["samples"] >= 16
     assert served["tau"] > 1.2
     assert served["tau"] == pytest.approx(served["offline_tau"], rel=0.01)
 
 
-def test_a_wrong_statement_of_the_numbering_stops_the_run_before_extraction(project):
-    def extract_with(numbering):
-        stages = project.stages(f"target.layer_numbering={numbering}")
-        stages.generate()
-        stages.engine = SGLangEngine(stages.target, EngineSettings(kind="sglang", launch={"python": PYTHON}), [2, 4, 5])
-        try:
-            return stages.validate()
-        finally:
-            stages.engine.release()
+@contextmanager
+def stating(project, numbering):
+    stages = project.stages(f"target.layer_numbering={numbering}")
+    generations = stages.generate()
+    stages.generate = lambda name="sums": generations
+    stages.engine = SGLangEngine(stages.target, EngineSettings(kind="sglang", launch={"python": PYTHON}), [2, 4, 5])
+    try:
+        yield stages
+    finally:
+        stages.engine.release()
 
-    with pytest.raises(RecipeError, match="with inputs, SGLang's layer 2 is transformers' layer 3; set it to outputs"):
-        extract_with("inputs")
-    assert not list(project.store.rglob("*.pt"))
-    assert extract_with("outputs").manifest.stats["numbering_confirmed"] is True
+
+def test_a_stated_numbering_is_tested_before_extraction_or_else_in_the_second_pass(project):
+    wrong = "with inputs, SGLang's layer 2 is transformers' layer 3; set it to outputs"
+    with stating(project, "inputs") as s:
+        with pytest.raises(RecipeError, match=wrong):
+            extract(s.store, s.extraction, s.target, s.engine, s.generate(), "sums", None, s.recipe.validation)
+        assert not list(project.store.rglob("*.pt"))
+        with pytest.raises(RecipeError, match=wrong):
+            s.validate()
+    with stating(project, "outputs") as s:
+        assert s.validate().manifest.stats["numbering_confirmed"] is True

@@ -70,9 +70,9 @@ CONFIGS = {
         text_config=GEMMA4 | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 320}
         | {"num_kv_shared_layers": 2, "pad_token_id": 319}
     ),
-    "llama4-text": lambda: tr.Llama4TextConfig(**LLAMA4, use_qk_norm=False),
+    "llama4-text": lambda: tr.Llama4TextConfig(**LLAMA4, attention_chunk_size=16),
     "llama4": lambda: tr.Llama4Config(
-        text_config=LLAMA4 | {"attention_chunk_size": 16},
+        text_config=LLAMA4 | {"use_qk_norm": False},
         vision_config=TOWER | {"intermediate_size": 64, "image_size": 32, "patch_size": 16}
         | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16),
     ),
@@ -94,6 +94,10 @@ def save_family(folder, name):
     with torch.no_grad():
         # With either sign, a tied head does not simply repeat the token that it was given.
         final_norm.uniform_(2, 8).mul_(torch.randn_like(final_norm).sign())
+        for weight_name, weight in model.named_parameters():
+            # Gemma 4 norms each layer's output to the stream's size, and its answers would be too chaotic to draft.
+            if name.startswith("gemma4") and ".post_" in weight_name:
+                weight.mul_(0.05)
     model.save_pretrained(folder)
     tiny_tokenizer(TEMPLATE).save_pretrained(folder)
     if name == "qwen3-vl":  # SGLang opens its processor even for text.

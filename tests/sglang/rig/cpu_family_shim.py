@@ -89,3 +89,15 @@ if "minimax_m2" in os.environ["RIG_MODEL_FILES"]:
         _normed(q, self._eps) * self._q_norm.weight,
         _normed(k, self._eps) * self._k_norm.weight,
     )
+
+if "llama4" in os.environ["RIG_MODEL_FILES"]:
+    from sglang.srt.layers.rotary_embedding import RotaryEmbedding
+
+    _rotated = RotaryEmbedding.forward
+
+    def _rotate_in_place(self, positions, q, k, *more, **options):
+        """As the GPU's kernel does. Llama 4 does not read the result."""
+        new_q, new_k = _rotated(self, positions, q, k, *more, **options)
+        return q.copy_(new_q), k.copy_(new_k)
+
+    RotaryEmbedding.forward = _rotate_in_place
