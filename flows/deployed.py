@@ -1,6 +1,7 @@
 """The flows that are deployed. Their parameters are flat, so that `-p` can change one and leave the others."""
 
 import json
+import logging
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,8 @@ from draftmill.recipe import Recipe, load_recipe, parse_recipe
 from draftmill.recipe.loading import recipe_from_text
 from draftmill.store.files import S3_SCHEME, Files
 from draftmill.tasks.progress import send_logs_to_prefect
+
+logger = logging.getLogger(__name__)
 
 RecipeName = Annotated[
     str,
@@ -50,6 +53,12 @@ Overrides = Annotated[
 def _recipe(name: str, overrides: Sequence[str], store: str, keys: dict[str, Any]) -> Recipe:
     send_logs_to_prefect()
     given = [f"{key}={json.dumps(value)}" for key, value in {"store": store, **keys}.items() if value not in (None, "")]
+    for override in overrides:
+        key = override.partition("=")[0].strip()
+        if in_form := next((each for each in given if each.startswith(f"{key}=") and each != override), None):
+            logger.warning(
+                "The form gives %s, and overrides has %s. They conflict, and the override wins", in_form, override
+            )
     # A worker's folder is temporary, so a store that defaulted to it would be lost.
     options: dict[str, Any] = {"overrides": [*given, *overrides], "store_may_default_to_here": False}
     if name.startswith(S3_SCHEME):

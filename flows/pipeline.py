@@ -15,6 +15,7 @@ from draftmill.errors import DataError, DraftmillError, RecipeError, StoppedErro
 from draftmill.evaluation.benchmark_scores import Benchmark, read_benchmark
 from draftmill.experiments.following import beats_its_start, came_from, latest_runs, starting_from
 from draftmill.experiments.taking import say_what_was_taken, take_data, take_drafter
+from draftmill.flows.announcing import announce_failure, announce_result
 from draftmill.flows.result import RunResult, summarise_run
 from draftmill.planning.hardware import idle_hardware
 from draftmill.planning.preflight import check_recipe
@@ -22,15 +23,14 @@ from draftmill.planning.saved_drafter import recipe_for_saved_drafter
 from draftmill.progress import stop_on_exit, watching
 from draftmill.recipe import DatasetSettings, Recipe, StageName, load_dataset_settings, reaches
 from draftmill.recipe.base import as_list
-from draftmill.report.build import PAGE_FILE
 from draftmill.stages.graph import GRAPH, Node, inputs_of, nodes_to_run
 from draftmill.stages.tokenize import encode_prompt
 from draftmill.store import Artifact
 from draftmill.tasks.benchmarks import score_benchmarks_task
 from draftmill.tasks.gpu_slot import GpuSlot
 from draftmill.tasks.progress import ProgressBars
-from draftmill.tasks.report import write_report_task
 from draftmill.tasks.results import StageResult, open_all
+from draftmill.tasks.run_log import hide_repeated_errors
 from draftmill.tasks.stages import disk_budget_task, submit_node
 from draftmill.tasks.stored import find_stored_task, move_latest_task
 from draftmill.tasks.workers import run_on_worker_task
@@ -62,6 +62,7 @@ class Scope:
 def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     # polars installs a SIGINT handler that restarts system calls, so Ctrl-C would not end the wait for a task.
     signal.siginterrupt(signal.SIGINT, True)
+    hide_repeated_errors()
     scope = replace(scope, until=recipe.last_stage(scope.until))
     if scope.on_workers and recipe.extraction.mode == "one_pass" and recipe.extraction.budget_gb:
         raise RecipeError(
@@ -85,7 +86,8 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
         stack.callback(slot.give_back)
         stack.callback(workspace.engine.release)
         stack.enter_context(stop_on_exit())
-        stack.enter_context(watching(ProgressBars()))
+        stack.enter_context(watching(bars := ProgressBars()))
+        stack.callback(bars.remove_finished)
         if scope.takes_gpu_slot:
             stack.enter_context(guarded_by(slot.take))
         try:
@@ -99,8 +101,7 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
         result = summarise_run(workspace, stages)
         result.benchmarks = scores
         if not scope.is_part:
-            commands = result.recommendation.commands if result.recommendation else result.serve_commands
-            result.report = _report(workspace, stages, commands, None)
+            result.report = announce_result(workspace, result)
     return result
 
 
@@ -244,26 +245,20 @@ class _Run:
             except DraftmillError as error:
                 self._failures[name] = error
                 if self._going_on():
-                    logger.error("%s failed, and the other datasets go on: %s", name, error)
+                    logger.warning("%s failed, and the other datasets go on: %s", name, error)
 
     def _raise_first_failure(self, kind: str) -> None:
         if self._failures:
             (name, first), *rest = self._failures.items()
-            others = f" (also failed: {', '.join(name for name, _ in rest)})" if rest else ""
+            others = "".join(f"\nAlso failed, {kind} {name}: {error}" for name, error in rest)
             raise type(first)(f"{kind} {name}: {first}{others}") from first
-
-
-def _report(
-    workspace: Workspace, stages: list[StageResult], serve_commands: dict[str, str], failure: str | None
-) -> str:
-    return f"{write_report_task.submit(workspace, stages, serve_commands, failure).result().uri}/{PAGE_FILE}"
 
 
 def _with_report(error: DraftmillError, workspace: Workspace, stages: list[StageResult]) -> DraftmillError:
     note = ""
     if not isinstance(error, StoppedError | StoreUnreachableError):
         try:
-            note = f"\nReport: {_report(workspace, stages, {}, str(error))}"
+            note = f"\nReport: {announce_failure(workspace, stages, str(error))}"
         except Exception as second:  # It must not hide the first.
             logger.warning("No report could be written: %s", first_line(second))
     return type(error)(f"{error}{note}")

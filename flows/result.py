@@ -59,6 +59,14 @@ class RunResult(BaseModel):
     benchmarks: list[dict[str, Any]] = []
     """For each file of `evaluate --prompts`, each drafter's acceptance, in all and by category."""
 
+    @property
+    def recommended_folder(self) -> str | None:
+        return self.drafters.get(self.recommended or "", self.drafter)
+
+    @property
+    def recommended_command(self) -> str | None:
+        return self.recommendation.command if self.recommendation else self.serve_command
+
 
 def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
     settings, store = workspace.recipe.evaluation, workspace.store

@@ -21,9 +21,12 @@ class StageResult(BaseModel):
     path: str
     """Within the store."""
     drafter: str | None = None
+    new: int | None = None
+    """Of the rows of `generate` and `extract`, those that this run computed. The rest were reused."""
 
     @classmethod
     def of(cls, artifact: Artifact, dataset: str | None = None, drafter: str | None = None) -> Self:
+        counts = artifact.manifest.new_and_reused
         return cls(
             stage=artifact.manifest.spec.stage,
             dataset=dataset,
@@ -32,6 +35,7 @@ class StageResult(BaseModel):
             rows=artifact.manifest.rows,
             path=artifact.path,
             drafter=drafter,
+            new=counts and (0 if artifact.cached else counts[0]),
         )
 
     @property

@@ -5,9 +5,9 @@ from typing import Any
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
-from prefect.states import Completed
+from prefect.states import Cancelled, Completed
 
-from draftmill.errors import TrainingError
+from draftmill.errors import StoppedError, TrainingError
 from draftmill.planning.disk_budget import bytes_for_training, check_disk_budget
 from draftmill.recipe import reaches
 from draftmill.stages.graph import GRAPH, Node, Step
@@ -60,7 +60,12 @@ def _run_node(workspace: Workspace, node: Node, inputs: list[StageResult], must_
             )
         return stage.build(step)
 
-    return finished(with_retries(f"{node.stage} {node.dataset or node.drafter}", attempt), node.dataset, node.drafter)
+    try:
+        return finished(
+            with_retries(f"{node.stage} {node.dataset or node.drafter}", attempt), node.dataset, node.drafter
+        )
+    except StoppedError as error:
+        return Cancelled(message=str(error), data=error)
 
 
 @task(**task_options("check room"))

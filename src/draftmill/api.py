@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from draftmill.errors import RecipeError
+from draftmill.progress import announce_slow_imports
 from draftmill.recipe import STAGES, Recipe, StageName
 
 if TYPE_CHECKING:  # Each function imports what it needs, so that a mistake in a recipe shows before torch has loaded.
@@ -14,6 +15,8 @@ if TYPE_CHECKING:  # Each function imports what it needs, so that a mistake in a
 
 def plan(recipe: Recipe) -> "Plan":
     """Lists what a run would do and what is cached, with tokens, bytes and hours. It writes nothing."""
+    announce_slow_imports()
+
     from draftmill.lookup import Lookup
     from draftmill.planning.plan import make_plan
     from draftmill.workspace import open_workspace
@@ -50,6 +53,8 @@ def evaluate(
 
     They are also scored on every row of the files in `prompts`. Nothing is trained, and `latest` does not move.
     """
+    announce_slow_imports()
+
     from draftmill.flows.build import evaluate_drafter
     from draftmill.flows.server import prefect_api
 

@@ -3,6 +3,8 @@
 Both travel in context variables, which Prefect copies into each task's thread.
 """
 
+import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -92,3 +94,9 @@ def raise_if_stopped() -> None:
     stop = _stop.get()
     if stop is not None and stop.is_set():
         raise StoppedError("the run was stopped")
+
+
+def announce_slow_imports() -> None:
+    """Comes after the quick checks, so that a mistake which they find is still the only line."""
+    if "torch" not in sys.modules:
+        logging.getLogger(__name__).info("Loading PyTorch and transformers")

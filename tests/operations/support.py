@@ -30,10 +30,10 @@ def ended(client, run_id):
 
 
 @contextmanager
-def browser_page():
+def browser_page(width=1400):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET_FLAGS)
-        page = browser.new_page(viewport={"width": 1400, "height": 1400})
+        page = browser.new_page(viewport={"width": width, "height": 1400})
         page.set_default_timeout(60_000)
         try:
             yield page

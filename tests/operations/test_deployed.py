@@ -72,7 +72,14 @@ def test_a_recipe_can_be_text_or_on_s3_and_needs_a_lasting_store(project, tiny_m
 
 
 def test_the_form_has_descriptions_defaults_and_bounds():
-    for flow in (deployed.build, deployed.build_data, deployed.re_extract, deployed.train, deployed.evaluate):
+    for flow in (
+        deployed.build,
+        deployed.build_data,
+        deployed.re_extract,
+        deployed.train,
+        deployed.evaluate,
+        deployed.follow,
+    ):
         schema = flow.parameters.model_dump_for_openapi()
         assert schema["required"] == ["recipe"]
         assert all(field.get("description") for field in schema["properties"].values())

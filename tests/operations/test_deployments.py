@@ -1,6 +1,7 @@
 """The three ways to start a run, on work pools, with the store on S3."""
 
 import json
+import logging
 import re
 import subprocess
 from contextlib import suppress
@@ -9,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import httpx
 import psutil
 import pytest
-from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.filters import FlowRunFilter, LogFilter
 from prefect.client.schemas.schedules import RRuleSchedule
 
 from draftmill.store.files import Files
@@ -73,14 +74,14 @@ def test_from_the_form_then_the_command_line_then_a_schedule(cluster, project, b
         completed(cluster, run)
         page.goto(f"{cluster.address}/v2/runs/flow-run/{run.id}")
         page.get_by_role("tab", name="Artifacts").click()
-        page.get_by_text("generate sums: 24 of 24 samples").wait_for()
+        page.get_by_role("link", name="draftmill-result-recipe").click()
         cards = {
-            name: page.get_by_role("link", name=f"draftmill-{name}").get_attribute("href")
-            for name in ("samples", "acceptance")
+            name: page.get_by_role("link", name=title).evaluate("link => link.href")
+            for name, title in (("samples", "From source to training"), ("acceptance", "Held-out acceptance"))
         }
-        page.goto(cluster.address + cards["samples"])
+        page.goto(cards["samples"])
         page.get_by_role("cell", name="stories").wait_for()
-        page.goto(cluster.address + cards["acceptance"])
+        page.goto(cards["acceptance"])
         page.wait_for_function(
             "[...document.images].some(i => i.src.startsWith('data:image/svg') && i.naturalWidth > 500)"
         )
@@ -197,3 +198,8 @@ def test_no_process_outlives_a_run_and_its_gpu_slot_is_freed(cluster, project, b
     assert ended(cluster.client, run.id).state.name == ("Cancelled" if cancelled else "Crashed")
     eventually(lambda: not any(map(is_running, family)), 90)
     eventually(lambda: slots_taken() == 0, 60)  # Well within the lease.
+    if cancelled:
+        tasks = cluster.client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))
+        assert {task.state_name for task in tasks}.isdisjoint({"Failed", "Crashed"})
+        logs = cluster.client.read_logs(LogFilter(flow_run_id={"any_": [run.id]}, level={"ge_": logging.ERROR}))
+        assert [log.message for log in logs if log.task_run_id] == []

@@ -1,44 +1,103 @@
+import logging
 import os
+import re
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import LogFilter
 
-from tests.operations.support import answers, ended, eventually
+from tests.operations.support import browser_page, ended, eventually
 from tests.support.tools import free_ports
 from tests.test_supervisor import is_running
 
 pytestmark = pytest.mark.operations
 
 
-def test_one_command_brings_up_the_ui_and_deployments_that_run(project):
+@contextmanager
+def serving(project, *options):
+    """Yields the server's address, its client and its processes."""
     (port,) = free_ports(1)
-    command = [
-        Path(sys.executable).with_name("draftmill"),
-        "serve",
-        project.recipe_file,
-        f"--port={port}",
-        "--cron=0 3 1 1 *",
-    ]
+    command = [Path(sys.executable).with_name("draftmill"), "serve", project.recipe_file, f"--port={port}", *options]
     env = os.environ | {"PREFECT_HOME": str(project.folder / "home"), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    address, family = f"http://127.0.0.1:{port}", []
     with subprocess.Popen(command, cwd=project.folder, env=env, stdout=subprocess.PIPE, text=True) as server:
         try:
-            address = f"http://127.0.0.1:{port}"
             assert address in server.stdout.readline()
-            assert answers(f"{address}/v2/")
             family = psutil.Process(server.pid).children(recursive=True)
-            listening = [c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"]
-            assert listening == ["127.0.0.1"]
             with SyncPrefectClient(f"{address}/api") as client:
-                assert len(client.read_deployments()) == 6
-                assert client.read_deployment_by_name("re-extract/draftmill").schedules[0].schedule.cron == "0 3 1 1 *"
-                run = client.create_flow_run_from_deployment(client.read_deployment_by_name("build-data/draftmill").id)
-                assert ended(client, run.id).state.name == "Completed"
-            assert (project.store / "latest/recipe.json").exists()
+                yield address, client, family
         finally:
             server.send_signal(signal.SIGTERM)
     eventually(lambda: not any(map(is_running, family)), 60)
+
+
+def deployment(client, flow):
+    return client.read_deployment_by_name(f"{flow}/draftmill")
+
+
+def run_of(client, flow, **parameters):
+    return ended(client, client.create_flow_run_from_deployment(deployment(client, flow).id, parameters=parameters).id)
+
+
+def logs_of(client, run):
+    def complete():
+        logs = client.read_logs(LogFilter(flow_run_id={"any_": [run.id]}))
+        return logs if any(log.message.startswith("Finished in") and not log.task_run_id for log in logs) else None
+
+    return eventually(complete)
+
+
+def test_one_command_brings_up_the_ui_and_a_schedule_made_there_survives_a_restart(project):
+    with browser_page() as page:
+        with serving(project, "--cron=0 3 1 1 *") as (address, client, family):
+            listening = [c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"]
+            assert (listening, len(client.read_deployments())) == (["127.0.0.1"], 7)
+            nightly = deployment(client, "re-extract")
+            assert [each.schedule.cron for each in nightly.schedules] == ["0 3 1 1 *"]
+
+            page.goto(f"{address}/v2/deployments/deployment/{nightly.id}")
+            page.get_by_role("button", name="Schedule", exact=True).click()
+            page.get_by_role("button", name="Save").click()
+            eventually(lambda: len(deployment(client, "re-extract").schedules) == 2)
+
+        with serving(project) as (address, client, _):
+            (kept,) = deployment(client, "re-extract").schedules
+            assert (kept.active, deployment(client, "re-extract").paused) == (True, False)
+            page.goto(f"{address}/v2/deployments/deployment/{nightly.id}")
+            page.get_by_text("Every 1 hour").first.wait_for()
+
+
+def test_a_runs_page_has_one_line_for_a_mistake_and_counts_and_the_result_for_a_build(finished):
+    with browser_page() as page, serving(finished) as (address, client, _):
+        mistaken = run_of(client, "build", overrides=["training.epoch=3"])
+        logs = logs_of(client, mistaken)
+        assert mistaken.state.name == "Failed"
+        assert ["training.epoch" in log.message for log in logs if log.level >= logging.ERROR] == [True]
+        page.goto(f"{address}/v2/runs/flow-run/{mistaken.id}")
+        page.get_by_text("Finished in state Failed").wait_for()
+        assert "Traceback" not in page.inner_text("body")
+
+        finished.write_prompts("sums", 31)
+        run = run_of(client, "build", epochs=3, overrides=["training.epochs=1"])
+        messages = [log.message for log in logs_of(client, run) if not log.task_run_id]
+        assert any("training.epochs=3" in text and "the override wins" in text for text in messages)
+        last = max(index for index, text in enumerate(messages) if text.startswith("Finished in"))
+        labels = [text.partition(":")[0] for text in messages[last - 5 : last]]
+        assert labels == ["Acceptance length", "Recommendation", "Drafter", "Serve", "Report"]
+        page.goto(f"{address}/v2/runs/flow-run/{run.id}")
+        page.get_by_role("tab", name="Artifacts").click()
+        card = page.get_by_role("link", name="draftmill-result-recipe")
+        card.wait_for()
+        assert page.locator("a[href*='/artifacts/artifact/'], a[href*='/artifacts/key/']").count() == 1
+        card.click()
+        page.get_by_text("generate sums: 7 new, 24 reused").first.wait_for()
+        page.screenshot(path="/tmp/s4.png")
+        page.goto(f"{address}/v2/artifacts/key/draftmill-result-recipe")
+        page.get_by_text(re.compile(r"τ: EAGLE-3 \d.*training\.epochs=1")).first.wait_for()
+        page.screenshot(path="/tmp/s5.png")

@@ -13,6 +13,7 @@ from prefect.client.schemas.filters import ArtifactFilter
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.errors import IntegrityError
 from draftmill.flows.build import build_drafter
+from tests.operations.support import browser_page
 from tests.support.browser import Page
 from tests.support.project import write_jsonl
 
@@ -22,9 +23,12 @@ MARKUP = '</div><script>document.title="x"</script><a href="a">\n```\n# [b](b) \
 
 
 def artifacts_of(state):
+    """Follows the links of the run's one card."""
     with get_client(sync_client=True) as client:
         of_run = ArtifactFilter(flow_run_id={"any_": [state.state_details.flow_run_id]})
-        return {artifact.key: artifact for artifact in client.read_artifacts(artifact_filter=of_run)}
+        (card,) = client.read_artifacts(artifact_filter=of_run)
+        linked = ArtifactFilter(id={"any_": re.findall(r"\(\.\./artifact/(.+)\)", card.data)})
+        return {artifact.key: artifact for artifact in (card, *client.read_artifacts(artifact_filter=linked))}
 
 
 def rows_under(heading, html):
@@ -45,8 +49,13 @@ def test_a_whole_run(project):
     assert {value[:1] for _, attributes in page.elements for name, value in attributes.items() if name == "href"} == {
         "#"
     }
-    assert [attributes["src"][:18] for tag, attributes in page.elements if tag == "img"] == ["data:image/svg+xml"] * 4
-    for words in (MARKUP[:-2] + "\\u202e\\x1b", "τ by context length", result.advice, *result.serve_commands.values()):
+    assert [attributes["src"][:18] for tag, attributes in page.elements if tag == "img"] == ["data:image/svg+xml"] * 11
+    for words in (
+        MARKUP[:-2] + "\\u202e\\x1b",
+        "τ by context length",
+        result.advice,
+        *result.recommendation.commands.values(),
+    ):
         assert words in page.text
 
     overview = rows_under("From source to training", html)
@@ -65,6 +74,23 @@ def test_a_whole_run(project):
     blocks = MarkdownIt().parse(artifacts["draftmill-summary"].data)
     assert {block.type for block in blocks if "script" in block.content} == {"fence"}
     assert not any("script" in str(artifact.data) for artifact in artifacts.values() if artifact.type == "table")
+
+
+def test_it_opens_with_answers_and_can_be_read_on_a_phone(finished):
+    finished.write_prompts("sums", 31)
+    result = build_drafter(finished.recipe("training.epochs=1"))
+    with browser_page(width=390) as page:
+        page.goto(Path(result.report).as_uri())
+        top = page.inner_text("body").partition("From source to training")[0]
+        questions = "Is the data sound?", "Did training converge?", "What should I serve?", "What should I do next?"
+        assert all(text in top for text in (*questions, "recipe: ", "training.epochs=1", result.recommended_command))
+        assert re.search(r"Built on \d{4}-.*answers were cut off.*τ, the acceptance length, is", top, re.DOTALL)
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+        plots = [image.bounding_box() for image in page.locator("img").all()]
+        assert {(plot["x"], plot["width"] > 340) for plot in plots} == {(16, True)}
+        wrapping = [cell.bounding_box()["width"] for cell in page.locator("td.words:last-child").all()]
+        assert min(wrapping) > 150
+    assert rows_under("New and reused", Path(result.report).read_text())[0][:4] == ["sums", "Answers", "7", "24"]
 
 
 def test_a_failed_validation_is_not_retried_and_has_its_report(kimi, monkeypatch):

@@ -33,7 +33,7 @@ def describe(meter: Meter) -> str:
     elif meter.seconds_left is not None:
         parts.append(f"{_duration(meter.seconds_left)} left")
     if meter.resumed:
-        parts.append(f"{meter.resumed:,} done earlier")
+        parts.append(f"{meter.advanced:,} new and {meter.resumed:,} done earlier")
     return ", ".join([*parts, meter.note] if meter.note else parts)
 
 

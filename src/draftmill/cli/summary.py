@@ -60,9 +60,8 @@ def print_summary(result: RunResult) -> None:
             if stage.stage == last:
                 line(f"  {stage.uri}")
         return
-    line(f"Drafter: {result.drafters.get(result.recommended or '', result.drafter)}")
-    command = result.recommendation.command if result.recommendation else result.serve_command
-    line(f"Serve:   {printable_command(command or '')}")
+    line(f"Drafter: {result.recommended_folder}")
+    line(f"Serve:   {printable_command(result.recommended_command or '')}")
 
 
 def _checks(report: dict[str, Any]) -> Iterator[str]:
@@ -133,6 +132,8 @@ def _benchmark_table(benchmark: dict[str, Any]) -> Table:
 
 
 def _state(stage: StageResult) -> str:
+    if not stage.cached and stage.new is not None and stage.new < stage.rows:
+        return f"({stage.new:,} new, {stage.rows - stage.new:,} reused)"
     return "Cached" if stage.cached else "built"
 
 

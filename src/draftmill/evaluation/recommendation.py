@@ -118,7 +118,11 @@ def choose(evaluation: Mapping[str, Any], settings: EvaluationSettings) -> Choic
         text = f"Serve the target without a drafter. The best is {title_of(name)}, with {_describe_speed(best)}."
     text += "".join(f" {title_of(other)} gives {_describe_speed(option)}." for other, option in others)
     if best.basis != "measured":
-        text += f" The estimate takes it that {costs_of(evaluation, settings, name).describe()}."
+        text += f" The estimate supposes that {costs_of(evaluation, settings, name).describe()}."
+    if best.speed_up > 1 and best.basis != "measured" and best.topk > 1:
+        text += (
+            " No server has run this tree, and some attention back ends take none; evaluation.served_shapes tries it."
+        )
     return Choice(name if best.speed_up > 1 else None, options, text)
 
 

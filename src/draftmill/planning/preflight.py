@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from draftmill.engines.registry import check_capturable, check_runnable
 from draftmill.errors import DataError, RecipeError, SourceUnreachableError, StoreError
+from draftmill.progress import announce_slow_imports
 from draftmill.prompts.reader import PromptReader, Reject
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, StageName, TrainingSettings, reaches
@@ -37,6 +38,7 @@ def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
     check_engine(recipe.engine, until)
 
     # torch and transformers take seconds to import, and a missing file should not wait for that.
+    announce_slow_imports()
     from draftmill.data.revisions import remember_revision
     from draftmill.workspace import open_workspace
 

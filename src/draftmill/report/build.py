@@ -9,6 +9,7 @@ from draftmill import __version__
 from draftmill.errors import DamagedShardError
 from draftmill.evaluation.comparison import MEASURING_STAGES, collect_results, title_of
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
+from draftmill.report.opening import add_answers, add_reuse, shown_settings
 from draftmill.stages.graph import Node, chain_of
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.target import defaults
@@ -24,6 +25,7 @@ def write_report(
     *,
     serve_commands: Mapping[str, str] | None = None,
     failure: str | None = None,
+    command: str | None = None,
 ) -> Artifact:
     """Reports on the artifacts that were `found`, which go as far as the run got."""
     recipe, datasets = workspace.recipe, [chain_of(dataset.name, found) for dataset in workspace.recipe.datasets]
@@ -44,6 +46,8 @@ def write_report(
             "draft_cost": recipe.evaluation.draft_cost,
             "verify_cost": recipe.evaluation.verify_cost,
             "failure": failure,
+            "recipe": [recipe.name, shown_settings(recipe)],
+            "command": command,
             **(
                 {"drafters": names} if set(names := [node.drafter for node in shared]) - {DEFAULT_FAMILY, NGRAM} else {}
             ),
@@ -66,7 +70,10 @@ def write_report(
 
         commands = {title_of(drafter): command for drafter, command in (serve_commands or {}).items()}
         content = Content(workspace.target.model, workspace.target.revision, failure, commands)
+        content.recipe, content.settings, content.command = recipe.name, shown_settings(recipe), command
+        content.built = max((artifact.manifest.created for artifact in artifacts), default="")[:16].replace("T", " at ")
         add_data(content, datasets, uses_of(corpus, held_out), workspace)
+        add_reuse(content, datasets)
         if judged := [dataset.verdicts.manifest.stats for dataset in datasets if dataset.find("validate")]:
             for name, key in (("samples checked", "samples"), ("quarantined", "quarantined")):
                 content.headline.append((name, f"{sum(stats[key] for stats in judged):,}"))
@@ -79,6 +86,7 @@ def write_report(
             add_acceptance(content, evaluation, recipe.evaluation.draft_cost, recipe.evaluation.verify_cost)
             add_warm_start(content, evaluation)
             add_shapes(content, evaluation, recipe.evaluation)
+        add_answers(content, datasets, trained, evaluation)
         add_costs(content, datasets, list({artifact.path: artifact for artifact in shared.values()}.values()))
 
         files = {PAGE_FILE: to_html(content), UI_FILE: json.dumps(to_ui_artifacts(content))}

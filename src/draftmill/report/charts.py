@@ -17,7 +17,7 @@ from draftmill.report.content import Chart
 PERCENTILES = {"P10": 10, "median": 50, "P90": 90}
 
 _COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#4b5563")
-_CURVE_POINTS, _NAME_LENGTH = 300, 22
+_CURVE_POINTS, _NAME_LENGTH, _PANEL_INCHES = 300, 22, 3.4
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "draftmill"}
 
 
@@ -27,7 +27,7 @@ def percentiles(lengths: Sequence[int]) -> list[int]:
 
 
 def lengths_chart(dataset: str, prompts: Sequence[int], outputs: Sequence[int]) -> Chart:
-    figure, panels = _figure(2)
+    panels = _panels(2)
     for axes, lengths, name, colour in zip(panels, (prompts, outputs), ("Prompt", "Output"), _COLOURS[:2], strict=True):
         width = max(1, (max(lengths) - min(lengths) + 40) // 40)
         counts, edges = np.histogram(lengths, np.arange(min(lengths), max(lengths) + width + 1, width) - 0.5)
@@ -39,7 +39,7 @@ def lengths_chart(dataset: str, prompts: Sequence[int], outputs: Sequence[int]) 
         _label(axes, f"{name}: {listed}", "tokens", "samples")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-    return _chart(f"lengths-{dataset}", f"Lengths in {dataset}", figure)
+    return _chart(f"lengths-{dataset}", f"Lengths in {dataset}", panels)
 
 
 def training_chart(history: Mapping[str, Sequence[float]]) -> Chart:
@@ -49,7 +49,7 @@ def training_chart(history: Mapping[str, Sequence[float]]) -> Chart:
         "gradient_norm": "Gradient norm",
         "learning_rate": "Learning rate",
     }
-    figure, panels = _figure(len(titles))
+    panels = _panels(len(titles))
     for axes, (series, title) in zip(panels, titles.items(), strict=True):
         values = np.asarray(history[series])
         taken = np.flatnonzero(np.isfinite(values))  # A skipped step has no figures.
@@ -57,12 +57,12 @@ def training_chart(history: Mapping[str, Sequence[float]]) -> Chart:
         axes.plot([w.mean() + 1 for w in windows], [values[w].mean() for w in windows], color=_COLOURS[0], linewidth=1)
         _label(axes, title, "step")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-    return _chart("training", "Training curves", figure)
+    return _chart("training", "Training curves", panels)
 
 
 def acceptance_chart(evaluation: Mapping[str, Any]) -> Chart:
     longest = max(len(name[:_NAME_LENGTH]) for results in evaluation.values() for name in results["by_dataset"])
-    figure, (datasets, positions, contexts) = _figure(3, height=3.0, left=0.03 + 0.0075 * longest)
+    datasets, positions, contexts = *_panels(1, 2.8, left=0.08 + 0.021 * longest), *_panels(2, 2.8)
     width = 0.8 / max(2, len(evaluation))
     for index, (drafter, results) in enumerate(evaluation.items()):
         style = {"color": _COLOURS[index % len(_COLOURS)], "label": title_of(drafter)}
@@ -81,14 +81,15 @@ def acceptance_chart(evaluation: Mapping[str, Any]) -> Chart:
     _label(contexts, "By context length", "up to this many tokens", "τ")
     contexts.set_ylim(1, contexts.get_ylim()[1] + 0.05)
     contexts.legend(frameon=False, fontsize=8)
-    return _chart("acceptance", "Held-out acceptance", figure)
+    datasets.set_xlim(right=1 + 1.45 * (datasets.get_xlim()[1] - 1))  # Stacked, it is far from the other legend.
+    datasets.legend(frameon=False, fontsize=8, loc="lower right", handlelength=0.8)
+    return _chart("acceptance", "Held-out acceptance", [datasets, positions, contexts])
 
 
-def _figure(panels: int, height: float = 2.2, left: float = 0.06) -> tuple[Figure, Any]:
-    """Makes a row of panels. The margins are fixed, since measuring the labels would double the time to draw."""
-    figure = Figure(figsize=(10, height))
-    margins = {"left": left, "right": 0.985, "bottom": 0.46 / height, "top": 1 - 0.28 / height}
-    return figure, figure.subplots(1, panels, gridspec_kw=margins | {"wspace": 0.08 * panels})
+def _panels(count: int, height: float = 2.2, left: float = 0.17) -> list[Any]:
+    """Each is a figure of a phone's width. The margins are fixed, since measuring the labels would double the time."""
+    margins = {"left": left, "right": 0.97, "bottom": 0.46 / height, "top": 1 - 0.28 / height}
+    return [Figure(figsize=(_PANEL_INCHES, height)).subplots(gridspec_kw=margins) for _ in range(count)]
 
 
 def _label(axes: Any, title: str, x: str, y: str = "") -> None:
@@ -99,9 +100,26 @@ def _label(axes: Any, title: str, x: str, y: str = "") -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _chart(key: str, title: str, figure: Figure) -> Chart:
+def _chart(key: str, title: str, panels: Sequence[Any]) -> Chart:
+    images = tuple(_draw(axes.figure) for axes in panels)
+    width, height = (100 * inches for inches in panels[0].figure.get_size_inches())
+    row = "".join(
+        f'<image x="{index * width:.0f}" width="{width:.0f}" height="{height:.0f}" href="{image}"/>'
+        for index, image in enumerate(images)
+    )
+    whole = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{len(images) * width:.0f}" height="{height:.0f}">{row}</svg>'
+    )
+    return Chart(key, title, _data_uri(whole.encode()), images)
+
+
+def _draw(figure: Figure) -> str:
     svg = io.BytesIO()
     # A dataset's name may have letters that matplotlib's font lacks. The browser draws the text, with its own.
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore", category=UserWarning):
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return Chart(key, title, f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}")
+    return _data_uri(svg.getvalue())
+
+
+def _data_uri(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"

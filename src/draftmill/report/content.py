@@ -1,6 +1,7 @@
 """What a report is made of. The page and the Prefect UI each render it in their own way."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from draftmill.report.labelling import Labelled
 
@@ -24,7 +25,9 @@ class Chart:
     key: str
     title: str
     image: str
-    """A data URI."""
+    """A data URI, of all its panels in a row."""
+    panels: tuple[str, ...] = ()
+    """Each alone, so that a narrow page can stack them."""
 
 
 @dataclass
@@ -52,3 +55,11 @@ class Content:
     drafter_charts: list[Chart] = field(default_factory=list)
     drafter_tables: list[Table] = field(default_factory=list)
     costs: list[Table] = field(default_factory=list)
+    recipe: str = ""
+    built: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    answers: list[tuple[str, str]] = field(default_factory=list)
+    """Each after its question."""
+    command: str | None = None
+    """The recommended one."""

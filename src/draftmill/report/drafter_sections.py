@@ -10,7 +10,6 @@ from draftmill.data.dataset import DatasetChain
 from draftmill.drafters.stored import HISTORY
 from draftmill.evaluation.comparison import better_drafter, describe_lengths, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
-from draftmill.evaluation.learning import learning_advice
 from draftmill.evaluation.recommendation import choose, costs_of, ranked_options
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.excerpts import in_bytes
@@ -37,7 +36,6 @@ def add_training(content: Content, trained: Artifact, drafter: str | None = None
             for each in validation["by_epoch"]
         ]
         note = f"On {validation['samples']:,} samples that are neither trained on nor held out."
-        note += f" {advice}" if (advice := learning_advice(trained)) else ""
         content.drafter_tables.append(
             _about(drafter, Table("epochs", "τ after each epoch", ["Epoch", "τ", "Choice"], rows, note))
         )
@@ -144,7 +142,7 @@ def add_shapes(content: Content, evaluation: Mapping[str, Any], settings: Evalua
         note = (
             f"Each chain, and the best tree of each size, on {sweep['samples']:,} held-out prompts at temperature "
             f"{sweep['temperature']:g}. τ is measured. "
-            f"An estimated speed-up takes it that {costs_of(evaluation, settings, drafter).describe()}."
+            f"An estimated speed-up supposes that {costs_of(evaluation, settings, drafter).describe()}."
         )
         columns = ["Steps", "Top-k", "Draft tokens", "Draft", "τ", "Speed-up", "Basis"]
         key = f"draft-shapes-{drafter}" if len(trained) > 1 else "draft-shapes"

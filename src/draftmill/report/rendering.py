@@ -39,12 +39,15 @@ def to_ui_artifacts(content: Content) -> list[dict[str, Any]]:
     markdown = "\n\n".join(f"### {title}\n\n{as_code(text)}" for title, text in blocks if text)
     return [
         *(
-            {"type": "table", "key": _key(t.key), "description": as_inline(t.title), "data": t.records()}
+            {"type": "table", "key": artifact_key(t.key), "description": as_inline(t.title), "data": t.records()}
             for t in tables
             if t.rows
         ),
-        *({"type": "image", "key": _key(c.key), "description": as_inline(c.title), "data": c.image} for c in charts),
-        {"type": "markdown", "key": _key("summary"), "description": "Summary and samples", "data": markdown},
+        *(
+            {"type": "image", "key": artifact_key(c.key), "description": as_inline(c.title), "data": c.image}
+            for c in charts
+        ),
+        {"type": "markdown", "key": artifact_key("summary"), "description": "Summary and samples", "data": markdown},
     ]
 
 
@@ -69,7 +72,7 @@ def _all_findings(content: Content) -> Table:
     return Table("findings", "Findings", ["Dataset", "Code", "Severity", "Samples"], rows)
 
 
-def _key(name: str) -> str:
+def artifact_key(name: str) -> str:
     """Prefect allows only lower case, digits and dashes."""
     plain = re.sub("[^a-z0-9]+", "-", name.lower()).strip("-")
     return f"draftmill-{plain}" if name.isascii() else f"draftmill-{plain}-{digest(name)[:6]}"

@@ -111,6 +111,13 @@ class Manifest(_Record):
     work: Work | None = None
     draftmill_version: str
 
+    @property
+    def new_and_reused(self) -> tuple[int, int] | None:
+        """Splits the rows by whether the run that finished it computed them. Only the engine's stages count that."""
+        if not self.work or self.spec.stage not in ("generate", "extract") or self.spec.settings.get("online"):
+            return None
+        return (new := min(self.work.samples, self.rows)), self.rows - new
+
 
 def commit_file(name: str, inputs: str) -> str:
     return f"{COMMITS_FOLDER}/{digest(name, inputs)}.json"

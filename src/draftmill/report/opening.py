@@ -1,0 +1,103 @@
+"""The top of the report: which build it is, and plain answers to what a reader asks first."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from draftmill.data.dataset import DatasetChain
+from draftmill.drafters.stored import HISTORY
+from draftmill.errors import DamagedShardError
+from draftmill.evaluation.comparison import title_of
+from draftmill.evaluation.learning import learning_advice
+from draftmill.recipe import Recipe
+from draftmill.report.content import Cell, Content, Table
+from draftmill.store import Artifact
+from draftmill.store.tensors import decode_tensors
+
+_SHOWN_SECTIONS = ("generation", "extraction", "validation", "training", "export", "evaluation")
+
+
+def shown_settings(recipe: Recipe) -> dict[str, Any]:
+    """Lists the keys that the recipe sets. Those of the store and the engine stay out, since they name hosts."""
+    given = recipe.model_dump(mode="json", exclude_unset=True)
+    keys = {f"{name}.{key}": value for name in _SHOWN_SECTIONS for key, value in given.get(name, {}).items()}
+    return {"engine.kind": recipe.engine.kind, **keys}
+
+
+def add_answers(
+    content: Content, datasets: Sequence[DatasetChain], trained: Mapping[str, Artifact], results: Mapping[str, Any]
+) -> None:
+    """`results` are the drafters' evaluations, and `content.advice` must be set."""
+    cut_off = _cut_off(datasets)
+    content.warnings += [cut_off] if cut_off else []
+    answers = {
+        "Is the data sound?": _soundness(datasets),
+        "Did training converge?": " ".join(_convergence(name, each, len(trained)) for name, each in trained.items()),
+        "What should I serve?": content.advice or "",
+        "What should I do next?": _next_step(content, trained, results, is_cut_off=bool(cut_off)),
+    }
+    content.answers = [(question, answer or "This run did not get that far.") for question, answer in answers.items()]
+
+
+def _soundness(datasets: Sequence[DatasetChain]) -> str:
+    stats = [data.verdicts.manifest.stats for data in datasets if data.find("validate")]
+    if len(stats) < len(datasets):
+        return f"Only {len(stats)} of {len(datasets)} datasets were validated." if stats else ""
+    samples, quarantined, damaged = (sum(s[key] for s in stats) for key in ("samples", "quarantined", "damaged"))
+    if not quarantined:
+        return f"Yes. All {samples:,} samples passed the checks of their tokens and hidden states."
+    verdict = f"{damaged:,} samples have damaged tokens or hidden states." if damaged else "Yes, with some bad answers."
+    return (
+        f"{verdict} {quarantined:,} of {samples:,} samples are quarantined, which means that they failed a check and "
+        "are left out of training. Each dataset's findings give the causes."
+    )
+
+
+def _cut_off(datasets: Sequence[DatasetChain]) -> str | None:
+    stats = [data.generations.manifest.stats for data in datasets if data.find("generate")]
+    cut_off, stopped = (sum(each[key] for each in stats) for key in ("cut_off", "stopped"))
+    if cut_off <= stopped:
+        return None
+    return (
+        f"{cut_off:,} of {cut_off + stopped:,} answers were cut off before the model had finished, so the drafter "
+        "learns mostly how answers begin, and is measured on that."
+    )
+
+
+def _convergence(name: str, trained: Artifact, drafters: int) -> str:
+    sentences = [f"{title_of(name)}:"] if drafters > 1 else []
+    with suppress(DamagedShardError):
+        losses = np.asarray(decode_tensors(trained.read(trained.shard(HISTORY))).get("loss", ()))
+        if len(taken := losses[np.isfinite(losses)]) > 1:
+            first, *_, last = (part.mean() for part in np.array_split(taken, min(10, len(taken))))
+            sentences.append(f"The loss went from {first:.4g} to {last:.4g}, over {len(losses):,} steps.")
+    if skipped := trained.manifest.stats["skipped_steps"]:
+        sentences.append(f"{skipped:,} steps were skipped, since their gradient was not finite.")
+    return " ".join([*sentences, learning_advice(trained) or "It was only measured, and not trained."])
+
+
+def _next_step(
+    content: Content, trained: Mapping[str, Artifact], results: Mapping[str, Any], *, is_cut_off: bool
+) -> str:
+    if content.failure:
+        return "Mend the cause above, and run the same command again. All finished work is kept."
+    if not trained:
+        return "Run the recipe to its end, with a trained drafter among its drafters."
+    steps = ["Raise generation.max_new_tokens, so that most answers end by themselves."] if is_cut_off else []
+    if not any(each.get("served") for each in results.values()):
+        steps.append("No server has run this drafter. With engine.launch, SGLang serves it and its speed is measured.")
+    return " ".join([*steps, "To try other settings, run again with --set, and compare with draftmill compare."])
+
+
+def add_reuse(content: Content, datasets: Sequence[DatasetChain]) -> None:
+    rows: list[list[Cell]] = []
+    for data in datasets:
+        for label, artifact in (("Answers", data.find("generate")), ("Hidden states", data.find("extract"))):
+            if artifact and (counts := artifact.manifest.new_and_reused):
+                rows.append([data.name, label, *counts, artifact.manifest.created[:16].replace("T", " ")])
+    note = "In the run that built them. A sample is reused if an earlier run, finished or not, had already made it."
+    content.overview.append(
+        Table("reuse", "New and reused", ["Dataset", "Made", "New", "Reused", "Built (UTC)"], rows, note)
+    )
