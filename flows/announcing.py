@@ -13,27 +13,28 @@ from uuid import UUID
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
 from prefect.client.orchestration import get_client
-from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.filters import ArtifactFilter
 
 from draftmill.errors import RecipeError, StoreError, first_line
 from draftmill.evaluation.comparison import title_of
 from draftmill.experiments.stored_runs import SHORT_ID, differing_settings, stored_runs
 from draftmill.flows.result import RunResult
-from draftmill.report.build import PAGE_FILE, ui_artifacts
-from draftmill.report.rendering import artifact_key, as_code
-from draftmill.store import Artifact
+from draftmill.report.build import PAGE_FILE
+from draftmill.report.rendering import artifact_key, as_code, as_inline
 from draftmill.tasks.report import write_report_task
 from draftmill.tasks.results import StageResult
 from draftmill.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
+_SHOWN_RUNS = 10
+
 
 def announce_result(workspace: Workspace, result: RunResult) -> str:
     """Writes the report, and gives its address."""
     commands = result.recommendation.commands if result.recommendation else result.serve_commands
     task = write_report_task.submit(workspace, result.stages, commands, None, result.recommended_command)
-    report = workspace.store.open(task.result().path)
+    report = task.result()
     taus = ", ".join(f"{title_of(name)} {tau:.2f}" for name, tau in result.acceptance.items() if tau)
     facts = {
         "Acceptance length": taus,
@@ -45,32 +46,33 @@ def announce_result(workspace: Workspace, result: RunResult) -> str:
     lines = {label: text for label, text in facts.items() if text}
     for label, text in lines.items():
         get_run_logger().info("%s: %s", label, text)
-    changes = {}
+    history = []
     with suppress(StoreError, RecipeError):  # Another run's artifact may be of a newer format or an unknown family.
-        changes = _changes(workspace, result.stages)
-    summary = "; ".join([f"τ: {taus}" if taus else f"Stopped after {result.stages[-1].stage}", *changes.values()])
-    _show(workspace, summary, lines | changes | _samples(result.stages), report, task.task_run_id)
+        history = _history(workspace)
+    summary = f"τ: {taus}" if taus else f"Stopped after {result.stages[-1].stage}"
+    summary += "".join(f"; {changes}" for path, changes, _ in history if path in {s.path for s in result.stages})
+    earlier = {"The store's newest drafters": "\n".join(line for *_, line in history)} if history else {}
+    _show(workspace, summary, lines | _samples(result.stages) | earlier, task.task_run_id)
     return lines["Report"]
 
 
 def announce_failure(workspace: Workspace, stages: list[StageResult], failure: str) -> str:
     """Writes the report, and gives its address."""
     task = write_report_task.submit(workspace, stages, {}, failure)
-    report = workspace.store.open(task.result().path)
-    page = f"{report.uri}/{PAGE_FILE}"
-    _show(workspace, "Failed", {"The run failed": failure, "Report": page}, report, task.task_run_id)
+    page = f"{task.result().uri}/{PAGE_FILE}"
+    _show(workspace, "Failed", {"The run failed": failure, "Report": page}, task.task_run_id)
     return page
 
 
-def _show(workspace: Workspace, summary: str, facts: Mapping[str, str], report: Artifact, task_run_id: UUID) -> None:
+def _show(workspace: Workspace, summary: str, facts: Mapping[str, str], task_run_id: UUID) -> None:
     try:
-        links = []
         with get_client(sync_client=True) as client:
-            for each in ui_artifacts(report):
-                data = json.dumps(each["data"]) if each["type"] == "table" else each["data"]
-                made = client.create_artifact(ArtifactCreate(**each | {"data": data}, task_run_id=task_run_id))
-                links.append(f"- [{each['description']}](../artifact/{made.id})")
-        page = "".join(f"**{label}**\n\n{as_code(text)}\n\n" for label, text in facts.items()) + "\n".join(links)
+            details = client.read_artifacts(artifact_filter=ArtifactFilter(task_run_id={"any_": [task_run_id]}))
+        details.sort(key=lambda each: str(each.created))
+        links = [f"- [{each.description}](../artifact/{each.id})" for each in details]
+        # A code block does not wrap. The recommendation holds no text of a user's but drafters' names.
+        shown = {label: (as_inline if label == "Recommendation" else as_code)(text) for label, text in facts.items()}
+        page = "".join(f"**{label}**\n\n{text}\n\n" for label, text in shown.items()) + "\n".join(links)
         key = artifact_key(f"result-{workspace.recipe.name}")
         create_markdown_artifact(page, key=key, description=as_code(summary))
     except Exception as error:  # The page has it all, and days of work should not end as a failure for this.
@@ -82,14 +84,14 @@ def _samples(stages: Sequence[StageResult]) -> dict[str, str]:
     return {"Samples": "\n".join(counted)} if counted else {}
 
 
-def _changes(workspace: Workspace, stages: Sequence[StageResult]) -> dict[str, str]:
-    """Says how each trained drafter's settings differ from those of the one of its family that was trained before."""
-    trained = {stage.path: str(stage.drafter) for stage in stages if stage.stage == "train"}
-    runs, changes = stored_runs(workspace.store) if trained else [], {}
-    for index, run in enumerate(runs):
-        earlier = (other for other in runs[index + 1 :] if other.family_name == run.family_name and not other.is_copy)
-        if run.trained.path in trained and (before := next(earlier, None)):
+def _history(workspace: Workspace) -> list[tuple[str, str, str]]:
+    """Gives each drafter's path, what changed since the one of its family before it, and a line for the card."""
+    runs, history = [run for run in stored_runs(workspace.store) if not run.is_copy], []
+    for index, run in enumerate(runs[:_SHOWN_RUNS]):
+        changes = f"the first {run.family_name}"
+        if before := next((other for other in runs[index + 1 :] if other.family_name == run.family_name), None):
             own, _ = differing_settings([run, before])
-            listed = ", ".join(f"{key}={json.dumps(value)}" for key, value in own.items()) or "other data"
-            changes[f"Changed for {title_of(trained[run.trained.path])}"] = f"since {before.id[:SHORT_ID]}, {listed}"
-    return changes
+            changes = "changed " + (", ".join(f"{key}={json.dumps(value)}" for key, value in own.items()) or "the data")
+        tau = f"{run.results['tau']:.2f}" if run.results else "   -"
+        history.append((run.trained.path, changes, f"{run.id[:SHORT_ID]}  {run.family_name:<7} τ {tau}  {changes}"))
+    return history

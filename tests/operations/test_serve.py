@@ -97,7 +97,5 @@ def test_a_runs_page_has_one_line_for_a_mistake_and_counts_and_the_result_for_a_
         assert page.locator("a[href*='/artifacts/artifact/'], a[href*='/artifacts/key/']").count() == 1
         card.click()
         page.get_by_text("generate sums: 7 new, 24 reused").first.wait_for()
-        page.screenshot(path="/tmp/s4.png")
         page.goto(f"{address}/v2/artifacts/key/draftmill-result-recipe")
         page.get_by_text(re.compile(r"τ: EAGLE-3 \d.*training\.epochs=1")).first.wait_for()
-        page.screenshot(path="/tmp/s5.png")
