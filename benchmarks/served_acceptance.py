@@ -6,6 +6,7 @@ from draftmill.data.sources import StoredStates
 from draftmill.evaluation.held_out import choose_prompts
 from draftmill.evaluation.serving_gate import measure_serving
 from draftmill.recipe import EngineSettings, LaunchSettings
+from draftmill.stages.evaluate import settings_for
 from draftmill.stages.export import export
 
 
@@ -17,7 +18,8 @@ def main() -> None:
     recipe, store, target, trained, (_, _, held_out) = run.recipe, run.store, run.target, run.train(), run.sides()
     prompts = choose_prompts(run.corpus, held_out, target, len(held_out), StoredStates())
     engine = EngineSettings(kind="sglang", launch=LaunchSettings(python=arguments.python))
-    print(measure_serving(recipe.evaluation, engine, target, prompts, trained, export(store, target, trained)))
+    settings = settings_for(recipe.evaluation, trained)
+    print(measure_serving(settings, engine, target, prompts, trained, export(store, target, trained)))
 
 
 if __name__ == "__main__":

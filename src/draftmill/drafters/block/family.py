@@ -42,8 +42,6 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         filled = Hyperparameters.resolve(settings, shape)
         if self.kind == DSPARK and "loss" not in settings.model_fields_set:
             filled = replace(filled, objective=replace(filled.objective, loss=L1_BLEND))
-        if not settings.init and settings.initialisation != "random":
-            filled = replace(filled, initialisation=fitting.FITTED)
         # The last two are fixed, so that a change to these keys for EAGLE-3 does not train this drafter again.
         return replace(filled, anchors=sizes.anchors(settings, shape), unroll_steps=1, train_head=False)
 
@@ -68,7 +66,7 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         return {"embedding": embedding, "head": head, "mask_token": mask_token}
 
     def needs_fits(self, hyperparameters: Hyperparameters) -> bool:
-        return hyperparameters.initialisation == fitting.FITTED or bool(
+        return fitting.starts_from_fits(hyperparameters) or bool(
             hyperparameters.state_loss or hyperparameters.state_noise
         )
 
@@ -79,7 +77,7 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         model, settings, tensors = fitting.first_model(setup), setup.hyperparameters, setup.tensors
         tables = tensors["embedding"], tensors["head"]
         weights = WorkingWeights(model, *tables, settings.logit_cap, device, fp8=settings.fp8)
-        return BlockTrainable(weights, settings, tensors.get("aux_noise"), tensors.get("state_metric"))
+        return BlockTrainable(weights, settings, *map(tensors.get, ("aux_noise", "state_metric", "markov_basis")))
 
     def drafter(self, model: BlockModel, target: Target, device: torch.device) -> BlockDrafter:
         return BlockDrafter(WorkingWeights(model, *_read_tables(model.config, target), target.shape.logit_cap, device))

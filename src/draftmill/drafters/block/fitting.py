@@ -1,6 +1,8 @@
 """A block drafter's first weights, and what else is fitted to some training samples before the first step."""
 
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,15 +10,17 @@ import torch
 from torch import Tensor
 
 from draftmill.devices import default_device
+from draftmill.drafters.block.circuits import Circuits
 from draftmill.drafters.block.config import BlockConfig
 from draftmill.drafters.block.model import BlockModel
 from draftmill.drafters.family import INITIAL_WEIGHTS, TrainingSetup
-from draftmill.drafters.state_statistics import aux_spread, final_scale, state_metric
+from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.drafters.state_statistics import aux_spread, channel_moments, final_scale, in_fp64, state_metric
 from draftmill.engines import TokenIds
 from draftmill.store.states import SampleStates
 
-FITTED = "fitted"
-_SMALLEST_SPREAD = 0.1
+_FITTED = "fitted"
+_SMALLEST_CHANNEL = 0.1
 """As a share of the median channel's, so that a dead channel's rounding is not magnified."""
 
 
@@ -33,6 +37,10 @@ def choose_mask_token(embedding: Tensor, outputs: Iterable[TokenIds]) -> int:
     return int(np.flatnonzero(counts == counts.min())[-1])
 
 
+def starts_from_fits(settings: Hyperparameters) -> bool:
+    return not settings.init and settings.initialisation != "random"
+
+
 def first_model(setup: TrainingSetup[BlockConfig]) -> BlockModel:
     model = BlockModel(setup.config)
     if initial := setup.tensors.get(INITIAL_WEIGHTS):
@@ -40,19 +48,33 @@ def first_model(setup: TrainingSetup[BlockConfig]) -> BlockModel:
     else:
         model.initialise(setup.tensors["mask_token"], setup.hyperparameters.seed)
         # Only what was fitted is stored. The rest comes from the seed, and would be 12 GB at Kimi-K2.5's shape.
-        model.load_state_dict(setup.tensors.get(FITTED, {}), strict=False)
+        model.load_state_dict(setup.tensors.get(_FITTED, {}), strict=False)
     return model
 
 
 def fit(setup: TrainingSetup[BlockConfig], states: Sequence[SampleStates]) -> dict[str, Any]:
-    settings, device = setup.hyperparameters, default_device()
-    spread, fits = aux_spread(states, device), dict[str, Any]()
+    settings, device, fits = setup.hyperparameters, default_device(), dict[str, Any]()
     if settings.state_loss:
         fits["state_metric"] = settings.state_loss * state_metric(states, device)
     if settings.state_noise:
-        fits["aux_noise"] = settings.state_noise * spread
-    if settings.initialisation == FITTED:
-        by_layer = spread.view(len(setup.config.layers), -1)
-        floor = (_SMALLEST_SPREAD * by_layer.median(1, keepdim=True).values).clamp(min=1e-6)
-        fits[FITTED] = {"aux_scale": 1 / by_layer.maximum(floor).flatten(), "norm.weight": final_scale(states, device)}
+        fits["aux_noise"] = settings.state_noise * aux_spread(states, device)
+    if not starts_from_fits(settings):
+        return fits
+    # Not over prompts, whose first token has huge states.
+    squares = channel_moments(in_fp64(sample.aux[sample.prompt_length - 1 : -1], device) for sample in states)[1]
+    sizes = squares.sqrt().view(len(setup.config.layers), -1)
+    floor = (_SMALLEST_CHANNEL * sizes.median(1, keepdim=True).values).clamp(min=1e-6)
+    fits[_FITTED] = {"aux_scale": 1 / sizes.maximum(floor).flatten(), "norm.weight": final_scale(states, device)}
+    if settings.initialisation == "lookup":
+        shallow = replace(setup.config, depth=min(2, setup.config.depth))
+        model = first_model(replace(setup, config=shallow, tensors={**setup.tensors, **fits}))
+        circuits = Circuits(model, states, setup.tensors["embedding"], setup.tensors["head"], device)
+        circuits.start_fusion()
+        circuits.start_first_layer()
+        if shallow.depth > 1:
+            circuits.start_lookup_heads(settings.seed)
+        if model.markov_head:
+            fits["markov_basis"] = circuits.start_markov_head()
+        weights = model.cpu().state_dict()
+        fits[_FITTED] |= {name: weights[name] for name in weights if re.search(r"^fc\.|self_attn|markov", name)}
     return fits

@@ -11,6 +11,8 @@ from draftmill.nn.rope import Rope, rotary_embedding
 from draftmill.nn.swiglu import SwiGLUWeights
 
 _TABLE_SIZE = 0.02
+_BRANCH_SIZE = 0.3
+"""Layers start out writing little, so that they don't drown the embedding or what is fitted."""
 
 
 class Attention(nn.Module):
@@ -105,6 +107,9 @@ class BlockModel(nn.Module):
         self.mask_token.fill_(mask_token)
         for linear in (module for module in self.modules() if isinstance(module, nn.Linear)):
             linear.weight.uniform_(-1, 1, generator=generator).mul_(linear.in_features**-0.5)
+        for layer in self.decoder_layers:
+            layer.self_attn.o_proj.weight.mul_(_BRANCH_SIZE)
+            layer.mlp.down_proj.weight.mul_(_BRANCH_SIZE)
         for convolution in (module for module in self.modules() if isinstance(module, Convolution)):
             convolution.base_kernel[:, 0] = 1
             convolution.kernel_projection.weight.zero_()

@@ -22,7 +22,10 @@ DECAY_LENGTH = 4
 
 
 class BlockTrainable:
-    """`aux_noise` is each channel's, [layers * hidden]. `state_metric` is [hidden, hidden], times its loss's weight."""
+    """`aux_noise` is each channel's, [layers * hidden]. `state_metric` is [hidden, hidden], times its loss's weight.
+
+    By `markov_basis`, [hidden, rank], that loss leaves the Markov head its part of the final state.
+    """
 
     def __init__(
         self,
@@ -30,10 +33,12 @@ class BlockTrainable:
         settings: Hyperparameters,
         aux_noise: Tensor | None = None,
         state_metric: Tensor | None = None,
+        markov_basis: Tensor | None = None,
     ) -> None:
         self.weights, self.model, self._settings = weights, weights.model, settings
-        self._aux_noise, self._state_metric = (
-            None if each is None else each.to(weights.device, weights.dtype) for each in (aux_noise, state_metric)
+        self._aux_noise, self._state_metric, self._markov_basis = (
+            None if each is None else each.to(weights.device, weights.dtype)
+            for each in (aux_noise, state_metric, markov_basis)
         )
         self._by_step = (-torch.arange(self.model.config.drafts) / DECAY_LENGTH).softmax(0)
 
@@ -86,6 +91,7 @@ class BlockTrainable:
             small_losses = small_losses + confidence_losses(weights, states, transitions, scored.acceptance)
         if self._state_metric is not None:
             gap = states - batch.teacher_states[anchors]
+            gap = gap if self._markov_basis is None else gap + transitions @ self._markov_basis.T
             small_losses = small_losses + (gap @ self._state_metric * gap).sum(1)
         roots = (states, scored.d_states), (transitions, scored.d_transitions), (small_losses, shares)
         outputs, gradients = zip(*(pair for pair in roots if pair[0].requires_grad), strict=True)

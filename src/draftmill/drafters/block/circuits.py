@@ -1,0 +1,215 @@
+"""Starting a block drafter off with circuits that training would take many tokens to find.
+
+A block's rows start with one token and nothing else, so all that they know of the text must come through attention.
+
+- In the first layer, *recency* heads read the last states of the context, and write the final state that those predict.
+  *Anchor* heads give every row the anchor's token.
+- In the second, *look-up* heads guess the state of the token to be drafted, find earlier tokens with such a state, and
+  write the final state that led to those. That is an n-gram drafter over the context.
+- DSpark's Markov head starts from the mean final state after each token.
+
+These are only starting values of ordinary weights, so an engine needs to know nothing of them.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from draftmill.drafters.block.batch import Batch, pack
+from draftmill.drafters.block.model import Attention, BlockModel
+from draftmill.drafters.block.regression import Moments
+from draftmill.drafters.block.weights import WorkingWeights
+from draftmill.drafters.state_statistics import TINY, channel_moments, matrix_power, state_metric
+from draftmill.nn.fused import uncompiled
+from draftmill.store.states import SampleStates
+
+_WIDE_RIDGE, _RIDGE = 0.1, 0.01
+_FITTED_FC, _RANDOM_FC, _RANDOM_SCORES = 0.6, 0.5, 0.3
+"""Some of each random matrix stays, so that what the fits miss is still there to learn from."""
+_RECENCY_POWER = 2.5
+"""A recency head's attention falls with this power of the distance."""
+_VALUE_SIZE, _ANCHOR_SIZE, _COPY_GAIN, _LOOKUP_SCORE = 0.6, 0.25, 0.7, 12.0
+_SLOW_SHARE = 5 / 8
+"""Of a head's dimensions, those that rope turns least. Look-up heads match in these."""
+_PRIOR_COUNT = 4
+"""A token's own mean outweighs the regression on its embedding once it has been seen this often."""
+
+
+class Circuits:
+    """`model` is freshly initialised, with its scales fitted. It is changed in place, and ends up on `device`."""
+
+    def __init__(
+        self, model: BlockModel, samples: Sequence[SampleStates], embedding: Tensor, head: Tensor, device: torch.device
+    ) -> None:
+        self._model, self._config, self._device = model.to(device), model.config, device
+        self._samples, self._embedding, self._head = samples, embedding, head
+        self._mean = channel_moments(batch.teacher_states.double() for batch in self._batches())[0].to(device)
+        # From a final state, less the mean, to a white one.
+        self._white = matrix_power(self._config.hidden_size * state_metric(samples, device).to(device).double(), 0.5)
+
+    @torch.no_grad()
+    def start_fusion(self) -> None:
+        """Makes `fc` keep what predicts the next final state, and what tells its own token and the one before."""
+        fc, hidden = self._model.fc.weight, self._config.hidden_size
+        to_token = self._token_components(hidden // 3)
+
+        def pairs(batch: Batch) -> tuple[Tensor, list[Tensor]]:
+            tokens, states = _normed(batch.embedded) @ to_token.T, batch.aux[_before_anchors(batch)]
+            return (states * self._model.aux_scale)[2:], [self._whitened(batch)[2:], tokens[1:-1], tokens[:-2]]
+
+        moments = Moments.of(map(pairs, self._batches()))
+        directions, sizes = moments.principal(regression := moments.regression(_WIDE_RIDGE), hidden)
+        # Halfway to white, so that weak directions are not lost beside strong ones.
+        gains = _FITTED_FC * (sizes * sizes.mean()).rsqrt()
+        fc.mul_(_RANDOM_FC).add_(gains[:, None] * directions @ regression)
+
+    @torch.no_grad()
+    def start_first_layer(self) -> None:
+        attention, config = self._model.decoder_layers[0].self_attn, self._config
+        anchor_heads, width = config.num_kv_heads // 3, config.head_dim
+        recency, anchor = slice(config.num_kv_heads - anchor_heads), slice(config.num_kv_heads - anchor_heads, None)
+        mask = _normed(self._embedding[int(self._model.mask_token)].to(self._device))
+
+        def kinds(batch: Batch) -> Iterator[tuple[Tensor, list[Tensor]]]:
+            """With the signs that each kind of row is to have in a query, a recency key and an anchor key."""
+            tokens = _normed(batch.embedded)
+            rows = self._context(batch)[_before_anchors(batch)], tokens, mask.expand_as(tokens)
+            for x, signs in zip(rows, ([0, 1, -1], [1, -1, 1], [1, -1, -1]), strict=True):
+                yield x, [x.new_tensor(signs).expand(len(x), -1)]
+
+        in_query, *in_keys = Moments.of(pair for batch in self._batches() for pair in kinds(batch)).regression(_RIDGE)
+        # With a constant query and key, a score is a sum of cosines of the distance. Their frequencies fall
+        # geometrically, so it falls with the distance's logarithm.
+        turns = self._model.rope_tables(torch.ones(1, device=self._device))
+        frequencies = torch.atan2(turns[1], turns[0])[0, : width // 2]
+        query = math.sqrt(2) * torch.cat([frequencies.cos(), -frequencies.sin()])
+        key = math.sqrt(2) * (torch.arange(width, device=self._device) < width // 2)
+        _by_head(attention.q_proj.weight, width).mul_(_RANDOM_SCORES).add_(torch.outer(query, in_query))
+        for heads, sign in zip((recency, anchor), in_keys, strict=True):
+            _by_head(attention.k_proj.weight, width)[heads].mul_(_RANDOM_SCORES).add_(torch.outer(key, sign))
+        self._sharpen(attention, _RECENCY_POWER * math.log(config.rope["rope_theta"]))
+
+        gain = self._model.norm.weight
+        moments = Moments.of((self._context(b)[_before_anchors(b)], [b.teacher_states / gain]) for b in self._batches())
+        self._route(attention, recency, moments, moments.regression(_RIDGE))
+        if anchor_heads:
+            tokens = self._token_components(anchor_heads * width)
+            outputs = attention.o_proj.weight[:, : len(tokens)].double()  # As random as any.
+            outputs *= _ANCHOR_SIZE / _VALUE_SIZE / outputs.square().sum(1).mean().sqrt()
+            self._connect(attention, anchor, _VALUE_SIZE * tokens, outputs)
+
+    @torch.no_grad()
+    def start_lookup_heads(self, seed: int) -> None:
+        attention, config = self._model.decoder_layers[1].self_attn, self._config
+        heads, width, hidden = config.num_kv_heads - config.num_kv_heads // 3, config.head_dim, config.hidden_size
+        rows = [(guess.cpu(), found.cpu(), final.cpu()) for guess, found, final in self._second_layer_inputs()]
+        guesses = Moments.of((guess.to(self._device), [found.to(self._device)]) for guess, found, _ in rows)
+        states = Moments.of((found.to(self._device), [final.to(self._device)]) for _, found, final in rows)
+
+        # By canonical correlation. Its strongest direction is the mean, which all rows share.
+        from_guess, from_state = guesses.whitening(_RIDGE), states.whitening(_RIDGE)
+        left, correlations, right = torch.linalg.svd(from_state @ guesses.yx @ from_guess.T)
+        weights = (correlations[1:] / correlations[1:].norm().clamp(min=TINY))[:, None]
+        is_slow = torch.arange(width, device=self._device) % (width // 2) >= (1 - _SLOW_SHARE) * width / 2
+        mixing = torch.randn(heads, width, hidden - 1, generator=torch.Generator().manual_seed(seed)).to(left)
+        mixing *= is_slow[:, None] / math.sqrt(_SLOW_SHARE)
+        queries = torch.unflatten(_by_head(attention.q_proj.weight, width), 0, (config.num_kv_heads, -1))
+        queries[:heads] = (mixing @ (weights * right[1:] @ from_guess))[:, None]
+        _by_head(attention.k_proj.weight, width)[:heads] = mixing @ (weights * left.T[1:] @ from_state)
+        self._sharpen(attention, _LOOKUP_SCORE)
+        self._route(attention, slice(heads), states, _COPY_GAIN * states.regression(_RIDGE))
+
+    @torch.no_grad()
+    def start_markov_head(self) -> Tensor:
+        """Gives the map from a Markov embedding to the change in the final state that it stands for: [hidden, rank]."""
+        markov, rank = self._model.markov_head, self._config.rank
+        assert markov
+        moments = Moments.of((_normed(batch.embedded), [self._whitened(batch)]) for batch in self._batches())
+        directions, _ = moments.principal(regression := moments.regression(_WIDE_RIDGE), rank)
+        chunks = (_normed(rows.to(self._device)) @ (directions @ regression).T for rows in self._embedding.split(4096))
+        table = torch.cat([*chunks])
+        errors, counts = torch.zeros_like(table), torch.zeros_like(table[:, :1])
+        for batch in self._batches():
+            errors.index_add_(0, batch.tokens, self._whitened(batch) @ directions.T - table[batch.tokens])
+            counts.index_add_(0, batch.tokens, counts.new_ones(len(batch.tokens), 1))
+        table += errors / (counts + _PRIOR_COUNT)
+
+        basis = torch.linalg.solve(self._white, directions.T)
+        logits = torch.cat([rows.to(basis) @ basis for rows in self._head.split(4096)])
+        logits -= logits.mean(0)
+        # Both tables get one size, since one learning rate moves both.
+        balance = (
+            logits.square().mean() / (table.square().mul(counts).sum() / counts.sum() / rank + TINY)
+        ) ** 0.25 + TINY
+        markov.markov_w1.weight.copy_(table * balance)
+        markov.markov_w2.weight.copy_(logits / balance)
+        result: Tensor = (basis / balance).float().cpu()
+        return result
+
+    def _batches(self) -> Iterator[Batch]:
+        return (pack([sample], self._embedding, self._device) for sample in self._samples)
+
+    def _whitened(self, batch: Batch) -> Tensor:
+        return (batch.teacher_states - self._mean).double() @ self._white
+
+    def _context(self, batch: Batch) -> Tensor:
+        return _normed(self._model.fc(batch.aux * self._model.aux_scale))
+
+    def _token_components(self, count: int) -> Tensor:
+        """Gives the map from a normed embedding to its main components after the mean, each of size 1."""
+        moments = Moments.of((_normed(batch.embedded), [batch.embedded[:, :0]]) for batch in self._batches())
+        directions, sizes = moments.principal(torch.eye(len(moments.xx)).to(moments.xx), count + 1)
+        return (directions / sizes[:, None])[1:]
+
+    def _second_layer_inputs(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yields, for two drafts of each block, its row, its label's row of the context, and its teacher's state."""
+        first = BlockModel(replace(self._config, depth=1))
+        first.load_state_dict(self._model.state_dict(), strict=False)
+        backbone, gain = (
+            WorkingWeights(first, self._embedding, self._head, None, self._device).backbone,
+            first.norm.weight,
+        )
+        with uncompiled(self._device):
+            for batch in self._batches():
+                keys, context = backbone.read_context(batch.aux, batch.positions), self._context(batch).float()
+                for blocks, labelled in batch.groups(torch.arange(len(batch.spans)), 2):
+                    known = batch.spans[labelled.anchors, 2] > 2  # The last two labels have no row in the context.
+                    places, anchors = labelled.places[known], labelled.anchors[known]
+                    final = (batch.teacher_states[anchors] - self._mean) / gain
+                    yield backbone.run(keys, blocks)[places] / gain, context[batch.spans[anchors, 1] + 1], final
+
+    def _sharpen(self, attention: Attention, score: float) -> None:
+        """Sets the norms' gains so that a key which equals its query has this score."""
+        for norm in (attention.q_norm, attention.k_norm):
+            norm.weight.fill_(math.sqrt(score / math.sqrt(self._config.head_dim)))
+
+    def _route(self, attention: Attention, heads: slice, moments: Moments, matrix: Tensor) -> None:
+        """Has those KV heads carry the main part of `matrix` times the row that they attend to."""
+        rank = len(range(self._config.num_kv_heads)[heads]) * self._config.head_dim
+        directions, sizes = moments.principal(matrix, rank)
+        gains = _VALUE_SIZE * (sizes * sizes.mean()).rsqrt()
+        self._connect(attention, heads, gains[:, None] * directions @ matrix, directions.T / gains)
+
+    def _connect(self, attention: Attention, heads: slice, values: Tensor, outputs: Tensor) -> None:
+        """`values` is [rank, hidden] and `outputs` [hidden, rank]. The heads that share a key share the writing."""
+        width, group = self._config.head_dim, self._config.num_heads // self._config.num_kv_heads
+        v = _by_head(attention.v_proj.weight, width)[heads].flatten(0, 1)
+        v[: len(values)] = values
+        written = F.pad(outputs, (0, len(v) - len(values))).view(len(outputs), -1, 1, width) / group
+        torch.unflatten(attention.o_proj.weight, 1, (-1, group, width))[:, heads] = written
+
+
+def _by_head(weight: Tensor, width: int) -> Tensor:
+    return torch.unflatten(weight, 0, (-1, width))
+
+
+def _before_anchors(batch: Batch) -> Tensor:
+    return batch.spans[:, 1] - 1
+
+
+def _normed(x: Tensor) -> Tensor:
+    return F.rms_norm(x.double(), x.shape[-1:])

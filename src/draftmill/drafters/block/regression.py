@@ -1,0 +1,53 @@
+"""Linear fits from second moments, which take one pass over the samples and no memory for their rows."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from draftmill.drafters.state_statistics import TINY
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of inputs x and outputs y, in fp64. In fp32, the rounding of a few huge channels could outweigh a ridge."""
+
+    xx: Tensor  # [inputs, inputs]
+    yx: Tensor  # [outputs, inputs]
+
+    @classmethod
+    def of(cls, pairs: Iterable[tuple[Tensor, Sequence[Tensor]]]) -> Self:
+        """Each pair is some rows of x, and the same rows of the parts of y."""
+        xx = yx = torch.empty(0)
+        count = 0
+        for inputs, parts in pairs:
+            x, y = inputs.double(), torch.cat([part.double() for part in parts], dim=1)
+            if not xx.numel():
+                xx, yx = x.new_zeros(x.shape[1], x.shape[1]), x.new_zeros(y.shape[1], x.shape[1])
+            xx.addmm_(x.T, x)
+            yx.addmm_(y.T, x)
+            count += len(x)
+        return cls(xx.div_(max(1, count)), yx.div_(max(1, count)))
+
+    def regression(self, ridge: float) -> Tensor:
+        """Gives the matrix that best maps x to y. `ridge` is a share of the inputs' mean square."""
+        return torch.cholesky_solve(self.yx.T, self._factor(ridge)).T
+
+    def whitening(self, ridge: float) -> Tensor:
+        identity = torch.eye(len(self.xx), dtype=self.xx.dtype, device=self.xx.device)
+        inverse: Tensor = torch.linalg.solve_triangular(self._factor(ridge), identity, upper=False)
+        return inverse
+
+    def principal(self, matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+        """Gives the main directions of `matrix @ x` as rows, the largest first, and their root mean squares."""
+        squares, directions = torch.linalg.eigh(matrix @ self.xx @ matrix.T)
+        floor = 1e-4 * squares.mean() + TINY
+        return directions.flip(1)[:, :rank].T, squares.flip(0)[:rank].clamp(min=floor).sqrt()
+
+    def _factor(self, ridge: float) -> Tensor:
+        ridged = self.xx.clone()
+        ridged.diagonal().add_(ridge * self.xx.diagonal().mean() + TINY)
+        factor: Tensor = torch.linalg.cholesky(ridged)
+        return factor
