@@ -7,14 +7,25 @@ import numpy as np
 import pytest
 import torch
 
+from draftmill.data.sources import StoredStates, read_copies
 from draftmill.devices import default_device
 from draftmill.drafters.block.attention import tiles_of
 from draftmill.drafters.block.batch import Blocks
 from draftmill.drafters.block.fitting import choose_mask_token
+from draftmill.drafters.family import TrainingSetup
 from draftmill.drafters.registry import family_named
 from draftmill.recipe import TrainingSettings
 from draftmill.target.weights import read_embedding, read_head
-from tests.support.block import KINDS, drafter_of, loss_and_gradients, random_model, states_of, trainable_of
+from tests.support.block import (
+    CPU,
+    KINDS,
+    LAYERS,
+    drafter_of,
+    loss_and_gradients,
+    random_model,
+    states_of,
+    trainable_of,
+)
 from tests.support.eagle3 import random_sample
 from tests.support.models import target_of
 
@@ -132,3 +143,30 @@ def test_on_gemma_only_dspark_reads_the_scaled_embedding_which_vllm_would_not(ta
         model.config = family.for_target(model.config, gemma)
         torch.testing.assert_close(drafter_of(model, gemma).weights.embedding, scale * read_embedding(target))
         assert bool(family.ignored_options(model.config, "vllm")) == (kind == "dspark")
+
+
+def fitted(target, kind, samples, **keys):
+    family, settings = family_named(kind), TrainingSettings(**keys)
+    config = family.configure(settings, target.shape, LAYERS)
+    setup = TrainingSetup(
+        config, family.hyperparameters(settings, target.shape, config), family.frozen_tensors(config, target, [], None)
+    )
+    return family.trainable(replace(setup, tensors=setup.tensors | family.fit(setup, samples)), CPU)
+
+
+def test_fitted_first_weights_draft_before_any_training(generated, target):
+    stages = generated.stages("drafters=dspark", f"extraction.layers={LAYERS}")
+    samples = read_copies(StoredStates(), stages.corpus().split(0.2)[0])
+
+    def tau(kind, initialisation):
+        counts = fitted(target, kind, samples, initialisation=initialisation).replay(samples, 7)
+        return sum(each.tokens for each in counts) / sum(each.steps for each in counts)
+
+    assert min(tau("dspark", "lookup"), tau("dflash", "lookup")) > 1.4 * tau("dspark", "head")
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_the_fits_of_one_drafted_token_are_finite(target, depth):
+    sample = random_sample(random_model("dspark", target).config, 3, 2)
+    loss, gradients = loss_and_gradients(fitted(target, "dspark", [sample], depth=depth), [[sample]])
+    assert all(each.isfinite().all() for each in (loss, *gradients.values()))

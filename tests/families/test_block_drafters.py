@@ -12,16 +12,16 @@ from draftmill.progress import watching
 from tests.support.block import KINDS
 from tests.support.training import STEADY, assert_same_training, contents
 
-ALL = "drafters=[dspark, dflash, dflash2, eagle3]", "drafters.dflash.training.epochs=4", "evaluation.sweep_samples=3"
+ALL = "drafters=[dspark, dflash, dflash2, eagle3]"
 SHORT = "drafters=dspark", "training.depth=1", "training.anchors=4"
 on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's backward pass is not repeatable to the bit")
 
 
 @pytest.fixture(scope="module")
 def built(prebuilt, tmp_path_factory, prefect_url):
-    project = prebuilt.generated(tmp_path_factory.mktemp("blocks"))
-    project.planned = draftmill.plan(project.recipe(*ALL))
-    project.result = draftmill.run(project.recipe(*ALL))
+    project = prebuilt.finished(tmp_path_factory.mktemp("blocks"))
+    project.planned = draftmill.plan(project.recipe(ALL))
+    project.result = draftmill.run(project.recipe(ALL))
     return project
 
 
@@ -42,8 +42,9 @@ def test_commands_advice_and_report_give_each_drafter_its_own_length(built):
     assert result.serve_commands["dspark"].endswith(f"{result.drafters['dspark']} --speculative-dspark-block-size 7")
     assert result.serve_commands["dflash2"].endswith(f"{result.drafters['dflash2']} --speculative-num-draft-tokens 8")
     assert result.serve_commands["eagle3"].endswith("--speculative-num-draft-tokens 4")
-    assert "DSpark has to lead by 7%" in result.advice  # One pass, and four more tokens to verify.
-    assert "DSpark is fastest with --speculative-dspark-block-size" in result.shape_advice
+    best = result.shapes[0]
+    assert best.speed_up == pytest.approx(best.tau / (1.03 + 0.01 * best.steps))  # One pass, whatever the length.
+    assert "DSpark does best with --speculative-dspark-block-size" in result.shape_advice
     assert all(text in page for text in ("τ, DSpark", "Training curves: DFlash2", "7 drafted by DFlash2, 3 drafted by"))
 
 
@@ -52,17 +53,17 @@ def test_plan_foresaw_the_exports_and_then_finds_all_cached(built):
     for kind in KINDS:
         stored = Path(built.result.drafters[kind], "model.safetensors").stat().st_size
         assert planned[kind] == pytest.approx(stored, rel=0.02)
-    assert all(stage.cached for stage in draftmill.plan(built.recipe(*ALL, "training.seed=0")).stages)
+    assert all(stage.cached for stage in draftmill.plan(built.recipe(ALL)).stages)
 
 
 def test_a_recipes_draft_length_holds_for_it_too_and_trains_nothing_again(built):
-    stages = draftmill.plan(built.recipe(*ALL, "evaluation.draft_length=3")).stages
+    stages = draftmill.plan(built.recipe(ALL, "evaluation.draft_length=3")).stages
     assert [(stage.stage, stage.drafter) for stage in stages if not stage.cached] == [("evaluate", k) for k in KINDS]
 
 
 def test_its_export_is_evaluated_as_a_saved_drafter_and_trained_on(built):
     folder, tau = built.result.drafters["dflash2"], built.result.acceptance["dflash2"]
-    assert draftmill.evaluate(built.recipe(*ALL), folder).acceptance == {"dflash2": pytest.approx(tau, rel=0.02)}
+    assert draftmill.evaluate(built.recipe(ALL), folder).acceptance == {"dflash2": pytest.approx(tau, rel=0.02)}
 
     stages = built.stages("drafters=dflash2", f"training.init={folder}", "training.epochs=1", "training.depth=3")
     first = contents(built.stages("drafters=dflash2").train())["history"]["accuracy"]
