@@ -37,7 +37,8 @@ class DecoderFields(BaseModel):
 def read_rope(fields: DecoderFields, known: Collection[str] = tuple(ROPE_KEYS)) -> dict[str, Any]:
     """As in transformers 5, the older key wins."""
     given = {"rope_theta": fields.rope_theta, **fields.rope_parameters, **fields.rope_scaling}
-    given = {key: value for key, value in given.items() if value is not None}
+    # On text, the three axes of a multimodal rope all count the same positions.
+    given = {key: value for key, value in given.items() if value is not None and not key.startswith("mrope_")}
     kind = str(given.get("rope_type", given.get("type", "default")))
     if kind not in known:
         raise DrafterFormatError(f"its rope is of type {kind:.80}, and those reproduced for it are {', '.join(known)}")
