@@ -4,8 +4,6 @@ A block's rows start with one token and nothing else, so all that they know of t
 
 - In the first layer, *recency* heads read the last states of the context, and write the final state that those predict.
   *Anchor* heads give every row the anchor's token.
-- In the second, *look-up* heads guess the state of the token to be drafted, find earlier tokens with such a state, and
-  write the final state that led to those. That is an n-gram drafter over the context.
 - DSpark's Markov head starts from the mean final state after each token.
 
 These are only starting values of ordinary weights, so an engine needs to know nothing of them.
@@ -13,7 +11,6 @@ These are only starting values of ordinary weights, so an engine needs to know n
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -22,9 +19,7 @@ from torch.nn import functional as F
 from draftmill.drafters.block.batch import Batch, pack
 from draftmill.drafters.block.model import Attention, BlockModel
 from draftmill.drafters.block.regression import Moments
-from draftmill.drafters.block.weights import WorkingWeights
 from draftmill.drafters.state_statistics import TINY, channel_moments, matrix_power, state_metric
-from draftmill.nn.fused import uncompiled
 from draftmill.store.states import SampleStates
 
 _WIDE_RIDGE, _RIDGE = 0.1, 0.01
@@ -32,9 +27,7 @@ _FITTED_FC, _RANDOM_FC, _RANDOM_SCORES = 0.6, 0.5, 0.3
 """Some of each random matrix stays, so that what the fits miss is still there to learn from."""
 _RECENCY_POWER = 2.5
 """A recency head's attention falls with this power of the distance."""
-_VALUE_SIZE, _ANCHOR_SIZE, _COPY_GAIN, _LOOKUP_SCORE = 0.6, 0.25, 0.7, 12.0
-_SLOW_SHARE = 5 / 8
-"""Of a head's dimensions, those that rope turns least. Look-up heads match in these."""
+_VALUE_SIZE, _ANCHOR_SIZE = 0.6, 0.25
 _PRIOR_COUNT = 4
 """A token's own mean outweighs the regression on its embedding once it has been seen this often."""
 
@@ -43,10 +36,10 @@ class Circuits:
     """`model` is freshly initialised, with its scales fitted. It is changed in place, and ends up on `device`."""
 
     def __init__(
-        self, model: BlockModel, samples: Sequence[SampleStates], embedding: Tensor, head: Tensor, device: torch.device
+        self, model: BlockModel, samples: Sequence[SampleStates], embedding: Tensor, device: torch.device
     ) -> None:
         self._model, self._config, self._device = model.to(device), model.config, device
-        self._samples, self._embedding, self._head = samples, embedding, head
+        self._samples, self._embedding = samples, embedding
         self._mean = channel_moments(batch.teacher_states.double() for batch in self._batches())[0].to(device)
         # From a final state, less the mean, to a white one.
         self._white = matrix_power(self._config.hidden_size * state_metric(samples, device).to(device).double(), 0.5)
@@ -91,7 +84,8 @@ class Circuits:
         _by_head(attention.q_proj.weight, width).mul_(_RANDOM_SCORES).add_(torch.outer(query, in_query))
         for heads, sign in zip((recency, anchor), in_keys, strict=True):
             _by_head(attention.k_proj.weight, width)[heads].mul_(_RANDOM_SCORES).add_(torch.outer(key, sign))
-        self._sharpen(attention, _RECENCY_POWER * math.log(config.rope["rope_theta"]))
+        for norm in (attention.q_norm, attention.k_norm):
+            norm.weight.fill_(math.sqrt(_RECENCY_POWER * math.log(config.rope["rope_theta"]) / math.sqrt(width)))
 
         gain = self._model.norm.weight
         moments = Moments.of((self._context(b)[_before_anchors(b)], [b.teacher_states / gain]) for b in self._batches())
@@ -103,28 +97,7 @@ class Circuits:
             self._connect(attention, anchor, _VALUE_SIZE * tokens, outputs)
 
     @torch.no_grad()
-    def start_lookup_heads(self, seed: int) -> None:
-        attention, config = self._model.decoder_layers[1].self_attn, self._config
-        heads, width, hidden = config.num_kv_heads - config.num_kv_heads // 3, config.head_dim, config.hidden_size
-        rows = [(guess.cpu(), found.cpu(), final.cpu()) for guess, found, final in self._second_layer_inputs()]
-        guesses = Moments.of((guess.to(self._device), [found.to(self._device)]) for guess, found, _ in rows)
-        states = Moments.of((found.to(self._device), [final.to(self._device)]) for _, found, final in rows)
-
-        # By canonical correlation. Its strongest direction is the mean, which all rows share.
-        from_guess, from_state = guesses.whitening(_RIDGE), states.whitening(_RIDGE)
-        left, correlations, right = torch.linalg.svd(from_state @ guesses.yx @ from_guess.T)
-        weights = (correlations[1:] / correlations[1:].norm().clamp(min=TINY))[:, None]
-        is_slow = torch.arange(width, device=self._device) % (width // 2) >= (1 - _SLOW_SHARE) * width / 2
-        mixing = torch.randn(heads, width, hidden - 1, generator=torch.Generator().manual_seed(seed)).to(left)
-        mixing *= is_slow[:, None] / math.sqrt(_SLOW_SHARE)
-        queries = torch.unflatten(_by_head(attention.q_proj.weight, width), 0, (config.num_kv_heads, -1))
-        queries[:heads] = (mixing @ (weights * right[1:] @ from_guess))[:, None]
-        _by_head(attention.k_proj.weight, width)[:heads] = mixing @ (weights * left.T[1:] @ from_state)
-        self._sharpen(attention, _LOOKUP_SCORE)
-        self._route(attention, slice(heads), states, _COPY_GAIN * states.regression(_RIDGE))
-
-    @torch.no_grad()
-    def start_markov_head(self) -> Tensor:
+    def start_markov_head(self, head: Tensor) -> Tensor:
         """Gives the map from a Markov embedding to the change in the final state that it stands for: [hidden, rank]."""
         markov, rank = self._model.markov_head, self._config.rank
         assert markov
@@ -139,7 +112,7 @@ class Circuits:
         table += errors / (counts + _PRIOR_COUNT)
 
         basis = torch.linalg.solve(self._white, directions.T)
-        logits = torch.cat([rows.to(basis) @ basis for rows in self._head.split(4096)])
+        logits = torch.cat([rows.to(basis) @ basis for rows in head.split(4096)])
         logits -= logits.mean(0)
         # Both tables get one size, since one learning rate moves both.
         balance = (
@@ -164,28 +137,6 @@ class Circuits:
         moments = Moments.of((_normed(batch.embedded), [batch.embedded[:, :0]]) for batch in self._batches())
         directions, sizes = moments.principal(torch.eye(len(moments.xx)).to(moments.xx), count + 1)
         return (directions / sizes[:, None])[1:]
-
-    def _second_layer_inputs(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yields, for two drafts of each block, its row, its label's row of the context, and its teacher's state."""
-        first = BlockModel(replace(self._config, depth=1))
-        first.load_state_dict(self._model.state_dict(), strict=False)
-        backbone, gain = (
-            WorkingWeights(first, self._embedding, self._head, None, self._device).backbone,
-            first.norm.weight,
-        )
-        with uncompiled(self._device):
-            for batch in self._batches():
-                keys, context = backbone.read_context(batch.aux, batch.positions), self._context(batch).float()
-                for blocks, labelled in batch.groups(torch.arange(len(batch.spans)), 2):
-                    known = batch.spans[labelled.anchors, 2] > 2  # The last two labels have no row in the context.
-                    places, anchors = labelled.places[known], labelled.anchors[known]
-                    final = (batch.teacher_states[anchors] - self._mean) / gain
-                    yield backbone.run(keys, blocks)[places] / gain, context[batch.spans[anchors, 1] + 1], final
-
-    def _sharpen(self, attention: Attention, score: float) -> None:
-        """Sets the norms' gains so that a key which equals its query has this score."""
-        for norm in (attention.q_norm, attention.k_norm):
-            norm.weight.fill_(math.sqrt(score / math.sqrt(self._config.head_dim)))
 
     def _route(self, attention: Attention, heads: slice, moments: Moments, matrix: Tensor) -> None:
         """Has those KV heads carry the main part of `matrix` times the row that they attend to."""

@@ -33,21 +33,12 @@ class Moments:
 
     def regression(self, ridge: float) -> Tensor:
         """Gives the matrix that best maps x to y. `ridge` is a share of the inputs' mean square."""
-        return torch.cholesky_solve(self.yx.T, self._factor(ridge)).T
-
-    def whitening(self, ridge: float) -> Tensor:
-        identity = torch.eye(len(self.xx), dtype=self.xx.dtype, device=self.xx.device)
-        inverse: Tensor = torch.linalg.solve_triangular(self._factor(ridge), identity, upper=False)
-        return inverse
+        ridged = self.xx.clone()
+        ridged.diagonal().add_(ridge * self.xx.diagonal().mean() + TINY)
+        return torch.cholesky_solve(self.yx.T, torch.linalg.cholesky(ridged)).T
 
     def principal(self, matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         """Gives the main directions of `matrix @ x` as rows, the largest first, and their root mean squares."""
         squares, directions = torch.linalg.eigh(matrix @ self.xx @ matrix.T)
         floor = 1e-4 * squares.mean() + TINY
         return directions.flip(1)[:, :rank].T, squares.flip(0)[:rank].clamp(min=floor).sqrt()
-
-    def _factor(self, ridge: float) -> Tensor:
-        ridged = self.xx.clone()
-        ridged.diagonal().add_(ridge * self.xx.diagonal().mean() + TINY)
-        factor: Tensor = torch.linalg.cholesky(ridged)
-        return factor
