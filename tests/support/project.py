@@ -21,6 +21,7 @@ from draftmill.stages.evaluate import evaluate_export
 from draftmill.stages.export import export
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
+from draftmill.stages.importing import import_answers
 from draftmill.stages.ngram import build_baseline
 from draftmill.stages.tokenize import tokenize
 from draftmill.stages.train import train_drafter
@@ -94,6 +95,8 @@ class Stages:
         return tokenize(self.store, dataset, self.target, self.template)
 
     def generate(self, name="sums"):
+        if any(dataset.imports_answers for dataset in self.recipe.datasets if dataset.name == name):
+            return import_answers(self.store, self.recipe.generation, self.target, self.tokenize(name), name)
         extraction = self.extraction
         one_pass = (
             OnePass(self.store, extraction, self.target, self.engine, self.precheck())

@@ -21,7 +21,7 @@ def read(source=None, **keys):
     assert reader.tally.rows_read == len({*(item.place for item in kept), *set_aside})
     assert reader.tally.rows_read == reader.tally.rows_kept + len(set_aside)
     prompts = [item.prompt for item in kept]
-    texts = [prompt.messages[-1]["content"] for prompt in prompts]
+    texts = [prompt.messages[-1]["content"] for prompt in prompts if prompt.messages]
     return SimpleNamespace(kept=kept, rejects=rejects, prompts=prompts, texts=texts, tally=reader.tally)
 
 

@@ -109,7 +109,11 @@ def build_parser() -> argparse.ArgumentParser:
     inspect = recipe_command("inspect", "decode stored samples, and label their parts; by default, three at random")
     inspect.add_argument("--dataset", metavar="NAME", help="only from this dataset")
     which = inspect.add_mutually_exclusive_group()
-    which.add_argument("--sample", metavar="ID", help="this one, unabridged; the start of its id is enough")
+    which.add_argument(
+        "--sample",
+        metavar="ID",
+        help="this one, unabridged; the start of its id is enough, or an imported row's own id",
+    )
     for name, default, meaning in (
         ("shortest", 3, "those with the shortest outputs"),
         ("longest", 3, "those with the longest outputs"),

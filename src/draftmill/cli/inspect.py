@@ -10,7 +10,8 @@ import polars as pl
 
 from draftmill.cli.display import display
 from draftmill.cli.text import printable
-from draftmill.data.listing import BY_OUTPUT_LENGTH, load_samples, sample_table, to_entries
+from draftmill.data.dataset import DatasetChain
+from draftmill.data.listing import BY_OUTPUT_LENGTH, load_samples, sample_table, to_entries, with_source_id
 from draftmill.errors import DataError, RecipeError
 from draftmill.excerpts import shortened
 from draftmill.lookup import Lookup
@@ -25,7 +26,7 @@ DEFAULT_COUNT, SHOWN_CHARACTERS = 3, 2000
 class Selection:
     dataset: str | None = None
     sample: str | None = None
-    """An id, or its start."""
+    """An id, or its start; or an imported row's own id."""
     shortest: int | None = None
     longest: int | None = None
     quarantined: int | None = None
@@ -43,7 +44,10 @@ def inspect(recipe_name: str, overrides: Sequence[str], selection: Selection, *,
         datasets = [Lookup(workspace).dataset(dataset.name) for dataset in wanted]
         if not (tables := [table for dataset in datasets if len(table := sample_table(dataset))]):
             raise DataError(f"{recipe.store} holds no samples of this recipe; give the same --set as its run had")
-        chosen = to_entries(_choose(listed := pl.concat(tables), selection))
+        listed = pl.concat(tables)
+        chosen = to_entries(
+            named if len(named := _by_source_id(datasets, listed, selection)) else _choose(listed, selection)
+        )
         samples = {dataset.name: load_samples(dataset, chosen) for dataset in datasets}
         labelled = [
             label_sample(e, samples[e.dataset][e.sample_id], workspace.target, workspace.template) for e in chosen
@@ -56,6 +60,14 @@ def inspect(recipe_name: str, overrides: Sequence[str], selection: Selection, *,
         print(printable("\n".join(_lines(sample, whole=selection.sample is not None))), end="\n\n")
     judged = listed["quarantined"].drop_nulls()
     print(f"Shown: {len(labelled)} of {len(listed):,} samples; {len(judged):,} validated, {judged.sum():,} quarantined")
+
+
+def _by_source_id(datasets: Sequence[DatasetChain], samples: pl.DataFrame, selection: Selection) -> pl.DataFrame:
+    """A row's own id wins over the start of a sample's. A row can give several samples, and datasets can share ids."""
+    wanted = selection.sample
+    found = [(data.name, sample_id) for data in datasets if wanted for sample_id in with_source_id(data, wanted)]
+    keys = pl.DataFrame(found, {"dataset": pl.String, "sample_id": pl.String}, orient="row")
+    return samples.join(keys, keys.columns, "semi", maintain_order="left")
 
 
 def _choose(samples: pl.DataFrame, selection: Selection) -> pl.DataFrame:

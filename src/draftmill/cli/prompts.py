@@ -3,11 +3,13 @@
 import json
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from draftmill.cli.text import printable
 from draftmill.errors import DataError
 from draftmill.excerpts import shortened
-from draftmill.prompts.reader import Kept, PromptReader, Reject
+from draftmill.prompts.prompt import Prompt
+from draftmill.prompts.reader import IGNORED_ANSWERS, Kept, PromptReader, Reject, holds_ignored_answers
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import load_dataset_settings
 
@@ -28,9 +30,9 @@ def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> Non
         if isinstance(item, Reject):
             rejects[item.kind].append(item)
             continue
-        split_keys.add(item.prompt.split_key)
+        split_keys.add(item.prompt.split_key if item.prompt.messages else len(split_keys))  # Token ids need the model.
         if as_json:
-            print(json.dumps({"id": item.prompt.id, "messages": item.prompt.messages, "tools": item.prompt.tools}))
+            print(json.dumps(_as_json(item.prompt)))
         elif (shown := shown + 1) <= SHOWN_PROMPTS:
             print(printable(_described(item)), end="\n\n")
     if shown > SHOWN_PROMPTS:
@@ -52,6 +54,8 @@ def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> Non
     print(tally.describe(), file=notes)
     if not tally.prompts:
         raise DataError(f"none of the rows of {dataset.source} gave a prompt")
+    if holds_ignored_answers(dataset, found_source):
+        print(f"Note: {IGNORED_ANSWERS}", file=notes)
     if len(split_keys) == 1 < tally.rows_kept:
         print("All count as one conversation, and so fall on one side of the split; see `group_by`", file=notes)
     if tally.unusable_share > dataset.max_rejected:
@@ -60,10 +64,21 @@ def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> Non
         )
 
 
+def _as_json(prompt: Prompt) -> dict[str, Any]:
+    if (answer := prompt.answer) and answer.tokens:
+        ids = {"prompt_ids": answer.tokens.prompt_ids.tolist(), "output_ids": answer.tokens.output_ids.tolist()}
+        return {"id": answer.source_id, **ids}
+    recorded = {"answer": answer.message} if answer else {}
+    return {"id": prompt.id, "messages": prompt.messages, "tools": prompt.tools, **recorded}
+
+
 def _described(kept: Kept[None]) -> str:
-    prompt = kept.prompt
+    prompt, answer = kept.prompt, kept.prompt.answer
+    if answer and answer.tokens:
+        sizes = f"{len(answer.tokens.prompt_ids):,} prompt ids and {len(answer.tokens.output_ids):,} output ids"
+        return f"{answer.source_id or '-'}  {kept.place}: {sizes}"
     parts = [("tools", ", ".join(tool["function"]["name"] for tool in prompt.tools))]
-    for message in prompt.messages:
+    for message in [*prompt.messages, *([answer.message | {"role": "answer"}] if answer else [])]:
         parts.append((message["role"], message["content"]))
         parts += [("call", json.dumps(call["function"], ensure_ascii=False)) for call in message.get("tool_calls", ())]
     lines = [f"  {label:>9}: {shortened(text, SHOWN_CHARACTERS)}".replace("\n", "\\n") for label, text in parts if text]

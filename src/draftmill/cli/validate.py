@@ -15,6 +15,7 @@ from draftmill.recipe import load_recipe
 def validate(recipe_name: str, overrides: Sequence[str], *, as_json: bool) -> None:
     recipe = load_recipe(recipe_name, overrides)
     with redirect_stdout(sys.stderr), display():
+        from draftmill.integrity.likeness import judge_likeness
         from draftmill.lookup import Lookup
         from draftmill.maintenance.audit import audit_store
         from draftmill.workspace import open_workspace
@@ -33,6 +34,8 @@ def validate(recipe_name: str, overrides: Sequence[str], *, as_json: bool) -> No
                 line = f"{found['samples']:,} samples checked, {found['quarantined']:,} quarantined"
                 line += f" ({codes})" if codes else ""
             print(f"{name}: {line}")
+            if likeness := judge_likeness(found, recipe.answer_temperature(name)):
+                print(f"{name}: {likeness.description}")
         for fault in result.faults:
             print(printable(f"FAULT {fault.code}: {f'{fault.dataset}: ' if fault.dataset else ''}{fault.message}"))
         print(f"{result.shards:,} shards and {result.bytes / 1e6:,.1f} MB read; faults: {len(result.faults) or 'none'}")

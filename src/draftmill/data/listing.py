@@ -49,6 +49,14 @@ def sample_table(dataset: DatasetChain) -> pl.DataFrame:
     return joined.with_columns(pl.col("findings").fill_null([]))
 
 
+def with_source_id(dataset: DatasetChain, source_id: str) -> list[str]:
+    """Finds the imported samples whose row has this id of its own."""
+    if not (prompts := dataset.find("tokenize")) or "answers" not in prompts.manifest.stats:
+        return []
+    rows = read_rows(prompts, ["sample_id", "source_id"], PROMPTS)
+    return [row["sample_id"] for row in rows if row["source_id"] == source_id]
+
+
 def to_entries(samples: pl.DataFrame) -> list[Entry]:
     return [Entry(**row) for row in samples.iter_rows(named=True)]
 

@@ -1,6 +1,6 @@
 """Extracting a few of a dataset's samples again, and comparing them with what is stored."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -62,6 +62,10 @@ class SecondPass:
             if finding := self._comparisons[sample_id].judge(self._data.layers, self.tolerance):
                 outcomes[sample_id].findings.append(finding)
         return outcomes
+
+    def sound_states(self, verdicts: Sequence[Verdict]) -> Iterator[SampleStates]:
+        """Reads these samples' states, or extracts them if the run is online."""
+        return (states for states, outcome in map(self._first_pass, verdicts) if states and not outcome.fails)
 
     def _first_pass(self, verdict: Verdict) -> tuple[SampleStates | None, Outcome]:
         data, sample_id = self._data, verdict["sample_id"]

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from draftmill.hashing import digest
 from draftmill.integrity.findings import BAD_ANSWERS, Finding
+from draftmill.integrity.likeness import TopChoices
 from draftmill.integrity.tensors import MIN_SAMPLES_FOR_SCALE, check_scales
 from draftmill.recipe import ValidationSettings
 from draftmill.target import Shape, defaults
@@ -106,6 +107,8 @@ def breach(stats: Mapping[str, Any], settings: ValidationSettings, shape: Shape)
     max_damaged, max_in_all = defaults.quarantine_ceilings(settings, shape)
     if stats["damaged"] > max_damaged * stats["samples"] or stats["quarantined"] > max_in_all * stats["samples"]:
         return f"{describe_quarantine(stats)}, more than validation.max_quarantined allows"
+    if "top_choices" in stats and TopChoices(**stats["top_choices"]).are_shifted:
+        return "the final states explain the tokens next to their own better than those (rows_shifted)"
     # Those few stand for the rest, whose aux states no other check can vouch for.
     if (differing := stats.get("second_pass_differs", 0)) > max_damaged * stats.get("second_pass", 0):
         return (

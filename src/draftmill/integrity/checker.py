@@ -1,17 +1,23 @@
 """All checks that need only one shard of states and its samples."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from draftmill.integrity.findings import Finding
+from draftmill.integrity.likeness import TopChoices
 from draftmill.integrity.meaning import MeaningCheck
 from draftmill.integrity.samples import Generated, Sample
 from draftmill.integrity.structure import check_structure
 from draftmill.integrity.tensors import check_form, check_values
+from draftmill.prompts.decoding import DECODED
+from draftmill.prompts.prompt import Prompt
 from draftmill.prompts.templating import ChatTemplate
 from draftmill.store.states import SampleStates, StatesHeader
 from draftmill.target import Target
+
+_AS_IT_WAS_SERVED = ("wrong_prompt_ending", "doubled_bos")
+"""Only warnings for imported token ids: the model did see that prompt."""
 
 
 @dataclass
@@ -60,7 +66,16 @@ class Checker:
         return outcomes
 
     def check_tokens(self, sample: Sample) -> Outcome:
-        return Outcome(list(check_structure(sample, self.target, self.template)))
+        if DECODED not in sample.prompt.messages[-1]:
+            return Outcome(list(check_structure(sample, self.target, self.template)))
+        # A prompt that came as ids may declare tools anywhere in its text, and may have had other template arguments.
+        whole = {"role": "system", "content": self.template.decode(sample.prompt_ids.tolist())}
+        sample = replace(sample, prompt=Prompt([whole, sample.prompt.messages[-1]]))
+        findings = check_structure(sample, self.target, self.template)
+        return Outcome([replace(f, severity="warning") if f.code in _AS_IT_WAS_SERVED else f for f in findings])
+
+    def count_top_choices(self, samples: Iterable[SampleStates]) -> TopChoices:
+        return TopChoices.total(map(self._meaning.count_top_choices, samples))
 
     def check_states(
         self,

@@ -11,7 +11,8 @@ from torch import Tensor
 from draftmill.devices import release_memory
 from draftmill.grouping import group_within
 from draftmill.integrity.findings import Finding
-from draftmill.integrity.samples import Generated
+from draftmill.integrity.likeness import MIN_SAMPLE_GAIN, POSITIONS, TEMPERATURES, TopChoices, is_clear_gain
+from draftmill.integrity.samples import IMPORTED, Generated
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
 from draftmill.target.logits import capped
@@ -64,6 +65,17 @@ class MeaningCheck:
             ]
         return results
 
+    def count_top_choices(self, states: SampleStates) -> TopChoices:
+        at = _spread(len(states.final), POSITIONS)
+        logits = capped(_logits(states.final[at], self._loaded()[0]), self._target.shape.logit_cap)
+        is_top = logits.amax(-1, keepdim=True) - logits <= NEAR_TIE  # [positions, vocabulary]
+        beside = (states.prompt_length + at[:, None] + torch.tensor([0, -1, 1])).clamp(max=len(states.token_ids) - 1)
+        tokens = states.token_ids[beside].long()  # [positions, 3]: each row's own, the one before and the one after.
+        found, scores = int(is_top.gather(-1, tokens[:, :1]).sum()), logits.gather(-1, tokens)
+        gains = [_sums(scores[:, side] - scores[:, 0]) for side in (1, 2)]
+        expected = [float((logits / t).softmax(-1)[is_top].sum()) if t else len(at) for t in TEMPERATURES]
+        return TopChoices(len(at), found, expected, gains)
+
     def _loaded(self) -> tuple[Tensor, Tensor | None]:
         with self._lock:
             if self._weights is None:
@@ -80,15 +92,22 @@ class MeaningCheck:
         if (rms := self._rms_without_the_norms_weight(states.final[at])) and not NORMED_RMS[0] < rms < NORMED_RMS[1]:
             message = f"The final state is not from after the final norm: without its weight, the RMS is {rms:.3g}."
             return Meaning(Finding("final_not_normed", message), explained)
-        if not _too_many(missed, len(at)):
+        is_imported = sample.revision == IMPORTED
+        if not is_imported and not _too_many(missed, len(at)):
             return Meaning(None, explained)
         for shift, word in ((1, "next"), (-1, "previous")):
             inside = (at + shift >= 0) & (at + shift < len(sample.output_ids))
-            if inside.sum() > 2 and not _too_many(
-                _misses(sample, (at + shift)[inside], logits[inside], temperature)[1], int(inside.sum())
+            if inside.sum() > 2 and (
+                _favours_neighbours(sample, at[inside], shift, logits[inside])
+                if is_imported
+                else _explains(sample, at[inside] + shift, logits[inside], temperature)
             ):
                 message = f"Each row of the final state explains the {word} token; in place, they explain {count}."
                 return Meaning(Finding("rows_shifted", message), explained)
+        if is_imported:  # Its own temperature is unknown, so only tokens that are rare at a high one count.
+            message = f"The answer was imported, and is unlike the target's, which explains {count}."
+            is_alike = _explains(sample, at, logits, max(1, temperature))
+            return Meaning(None if is_alike else Finding("other_weights", message, "warning"), explained)
         if sample.revision != self._target.revision:
             return Meaning(
                 Finding("other_weights", f"Other weights answered; these explain {count}.", "warning"), explained
@@ -127,6 +146,23 @@ def _spread(length: int, positions: int) -> Tensor:
 
 def _too_many(missed: int, checked: int) -> bool:
     return missed > max(1, MAX_UNEXPLAINED * checked)
+
+
+def _explains(sample: Generated, at: Tensor, logits: Tensor, temperature: float) -> bool:
+    return not _too_many(_misses(sample, at, logits, temperature)[1], len(at))
+
+
+def _favours_neighbours(sample: Generated, at: Tensor, shift: int, logits: Tensor) -> bool:
+    """Whether the rows suit the tokens next to theirs far better than their own, at whatever temperature."""
+    if _explains(sample, at, logits, 0):
+        return False
+    tokens = torch.tensor(sample.output_ids, dtype=torch.long)
+    gains = (logits.gather(-1, tokens[at + shift, None]) - logits.gather(-1, tokens[at, None]))[:, 0]  # [positions]
+    return is_clear_gain(len(at), *_sums(gains), least=MIN_SAMPLE_GAIN) or _explains(sample, at + shift, logits, 0)
+
+
+def _sums(values: Tensor) -> list[float]:
+    return [float(values.sum()), float(values.square().sum())]
 
 
 def _misses(sample: Generated, at: Tensor, logits: Tensor, temperature: float) -> tuple[str, int]:

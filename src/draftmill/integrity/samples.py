@@ -13,6 +13,9 @@ from draftmill.target import Target
 
 AnswerLabel = Literal["thinking", "response", "tool call", "stop"]
 
+IMPORTED = "imported"
+"""The revision of an answer that came from the source. Nobody knows which weights gave it."""
+
 
 @dataclass(frozen=True)
 class Generated:

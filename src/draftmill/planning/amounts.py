@@ -14,11 +14,14 @@ from draftmill.data.prompt_table import PROMPTS
 from draftmill.data.settings import GeneratedWith
 from draftmill.planning.disk_budget import Amount
 from draftmill.planning.rates import rehearsal_store
+from draftmill.prompts.prompt import Prompt
 from draftmill.prompts.reader import Kept, PromptReader
 from draftmill.prompts.rows import UnusableRowError
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings
 from draftmill.stages.generate import answered_before, generate_spec
+from draftmill.stages.importing import import_spec
+from draftmill.stages.tokenize import encoding_of
 from draftmill.store import Artifact, Shard, Spec, Store
 from draftmill.target import defaults
 from draftmill.workspace import Workspace
@@ -53,6 +56,11 @@ def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: Data
         return Estimate(Amount.generated(stored.generations), answered, [], [], stored.generations.manifest.spec)
     recipe, store, target = workspace.recipe, workspace.store, workspace.target
     prompts = stored.find("tokenize")
+    if dataset.imports_answers:
+        amount, notes = _imported(workspace, dataset, prompts)
+        return Estimate(
+            amount, amount.samples, notes, [], import_spec(recipe.generation, target, prompts, dataset.name)
+        )
     spec = generate_spec(recipe.generation, target, recipe.engine.kind, prompts, dataset.name)
     if prompts and prompts.manifest.rows:
         table = read_frame(prompts, ["sample_id", pl.col("prompt_ids").list.len().cast(pl.Int64)], PROMPTS)
@@ -65,6 +73,28 @@ def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: Data
     output_length, about_outputs = _output_length(workspace, dataset.name, committed)
     amount = Amount(samples, prompt_tokens, round(samples * output_length))
     return Estimate(amount, answered, about_prompts, [about_outputs], spec)
+
+
+def _imported(workspace: Workspace, dataset: DatasetSettings, prompts: Artifact | None) -> tuple[Amount, list[str]]:
+    if prompts and prompts.manifest.rows:
+        table = read_frame(prompts, [pl.col("prompt_ids", "output_ids").list.len().cast(pl.Int64)], PROMPTS)
+        return Amount(len(table), *table.sum().row(0)), []
+    if "://" in dataset.source:
+        _, samples, prompt_tokens, notes = _from_the_source(workspace, dataset)
+        notes.append(f"Assumed: imported answers average {ASSUMED_OUTPUT_TOKENS:,} tokens")
+        return Amount(samples, prompt_tokens, samples * ASSUMED_OUTPUT_TOKENS), notes
+    encode, _ = encoding_of(dataset, workspace.target, workspace.template)
+    lengths: list[tuple[int, int]] = []
+
+    def measure(prompt: Prompt) -> None:
+        if len(lengths) < _TOKENIZED_PROMPTS:
+            encoded = encode(prompt)
+            lengths.append((len(encoded.token_ids), 0 if encoded.output_ids is None else len(encoded.output_ids)))
+
+    samples = sum(isinstance(item, Kept) for item in PromptReader(dataset, resolve_source(dataset), measure))
+    prompt_tokens, output_tokens = (round(samples * mean(side)) for side in zip(*lengths or [(0, 0)], strict=True))
+    note = f"Estimated: imported samples are as long as the source's first {_TOKENIZED_PROMPTS}"
+    return Amount(samples, prompt_tokens, output_tokens), [note]
 
 
 def _from_the_source(workspace: Workspace, dataset: DatasetSettings) -> tuple[set[str], int, int, list[str]]:

@@ -85,7 +85,7 @@ def _scattered_blocks(files: Sequence[SourceFile], dataset: DatasetSettings, sta
 def _in_seeded_order(rows: Iterator[Row], seed: int) -> Iterator[Row]:
     """Rows wait on disk. A row's rank comes from its number, so rows added at the end leave the others' order alone."""
     ranks, offsets = array("Q"), array("Q")
-    with _explained(), tempfile.TemporaryFile() as spool:
+    with explained_spool(), tempfile.TemporaryFile() as spool:
         for row in rows:
             raise_if_stopped()
             place = row.place
@@ -99,14 +99,14 @@ def _in_seeded_order(rows: Iterator[Row], seed: int) -> Iterator[Row]:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def explained_spool() -> Iterator[None]:
     try:
         yield
     except DataError:
         raise
     except OSError as error:
         raise DataError(
-            f"can't keep the rows that are shuffled in the temporary folder, {tempfile.tempdir or '/tmp'}: "
+            f"can't keep the rows that are shuffled or joined in the temporary folder, {tempfile.tempdir or '/tmp'}: "
             f"{error.strerror}; free some space there, or point TMPDIR at a larger disk"
         ) from error
 

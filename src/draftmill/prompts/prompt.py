@@ -1,13 +1,41 @@
 """A conversation, and the prompts that it holds."""
 
+from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from draftmill.hashing import DIGEST_LENGTH, digest
+from draftmill.hashing import DIGEST_LENGTH, checksum, digest
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TokenRow:
+    prompt_ids: "array[int]"
+    output_ids: "array[int]"
+    split_key: float | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An answer that the source has recorded: a message, or else token ids with their prompt's."""
+
+    message: Message = field(default_factory=dict)
+    tokens: TokenRow | None = None
+    was_cut_off: bool = False
+    source_id: str | None = None
+    """What the source calls its row."""
+    sampling: tuple[float, float] | None = None
+    """The temperature and top-p, if the row states them."""
+
+    @property
+    def id(self) -> str:
+        if self.tokens:
+            return checksum(self.tokens.prompt_ids.tobytes()) + checksum(self.tokens.output_ids.tobytes())
+        return digest(self.message)
 
 
 @dataclass(frozen=True)
@@ -18,6 +46,8 @@ class Prompt:
     tools: list[Tool] = field(default_factory=list)
     group: str | None = None
     """What the source calls its conversation or problem."""
+    answer: Answer | None = None
+    """Only with `answers: import`."""
 
     @cached_property
     def id(self) -> str:
@@ -47,9 +77,13 @@ class Conversation:
     """The row names its question, and the turns before that are only its history."""
     left_out: tuple[tuple[int, str], ...] = ()
     """What the row says that no prompt can hold: the turn, or 0 for what comes before the first, and the reason."""
+    answers: Mapping[int, list[Answer]] = field(default_factory=dict)
+    """With `answers: import`, by the length of their prompt. Then the other turns are no prompts."""
 
     def prompt_lengths(self) -> list[int]:
         """For each turn that the assistant answers, how many messages come before its answer."""
+        if self.answers:
+            return list(self.answers)
         lengths, awaited = [], False
         for index, message in enumerate(self.messages):
             if message["role"] == "assistant" and awaited and not self.last_only:

@@ -10,8 +10,9 @@ from typing import Any, Generic, Self, TypeVar
 
 from draftmill.errors import DataError
 from draftmill.hashing import digest
+from draftmill.prompts.batches import draw_joined_rows
 from draftmill.prompts.drawing import draw_rows
-from draftmill.prompts.formats.shapes import RowFormat
+from draftmill.prompts.formats.answers import row_format_of
 from draftmill.prompts.prompt import Conversation, Prompt
 from draftmill.prompts.rows import (
     DuplicateError,
@@ -25,6 +26,12 @@ from draftmill.prompts.rows import (
 from draftmill.prompts.shots import Shots
 from draftmill.prompts.sources.files import Source
 from draftmill.recipe import DatasetSettings
+
+IGNORED_ANSWERS = (
+    "the source holds answers, which are ignored: the target writes its own. "
+    "Set `answers: import` to train on them, or `answers: generate` to silence this"
+)
+_ROWS_WITH_ANSWERS = 20
 
 Prepared = TypeVar("Prepared")
 
@@ -93,7 +100,7 @@ class PromptReader(Generic[Prepared]):
 
     def __init__(self, dataset: DatasetSettings, source: Source, prepare: Callable[[Prompt], Prepared]) -> None:
         self._dataset, self._source, self._prepare = dataset, source, prepare
-        self._format = RowFormat(dataset)
+        self._format = row_format_of(dataset)
         self._where = {column_name(name): {*map(_plain, values)} for name, values in dataset.where.items()}
         self._quota = dataset.limit if dataset.is_sampled else None
         self._first_places: dict[str, Place] = {}
@@ -101,7 +108,8 @@ class PromptReader(Generic[Prepared]):
         self.tally = Tally()
 
     def __iter__(self) -> Iterator[Kept[Prepared] | Reject]:
-        with closing(draw_rows(self._source, self._dataset)) as rows:
+        draw = draw_joined_rows if self._dataset.imports_answers else draw_rows
+        with closing(draw(self._source, self._dataset)) as rows:
             for row in self._shots.reading_ahead(map(self._parse, rows), self._questions):
                 yield from self._account(row.place, list(self._outcomes(row)))
                 if self.tally.prompts == self._quota:
@@ -148,15 +156,16 @@ class PromptReader(Generic[Prepared]):
             return
         lengths = conversation.prompt_lengths()
         for turn in self._turns(conversation, len(lengths)):
-            if self.tally.prompts == self._quota:
-                return
             messages = conversation.messages[: lengths[turn - 1]]
             group = row.group or self._shots.question_of(Prompt(messages).texts("user"))
-            prompt = Prompt(messages, conversation.tools, group)
-            try:
-                yield Kept(row.place, turn, prompt, self._admit(prompt, row.place))
-            except UnusableRowError as error:
-                yield turn, error
+            for answer in conversation.answers.get(len(messages)) or (None,):
+                if self.tally.prompts == self._quota:
+                    return
+                prompt = Prompt(messages, conversation.tools, group, answer)
+                try:
+                    yield Kept(row.place, turn, prompt, self._admit(prompt, row.place))
+                except UnusableRowError as error:
+                    yield turn, error
         if conversation.fault and (self._dataset.later_turns or self._dataset.turn == "last"):
             yield len(lengths) + 1, UnusableRowError(conversation.fault)
         yield from ((turn, FilteredError(reason)) for turn, reason in conversation.left_out)
@@ -186,20 +195,36 @@ class PromptReader(Generic[Prepared]):
         return sorted([main, *others[: self._dataset.later_turns]])
 
     def _admit(self, prompt: Prompt, place: Place) -> Prepared:
+        answer = prompt.answer
         try:
-            json.dumps([prompt.messages, prompt.tools], ensure_ascii=False, allow_nan=False).encode()
+            json.dumps(
+                [prompt.messages, prompt.tools, answer and answer.message], ensure_ascii=False, allow_nan=False
+            ).encode()
         except UnicodeEncodeError:
             raise UnusableRowError(
                 "the text is not UTF-8; save it as that, or set `encoding`, such as cp1252"
             ) from None
         except (TypeError, ValueError):
             raise UnusableRowError("a tool or a call holds a value that JSON can't") from None
-        if first := self._first_places.get(prompt.id):
-            raise DuplicateError(f"the same prompt as {first}")
+        key = prompt.id + answer.id if answer else prompt.id
+        if first := self._first_places.get(key):
+            raise DuplicateError(f"the same prompt {'and answer ' if answer else ''}as {first}")
         prepared = self._prepare(prompt)
-        self._first_places[prompt.id] = place
+        self._first_places[key] = place
         self.tally.prompts += 1
         return prepared
+
+
+def holds_ignored_answers(dataset: DatasetSettings, source: Source) -> bool:
+    """Whether the recipe says nothing of answers, though the source's first rows have some."""
+    if dataset.answers:
+        return False
+    top = {"answers": "import", "limit": min(dataset.limit or _ROWS_WITH_ANSWERS, _ROWS_WITH_ANSWERS), "shuffle": False}
+    try:
+        items = list(PromptReader(dataset.model_copy(update=top | {"where": {}}), source, lambda prompt: None))
+    except DataError:  # It lies in a part that this dataset doesn't read.
+        return False
+    return any(isinstance(item, Kept) for item in items)
 
 
 def _plain(value: Any) -> str:

@@ -53,7 +53,9 @@ class Row:
 
 def parse_json(text: str) -> Any:
     try:
-        return within_nesting(json.loads(text, strict=False))
+        value = json.loads(text, strict=False)
+        # Counting brackets is far quicker than walking a list of token ids.
+        return within_nesting(value) if text.count("[") + text.count("{") > MAX_NESTING else value
     except (ValueError, RecursionError) as error:
         raise UnusableRowError(json_fault(error)) from None
 

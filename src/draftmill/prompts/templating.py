@@ -83,17 +83,14 @@ class ChatTemplate:
             self._try(Prompt([_USER], [_TOOL]), self._adaptations),
         )
 
-    def render(self, prompt: Prompt) -> Rendering:
-        if found := self._control_text.search(json.dumps([prompt.messages, prompt.tools], ensure_ascii=False)):
+    def check_plain(self, values: Any) -> None:
+        if found := self._control_text.search(json.dumps(values, ensure_ascii=False)):
             raise UnusableRowError(f"the text holds {found.group()}, which the model would read as a control token")
-        adaptations = set(self._adaptations)
-        if any(message.get("tool_calls", [])[1:] for message in prompt.messages) and not self._takes_parallel_calls:
-            adaptations.add("calls_as_text")
-        if any(parameters_of(tool["function"]) for tool in prompt.tools) and not self._shows_parameters:
-            adaptations.add("tools_in_system")
+
+    def render(self, prompt: Prompt) -> Rendering:
+        self.check_plain([prompt.messages, prompt.tools])
+        adaptations = self._adaptations_for(prompt)
         while True:
-            if "calls_as_text" in adaptations:
-                adaptations.discard("arguments_as_text")  # They would be quoted twice.
             try:
                 rendering = self._render(prompt, adaptations)
             except UnusableRowError:
@@ -113,6 +110,14 @@ class ChatTemplate:
         if marker and marker not in rendering.text:
             raise UnusableRowError("the tokenizer could not render the tools, and fell back on JSON")
         return rendering
+
+    def render_finished(self, conversation: Prompt) -> str:
+        """A conversation that ends in an answer, with no request for another."""
+        return self._render(conversation, self._adaptations_for(conversation), asks=False).text
+
+    @property
+    def source(self) -> str:
+        return template_source(self._tokenizer)
 
     def encode(self, text: str) -> list[int]:
         with self._lock:
@@ -137,10 +142,21 @@ class ChatTemplate:
             endings[role] = whole.removeprefix(bare) if whole.startswith(bare) else ""
         return endings
 
-    def _render(self, prompt: Prompt, adaptations: Collection[str]) -> Rendering:
+    def _adaptations_for(self, prompt: Prompt) -> set[str]:
+        adaptations = set(self._adaptations)
+        if any(message.get("tool_calls", [])[1:] for message in prompt.messages) and not self._takes_parallel_calls:
+            adaptations.add("calls_as_text")
+        if any(parameters_of(tool["function"]) for tool in prompt.tools) and not self._shows_parameters:
+            adaptations.add("tools_in_system")
+        return adaptations
+
+    def _render(self, prompt: Prompt, adaptations: Collection[str], *, asks: bool = True) -> Rendering:
+        if "calls_as_text" in adaptations:  # Arguments would be quoted twice.
+            adaptations = {*adaptations} - {"arguments_as_text"}
         given, applied = adapted(prompt, adaptations)
         try:
-            return Rendering(render(self._tokenizer, given.messages, given.tools, self.profile), applied)
+            text = render(self._tokenizer, given.messages, given.tools, self.profile, add_generation_prompt=asks)
+            return Rendering(text, applied)
         except Exception as error:  # A template is a program, and can raise anything.
             raise UnusableRowError(f"the chat template refused the row: {first_line(error)}") from None
 

@@ -24,6 +24,8 @@ class ColumnSettings(Settings):
     """A conversation."""
     system: str | None = None
     tools: str | None = None
+    answer: str | None = None
+    """With `answers: import`."""
     ignore: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Columns that are no part of the prompt, though their names suggest it."""
 
@@ -62,12 +64,20 @@ class DatasetSettings(Settings):
     """A column whose equal values mark one conversation or problem, which stays on one side of the split."""
     numbered_pieces: bool = False
     """The values of `group_by` are like abc_0 and abc_7, and only the part before the number counts."""
+    answers: Literal["generate", "import"] | None = None
+    """Whether the target writes the answers, as it does by default, or the source's own are taken."""
+    answer_temperature: float | None = Field(None, ge=0, le=2)
+    """At which imported answers were sampled, where their rows don't say. It only tells whose they are."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Longer prompts are set aside."""
     max_rejected: float = Field(0.05, ge=0, le=1)
     """The dataset fails if a larger share of its rows can't be used. Duplicates and filtered rows don't count."""
     weight: float = Field(1, ge=0, le=100)
     """How many times an epoch trains on each sample. 0.5 takes another half each epoch, and 0 only evaluates."""
+
+    @property
+    def imports_answers(self) -> bool:
+        return self.answers == "import"
 
     @property
     def is_sampled(self) -> bool:
@@ -79,6 +89,7 @@ class DatasetSettings(Settings):
         fields = {"name": fields} if isinstance(fields, str) else fields
         if not isinstance(fields, dict) or (entry := CATALOG.get(str(fields.get("name")))) is None:
             return fields
+        entry = entry | {"answers": "generate"}  # These sets' answers are other models', so they draw no notice.
         # A quota is for a sample, also from a local copy of the set.
         return entry | ({} if "limit" in fields else {"shuffle": True}) | fields
 

@@ -281,6 +281,11 @@ class Recipe(Settings):
         if "YOUR_BUCKET" in self.store:
             raise RecipeError("store: name a bucket of your own, as in --set store=s3://BUCKET/PREFIX")
 
+    def answer_temperature(self, dataset: str) -> float:
+        """Gives the temperature that is assumed for a dataset's imported answers whose rows state none."""
+        stated = next(each.answer_temperature for each in self.datasets if each.name == dataset)
+        return self.generation.temperature if stated is None else stated
+
     def last_stage(self, until: StageName) -> StageName:
         return "ngram" if not self.trained_drafters and reaches(until, "ngram") else until
 

@@ -14,8 +14,10 @@ from draftmill.data.prompt_table import REJECTS
 from draftmill.data.shards import refusals
 from draftmill.data.verdicts import all_findings
 from draftmill.errors import DamagedShardError, DataError
+from draftmill.integrity.likeness import judge_likeness
 from draftmill.prompts.adapting import NOTICES
 from draftmill.prompts.reader import Tally
+from draftmill.recipe import Recipe
 from draftmill.report.charts import lengths_chart, percentiles
 from draftmill.report.content import Cell, Content, DatasetSection, Table
 from draftmill.report.labelling import label_sample
@@ -65,7 +67,7 @@ def add_data(content: Content, datasets: Sequence[DatasetChain], uses: Mapping[s
                 spreads = [" / ".join(f"{mark:,}" for mark in percentiles(side)) for side in (prompts, outputs)]
                 lengths.append([dataset.name, *spreads, min(outputs), max(outputs), *reasons])
                 section.chart = lengths_chart(dataset.name, prompts, outputs)
-                section.tables += [_findings(dataset, table)] if dataset.find("validate") else []
+                section.tables += [_findings(dataset, table, checked.recipe)] if dataset.find("validate") else []
                 shown = _shown(table)
                 samples = load_samples(dataset, [entry for _, entry in shown])
                 for why, entry in shown:
@@ -128,13 +130,15 @@ def _funnel(dataset: DatasetChain, use: Use | None) -> Table:
     )
 
 
-def _findings(dataset: DatasetChain, samples: pl.DataFrame) -> Table:
+def _findings(dataset: DatasetChain, samples: pl.DataFrame, recipe: Recipe) -> Table:
     example = pl.format("{}: {}", pl.col("sample_id").first(), pl.col("message").first())
     found = all_findings(samples).group_by("code", "severity").agg(pl.col("sample_id").n_unique(), example=example)
     rows: list[list[Cell]] = [list(row) for row in found.sort("severity", "code").iter_rows()]
     stats, explained = dataset.verdicts.manifest.stats, samples.select(pl.col("explained").mean()).item()
     note = "" if explained is None else f"The final states explain {explained:.1%} of the checked tokens. "
     note += f"Of {stats['second_pass']} samples extracted again, {stats['second_pass_differs']} came out otherwise."
+    if likeness := judge_likeness(stats, recipe.answer_temperature(dataset.name)):
+        note += f" {likeness.description[0].upper()}{likeness.description[1:]}."
     return Table(f"findings-{dataset.name}", "Findings", ["Code", "Severity", "Samples", "Example"], rows, note)
 
 

@@ -130,17 +130,21 @@ def generate(
             settings.max_refused,
             ceiling_key="generation.max_refused",
             run=lambda groups: run(groups, generated_with.sampling),
-            commit=lambda planned, completions, refused: _commit(
+            commit=lambda planned, completions, refused: commit_answers(
                 writer, planned, completions, refused, split_keys, target.revision
             ),
             decode=_decode,
             reusable=reusable,
         )
-        counts = ("prompt_tokens", "output_tokens", "stopped", "cut_off")
-        stats = {key: sum(shard.stats[key] for shard in shards) for key in counts} | {"refused": len(refusals(shards))}
-        return writer.finish(shards, rows=sum(shard.rows for shard in shards), stats=stats)
+        return finish_answers(writer, shards)
 
     return obtain_unless_refused(store, spec, settings.max_refused, build)
+
+
+def finish_answers(writer: ArtifactWriter, shards: list[Shard]) -> Artifact:
+    counts = ("prompt_tokens", "output_tokens", "stopped", "cut_off")
+    stats = {key: sum(shard.stats[key] for shard in shards) for key in counts} | {"refused": len(refusals(shards))}
+    return writer.finish(shards, rows=sum(shard.rows for shard in shards), stats=stats)
 
 
 def _key(sample_id: str, prompt_ids: TokenIds) -> str:
@@ -171,7 +175,7 @@ def _decode(data: bytes) -> list[Completion]:
     ]
 
 
-def _commit(
+def commit_answers(
     writer: ArtifactWriter,
     planned: PlannedShard[GenerationRequest],
     completions: list[Completion],

@@ -19,10 +19,11 @@ from draftmill.stages.evaluate import evaluate_export, evaluate_spec, settings_f
 from draftmill.stages.export import export, export_spec
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate, generate_spec, spec_to_use
+from draftmill.stages.importing import import_answers, import_spec
 from draftmill.stages.ngram import baseline_spec, build_baseline
 from draftmill.stages.tokenize import tokenize, tokenize_spec, warn_if_one_sided
 from draftmill.stages.train import train_drafter, training_spec
-from draftmill.stages.validate import validate, validate_spec
+from draftmill.stages.validate import report_likeness, validate, validate_spec
 from draftmill.store import Artifact, Spec
 from draftmill.target import defaults
 from draftmill.workspace import Workspace
@@ -100,15 +101,20 @@ def _tokenize(step: Step) -> Artifact:
 
 def _own_generate_spec(step: Step) -> Spec:
     recipe, data = step.recipe, step.data
+    if step.dataset_settings.imports_answers:
+        return import_spec(recipe.generation, step.target, data.prompts, data.name)
     return generate_spec(recipe.generation, step.target, recipe.engine.kind, data.prompts, data.name)
 
 
 def _generate_spec(step: Step) -> Spec:
-    return spec_to_use(step.store, _own_generate_spec(step), keep_answers=step.keep_answers, even_damaged=True)
+    keep_answers = step.keep_answers and not step.dataset_settings.imports_answers
+    return spec_to_use(step.store, _own_generate_spec(step), keep_answers=keep_answers, even_damaged=True)
 
 
 def _generate(step: Step) -> Artifact:
     workspace, data, settings = step.workspace, step.data, step.recipe.generation
+    if step.dataset_settings.imports_answers:
+        return import_answers(step.store, settings, step.target, data.prompts, data.name)
     return generate(step.store, settings, step.target, workspace.engine, data.prompts, data.name, workspace.one_pass)
 
 
@@ -131,7 +137,9 @@ def _extract(step: Step) -> Artifact:
 
 
 def _validate(step: Step) -> Artifact:
-    return validate(step.store, step.recipe.validation, step.workspace.checker, step.workspace.engine, step.data)
+    verdicts = validate(step.store, step.recipe.validation, step.workspace.checker, step.workspace.engine, step.data)
+    report_likeness(verdicts, step.data.name, step.recipe.answer_temperature(step.data.name))
+    return verdicts
 
 
 def _train(step: Step) -> Artifact:

@@ -3,13 +3,15 @@
 import json
 import logging
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from draftmill.data.prompt_table import PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA
+from draftmill.data.imported import Importer
+from draftmill.data.prompt_table import IMPORTED_SCHEMA, PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA, Encoded
 from draftmill.data.shards import ids_checksum
 from draftmill.engines import TokenIds
 from draftmill.errors import DataError
@@ -17,7 +19,7 @@ from draftmill.hashing import digest
 from draftmill.progress import track
 from draftmill.prompts.adapting import NOTICES
 from draftmill.prompts.prompt import Prompt
-from draftmill.prompts.reader import Kept, PromptReader, Reject, Tally
+from draftmill.prompts.reader import IGNORED_ANSWERS, Kept, PromptReader, Reject, Tally, holds_ignored_answers
 from draftmill.prompts.rows import FilteredError, UnusableRowError
 from draftmill.prompts.sources.files import Source
 from draftmill.prompts.sources.resolve import resolve_source
@@ -44,13 +46,9 @@ _NOT_IN_THE_FINGERPRINT = {
     "shuffle",
     "max_rejected",
     "weight",
+    "answers",
+    "answer_temperature",
 }
-
-
-@dataclass(frozen=True)
-class _Encoded:
-    token_ids: TokenIds
-    adaptations: list[str]
 
 
 def tokenize_spec(dataset: DatasetSettings, source_identity: Any, target: Target, template: ChatTemplate) -> Spec:
@@ -65,6 +63,7 @@ def tokenize_spec(dataset: DatasetSettings, source_identity: Any, target: Target
             "tokenizer": template.fingerprint,
             "context_length": target.shape.context_length,
             "vocab_size": target.shape.vocab_size,
+            **({"import": [list(target.stop_token_ids), target.profile.name]} if dataset.imports_answers else {}),
         },
     )
 
@@ -75,6 +74,8 @@ def tokenize(store: Store, dataset: DatasetSettings, target: Target, template: C
     prompts = store.obtain(spec, lambda writer: _build(writer, dataset, source, target, template))
     _enforce_max_rejected(prompts, dataset)
     _warn_of_surprises(prompts, dataset)
+    if not prompts.cached and holds_ignored_answers(dataset, source):
+        logger.warning("%s: %s", dataset.name, IGNORED_ANSWERS)
     return prompts
 
 
@@ -86,14 +87,15 @@ def _build(
     rejects: list[Reject] = []
     adaptations: Counter[str] = Counter()
     split_keys: set[float] = set()
+    encode, importer = encoding_of(dataset, target, template)
 
     def commit_rows() -> None:
-        content = digest([(row["sample_id"], ids_checksum(row["prompt_ids"]), row["split_key"]) for row in rows])
-        name, data = f"{PROMPTS}{len(shards):05d}", encode_rows(rows, PROMPTS_SCHEMA)
+        content = digest([_content(row) for row in rows])
+        name, data = f"{PROMPTS}{len(shards):05d}", encode_rows(rows, IMPORTED_SCHEMA if importer else PROMPTS_SCHEMA)
         shards.append(writer.commit(name, content, data, suffix=PARQUET, rows=len(rows), content=content))
         rows.clear()
 
-    reader = PromptReader(dataset, source, partial(_encode, template, target.shape, dataset.max_prompt_tokens))
+    reader = PromptReader(dataset, source, encode)
     with track(f"tokenize {dataset.name}", "prompts", dataset.limit if dataset.is_sampled else None) as meter:
         for item in reader:
             meter.advance(isinstance(item, Kept))
@@ -123,6 +125,7 @@ def _build(
         "first_reject": f"{first.place}: {first.reason}" if first else None,
         "adaptations": adaptations,
         "split": _summarise_split(split_keys),
+        **({"answers": importer.stats} if importer else {}),
     }
     return writer.finish(shards, rows=reader.tally.prompts, content=content, stats=stats)
 
@@ -131,34 +134,54 @@ def encode_prompt(template: ChatTemplate, shape: Shape, prompt: Prompt) -> Token
     return _encode(template, shape, None, prompt).token_ids
 
 
-def _encode(template: ChatTemplate, shape: Shape, max_tokens: int | None, prompt: Prompt) -> _Encoded:
-    def check_length(tokens: int, about: str = "") -> None:
-        if max_tokens is not None and tokens > max_tokens:
-            raise FilteredError(f"the prompt has {about}{tokens:,} tokens, more than max_prompt_tokens")
-        if tokens > shape.context_length - MIN_ROOM_FOR_OUTPUT:
-            raise UnusableRowError(
-                f"the prompt has {about}{tokens:,} tokens, and the context is {shape.context_length:,}"
-            )
-
+def _encode(template: ChatTemplate, shape: Shape, max_tokens: int | None, prompt: Prompt) -> Encoded:
     rendering = template.render(prompt)
-    check_length(len(rendering.text) // template.longest_token, "at least ")  # Megabytes take seconds to encode.
+    # Megabytes take seconds to encode.
+    _check_length(shape, max_tokens, len(rendering.text) // template.longest_token, "at least ")
     ids = template.encode(rendering.text)
-    check_length(len(ids))
+    _check_length(shape, max_tokens, len(ids))
     if max(ids) >= shape.vocab_size:
         raise UnusableRowError(f"token {max(ids)} is outside the model's vocabulary of {shape.vocab_size}")
-    return _Encoded(np.array(ids, dtype=np.int32), rendering.adaptations)
+    return Encoded(prompt.id, prompt.split_key, prompt, np.array(ids, dtype=np.int32), rendering.adaptations)
 
 
-def _row(kept: Kept[_Encoded]) -> dict[str, Any]:
+def _check_length(shape: Shape, max_tokens: int | None, tokens: int, about: str = "") -> None:
+    if max_tokens is not None and tokens > max_tokens:
+        raise FilteredError(f"the prompt has {about}{tokens:,} tokens, more than max_prompt_tokens")
+    if tokens > shape.context_length - MIN_ROOM_FOR_OUTPUT:
+        raise UnusableRowError(f"the prompt has {about}{tokens:,} tokens, and the context is {shape.context_length:,}")
+
+
+def encoding_of(
+    dataset: DatasetSettings, target: Target, template: ChatTemplate
+) -> tuple[Callable[[Prompt], Encoded], Importer | None]:
+    """Gives the function that encodes the dataset's prompts, and its importer, if it has one."""
+    limits = target.shape, dataset.max_prompt_tokens
+    encode = partial(_encode, template, *limits)
+    if not dataset.imports_answers:
+        return encode, None
+    importer = Importer(target, template, encode, partial(_check_length, *limits))
+    return importer.encode, importer
+
+
+def _row(kept: Kept[Encoded]) -> dict[str, Any]:
+    encoded = kept.prepared
     return {
-        "sample_id": kept.prompt.id,
+        "sample_id": encoded.sample_id,
         **asdict(kept.place),
         "turn": kept.turn,
-        "split_key": kept.prompt.split_key,
-        "prompt_ids": kept.prepared.token_ids,
-        "messages": json.dumps(kept.prompt.messages, ensure_ascii=False),
-        "tools": json.dumps(kept.prompt.tools, ensure_ascii=False),
+        "split_key": encoded.split_key,
+        "prompt_ids": encoded.token_ids,
+        "messages": json.dumps(encoded.prompt.messages, ensure_ascii=False),
+        "tools": json.dumps(encoded.prompt.tools, ensure_ascii=False),
+        "output_ids": encoded.output_ids,
+        "source_id": encoded.source_id,
     }
+
+
+def _content(row: dict[str, Any]) -> list[Any]:
+    answer = [] if row["output_ids"] is None else [ids_checksum(row["output_ids"])]
+    return [row["sample_id"], ids_checksum(row["prompt_ids"]), row["split_key"], *answer]
 
 
 def _enforce_max_rejected(prompts: Artifact, dataset: DatasetSettings) -> None:

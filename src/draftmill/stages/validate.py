@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from itertools import islice
 
@@ -29,8 +30,9 @@ from draftmill.data.workers import map_in_order
 from draftmill.engines import Engine
 from draftmill.errors import DamagedShardError, IntegrityError
 from draftmill.hashing import digest
+from draftmill.integrity import likeness
 from draftmill.integrity.checker import Checker, Outcome
-from draftmill.integrity.samples import Sample
+from draftmill.integrity.samples import IMPORTED, Sample
 from draftmill.progress import track
 from draftmill.recipe import ValidationSettings
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
@@ -74,10 +76,16 @@ def enforce_thresholds(verdicts: Artifact, settings: ValidationSettings, target:
     """Fails a dataset with too many quarantined samples. It runs after the commit, so that the findings can be read."""
     stats, look = verdicts.manifest.stats, "`draftmill inspect RECIPE --quarantined` shows them"
     if reason := breach(stats, settings, target.shape):
-        again = f". To extract again, delete {data.states.uri}" if stats["damaged"] and not data.is_online else ""
+        is_damage = stats["damaged"] or "rows_shifted" in reason
+        again = f". To extract again, delete {data.states.uri}" if is_damage and not data.is_online else ""
         raise IntegrityError(f"{reason}; {look}{again}")
     if stats["quarantined"]:
         logger.warning("%s: %s, and are left out; %s", data.name, describe_quarantine(stats), look)
+
+
+def report_likeness(verdicts: Artifact, dataset: str, assumed_temperature: float) -> None:
+    if judged := likeness.judge_likeness(verdicts.manifest.stats, assumed_temperature):
+        logger.log(logging.WARNING if judged.is_foreign else logging.INFO, "%s: %s", dataset, judged.description)
 
 
 def check_shard(
@@ -178,6 +186,10 @@ def _build(
     stats = summarise_verdicts(verdicts)
     stats |= {"second_pass": len(compared), "second_pass_differs": sum(each.fails for each in compared.values())}
     stats |= second_pass.stats
+    if data.generated_with.revision == IMPORTED:
+        counts = checker.count_top_choices(second_pass.sound_states(sound.head(likeness.SAMPLES).to_dicts()))
+        stated = data.prompts.manifest.stats["answers"]["temperatures"]
+        stats |= {"top_choices": asdict(counts), "stated_temperatures": stated}
     content = passing_content(data.states.manifest.spec.fingerprint, verdicts)
     return writer.finish([*shards, *checks], rows=stats["samples"] - stats["quarantined"], content=content, stats=stats)
 

@@ -50,9 +50,21 @@ def numbered_rows(batches: Iterable[pa.RecordBatch], first: int) -> Iterator[tup
 
 
 def _rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    """Python's times have no nanoseconds, which pandas writes."""
-    columns = [column.cast(pa.string()) if pa.types.is_temporal(column.type) else column for column in batch.columns]
-    return list(pa.record_batch(columns, batch.schema.names).to_pylist())
+    columns = [_cells(column) for column in batch.columns]
+    return [
+        {name: cells[row] for name, cells in zip(batch.schema.names, columns, strict=True)} for row in range(len(batch))
+    ]
+
+
+def _cells(column: pa.Array) -> list[Any]:
+    if pa.types.is_temporal(column.type):  # Python's times have no nanoseconds, which pandas writes.
+        column = column.cast(pa.string())
+    is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    kind = column.type.value_type if is_list else column.type
+    if is_list and (pa.types.is_integer(kind) or pa.types.is_floating(kind)) and not column.flatten().null_count:
+        # Through NumPy, token ids convert many times faster.
+        return [cell.values.to_numpy().tolist() if cell.is_valid else None for cell in column]
+    return list(column.to_pylist())
 
 
 class _Cleaner:
@@ -66,9 +78,12 @@ class _Cleaner:
             raise UnusableRowError(TOO_DEEP)
         if isinstance(value, bytes):
             value = value.decode(errors="surrogateescape")
-        self._size += len(value) if isinstance(value, str) else 1
+        is_numbers = isinstance(value, list) and bool(value) and type(value[0]) in (int, float)
+        self._size += len(value) if is_numbers or isinstance(value, str) else 1
         if self._size > MAX_ROW_CHARACTERS:
             raise UnusableRowError(TOO_LONG)
+        if is_numbers:
+            return value
         if isinstance(value, list) and value and isinstance(value[0], tuple):  # A map.
             value = {str(key): item for key, item in value}
         if isinstance(value, dict):

@@ -19,6 +19,7 @@ from draftmill.prompts.containers.json_rows import (
     runs_over_lines,
     without_remarks,
 )
+from draftmill.prompts.formats.answers import row_format_of
 from draftmill.prompts.formats.shapes import RowFormat
 from draftmill.prompts.rows import TOO_LONG, Place, Row
 from draftmill.prompts.sources.files import SourceFile
@@ -42,7 +43,7 @@ _NOT_DATA = {
 
 @contextmanager
 def open_blocks(file: SourceFile, dataset: DatasetSettings) -> Iterator[list[Block]]:
-    row_format = RowFormat(dataset)
+    row_format = row_format_of(dataset)
     with ExitStack() as stack:
         with _explained(file):
             stored = stack.enter_context(file.open())

@@ -7,20 +7,21 @@ from draftmill.prompts.formats import glaive, questions, tagged
 from draftmill.prompts.formats.fields import (
     fields_of,
     first_of,
-    folded,
     holds,
     is_filled,
     joined_once,
-    list_of,
     media_in,
     unpacked_if_it_is,
 )
+from draftmill.prompts.formats.histories import continued, history_before, history_in, last_role, turns_in
 from draftmill.prompts.formats.questions import ALPACA_COLUMNS, NAME_THEM, PROMPT_COLUMNS, Asked, ambiguous, user_turn
+from draftmill.prompts.formats.requests import REQUEST_COLUMNS, batch_part, request_in
 from draftmill.prompts.formats.side_columns import SIDE_COLUMNS, unheld_choices, unheld_passages
+from draftmill.prompts.formats.token_rows import is_token_row
 from draftmill.prompts.formats.tools import merge_tools, to_tools
-from draftmill.prompts.formats.turns import ROLE_KEYS, Transcript, is_conversation, to_messages
+from draftmill.prompts.formats.turns import Transcript, is_conversation, to_messages
 from draftmill.prompts.prompt import Conversation, Message, Tool
-from draftmill.prompts.rows import UnusableRowError, column_name
+from draftmill.prompts.rows import FilteredError, UnusableRowError, column_name
 from draftmill.recipe import DatasetSettings
 
 CONVERSATION_COLUMNS = {
@@ -40,7 +41,6 @@ _SYSTEM_COLUMNS = (
 _TOOLS_COLUMNS = ("tools", "functions")
 # These names have other meanings too, so they count only where they hold tools.
 _MAYBE_TOOLS_COLUMNS = ("function", "available_tools", "toolconfig")
-_REQUEST_COLUMNS = ("body", "request", "params", "responses_create_params")  # Batch files and logs wrap each request.
 _NEXT_QUESTION_COLUMNS = ("prompt", "question", "problem", "query")
 _TEMPLATE_MARK = re.compile(r"<\||<｜|<start_of_turn>|\[INST\]|### |\b(Human|User|USER): ")  # noqa: RUF001
 
@@ -64,7 +64,7 @@ class RowFormat:
             known = CONVERSATION_COLUMNS.items()
             self._conversation = [name for kind, names in known if self._format in (None, kind) for name in names]
 
-        own = self._prompt if self._is_named else [*PROMPT_COLUMNS, "instruction", *_REQUEST_COLUMNS]
+        own = self._prompt if self._is_named else [*PROMPT_COLUMNS, "instruction", *REQUEST_COLUMNS]
         self.main_columns = {*self._conversation, *own}
         """A table's header has one of these."""
         others = {
@@ -83,6 +83,16 @@ class RowFormat:
         """Those that the recipe names, and no row has had so far."""
 
     def conversation(self, row: Any) -> Conversation:
+        if batch_part(row) == "result":
+            raise FilteredError("it is a batch's result, which only `answers: import` reads")
+        try:
+            return self._of_row(row)
+        except UnusableRowError:
+            if isinstance(row, dict) and is_token_row([column_name(key) for key in row]):
+                raise UnusableRowError("the row holds token ids, which only `answers: import` reads") from None
+            raise
+
+    def _of_row(self, row: Any) -> Conversation:
         if isinstance(row, str):
             return self._assemble(Transcript([user_turn(row)]), {})
         if isinstance(row, list) and is_conversation(row):
@@ -92,8 +102,8 @@ class RowFormat:
         columns = fields_of(row, "the row")
         # Go by the keys and not by which are filled, or a row with an empty prompt would give its answer instead.
         keys = [column_name(key) for key in row]
-        if not self._is_named and (request := _request(columns)):
-            return self.conversation(request)
+        if not self._is_named and (request := request_in(columns)):
+            return self._of_row(request)
         self.unseen_columns.difference_update(keys)
         if column_name(columns.get("role")) in ("assistant", "system", "tool"):
             raise UnusableRowError("the row is one message; put a conversation's messages in one row, as a list")
@@ -109,22 +119,22 @@ class RowFormat:
             transcript.tools += listed
             return self._assemble(transcript, others | {self._system[0]: system})
         if name := self._conversation_column(columns):
-            return self._of_conversation(name, _turns(columns[name], name), columns)
-        history = _history(columns)
+            return self._of_conversation(name, turns_in(columns[name], name), columns)
+        history = history_in(columns)
         if history and not self._prompt and self._is_history_only(columns, keys):
             return self._of_conversation("history", history, columns)
         asked = self._asked(columns, keys)
-        transcript = _continued(history, asked.turns)
+        transcript = continued(history, asked.turns)
         last_only = bool(history) or self._is_one_prompt(transcript, "user", "tool")
         return self._assemble(transcript, columns, last_only=last_only, later=asked.later)
 
     def _is_one_prompt(self, transcript: Transcript, *last_roles: str) -> bool:
         """A history, or a prompt column's conversation, that awaits an answer is the prompt as a whole."""
-        return not self._chooses_turns and not transcript.fault and _last_role(transcript) in last_roles
+        return not self._chooses_turns and not transcript.fault and last_role(transcript) in last_roles
 
     def _conversation_column(self, columns: dict[str, Any]) -> str | None:
         for name in (name for name in self._conversation if name in columns):
-            turns = _turns(columns[name], name)
+            turns = turns_in(columns[name], name)
             if name == "trajectory" and turns and isinstance(turns[0], dict) and not is_conversation(turns):
                 if "history" in columns:  # SWE-agent's own files list its steps, and keep the messages there.
                     continue
@@ -137,8 +147,8 @@ class RowFormat:
     def _of_conversation(self, name: str, turns: list[Any], columns: dict[str, Any]) -> Conversation:
         if self._prompt:
             asked = questions.in_columns(columns, self._prompt)
-            return self._assemble(_continued(turns, asked.turns), columns, last_only=True, later=asked.later)
-        history = [] if self._is_named or name == "history" else _history_before(turns, columns)
+            return self._assemble(continued(turns, asked.turns), columns, last_only=True, later=asked.later)
+        history = [] if self._is_named or name == "history" else history_before(turns, columns)
         transcript = Transcript([*history, *turns])
         unheld = [] if self._is_named or self._format else self._unheld(name, columns, transcript.messages)
         if not unheld:
@@ -149,8 +159,8 @@ class RowFormat:
         question = columns.get(unheld[0])
         # One word is more likely an id.
         follows = unheld[0] in _NEXT_QUESTION_COLUMNS and not re.fullmatch(r"[\w./-]+", str(question), re.ASCII)
-        is_first = unheld[0] in (*PROMPT_COLUMNS, "instruction") and _last_role(transcript) is None
-        if not (is_first or (follows and _last_role(transcript) == "assistant")):
+        is_first = unheld[0] in (*PROMPT_COLUMNS, "instruction") and last_role(transcript) is None
+        if not (is_first or (follows and last_role(transcript) == "assistant")):
             raise UnusableRowError(
                 f"{name} lacks what {unheld[0]} says; to read {name} alone, name it with columns.messages"
             )
@@ -249,65 +259,6 @@ class RowFormat:
         if not conversation.prompt_lengths():
             raise UnusableRowError(transcript.fault or "the conversation has no user turn")
         return conversation
-
-
-def _request(columns: dict[str, Any]) -> dict[str, Any] | None:
-    for name in (*_REQUEST_COLUMNS, "input"):
-        if isinstance(value := unpacked_if_it_is(columns.get(name)), dict):
-            names = {*map(column_name, value)}
-            if "messages" in names or (name != "input" and names & {"input", "prompt", "contents"}):
-                return value
-    return None
-
-
-def _turns(value: Any, name: str) -> list[Any]:
-    turns = list_of(value, name)
-    # `datasets` keeps a Sequence of messages as one list for each key.
-    if len(turns) == 1 and isinstance(lists := turns[0], dict) and any(type(lists.get(k)) is list for k in ROLE_KEYS):
-        if len({len(each) if isinstance(each, list) else None for each in lists.values()}) > 1:
-            raise UnusableRowError(f"the lists in {name} differ in length")
-        return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
-    return turns
-
-
-def _history(columns: dict[str, Any]) -> list[Any]:
-    if is_conversation(exchanges := _turns(columns.get("history"), "history")):
-        return exchanges
-    turns = []
-    for exchange in exchanges:
-        if not isinstance(exchange, list) or len(exchange) != 2:
-            raise UnusableRowError("history is neither messages nor a list of [question, answer] pairs")
-        turns += [user_turn(exchange[0]), {"role": "assistant", "content": exchange[1]}]
-    return turns[:-1] if turns and not turns[-1]["content"] else turns
-
-
-def _history_before(turns: list[Any], columns: dict[str, Any]) -> list[Any]:
-    """A conversation's `history` column, unless it is just a copy."""
-    if not isinstance(unpacked_if_it_is(columns.get("history")), list) or not (history := _history(columns)):
-        return []
-    return [] if _starts_with(turns, history) or _starts_with(history, turns) else history
-
-
-def _starts_with(turns: list[Any], start: list[Any]) -> bool:
-    own, wanted = ([m["content"] for m in to_messages(each)[0] if m["role"] == "user"] for each in (turns, start))
-    return own[: len(wanted)] == wanted
-
-
-def _continued(history: list[Any], asked: list[Any]) -> Transcript:
-    """The history and then the question, though either may hold the other already."""
-    if history and asked[1:] and _starts_with(asked, history):
-        return Transcript(asked)
-    transcript = Transcript(history)
-    if transcript.messages and not transcript.fault:
-        last, question = transcript.messages[-1], to_messages(asked)[0]
-        if [(m["role"], folded(m["content"])) for m in question] == [(last["role"], folded(last["content"]))]:
-            return transcript
-    transcript.extend(asked)
-    return transcript
-
-
-def _last_role(transcript: Transcript) -> str | None:
-    return next((m["role"] for m in reversed(transcript.messages) if m["role"] != "system"), None)
 
 
 def _listed(keys: list[str]) -> str:

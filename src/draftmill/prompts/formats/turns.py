@@ -56,7 +56,7 @@ def _spelling(turn: dict[str, Any]) -> Any:
 
 
 class Transcript:
-    def __init__(self, turns: Iterable[Any]) -> None:
+    def __init__(self, turns: Iterable[Any], earlier_calls: int = 0) -> None:
         self.messages: list[Message] = []
         self.fault: str | None = None
         """What is wrong with the first faulty turn. `messages` end before it."""
@@ -65,7 +65,7 @@ class Transcript:
         self.unasked = 0
         """How many answers and results came before any question. Many templates refuse those."""
         self._asked = False
-        self._calls = 0
+        self._calls = earlier_calls
         self._unanswered: list[tuple[Any, str, str]] = []  # Each call's recorded id, its name, and our id.
         self.extend(turns)
 
