@@ -61,7 +61,7 @@ class Importer:
             raise UnusableRowError(
                 f"the prompt and its answer have {tokens:,} tokens, and the context is {self._shape.context_length:,}"
             )
-        if np.isin(output_ids[:-1], self._ends).any():
+        if any(end in output_ids[:-1] for end in self._ends):
             raise UnusableRowError("the answer goes on after a stop token")
         sample_id = encoded.sample_id
         if sample_id in self._sample_ids:  # Another answer to the same prompt.

@@ -126,7 +126,7 @@ class ChatTemplate:
     def decode(self, token_ids: Sequence[int]) -> str:
         """A model's vocabulary can have rows that its tokenizer lacks, and those give no text."""
         with self._lock:
-            return decode_ids(self._tokenizer, [token for token in token_ids if token in self._token_ids])
+            return decode_ids(self._tokenizer, list(filter(self._token_ids.__contains__, token_ids)))
 
     @cached_property
     def generation_prompts(self) -> dict[str, str]:
