@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OPERATIONS := SGLANG_VENV=$(abspath $(SGLANG_VENV)) PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -m operations
 
-.PHONY: demo test test-sglang test-operations test-deployments test-faults test-gpu lint format install install-dev
+.PHONY: demo test test-sglang test-operations test-deployments test-faults test-gpu lint format docs install install-dev install-sglang
 
 demo: install
 	$(BIN)/draftmill run demo
@@ -46,7 +46,11 @@ format: install-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+docs: install
+	$(BIN)/python docs/recipe_reference.py
+
 install: $(VENV)/.installed
+install-sglang: $(SGLANG_VENV)/.installed
 install-dev: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml constraints.txt

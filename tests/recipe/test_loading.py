@@ -122,10 +122,6 @@ def test_any_overrides_give_a_recipe_or_a_recipe_error(overrides):
     assert isinstance(result, Recipe) or ": " in result
 
 
-def test_every_key_is_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
-    sections = Recipe.model_json_schema()["$defs"].values()
-    assert [key for section in sections for key in section["properties"] if f"{key}`" not in manual] == []
 
 
 @pytest.mark.parametrize(

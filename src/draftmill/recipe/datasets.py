@@ -19,22 +19,29 @@ class ColumnSettings(Settings):
     """Which columns hold what, where their names don't say."""
 
     prompt: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
-    """The user's turn. Several columns are joined by a blank line."""
+    """The column with the user's turn. Several are joined by a blank line."""
     messages: str | None = None
-    """A conversation."""
+    """The column with a conversation."""
     system: str | None = None
+    """The column with the system text."""
     tools: str | None = None
+    """The column with the tools."""
     answer: str | None = None
-    """With `answers: import`."""
+    """The column with the answer, for `answers: import`."""
     ignore: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
-    """Columns that are no part of the prompt, though their names suggest it."""
+    """Columns that are no part of the prompt, though their names suggest it, such as an `image` that names a
+    container.
+    """
 
 
 class DatasetSettings(Settings):
     """One source of prompts."""
 
     name: str
-    """A name from the catalog, such as B1_glaive, brings the other keys with it."""
+    """Up to 64 letters, digits, `_`, `.` and `-`.
+
+    A name from the catalog, such as B1_glaive, brings the other keys with it.
+    """
     source: str = Field(min_length=1)
     """A file, folder or glob; an s3:// URL; or a set on the hub, as hf://owner/name."""
     revision: str | None = None
@@ -42,32 +49,42 @@ class DatasetSettings(Settings):
     config: str | None = None
     """One of the configs that the set's card lists."""
     split: str | None = None
+    """One of the set's splits."""
     files: str | None = None
     """A glob within the folder or hub set, in place of `config` and `split`."""
     container: Container | None = None
+    """The file format, where it is not recognised."""
     encoding: str | None = None
-    """For text that is not UTF-8, -16 or -32, such as cp1252."""
+    """The encoding of text that is not UTF-8, -16 or -32, such as cp1252."""
     format: Format | None = None
+    """The shape of the rows, where it is not recognised."""
     columns: ColumnSettings = ColumnSettings()
     where: dict[str, Annotated[tuple[str | bool, ...], BeforeValidator(as_list)]] = Field(default_factory=dict)
-    """Keep only rows whose column has this value, or one of these."""
+    """Keeps only rows with these values, in any letter case: `{domain: math, level: [4, 5]}`."""
     limit: int | None = Field(None, ge=1)
-    """This many rows from the top; or, with `shuffle`, a sample of this many prompts."""
+    """Takes this many rows from the top; or, with `shuffle`, a sample of this many prompts."""
     shuffle: bool | None = None
-    """Draw rows in a seeded order. By default, only those of a hub set."""
+    """Draws rows in a seeded order. By default only hub sets, and the catalog's own limits, are drawn so."""
     seed: int = Field(0, ge=0, le=MAX_SEED)
+    """Decides the sample, and which later turns are taken."""
     turn: Literal["first", "last"] = "first"
     """Which turn of a conversation is the prompt. `last` suits few-shot rows and logs of requests."""
     later_turns: int = Field(0, ge=0)
-    """How many of a conversation's later turns become prompts too."""
+    """How many of a conversation's later turns become prompts too. The catalog's conversations have 2."""
     group_by: str | None = None
     """A column whose equal values mark one conversation or problem, which stays on one side of the split."""
     numbered_pieces: bool = False
     """The values of `group_by` are like abc_0 and abc_7, and only the part before the number counts."""
     answers: Literal["generate", "import"] | None = None
-    """Whether the target writes the answers, as it does by default, or the source's own are taken."""
+    """Whether the target writes the answers, as it does by default, or the source's own are taken.
+
+    Stating `generate` silences the notice that they are ignored.
+    """
     answer_temperature: float | None = Field(None, ge=0, le=2)
-    """At which imported answers were sampled, where their rows don't say. It only tells whose they are."""
+    """At which imported answers were sampled, where their rows don't say.
+
+    By default it is `generation.temperature`. It only tells whose they are.
+    """
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Longer prompts are set aside."""
     max_rejected: float = Field(0.05, ge=0, le=1)

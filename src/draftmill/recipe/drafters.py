@@ -25,12 +25,22 @@ class DrafterSettings(Settings):
     """One trained drafter."""
 
     name: str = Field(pattern=r"^\w[\w-]{0,63}$")
-    """Names it in the results. Without `family`, this is its family too."""
+    """Up to 64 letters, digits, `_` and `-`.
+
+    It names the drafter in the results, and in `--set drafters.NAME.training.seed=1`.
+    """
     family: str | None = None
+    """One of the trained families, or one that you have registered. By default it is the name."""
     layers: Layers | None = None
-    """The target's layers that it reads. By default `extraction.layers`, or else its family's choice."""
+    """The target's layers that it reads.
+
+    By default its family chooses among `extraction.layers`. A warm start brings its own.
+    """
     training: dict[str, Any] = Field(default_factory=dict)
-    """The keys of `training` that differ for this drafter."""
+    """The keys of `training` that differ for this drafter.
+
+    All drafters share `held_out`, `exclude` and `keep_cut_off`.
+    """
 
     @field_validator("training")
     @classmethod

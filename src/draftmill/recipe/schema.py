@@ -30,9 +30,9 @@ class TargetSettings(Settings):
     model: str = Field(min_length=1)
     """A Hugging Face model id, or a folder."""
     revision: str | None = None
-    """A branch, tag or commit on the hub."""
+    """A branch, tag or commit on the hub, by default `main`. Each run resolves it to a commit."""
     trust_remote_code: bool = False
-    """Allow Python code that ships with the model to run."""
+    """Lets Python code that ships with the model run."""
     profile: (
         Literal["kimi-k2.5", "qwen3", "llama3", "llama4", "gpt-oss", "glm", "minimax-m2", "gemma4", "generic"] | None
     ) = None
@@ -42,7 +42,7 @@ class TargetSettings(Settings):
     layer_numbering: Literal["outputs", "inputs"] | None = None
     """For a class that draftmill doesn't know: whether SGLang's layer id i is the output or the input of layer i."""
     thinking: bool | None = None
-    """Turn reasoning on or off, by the template's own switch."""
+    """Turns reasoning on or off, by the template's own switch."""
     template_args: dict[str, bool | int | float | str] = Field(default_factory=dict)
     """More variables for the chat template."""
 
@@ -60,12 +60,13 @@ class LaunchSettings(Settings):
     tp: int = Field(1, ge=1)
     """The tensor-parallel size: how many GPUs it takes."""
     args: tuple[str, ...] = ()
-    """More flags for SGLang, as a list of words or as one line."""
+    """More flags for SGLang, as a list of words or as one line. Those that draftmill sets are refused."""
     python: str = Field(default_factory=lambda: sys.executable, min_length=1)
-    """The Python of SGLang's environment."""
+    """The Python of SGLang's environment. By default it is draftmill's own."""
     startup_minutes: float = Field(45, gt=0)
+    """How long the weights may take to load."""
     restarts: int = Field(10, ge=0)
-    """How many crashes in a row it is started again after."""
+    """How many crashes in a row the server is started again after. Two hours of running reset the count."""
 
     @field_validator("args", mode="before")
     @classmethod
@@ -85,12 +86,13 @@ class EngineSettings(Settings):
     """What runs the target."""
 
     kind: Literal["transformers", "sglang"] = "transformers"
+    """Runs the target in this process, or on SGLang, which takes either `urls` or `launch`."""
     batch_size: int = Field(64, ge=1)
     """The most samples in one batch of the transformers engine. On a GPU the default is 512."""
     batch_tokens: int = Field(32_768, ge=1)
     """The most tokens in one batch of the transformers engine, padding and new tokens included.
 
-    On a GPU, the default grows with the free memory.
+    On a GPU, the default grows to a quarter of the free memory.
     """
     urls: tuple[str, ...] = ()
     """SGLang servers that are already running."""
@@ -98,9 +100,9 @@ class EngineSettings(Settings):
     spool: str | None = Field(None, min_length=1)
     """The folder where the servers' capture plugin writes, as this machine sees it."""
     concurrency: int = Field(256, ge=1, le=4096)
-    """Requests in flight on each server."""
+    """Requests in flight on each server. For a launched server, the default falls to what its cache holds."""
     timeout_minutes: float = Field(120, gt=0)
-    """For one answer, its wait in the server's queue included."""
+    """How long one answer may take, its wait in the server's queue included."""
     outage_minutes: float = Field(30, ge=0)
     """How long to wait when every server is down or busy."""
     api_key_variable: str = Field("SGLANG_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
@@ -108,7 +110,7 @@ class EngineSettings(Settings):
     served_model: str | None = None
     """The servers' path for the target, where that is not `target.model`."""
     allow_untested_version: bool = False
-    """Capture from a version of SGLang that the plugin was not tested on."""
+    """Allows capture from a version of SGLang that the plugin was not tested on."""
 
     @field_validator("urls")
     @classmethod
@@ -132,12 +134,15 @@ class GenerationSettings(Settings):
     """How the target answers the prompts."""
 
     max_new_tokens: int | None = Field(None, ge=2)
+    """The longest answer. An answer also ends at the target's context length."""
     temperature: float = Field(0, ge=0)
-    """0 is greedy."""
+    """0 is greedy. The model's own sampling defaults and penalties are never applied."""
     top_p: float = Field(1, gt=0, le=1)
+    """Sampling keeps the likeliest tokens that add up to this probability."""
     seed: int = Field(0, ge=0, le=MAX_SEED)
+    """Each sample's seed comes from this and its id."""
     keep_answers: bool = False
-    """When the target gets new weights, keep the stored answers, and only extract again."""
+    """When the target gets new weights, keeps the stored answers, and only extracts again."""
     shard_rows: int = Field(128, ge=1)
     """Samples in a shard: the unit that is committed, and redone after a kill."""
     max_refused: float = Field(0.01, ge=0, lt=1)
@@ -148,19 +153,26 @@ class ExtractionSettings(Settings):
     """Which hidden states are stored."""
 
     layers: Layers | None = None
-    """By default the drafters'. Layer i is the input of zero-based layer i: transformers' hidden_states[i]."""
+    """The layers to store, in rising order, as transformers' `hidden_states` numbers them.
+
+    Of N layers, EAGLE-3 reads `[2, N // 2, N - 3]` by default, or `[1, N // 2, N - 1]` if N is under 7. Block
+    drafters read two more.
+    """
     mode: Literal["stored", "one_pass", "online"] = "stored"
-    """Extract in a second pass; capture while generating; or store none, and extract for each training step."""
+    """Extracts in a second pass, captures while generating, or stores nothing and extracts for each training step."""
     codec: Literal["bf16", "zstd", "int8", "int4"] = "bf16"
-    """`zstd` is bf16, compressed without loss. `int8` has a scale for each 32 values. `int4` takes a third."""
+    """How states are stored. `zstd` loses nothing, `int8` takes half the space, and `int4` a third."""
     budget_gb: float | None = Field(None, gt=0)
-    """The most that the states of all datasets may take."""
+    """The most that the states of all datasets may take. A run that would pass it stops before extraction."""
     buffer: str | None = Field(None, min_length=1)
-    """Online, the folder or s3:// prefix through which states reach the trainer. By default a temporary folder."""
+    """In the online mode, the folder or s3:// prefix through which states reach the trainer.
+
+    By default it is a temporary folder.
+    """
     buffer_gb: float = Field(16, gt=0)
-    """The most that it holds."""
+    """The most that the buffer holds."""
     shard_mb: float | None = Field(None, gt=0)
-    """The largest shard, in MB. A sample that is larger gets a shard of its own."""
+    """The largest shard, before `zstd`. A sample that is larger gets a shard of its own."""
     max_refused: float = Field(0.01, ge=0, lt=1)
     """A dataset fails if the engine can't take a larger share of its samples."""
 
@@ -178,13 +190,16 @@ class ValidationSettings(Settings):
     """How closely samples are checked, and how many may fail."""
 
     max_quarantined: float | None = Field(None, ge=0, le=1)
-    """The dataset fails if a larger share of its samples does."""
+    """A dataset fails if a larger share of its samples fails a check. By default the limit depends on the cause."""
     positions: int = Field(16, ge=2, le=1024)
     """Tokens of each sample that its final state must explain."""
     second_pass: int = Field(4, ge=0)
     """Samples of each dataset that are extracted again, and compared."""
     max_state_error: float = Field(0.1, gt=0)
-    """By what share of its length a row may differ between the two extractions."""
+    """By what share of its length a row may differ between the two extractions.
+
+    An engine that varies by itself is allowed more.
+    """
 
 
 _OneOrMore = BeforeValidator(as_list)
@@ -204,11 +219,11 @@ class NgramSettings(Settings):
     match_types: Annotated[tuple[Literal["BFS", "PROB"], ...], _OneOrMore] = Field(
         ("BFS", "PROB"), min_length=1, max_length=2
     )
-    """By recency, or by frequency."""
+    """Ranks continuations by recency, or by frequency."""
     draft_tokens: Annotated[tuple[Annotated[int, Field(ge=2, le=128)], ...], _OneOrMore] = Field((8, 16), max_length=16)
-    """Budgets as SGLang counts them, besides the one that equals the trained drafters'."""
+    """Draft sizes to report besides `evaluation.draft_length`, as SGLang counts them."""
     corpus_tokens: int = Field(10_000_000, ge=100, le=100_000_000)
-    """The limit of the external corpus."""
+    """The limit of the external corpus. At the default size, building it takes about 2 GB."""
     concurrency: int = Field(8, ge=1, le=4096)
     """Requests in flight in the replay."""
 
@@ -217,7 +232,7 @@ class ExportSettings(Settings):
     """How trained drafters are saved."""
 
     engine: Literal["sglang", "vllm"] | None = None
-    """What will serve it. By default SGLang."""
+    """What will serve the drafter. By default it is SGLang."""
 
 
 class EvaluationSettings(Settings):
@@ -228,21 +243,27 @@ class EvaluationSettings(Settings):
     live_samples: int = Field(8, ge=0)
     """Held-out prompts that also go through a real draft-and-verify loop, on the transformers engine."""
     served_samples: int = Field(32, ge=0)
-    """Held-out prompts that a launched SGLang serves with the drafter. 0 turns the serving gate off."""
+    """Held-out prompts that a launched SGLang serves, and at least twice `served_concurrency`.
+
+    0 turns the serving gate off.
+    """
     served_concurrency: int = Field(8, ge=1, le=4096)
-    """Requests in flight while the serving speed is measured."""
+    """Requests in flight while the speed is measured. Set it to the load that you will serve."""
     served_shapes: int = Field(0, ge=0, le=16)
     """How many more shapes of draft, those that look fastest, are served and timed. Each starts the server again."""
     max_served_gap: float = Field(0.05, gt=0)
     """The run fails if served and offline acceptance differ by a larger share."""
     draft_cost: float = Field(0.03, ge=0, le=1)
-    """The time of a drafter's forward pass, as a share of a step of the target. The advice assumes it, or fits it."""
+    """The time of a drafter's forward pass, as a share of a step of the target.
+
+    It is assumed until a server is timed.
+    """
     verify_cost: float = Field(0.01, ge=0, le=1)
-    """What each drafted token adds to a step of the target, as a share of it. It is used in the same way."""
+    """What each drafted token adds to a step of the target, as a share of that step. It is assumed in the same way."""
     sweep_samples: int = Field(32, ge=0)
     """Held-out prompts on which chains and trees of many shapes are measured. 0 turns that off."""
     temperature: float | None = Field(None, ge=0)
-    """That of the requests that you will serve, for the sweep. By default generation's."""
+    """That of the requests that you will serve, for the sweep and for benchmarks. By default it is generation's."""
 
     def for_drafter(self, own_length: int) -> Self:
         """Takes the drafter's own draft length, unless the recipe gives one."""
@@ -255,16 +276,22 @@ class Recipe(Settings):
     target: TargetSettings
     datasets: tuple[DatasetSettings, ...]
     name: str = Field("recipe", pattern=r"^\w[\w.-]{0,63}$")
-    """Names the store's pointer to this recipe's newest results. By default, the file's name."""
+    """Names the store's pointer to this recipe's newest results. By default it is the file's name."""
     store: str = Field("./store", min_length=1)
-    """A folder, or s3://bucket/prefix."""
+    """A folder, or s3://bucket/prefix.
+
+    `DRAFTMILL_STORE` replaces the default. S3 takes the standard AWS settings from the environment.
+    """
     engine: EngineSettings = EngineSettings()
     generation: GenerationSettings = GenerationSettings()
     extraction: ExtractionSettings = ExtractionSettings()
     validation: ValidationSettings = ValidationSettings()
     training: TrainingSettings = TrainingSettings()
     drafters: Annotated[tuple[str | DrafterSettings, ...], BeforeValidator(parse_entries)] = (DEFAULT_FAMILY, NGRAM)
-    """With `ngram` alone, no states are extracted and nothing is trained."""
+    """Which to build, of `eagle3`, `dspark`, `dflash`, `dflash2` and `ngram`.
+
+    With `ngram` alone, nothing is extracted or trained.
+    """
     ngram: NgramSettings = NgramSettings()
     export: ExportSettings = ExportSettings()
     evaluation: EvaluationSettings = EvaluationSettings()

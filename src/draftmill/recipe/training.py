@@ -14,77 +14,90 @@ class TrainingSettings(Settings):
     init: str | None = Field(None, min_length=1)
     """A saved drafter to start from: a folder, or a hub id with an optional @revision."""
     attention: Literal["llama", "mla"] | None = None
-    """By default Llama's. `mla` needs a target that has it."""
+    """EAGLE-3's attention, by default Llama's. `mla` needs a target that has it."""
     attention_width: int | None = Field(None, ge=1, le=8)
-    """Without `init`, the drafter has this many times the target's attention heads and KV heads."""
+    """A new EAGLE-3 drafter has this many times the target's attention heads and KV heads."""
     initialisation: Literal["lookup", "head", "random"] = "lookup"
-    """Without `init`. `head` starts the head from the target's rows. `lookup` also fits some attention heads."""
+    """The first weights of a new drafter.
+
+    `head` takes the head from the target, and `lookup` also fits some attention.
+    """
     epochs: int = Field(4, ge=0, le=10_000)
-    """At most. 0 takes `init` as it is."""
+    """The most passes over the samples. 0 takes `init` as it is."""
     optimizer: Literal["muon", "adamw"] = "muon"
-    """For the layer's matrices. The norms and the head always have AdamW."""
+    """The optimizer of the layer's matrices. The norms and the head always have AdamW."""
     loss: Literal["cross_entropy", "lk_log", "lk_hybrid"] = "cross_entropy"
+    """The loss against the target's distribution. DSpark has its own unless this is given."""
     teacher_temperature: float = Field(1, ge=0.01, le=10)
     """Below 1, the drafter learns a sharper distribution than the target's."""
     state_loss: float | None = Field(None, ge=0, le=100)
     """The weight of a second loss, which draws the head's input towards the target's final state."""
     state_noise: float | None = Field(None, ge=0, le=10)
-    """Added to the aux states in training, as a share of each channel's standard deviation."""
+    """Noise on the aux states in training, as a share of each channel's standard deviation."""
     train_head: bool | None = None
-    """Or leave it as it starts."""
+    """Trains the drafter's head, which otherwise stays as it starts."""
     weight_decay: float | None = Field(None, ge=0, le=10)
-    """Of the layer's matrices."""
+    """The decay of the layer's matrices."""
     learning_rate: float | None = Field(None, gt=0)
-    """The peak, between a linear warm-up and a cosine decay."""
+    """The peak, between a linear warm-up and a cosine decay. By default it is 0.6 / hidden size, and at most 0.003."""
     warmup: float = Field(0.05, ge=0, lt=1)
     """The share of steps that warm up."""
     batch_tokens: int | None = Field(None, ge=1)
     """Tokens in a packed batch. A longer sample gets a batch of its own, and is never cut."""
     accumulation: int | None = Field(None, ge=1, le=4096)
-    """Batches in one optimizer step, over all processes."""
+    """Batches in one optimizer step, over all processes. Make it a multiple of their number."""
     unroll_steps: int = Field(4, ge=1, le=16)
+    """How many tokens ahead EAGLE-3 drafts in training."""
     draft_vocab_size: int | None = Field(None, ge=2)
+    """How many of the most frequent output tokens EAGLE-3 can draft."""
     fc_norm: bool = True
-    """Normalise each aux state before they are fused (EAGLE 3.1)."""
+    """Normalises each aux state before they are fused, as in EAGLE 3.1."""
     norm_output: bool = True
-    """Feed the normed state to the next step (EAGLE 3.1)."""
+    """Feeds the normed state to the next step, as in EAGLE 3.1."""
     depth: int | None = Field(None, ge=1, le=16)
-    """A block drafter's decoder layers."""
+    """A new block drafter's decoder layers."""
     block_drafts: int | None = Field(None, ge=1, le=16)
-    """The tokens that a block drafter learns to draft in one pass."""
+    """The tokens that a new block drafter learns to draft in one pass."""
     anchors: int | None = Field(None, ge=1)
     """The most blocks that a block drafter learns from in one sample, in each epoch."""
     share: float = Field(1, gt=0, le=1)
-    """Train on this share of the training samples. A larger share holds all of a smaller one."""
+    """Trains on this share of the training samples. A larger share holds all of a smaller one."""
     held_out: float | None = Field(None, gt=0, lt=1)
     """The share of conversations that is kept for evaluation."""
     validation: float | None = Field(None, ge=0, lt=1)
-    """The most conversations, as a share, that are kept to choose the best epoch. 0 keeps the last epoch."""
+    """The most conversations, as a share, that choose the best epoch.
+
+    By default it is half of `held_out`. 0 keeps the last epoch.
+    """
     patience: int = Field(2, ge=1)
     """Training stops after this many epochs that are no better than an earlier one."""
     keep_cut_off: bool = True
-    """Use answers that reached max_new_tokens."""
+    """Uses answers that reached `generation.max_new_tokens`."""
     exclude: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Benchmark files. A prompt that overlaps one of theirs is neither trained on nor held out."""
     seed: int = Field(0, ge=0, le=MAX_SEED)
+    """Decides the first weights and the order of samples."""
     checkpoint_minutes: float = Field(15, ge=0)
     """Time between checkpoints. The end of an epoch always gets one."""
     cache: str | None = Field(None, min_length=1)
-    """The folder on each host that keeps shards from S3 for later epochs. By default under ~/.cache/draftmill."""
+    """The folder on each host that keeps shards from S3 for later epochs.
+
+    By default it is `~/.cache/draftmill/shards`.
+    """
     cache_gb: float = Field(100, ge=0)
-    """The most that it holds. 0 turns it off."""
+    """The most that the cache holds. 0 turns it off."""
     fp8: bool = False
-    """Multiply matrices in FP8, on GPUs from Ada and Hopper on."""
+    """Multiplies matrices in FP8, on GPUs from Ada and Hopper on."""
     processes: int = Field(1, ge=1, le=64)
     """Processes on each host, one for each GPU."""
     hosts: Annotated[tuple[Annotated[str, Field(pattern=r"^\w[\w.@:-]*$")], ...], BeforeValidator(as_list)] = ()
-    """Other hosts that train too, as ssh names them."""
+    """Other hosts that train too, as ssh names them. By default they are the nodes of a Slurm allocation."""
     ssh: tuple[str, ...] = Field(("ssh", "-oBatchMode=yes", "-oServerAliveInterval=15"), min_length=1)
-    """The command that reaches them."""
+    """The command that reaches those hosts."""
     address: str | None = None
-    """This host, as they reach it. By default its name."""
+    """This host, as they reach it. By default it is its name."""
     wandb_project: str | None = None
-    """Also send the metrics to this Weights & Biases project."""
+    """Also sends the metrics to this Weights & Biases project."""
 
     @property
     def ranks(self) -> int:

@@ -1,0 +1,126 @@
+"""Writes reference/recipes.md from the recipe's schema. `make docs` runs it, and a test holds the page to it."""
+
+import json
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from draftmill.drafters.block import sizes
+from draftmill.recipe import ExtractionSettings, GenerationSettings, Recipe, TrainingSettings
+from draftmill.recipe.datasets import DatasetSettings
+from draftmill.recipe.drafters import DrafterSettings
+from draftmill.target import Shape, defaults
+
+PAGE = Path(__file__).parent / "reference" / "recipes.md"
+
+_OPENING = f"""# Recipes
+
+<!-- `make docs` writes this page from the schema in src/draftmill/recipe. -->
+
+A recipe is a YAML file of at most 1 MB, and 200,000 values once its aliases are expanded. Only `target` and `datasets` are
+required, and an unknown or repeated key is an error. Relative paths in the file start from the file's folder. Those in `--set`,
+and the default store, start from the working folder. A *large* target has a hidden size of {defaults.LARGE_HIDDEN_SIZE:,} or more.
+"""
+_NOTES = {
+    "target": "See [Models](models.md).",
+    "datasets": "This is a list. See [Prompts](prompts.md), and [Bringing your own answers](../guides/answers.md).",
+    "drafters": """An entry is a name, or a mapping that gives a trained drafter settings of its own:
+
+```yaml
+drafters: [eagle3, {name: deep, family: eagle3, layers: [8, 18, 28], training: {epochs: 8}}, ngram]
+```
+
+All drafters share the generations, and one extraction of every layer that any of them reads. They train one after another. Adding
+one that needs a new layer extracts again. The others then stay cached if the same samples pass validation, which `plan` can't know in advance.""",  # noqa: E501
+    "engine": "See [SGLang](sglang.md).",
+    "extraction": "See [Hidden states](hidden-states.md).",
+    "validation": "See [Integrity](integrity.md).",
+    "training": "See [Training](training.md), [EAGLE-3](eagle3.md) and [Block drafters](block-drafters.md).",
+    "ngram": "Each list is [swept](ngram.md#what-it-measures).",
+    "export": "See [Serving](serving.md#the-export).",
+    "evaluation": "See [Serving](serving.md), and [the serving gate](sglang.md#the-serving-gate).",
+}
+
+
+def _block(shape: Shape) -> Any:
+    return sizes.new_config("dspark", TrainingSettings(), shape, [1])
+
+
+_BY_SIZE: dict[str, Callable[[Shape], Any]] = {
+    "generation.max_new_tokens": lambda shape: defaults.max_new_tokens(GenerationSettings(), shape),
+    "extraction.shard_mb": lambda shape: defaults.shard_bytes(ExtractionSettings(), shape) // 10**6,
+    "training.train_head": lambda shape: defaults.trains_head(TrainingSettings(), shape),
+    "training.anchors": lambda shape: sizes.anchors(TrainingSettings(), shape),
+    "training.depth": lambda shape: _block(shape).depth,
+    "training.block_drafts": lambda shape: _block(shape).drafts,
+    **{
+        f"training.{key}": lambda shape, key=key: getattr(defaults, key)(TrainingSettings(), shape)
+        for key in ("attention_width", "batch_tokens", "accumulation", "draft_vocab_size", "held_out")
+    },
+    **{
+        f"training.{key}": lambda shape, key=key: defaults.regularisers(TrainingSettings(), shape).get(key, 0)
+        for key in defaults.SMALL_DATA_REGULARISERS
+    },
+}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4}
+_SMALL_AND_LARGE = [Shape(32, hidden, hidden, 16, 8, 64, 100_000, 8192, 1e-5, _ROPE) for hidden in (512, 8192)]
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for each in typing.get_args(annotation):
+        yield from _parts(each)
+
+
+def _section_in(field: FieldInfo) -> type[BaseModel] | None:
+    if typing.get_origin(field.annotation) is tuple:
+        return None
+    return next((p for p in _parts(field.annotation) if isinstance(p, type) and issubclass(p, BaseModel)), None)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return f"{value:,g}" if value < 1e6 else f"{value:,}"
+    return f"`{json.dumps(value).replace(chr(34), '')}`" if value not in (None, (), {}) else ""
+
+
+def _default(key: str, field: FieldInfo) -> str:
+    if key in _BY_SIZE:
+        small, large = (_shown(_BY_SIZE[key](shape)) for shape in _SMALL_AND_LARGE)
+        return small if small == large else f"{small}, or {large} for a large target"
+    return "Required" if field.is_required() else "" if field.default_factory or key == "name" else _shown(field.default)
+
+
+def _rows(model: type[BaseModel], path: str, shown_path: str) -> Iterator[str]:
+    for name, field in model.model_fields.items():
+        if model is Recipe and (name == "datasets" or _section_in(field)):
+            continue
+        if section := _section_in(field):
+            yield from _rows(section, f"{path}{name}.", f"{shown_path}{name}.")
+            continue
+        assert field.description, f"{path}{name} has no docstring"
+        choices = [f"`{part}`" for part in _parts(field.annotation) if isinstance(part, str)]
+        one_of = f" One of {', '.join(choices)}." if choices else ""
+        yield f"| `{shown_path}{name}` | {_default(path + name, field)} | {' '.join(field.description.split())}{one_of} |"
+
+
+def _table(model: type[BaseModel], path: str = "", shown_path: str = "") -> str:
+    return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *_rows(model, path, shown_path)])
+
+
+def render() -> str:
+    lists = {"datasets": DatasetSettings, "drafters": DrafterSettings}
+    pages = [_OPENING, f"{_table(Recipe)}\n"]
+    for name, field in Recipe.model_fields.items():
+        if section := lists.get(name) or _section_in(field):
+            note = f"{_NOTES[name]}\n\n" if name in _NOTES else ""
+            pages.append(f"## {name}\n\n{note}{_table(section, f'{name}.', '' if name in lists else f'{name}.')}\n")
+    return "\n".join(pages)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())
