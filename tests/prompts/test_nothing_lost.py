@@ -253,6 +253,7 @@ def test_python_types_become_jsons_and_keep_what_those_cannot_say():
     [
         (f"Be brief. Tools: <tools>{json.dumps([RAIN])}</tools> Put a call in <tool_call></tool_call>.", [RAIN], 1),
         (f"Be brief. See <tools> </tools>:\n<tools>\n{RAIN!r}\n</tools>\n<tool_call>\n{{<name>}}\n</tool_call>", [], 1),
+        (f"Be brief.Here are the available tools:<tools> {[RAIN]!r} </tools>Use <tool_call> tags.", [], 1),
         (f"Be brief.\n{json.dumps(RAIN['function'], indent=2)}", [RAIN], 0),
     ],
 )
@@ -264,9 +265,15 @@ def test_tools_in_the_system_text_are_declared_once_the_models_way(text, tools, 
 
 def test_tools_that_the_system_text_spells_out_are_not_declared_again():
     tool = RAIN["function"] | {"description": "Today's rainfall"}
-    spelt_out, mentioned = system("rain(town): Today's rainfall"), system("Use rain for any town.")
-    assert only_prompt({"messages": [spelt_out, ASK], "tools": [tool]}).tools == []
-    assert len(only_prompt({"messages": [mentioned, ASK], "tools": [tool]}).tools) == 1
+    found = read_rows_of([{"messages": [system("rain(town): Today's rainfall"), ASK], "tools": [tool]}])
+    assert (found.prompts[0].tools, found.rejects[0].reason[:17]) == ([], "the list of tools")
+    for mention in ("Use rain for any town.", "Tell today's rainfall for any town."):
+        assert len(only_prompt({"messages": [system(mention), ASK], "tools": [tool]}).tools) == 1
+
+
+def test_a_system_text_of_brackets_that_never_close_stays_as_it_is():
+    text = "rain " + '[{"' * 50_000
+    assert only_prompt({"system": text, "prompt": "Hi", "tools": [RAIN]}).texts("system") == [text]
 
 
 def test_a_tag_around_something_else_stays_text():

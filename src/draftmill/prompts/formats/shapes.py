@@ -248,13 +248,12 @@ class RowFormat:
             whole = own if holds(own, system) else joined_once([system, own])
             messages.insert(0, {"role": "system", "content": whole})
         tools = merge_tools(self._declared_tools(columns), to_tools(transcript.tools))
-        messages, tools, had_instructions = tagged.declared_once(messages, tools)
+        messages, tools, about_tools = tagged.declared_once(messages, tools)
 
         left_out = [(turn + 2, "the row has no answer to the question before this one") for turn in range(later)]
         if transcript.unasked:
             left_out.append((0, "what the assistant or a tool says before the first user turn"))
-        if had_instructions:
-            left_out.append((0, "the system text's sentences about tool tags, since the target has its own way"))
+        left_out += [(0, reason) for reason in about_tools]
         conversation = Conversation(messages, tools, transcript.fault, last_only, tuple(left_out))
         if not conversation.prompt_lengths():
             raise UnusableRowError(transcript.fault or "the conversation has no user turn")

@@ -17,11 +17,12 @@ from draftmill.prompts.prompt import Message, Tool
 from draftmill.prompts.rows import UnusableRowError
 
 _TAG = re.compile(r"</?(tools|tool_call|tool_response)>")
-_SENTENCE = re.compile(r".*?(?:[.!?](?=\s)|$)\s*", re.MULTILINE)
+_SENTENCE = re.compile(r".*?(?:[.!?](?=\s|[A-Z][a-z]+ )|$)\s*", re.MULTILINE)
 _LEAD_IN = re.compile(r"(# tools|(here are )?(the )?(available )?(tools|functions):)", re.I)
 _VALUE_START = re.compile(r"""(\[\s*)?\{\s*["']""")
-_BRACKET = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[][{}]""", re.DOTALL)
-_MOST_FALSE_STARTS = 32
+_BRACKET = re.compile(r""""(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|[][{}]""", re.DOTALL)
+# What starts like an object and is none may be read to the end of the text, again and again.
+_MOST_CHARACTERS_IN_VAIN = 500_000
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ def take_results(text: str) -> tuple[str, list[Result]]:
     return pattern.sub("", text).strip() if results else text, results
 
 
-def declared_once(messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool], bool]:
-    """The messages and the tools, with no tool in both; and whether instructions about tags were taken out."""
+def declared_once(messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool], list[str]]:
+    """The messages and the tools, with no tool in both; and what had to be left out for that."""
     kept, had_instructions = [], False
     for message in messages:
         if message["role"] != "system":
@@ -69,8 +70,10 @@ def declared_once(messages: list[Message], tools: list[Tool]) -> tuple[list[Mess
         tools, had_instructions = merge_tools(tools, system.tools), had_instructions or system.had_instructions
         if system.text:
             kept.append(message | {"content": system.text})
-    is_in_words = tools and kept and kept[0]["role"] == "system" and _spells_out(kept[0]["content"], tools)
-    return kept, [] if is_in_words else tools, had_instructions
+    left_out = ["the system text's sentences about tool tags, since the target has its own way"] * had_instructions
+    if tools and kept and kept[0]["role"] == "system" and _spells_out(kept[0]["content"], tools):
+        return kept, [], [*left_out, "the list of tools, since the system text declares them all"]
+    return kept, tools, left_out
 
 
 def _take_tools(system: str, declared: list[Tool]) -> _SystemText:
@@ -106,11 +109,15 @@ def _spells_out(system: str, tools: list[Tool]) -> bool:
         if function["name"] not in system:
             return False
         parameters = parameters_of(function)
-        names += list(parameters)
+        names += [function["name"], *parameters]
         described = (each for each in (function, *parameters.values()) if isinstance(each, dict))
         descriptions += [folded(str(each["description"])) for each in described if "description" in each]
-    whole = folded(system)
-    return bool(descriptions) and all(d in whole for d in descriptions) and all(holds(whole, str(n)) for n in names)
+    rest = folded(system)
+    if len(" ".join(descriptions).split()) < 2 or not all(holds(rest, description) for description in descriptions):
+        return False
+    for description in sorted(descriptions, key=len, reverse=True):  # A name that is only in one declares nothing.
+        rest = rest.replace(description, " ")
+    return all(holds(rest, str(name)) for name in names)
 
 
 def _blocks(tag: str) -> re.Pattern[str]:
@@ -147,8 +154,8 @@ def _has_words(between: str) -> bool:
 
 def _values_in(text: str) -> Iterator[tuple[tuple[int, int], list[Any]]]:
     """Finds objects and lists of objects, written as JSON or as Python, and where each starts and ends."""
-    position = false_starts = 0
-    while false_starts < _MOST_FALSE_STARTS and (opening := _VALUE_START.search(text, position)):
+    position = in_vain = 0
+    while in_vain < _MOST_CHARACTERS_IN_VAIN and (opening := _VALUE_START.search(text, position)):
         depth, end = 0, len(text)
         for mark in _BRACKET.finditer(text, opening.start()):
             depth += (mark[0] in ("[", "{")) - (mark[0] in ("]", "}"))
@@ -158,7 +165,7 @@ def _values_in(text: str) -> Iterator[tuple[tuple[int, int], list[Any]]]:
         try:
             value = unpacked(text[opening.start() : end])
         except UnusableRowError:
-            position, false_starts = opening.end(), false_starts + 1
+            position, in_vain = opening.end(), in_vain + end - opening.start()
         else:
             yield (opening.start(), end), value if isinstance(value, list) else [value]
             position = end

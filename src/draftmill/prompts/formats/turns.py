@@ -144,9 +144,15 @@ class Transcript:
     def _answer(self, parts: Parts, turn: dict[str, Any]) -> None:
         message, text = self.messages[-1], parts.text
         named = (text_of(turn[key]) for key in _REASONING_KEYS if key in turn and not isinstance(turn[key], bool))
-        thoughts = [*(() if is_item(turn) else named), "\n\n".join(filter(None, parts.reasoning))]
-        while inline := _REASONING.match(text):
-            thoughts, text = [*thoughts, inline[1].strip()], text[inline.end() :]
+        inline, end = [], 0
+        while block := _REASONING.match(text, end):
+            inline.append(block[1].strip())
+            end = block.end()
+        text = text[end:]
+        thoughts = [
+            *(() if is_item(turn) else named),
+            *("\n\n".join(filter(None, x)) for x in (parts.reasoning, inline)),
+        ]
         if reasoning := "\n\n".join(filter(None, [message.get("reasoning_content"), joined_once(thoughts)])):
             message["reasoning_content"] = reasoning
         text, written = tagged.take_calls(text)
