@@ -17,7 +17,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def conversations() -> Iterator[dict[str, Any]]:
     """Made of the manual's words. Lengths are log-normal, and one row in eight declares tools."""
-    words = " ".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/*.md"))).split()
+    words = " ".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/**/*.md"))).split()
     words = [word for word in words if "<" not in word]
     draw = random.Random(0)
 

@@ -1,4 +1,4 @@
-# The deployments, for work pools. deploy.sh applies them; docs/operating.md explains them.
+# The deployments, for work pools. deploy.sh applies them; docs/guides/operating.md explains them.
 # Workers have draftmill installed, so no code is pulled.
 name: draftmill
 pull: []

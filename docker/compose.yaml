@@ -1,4 +1,4 @@
-# Prefect, PostgreSQL, an S3 server and a worker; with `--profile gpu`, SGLang on eight GPUs. See docs/operating.md.
+# Prefect, PostgreSQL, an S3 server and a worker; with `--profile gpu`, SGLang on eight GPUs. See docs/guides/operating.md.
 name: draftmill
 
 x-draftmill: &draftmill

@@ -92,7 +92,9 @@ def _default(key: str, field: FieldInfo) -> str:
     if key in _BY_SIZE:
         small, large = (_shown(_BY_SIZE[key](shape)) for shape in _SMALL_AND_LARGE)
         return small if small == large else f"{small}, or {large} for a large target"
-    return "Required" if field.is_required() else "" if field.default_factory or key == "name" else _shown(field.default)
+    return (
+        "Required" if field.is_required() else "" if field.default_factory or key == "name" else _shown(field.default)
+    )
 
 
 def _rows(model: type[BaseModel], path: str, shown_path: str) -> Iterator[str]:

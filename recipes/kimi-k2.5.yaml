@@ -5,7 +5,7 @@
 # Then `draftmill run`, with the same keys. SGLang's memory fraction and the concurrency follow from the cards.
 #
 # States take 57 kB a token: about 10 TB if samples average 2,048 tokens. `draftmill plan` does the sums, and
-# docs/storage.md has ways to halve that or store none. --until tokenize needs no GPU.
+# docs/reference/hidden-states.md has ways to halve that or store none. --until tokenize needs no GPU.
 store: s3://YOUR_BUCKET/draftmill/kimi-k2.5
 target:
   model: moonshotai/Kimi-K2.5

@@ -1,4 +1,4 @@
-"""Planning, running and evaluating a recipe from Python. See docs/api.md."""
+"""Planning, running and evaluating a recipe from Python. See docs/reference/api.md."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -122,8 +122,6 @@ def test_any_overrides_give_a_recipe_or_a_recipe_error(overrides):
     assert isinstance(result, Recipe) or ": " in result
 
 
-
-
 @pytest.mark.parametrize(
     ("source", "on_the_hub"),
     [

@@ -1,1 +1,1 @@
-"""What can be wrong with a sample, and how to tell. See docs/integrity.md."""
+"""What can be wrong with a sample, and how to tell. See docs/reference/integrity.md."""

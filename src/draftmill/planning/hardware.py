@@ -77,7 +77,7 @@ def engine_gpus(workspace: Workspace) -> int:
 
 
 def peak_host_bytes(workspace: Workspace, amount: Amount, *, on_gpus: bool) -> int:
-    """Estimates the most host memory that a run takes at once. docs/sizing.md has the terms."""
+    """Estimates the most host memory that a run takes at once. docs/guides/kimi.md has the terms."""
     recipe, shape, extraction = workspace.recipe, workspace.target.shape, workspace.extraction
     engine = 0
     if not on_gpus:  # On a CPU, the target runs in fp32.

@@ -99,7 +99,7 @@ def _describe(stage: str, artifacts: Sequence[Artifact]) -> Outcome:
         tokens, cut_off = (sum(each[key] for each in stats) for key in ("output_tokens", "cut_off"))
         return "ok", f"{rows} answers of {tokens / max(1, rows):,.0f} tokens on average, {cut_off} of them cut off"
     if stage == "validate" and (failing := next((each for each in stats if each["damaged"]), None)):
-        raise IntegrityError(f"{describe_quarantine(failing)}; docs/integrity.md explains each code")
+        raise IntegrityError(f"{describe_quarantine(failing)}; docs/reference/integrity.md explains each code")
     if stage == "validate":
         tolerance = max(each["second_pass_tolerance"] for each in stats)
         return (

@@ -1,1 +1,1 @@
-"""From users' files to the token ids that the target sees. See docs/prompts.md."""
+"""From users' files to the token ids that the target sees. See docs/reference/prompts.md."""

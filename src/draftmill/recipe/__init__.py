@@ -1,4 +1,4 @@
-"""Recipes: their keys, and how they are read. See docs/recipes.md."""
+"""Recipes: their keys, and how they are read. See docs/reference/recipes.md."""
 
 from draftmill.recipe.datasets import ColumnSettings, DatasetSettings
 from draftmill.recipe.drafters import DrafterSettings

@@ -1,4 +1,4 @@
-"""B1-B8: the keys that a dataset gets from its name alone. docs/prompts.md credits each set."""
+"""B1-B8: the keys that a dataset gets from its name alone. docs/reference/prompts.md credits each set."""
 
 from typing import Any
 

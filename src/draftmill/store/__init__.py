@@ -1,4 +1,4 @@
-"""The store is the cache: artifacts of checksummed shards, found by fingerprint. See docs/store.md."""
+"""The store is the cache: artifacts of checksummed shards, found by fingerprint. See docs/reference/store.md."""
 
 from draftmill.store.artifact import Artifact
 from draftmill.store.manifest import FORMAT_VERSION, Link, Manifest, Shard, Spec

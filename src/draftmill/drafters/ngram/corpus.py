@@ -1,4 +1,4 @@
-"""The corpus that SGLang's NGRAM algorithm drafts from. See docs/ngram-corpus.md."""
+"""The corpus that SGLang's NGRAM algorithm drafts from. See docs/reference/ngram-corpus.md."""
 
 from array import array
 from collections import Counter
