@@ -21,9 +21,10 @@ _OPENING = f"""# Recipes
 
 <!-- `make docs` writes this page from the schema in src/draftmill/recipe. -->
 
-A recipe is a YAML file of at most 1 MB, and 200,000 values once its aliases are expanded. Only `target` and `datasets` are
-required, and an unknown or repeated key is an error. Relative paths in the file start from the file's folder. Those in `--set`,
-and the default store, start from the working folder. A *large* target has a hidden size of {defaults.LARGE_HIDDEN_SIZE:,} or more.
+A recipe is a YAML file of at most 1 MB, and 200,000 values once its aliases are expanded. Only `target` and `datasets`
+are required, and an unknown or repeated key is an error. Relative paths in the file start from the file's folder. Those
+in `--set`, and the default store, start from the working folder. A *large* target has a hidden size of
+{defaults.LARGE_HIDDEN_SIZE:,} or more.
 """
 _NOTES = {
     "target": "See [Models](models.md).",
@@ -34,8 +35,9 @@ _NOTES = {
 drafters: [eagle3, {name: deep, family: eagle3, layers: [8, 18, 28], training: {epochs: 8}}, ngram]
 ```
 
-All drafters share the generations, and one extraction of every layer that any of them reads. They train one after another. Adding
-one that needs a new layer extracts again. The others then stay cached if the same samples pass validation, which `plan` can't know in advance.""",  # noqa: E501
+All drafters share the generations, and one extraction of every layer that any of them reads. They train one after
+another. Adding one that needs a new layer extracts again. The others then stay cached if the same samples pass
+validation, which `plan` can't know in advance.""",
     "engine": "See [SGLang](sglang.md).",
     "extraction": "See [Hidden states](hidden-states.md).",
     "validation": "See [Integrity](integrity.md).",
@@ -107,7 +109,8 @@ def _rows(model: type[BaseModel], path: str, shown_path: str) -> Iterator[str]:
         assert field.description, f"{path}{name} has no docstring"
         choices = [f"`{part}`" for part in _parts(field.annotation) if isinstance(part, str)]
         one_of = f" One of {', '.join(choices)}." if choices else ""
-        yield f"| `{shown_path}{name}` | {_default(path + name, field)} | {' '.join(field.description.split())}{one_of} |"
+        meaning = " ".join(field.description.split()) + one_of
+        yield f"| `{shown_path}{name}` | {_default(path + name, field)} | {meaning} |"
 
 
 def _table(model: type[BaseModel], path: str = "", shown_path: str = "") -> str:

@@ -1,4 +1,4 @@
-"""Build speculative-decoding drafters for large language models. docs/reference/api.md describes the names offered here."""
+"""Build speculative-decoding drafters for large language models. See docs/reference/api.md."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -19,13 +19,25 @@ from tests.support.families import CONFIGS, save_family
 from tests.support.models import TINY, save_tiny_model, target_of
 
 
-@pytest.mark.parametrize("name", CONFIGS)
-def test_a_tiny_model_goes_from_prompts_to_an_export(project, name):
+def short_run(project, name):
     project.write_prompts("sums", 10)
     project.write_prompts("stories", 6)
-    engine = "vllm" if name == "mistral3" else "sglang"
     keys = "training.epochs=1", "generation.max_new_tokens=10", "evaluation.live_samples=1", "validation.second_pass=1"
-    stages = project.stages(f"target.model={save_family(project.folder / 'm', name)}", f"export.engine={engine}", *keys)
+    return f"target.model={save_family(project.folder / 'm', name)}", *keys
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "glm5", "qwen3.5-moe", "qwen3-vl", "gemma4", "phi3", "llama4-text"])
+def test_a_family_with_a_hook_for_block_drafters_gets_them(project, name):
+    keys = short_run(project, name)
+    for drafter in ("dspark", "dflash2"):
+        live = project.stages(*keys, f"drafters={drafter}", "evaluation.sweep_samples=0").evaluate()["live"]
+        assert (live["identical_outputs"], live["tau"]) == (live["samples"], pytest.approx(live["replay_tau"]))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_tiny_model_goes_from_prompts_to_an_export(project, name):
+    engine = "vllm" if name == "mistral3" else "sglang"
+    stages = project.stages(*short_run(project, name), f"export.engine={engine}")
     assert stages.target.family.title != "unknown"
 
     generations = stages.generate()

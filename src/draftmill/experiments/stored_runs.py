@@ -1,8 +1,8 @@
 """The trained drafters in a store, whichever recipe made them, and the data that each came from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import polars as pl
@@ -35,6 +35,8 @@ class StoredRun:
     trained: Artifact
     exports: list[Artifact]
     evaluations: list[Artifact]
+    find_chain: Callable[[str, str], DatasetChain]
+    """`chain_behind`, remembered for all runs of a listing: most share their data, whose manifests are large."""
 
     @property
     def id(self) -> str:
@@ -79,7 +81,7 @@ class StoredRun:
         """What the store still has of its data."""
         links = self.evaluation.manifest.spec.upstream[1:] if self.evaluation else self.trained.manifest.spec.upstream
         pairs = zip(links[::2], links[1::2], strict=True)
-        return [chain_behind(self.store, generations.path, verdicts.path) for generations, verdicts in pairs]
+        return [self.find_chain(generations.path, verdicts.path) for generations, verdicts in pairs]
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -163,9 +165,10 @@ def stored_runs(store: Store) -> list[StoredRun]:
         return [a for a in artifacts if contents.get((link := a.manifest.spec.upstream[0]).path) == link.content]
 
     all_exports, all_evaluations, runs = store.of_stage("export"), store.of_stage("evaluate"), []
+    find_chain = cache(partial(chain_behind, store))
     for trained in store.of_stage("train"):
         exports = made_from(all_exports, [trained])
-        runs.append(StoredRun(store, trained, exports, made_from(all_evaluations, exports)))
+        runs.append(StoredRun(store, trained, exports, made_from(all_evaluations, exports), find_chain))
     return runs
 
 
