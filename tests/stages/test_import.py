@@ -103,6 +103,7 @@ def test_bad_token_rows_are_set_aside_and_a_changed_answer_is_imported_again(pro
     assert (planned["generate"].samples, planned["generate"].tokens, planned["generate"].hours) == (2, 4, 0)
 
     first = stages.generate()
+    assert first.manifest.work.samples == 2
     assert [row["finish_reason"] for row in read_rows(first)] == ["stop", "length"]
     reasons = [
         "token 320 is outside",

@@ -62,6 +62,7 @@ def _commit(writer: ArtifactWriter, name: str, rows: list[dict[str, Any]], targe
     inputs = digest([row["sample_id"] for row in rows])
     if committed := writer.committed(name, inputs):
         return committed
+    writer.computed += len(rows)
     requests = [GenerationRequest(row["sample_id"], row["prompt_ids"], len(row["output_ids"]), 0) for row in rows]
     # By the tokens and not by the source's word, since a stop string or an abort leaves no stop token.
     completions = [
