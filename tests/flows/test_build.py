@@ -134,3 +134,11 @@ def test_only_a_transient_fault_is_retried(project, monkeypatch, fault, attempts
     recipe = project.recipe(f"datasets=[{{name: sums, source: {project.folder / 'sums.jsonl'}}}]")
     state = build_drafter(recipe, "generate", return_state=True)
     assert (len(calls), state.is_completed()) == (attempts, attempts == 2)
+
+
+def test_when_two_datasets_fail_both_reasons_are_given(project):
+    write_jsonl(project.folder / "sums.jsonl", ["fine", "refuse me"])
+    write_jsonl(project.folder / "stories.jsonl", ["fine", "good", "refuse me"])
+    with pytest.raises(DataError) as raised:
+        build_drafter(project.recipe(), "tokenize")
+    assert all(f"1 of {rows} rows can't be used" in str(raised.value) for rows in (2, 3))

@@ -61,6 +61,11 @@ class Corpus:
         return self.datasets[0].is_online
 
     @property
+    def typical(self) -> DatasetChain:
+        """A dataset whose settings stand for all. Generated ones share theirs, and imported ones need not."""
+        return next((data for data in self.datasets if not data.is_imported), self.datasets[0])
+
+    @property
     def layers(self) -> list[int]:
         return list(self._fewer_layers or self.datasets[0].layers)
 

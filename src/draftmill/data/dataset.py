@@ -10,7 +10,7 @@ from draftmill.data.prompt_table import PROMPTS, stored_prompt
 from draftmill.data.settings import ExtractedWith, GeneratedWith
 from draftmill.errors import DataError
 from draftmill.integrity.checker import Expectations
-from draftmill.integrity.samples import Generated, Sample
+from draftmill.integrity.samples import IMPORTED, Generated, Sample
 from draftmill.recipe import StageName, ValidationSettings
 from draftmill.store import Artifact, Shard
 from draftmill.store.tables import read_rows
@@ -46,6 +46,10 @@ class DatasetChain:
     @property
     def generated_with(self) -> GeneratedWith:
         return GeneratedWith.of(self.generations.manifest.spec)
+
+    @property
+    def is_imported(self) -> bool:
+        return self.generated_with.revision == IMPORTED
 
     @property
     def extracted_with(self) -> ExtractedWith:

@@ -55,7 +55,7 @@ class OnlineStates:
 
     def __init__(self, engine: Engine, checker: Checker, recipe: Recipe, corpus: Corpus) -> None:
         self._engine, self._checker, self._settings = engine, checker, recipe.validation
-        self._data = corpus.datasets[0]  # All have the same header and temperature.
+        self._data = corpus.typical
         self.header = replace(self._data.extracted_with.header, layers=corpus.layers)
         self.extraction = recipe.extraction
         self._datasets = corpus.datasets

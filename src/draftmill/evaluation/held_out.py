@@ -35,7 +35,7 @@ def choose_prompts(
 ) -> list[HeldOutPrompt]:
     """Draws `count` held-out prompts. Ids are hashes, so the lowest are a fair draw from all datasets."""
     by_id = {sample.sample_id: sample for sample in held_out}
-    generation = corpus.datasets[0].generated_with
+    generation = corpus.typical.generated_with
     was_greedy = not generation.temperature and all(answered_by(d.generations, target) for d in corpus.datasets)
     prompts = []
     for states in read_copies(source, [by_id[sample_id] for sample_id in sorted(by_id)[:count]]):

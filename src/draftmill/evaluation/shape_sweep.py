@@ -26,7 +26,7 @@ from draftmill.target.weights import read_head
 
 
 def served_sampling(settings: EvaluationSettings, corpus: Corpus) -> Sampling:
-    stored = corpus.datasets[0].generated_with.sampling
+    stored = corpus.typical.generated_with.sampling
     temperature = stored.temperature if settings.temperature is None else settings.temperature
     return Sampling(temperature, stored.top_p) if temperature else Sampling()
 
@@ -44,7 +44,7 @@ def answers_at(
     sampling: Sampling, prompts: Sequence[HeldOutPrompt], corpus: Corpus, target: Target, engine: Engine
 ) -> list[SampleStates]:
     """Gets answers that were drawn with `sampling`: the stored ones, if these weights drew them in that way."""
-    if sampling == corpus.datasets[0].generated_with.sampling and all(
+    if sampling == corpus.typical.generated_with.sampling and all(
         answered_by(d.generations, target) for d in corpus.datasets
     ):
         return [prompt.stored for prompt in prompts]

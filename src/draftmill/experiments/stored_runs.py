@@ -10,7 +10,6 @@ import polars as pl
 from draftmill.data.corpus import Corpus
 from draftmill.data.dataset import DatasetChain
 from draftmill.data.frames import decode_frame
-from draftmill.data.settings import GeneratedWith
 from draftmill.data.sources import StoredStates
 from draftmill.devices import default_device
 from draftmill.drafters.hyperparameters import Hyperparameters
@@ -94,10 +93,9 @@ class StoredRun:
         settings |= {f"drafter.{key}": value for key, value in asdict(family_and_config(self.trained)[1]).items()}
         for data in self.datasets:
             if generations := data.find("generate"):
-                answered = GeneratedWith.of(generations.manifest.spec)
                 settings[f"datasets.{data.name}.samples"] = generations.manifest.rows
-                for key in ("max_new_tokens", "temperature", "top_p", "seed"):
-                    settings[f"generation.{key}"] = getattr(answered, key)
+                for key in () if data.is_imported else ("max_new_tokens", "temperature", "top_p", "seed"):
+                    settings[f"generation.{key}"] = getattr(data.generated_with, key)
             if data.find("extract"):
                 settings["extraction.codec"] = data.extracted_with.header.codec
         return settings

@@ -32,7 +32,7 @@ from draftmill.errors import DamagedShardError, IntegrityError
 from draftmill.hashing import digest
 from draftmill.integrity import likeness
 from draftmill.integrity.checker import Checker, Outcome
-from draftmill.integrity.samples import IMPORTED, Sample
+from draftmill.integrity.samples import Sample
 from draftmill.progress import track
 from draftmill.recipe import ValidationSettings
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
@@ -186,7 +186,7 @@ def _build(
     stats = summarise_verdicts(verdicts)
     stats |= {"second_pass": len(compared), "second_pass_differs": sum(each.fails for each in compared.values())}
     stats |= second_pass.stats
-    if data.generated_with.revision == IMPORTED:
+    if data.is_imported:
         counts = checker.count_top_choices(second_pass.sound_states(sound.head(likeness.SAMPLES).to_dicts()))
         stated = data.prompts.manifest.stats["answers"]["temperatures"]
         stats |= {"top_choices": asdict(counts), "stated_temperatures": stated}
