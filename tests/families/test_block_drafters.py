@@ -8,12 +8,14 @@ import pytest
 import torch
 
 import draftmill
+from draftmill.drafters.stored import load_trained
 from draftmill.progress import watching
 from tests.support.block import KINDS
 from tests.support.training import STEADY, assert_same_training, contents
 
 ALL = "drafters=[dspark, dflash, dflash2, eagle3]"
 SHORT = "drafters=dspark", "training.depth=1", "training.anchors=4"
+NO_CHECKS = "evaluation={live_samples: 0, sweep_samples: 0}"
 on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's backward pass is not repeatable to the bit")
 
 
@@ -65,9 +67,11 @@ def test_its_export_is_evaluated_as_a_saved_drafter_and_trained_on(built):
     folder, tau = built.result.drafters["dflash2"], built.result.acceptance["dflash2"]
     assert draftmill.evaluate(built.recipe(ALL), folder).acceptance == {"dflash2": pytest.approx(tau, rel=0.02)}
 
-    stages = built.stages("drafters=dflash2", f"training.init={folder}", "training.epochs=1", "training.depth=3")
-    first = contents(built.stages("drafters=dflash2").train())["history"]["accuracy"]
-    assert sum(contents(stages.train())["history"]["accuracy"][:3]) > sum(first[:3])
+    barely = f"training={{init: {folder}, epochs: 1, learning_rate: 1.0e-8, depth: 3, held_out: 0.2, anchors: 2}}"
+    stages = built.stages("drafters=dflash2", barely, NO_CHECKS)
+    assert stages.evaluate()["tau"] == pytest.approx(tau, rel=0.02)
+    columns = load_trained(stages.train()).fc.weight.norm(dim=0)
+    assert columns.max() < 1.01 * columns.min()  # So that a step suits them all.
     assert stages.drafter.warm_start_notes(None) == [f"training.depth is 2, as in {folder}, and not 3"]
 
 
@@ -94,9 +98,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(generated):
 
 
 def test_it_trains_online(generated):
-    results = generated.stages(
-        *SHORT, "extraction.mode=online", "evaluation={live_samples: 0, sweep_samples: 0}"
-    ).evaluate()
+    results = generated.stages(*SHORT, "extraction.mode=online", NO_CHECKS).evaluate()
     assert (results["samples"] > 0, "online" in results, list(generated.store.glob("extract/**/*.pt"))) == (
         True,
         True,

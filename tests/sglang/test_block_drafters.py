@@ -69,7 +69,7 @@ def test_dspark_is_served_on_kimis_class_with_its_defaults(project):
 @pytest.mark.usefixtures("shared_plain_server")
 def test_a_wrong_layer_fails_the_gate(llama, monkeypatch):
     real = SGLangBackend.layer_ids
-    monkeypatch.setattr(SGLangBackend, "layer_ids", lambda *arguments: [each + 1 for each in real(*arguments)])
+    monkeypatch.setattr(SGLangBackend, "layer_ids", lambda *arguments: [each - 1 for each in real(*arguments)])
     with pytest.raises(ServingGateError, match=r"(?s)a gap of .*the layers") as caught:
         through_the_gate(llama, "drafters=dspark", SERVED_LAYERS)
     print(str(caught.value).splitlines()[0])

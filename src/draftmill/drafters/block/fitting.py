@@ -45,11 +45,25 @@ def first_model(setup: TrainingSetup[BlockConfig]) -> BlockModel:
     model = BlockModel(setup.config)
     if initial := setup.tensors.get(INITIAL_WEIGHTS):
         model.load_state_dict(initial)
+        if setup.hyperparameters.init:
+            _even_out_fusion(model)
     else:
         model.initialise(setup.tensors["mask_token"], setup.hyperparameters.seed)
         # Only what was fitted is stored. The rest comes from the seed, and would be 12 GB at Kimi-K2.5's shape.
         model.load_state_dict(setup.tensors.get(_FITTED, {}), strict=False)
     return model
+
+
+@torch.no_grad()
+def _even_out_fusion(model: BlockModel) -> None:
+    """Moves the size of each of a saved `fc`'s columns into `aux_scale`, which leaves the drafter's output as it is.
+
+    The columns that read the target's huge channels are tiny, and one step of the usual size would swamp them.
+    """
+    sizes = model.fc.weight.square().mean(0).sqrt() * model.fc.in_features**0.5
+    sizes = sizes.clamp(min=1e-3 * sizes.median() + 1e-12)
+    model.fc.weight /= sizes
+    model.aux_scale *= sizes
 
 
 def fit(setup: TrainingSetup[BlockConfig], states: Sequence[SampleStates]) -> dict[str, Any]:
