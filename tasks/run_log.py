@@ -7,7 +7,7 @@ import logging
 
 from draftmill import errors
 
-_OUR_ERRORS = tuple(f": {name}: " for name, kind in vars(errors).items() if isinstance(kind, type))
+_OUR_ERRORS = tuple(f" {name}: " for name, kind in vars(errors).items() if isinstance(kind, type))
 _NOT_RUN = tuple(f"Finished in state {name}" for name in ("Cancelled", "NotReady", "Pending"))
 
 

@@ -49,9 +49,17 @@ def test_json_is_alone_on_standard_output_and_the_summary_says_where_the_drafter
     assert "generate sums: 24/24 samples, " in errors
 
     _, summary, _ = command("run", project.recipe_file, "--set", "training.epochs=1")
-    assert f"Drafter: {result['drafter']}\n" in summary
+    assert f"Drafter: {result['drafters'][result['recommended']]}\n" in summary
+    assert summary.count("sglang.launch_server") == 1
     assert summary.count("Cached") == 12
-    assert all(text in summary for text in (result["advice"], *result["serve_commands"].values()))
+    assert all(
+        text in summary
+        for text in (
+            result["advice"].replace("τ", "tau"),
+            result["recommendation"]["command"],
+            *result["drafters"].values(),
+        )
+    )
 
 
 def test_sigkill_in_generation_extraction_and_training_redoes_nothing_and_changes_nothing(project, prefect_url):

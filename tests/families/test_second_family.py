@@ -10,6 +10,7 @@ import torch
 
 import draftmill
 from draftmill.errors import RecipeError, TrainingError
+from draftmill.evaluation.recommendation import best_option
 from draftmill.flows.build import build_drafter
 from draftmill.recipe import parse_recipe
 from draftmill.registry import DRAFTER_FAMILIES, register_family
@@ -81,14 +82,15 @@ def test_the_report_and_the_summary_show_both_and_charge_each_its_own_passes(bot
     page = Path(both.result.report).read_text()
     for title in ("EAGLE-3", "Toy"):
         assert all(text in page for text in (f"τ, {title}", f"Training curves: {title}", f"Serve the {title} drafter"))
-    assert "EAGLE-3 has to lead by 9%, and Toy by 3%, to pay" in both.result.advice
-    speeds = {
-        name: both.result.acceptance[name] / cost for name, cost in {"eagle3": 1.09, "toy": 1.03, "ngram": 1}.items()
-    }
-    assert both.result.recommended == max(speeds, key=speeds.get)
+    for name, passes in (("eagle3", lambda steps: steps), ("toy", lambda steps: 1)):
+        best = best_option(both.result.evaluation, both.recipe().evaluation, name)
+        assert best.speed_up == pytest.approx(
+            best.tau / (1 + 0.03 * passes(best.steps) + 0.01 * (best.draft_tokens - 1))
+        )
+    assert both.result.recommended == next(iter(both.result.recommendation.commands))
 
     summary = command("run", both.recipe_file, "--set", BOTH)[1]
-    assert all(text in summary for text in ("Toy tau", "Toy: Live check", *both.result.serve_commands.values()))
+    assert all(text in summary for text in ("Toy tau", "Toy: Live check", *both.result.drafters.values()))
 
 
 def test_validate_and_gc_reach_both_and_each_has_a_latest(both, command, tmp_path):

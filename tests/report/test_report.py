@@ -26,7 +26,8 @@ def artifacts_of(state):
     """Follows the links of the run's one card."""
     with get_client(sync_client=True) as client:
         of_run = ArtifactFilter(flow_run_id={"any_": [state.state_details.flow_run_id]})
-        (card,) = client.read_artifacts(artifact_filter=of_run)
+        # A bar that stopped short stays on a failed run's page.
+        (card,) = (a for a in client.read_artifacts(artifact_filter=of_run) if a.key or state.is_completed())
         linked = ArtifactFilter(id={"any_": re.findall(r"\(\.\./artifact/(.+)\)", card.data)})
         return {artifact.key: artifact for artifact in (card, *client.read_artifacts(artifact_filter=linked))}
 
@@ -93,7 +94,7 @@ def test_it_opens_with_answers_and_can_be_read_on_a_phone(finished):
     assert rows_under("New and reused", Path(result.report).read_text())[0][:4] == ["sums", "Answers", "7", "24"]
 
 
-def test_a_failed_validation_is_not_retried_and_has_its_report(kimi, monkeypatch):
+def test_a_failed_validation_is_not_retried_and_has_its_report(kimi, monkeypatch, caplog):
     real, calls = TransformersEngine.extract, []
 
     def shifted(*arguments):
@@ -110,6 +111,8 @@ def test_a_failed_validation_is_not_retried_and_has_its_report(kimi, monkeypatch
     assert rows_under("<h3>Findings", html)[0][:3] == ["rows_shifted", "error", "12"]
     assert json.loads(artifacts_of(state)["draftmill-findings"].data)[0]["Code"] == "rows_shifted"
     assert calls
+    errors = [record.name for record in caplog.records if record.levelname == "ERROR"]
+    assert errors == ["prefect.flow_runs"]
     assert not (kimi.store / "train").exists()
     with get_client(sync_client=True) as client:
         runs = [run for run in client.read_task_runs() if run.flow_run_id == state.state_details.flow_run_id]

@@ -60,6 +60,9 @@ def print_summary(result: RunResult) -> None:
             if stage.stage == last:
                 line(f"  {stage.uri}")
         return
+    for name, folder in result.drafters.items():
+        if folder != result.recommended_folder:
+            line(f"{title_of(name)}, not recommended: {folder}")
     line(f"Drafter: {result.recommended_folder}")
     line(f"Serve:   {printable_command(result.recommended_command or '')}")
 

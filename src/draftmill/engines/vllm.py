@@ -31,10 +31,13 @@ class VllmBackend(ServingBackend):
             "num_speculative_tokens": speculation.draft_length,
         }
         config |= {"draft_sample_method": "probabilistic"} if speculation.sampled else {}
-        return f"{self.plain_command(target, launch)} {shlex.join(['--speculative-config', json.dumps(config)])}"
+        return self._command_with(target, ["--speculative-config", json.dumps(config)], launch)
 
     def plain_command(self, target: Target, launch: LaunchSettings | None = None) -> str:
-        words = ["vllm", "serve", target.model]
+        return self._command_with(target, [], launch)
+
+    def _command_with(self, target: Target, flags: Sequence[str], launch: LaunchSettings | None) -> str:
+        words = ["vllm", "serve", target.model, *flags]
         words += ["--revision", target.hub_revision] if target.hub_revision else []
         words += ["--trust-remote-code"] if target.trust_remote_code else []
         words += ["--tensor-parallel-size", str(launch.tp)] if launch and launch.tp > 1 else []

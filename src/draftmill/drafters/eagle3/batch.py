@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from draftmill.devices import compute_dtype
+from draftmill.drafters.transfer import joined
 from draftmill.nn.rows import rolled
-from draftmill.store.codecs import dequantized
 from draftmill.store.sample_refs import MIN_OUTPUT_TOKENS
 from draftmill.store.states import SampleStates
 
@@ -49,10 +49,7 @@ def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.devic
     row_ends, dtype = list(accumulate(row_counts)), compute_dtype(device)
 
     def join(parts: list[Tensor], as_dtype: torch.dtype = torch.long) -> Tensor:
-        # Only from pinned memory does a copy to the GPU leave it free to compute.
-        shape = sum(map(len, parts)), *parts[0].shape[1:]
-        joined = torch.empty(shape, dtype=parts[0].dtype, pin_memory=device.type == "cuda")
-        return dequantized(torch.cat(parts, out=joined).to(device, non_blocking=True)).to(as_dtype)
+        return joined(parts, device, as_dtype)
 
     def offsets(counts: list[int]) -> Tensor:
         return join([torch.tensor([0, *accumulate(counts)])], torch.int32)

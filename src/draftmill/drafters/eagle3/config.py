@@ -1,19 +1,13 @@
 """The drafter's shape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from draftmill.nn.rope import ROPE_KEYS, servable_rope
 from draftmill.store.stage_settings import StageSettings
 from draftmill.target import Shape
 
-ROPE_KEYS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-    "yarn": ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
-}
-"""The kinds of rope, and their keys, that SGLang, vLLM and transformers compute alike."""
 MLA_ROPES = ("default", "yarn")
 """Under MLA, both engines take any other kind for YaRN."""
 
@@ -67,7 +61,7 @@ class Eagle3Config(StageSettings):
             draft_vocab_size=draft_vocab_size,
             context_length=shape.context_length,
             norm_eps=shape.norm_eps,
-            rope=_servable_rope(shape.rope, mla=mla),
+            rope=servable_rope(shape.rope, MLA_ROPES if mla else ROPE_KEYS),
             layers=list(layers),
             fc_norm=fc_norm,
             norm_output=norm_output,
@@ -76,12 +70,3 @@ class Eagle3Config(StageSettings):
 
     def turned_on(self, *options: str) -> list[str]:
         return [option for option in options if getattr(self, option)]
-
-
-def _servable_rope(rope: Mapping[str, Any], *, mla: bool) -> dict[str, Any]:
-    """The drafter has its own attention, so its rope must match between training and serving, not the target's."""
-    kind = rope["rope_type"] if rope["rope_type"] in (MLA_ROPES if mla else ROPE_KEYS) else "default"
-    kept = {key: rope[key] for key in ROPE_KEYS[kind] if rope.get(key)}
-    if not {"mscale", "mscale_all_dim"} <= kept.keys():  # With only one, the engines and transformers differ.
-        kept = {key: value for key, value in kept.items() if not key.startswith("mscale")}
-    return {"rope_type": kind, "rope_theta": rope["rope_theta"], **kept}

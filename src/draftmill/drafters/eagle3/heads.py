@@ -13,9 +13,9 @@ from torch.nn import functional as F
 
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.nn.fused import fused, widened
+from draftmill.nn.rope import Rope as Rope
+from draftmill.nn.rope import rotated
 
-Rope = tuple[Tensor, Tensor]
-"""Cosines and sines, each [rows, rotated dimensions]."""
 Multiply = Callable[[nn.Linear, Tensor], Tensor]
 """The unroll multiplies by a working copy of the matrix."""
 
@@ -93,12 +93,6 @@ class LatentAttention(nn.Module):
         """FlashAttention wants keys and values of one width, and zeros change no product."""
         lacking = self._width - sum(part.shape[-1] for part in parts)
         return torch.cat([*parts, parts[0].new_zeros(*parts[0].shape[:-1], lacking)], dim=-1)
-
-
-def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Llama's half-split rope on [rows, heads, head_dim]."""
-    first, second = x.chunk(2, dim=-1)
-    return x * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
 
 
 def _rotated_in_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from draftmill.drafters.eagle3.heads import RMSNorm, Rope
 from draftmill.drafters.eagle3.weights import WorkingWeights
-from draftmill.nn.fused import fused, widened
+from draftmill.nn.swiglu import gated
 
 
 class Layer:
@@ -39,12 +39,6 @@ class Layer:
         values = attended[..., : config.head_dim] if config.mla else attended
         state = (normed if config.norm_before_residual else state) + weights.attention_out(values.flatten(1))
         mlp_input = self.norm(state, self.model.midlayer.post_attention_layernorm)
-        state = state + weights.down(_gated(weights.gate_up(mlp_input)))
+        state = state + weights.down(gated(weights.gate_up(mlp_input)))
         head_input = self.norm(state, self.model.norm)
         return head_input if config.norm_output else state, head_input
-
-
-@fused
-def _gated(gate_and_up: Tensor) -> Tensor:
-    gate, up = widened(gate_and_up).chunk(2, dim=1)
-    return (F.silu(gate) * up).to(gate_and_up.dtype)

@@ -6,11 +6,10 @@ The embedding is not here: it is the target's, frozen, and SGLang shares it.
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import LlamaConfig
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.heads import Attention, LatentAttention, RMSNorm, Rope
+from draftmill.nn.rope import rotary_embedding
 
 
 class SwiGLU(nn.Module):
@@ -50,15 +49,8 @@ class Eagle3Model(nn.Module):
         self.lm_head = nn.Linear(config.hidden_size, config.draft_vocab_size, bias=False)
         self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.long))
         self.register_buffer("t2d", torch.arange(config.vocab_size) < config.draft_vocab_size)
-        self.rotary = LlamaRotaryEmbedding(
-            LlamaConfig.from_dict(
-                {
-                    "head_dim": config.mla["qk_rope_head_dim"] if config.mla else config.head_dim,
-                    "max_position_embeddings": config.context_length,
-                    "rope_parameters": dict(config.rope),
-                }
-            )
-        )
+        rotated = config.mla["qk_rope_head_dim"] if config.mla else config.head_dim
+        self.rotary = rotary_embedding(config.rope, rotated, config.context_length)
 
     @torch.no_grad()
     def initialise(self, vocabulary: Tensor, teacher_head: Tensor | None, seed: int) -> None:

@@ -1,12 +1,12 @@
 """The `config.json` of a drafter as EAGLE's own code, draftmill or another trainer saved it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BaseModel, Field, PositiveFloat, TypeAdapter, ValidationError
-
-from draftmill.drafters.eagle3.config import MLA_ROPES, ROPE_KEYS, Eagle3Config
+from draftmill.drafters.eagle3.config import MLA_ROPES, Eagle3Config
+from draftmill.drafters.saved_fields import DecoderFields, Size, check_only, checked, read_rope, section
 from draftmill.errors import DrafterFormatError
+from draftmill.nn.rope import ROPE_KEYS
 from draftmill.target.description import MLA_KEYS
 
 LLAMA_CLASS, MLA_CLASS = "LlamaForCausalLMEagle3", "Eagle3DeepseekV2ForCausalLM"
@@ -32,35 +32,14 @@ _ONLY = {
     "parallel_draft_step": 1,
     "eh_proj_before_attn": False,
 }
-_ONLY_IN_ROPE = {"partial_rotary_factor": 1, "truncate": True, "attn_factor": 1, "extrapolation_factor": 1}
-_YARN_MAY_LACK = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
-
-_Size = Annotated[int, Field(ge=1, le=2**24)]
 
 
-class _Fields(BaseModel):
-    """With transformers' defaults."""
-
-    hidden_size: _Size
-    intermediate_size: _Size
-    num_attention_heads: _Size
-    vocab_size: _Size
-    num_key_value_heads: _Size | None = None
-    head_dim: _Size | None = None
-    draft_vocab_size: _Size | None = None
-    max_position_embeddings: _Size = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
-    rope_theta: PositiveFloat = 10_000.0
-    rope_parameters: dict[str, Any] = {}
-    rope_scaling: dict[str, Any] = {}
+class _Fields(DecoderFields):
     fc_norm: bool = False
     use_aux_norm: bool = False
     norm_output: bool = False
     norm_before_fc: bool = False
     norm_before_residual: bool = False
-    sliding_window: _Size | None = None
-    use_sliding_window: bool = False
-    layer_types: list[str] = []
 
 
 def is_speculators(saved: Mapping[str, Any]) -> bool:
@@ -74,24 +53,24 @@ def has_plain_name(saved: Mapping[str, Any]) -> bool:
 
 def layer_ids(saved: Mapping[str, Any]) -> tuple[list[int] | None, bool]:
     """The ids, if it has any, and whether they are SGLang's. Those outside `eagle_config` are vLLM's, and so ours."""
-    for_sglang = _section(saved, "eagle_config").get(LAYER_IDS)
-    ids = _checked(LAYER_IDS, list[int] | None, for_sglang or saved.get(LAYER_IDS) or None)
+    for_sglang = section(saved, "eagle_config").get(LAYER_IDS)
+    ids = checked(LAYER_IDS, list[int] | None, for_sglang or saved.get(LAYER_IDS) or None)
     if ids and not len(ids) == len(set(ids)) == 3:
         raise DrafterFormatError(f"{LAYER_IDS} is {ids[:8]}, and not three layers")
     return ids, bool(for_sglang)
 
 
 def decode_config(saved: Mapping[str, Any], layers: Sequence[int]) -> Eagle3Config:
-    flat = {**saved, **_section(saved, "transformer_layer_config"), **_section(saved, "eagle_config")}
+    flat = {**saved, **section(saved, "transformer_layer_config"), **section(saved, "eagle_config")}
     flat = {key: value for key, value in flat.items() if value is not None}
-    uses_mla, fields = _uses_mla(saved), _checked("", _Fields, flat)
-    _check_only(flat, _ONLY | {"target_hidden_size": fields.hidden_size})
+    uses_mla, fields = _uses_mla(saved), checked("", _Fields, flat)
+    check_only(flat, _ONLY | {"target_hidden_size": fields.hidden_size})
     fc_norm, heads = fields.fc_norm or fields.use_aux_norm, fields.num_attention_heads
     if fc_norm and fields.norm_before_fc:
         raise DrafterFormatError("it has both fc_norm and norm_before_fc")
     if heads % (kv_heads := fields.num_key_value_heads or heads):
         raise DrafterFormatError(f"{heads} attention heads can't share {kv_heads} key and value heads")
-    mla = {key: _checked(key, _Size, flat.get(key)) for key in (*MLA_KEYS, "v_head_dim") if uses_mla}
+    mla = {key: checked(key, Size, flat.get(key)) for key in (*MLA_KEYS, "v_head_dim") if uses_mla}
     slides = "sliding_attention" in fields.layer_types if fields.layer_types else fields.use_sliding_window
     return Eagle3Config(
         hidden_size=fields.hidden_size,
@@ -103,7 +82,7 @@ def decode_config(saved: Mapping[str, Any], layers: Sequence[int]) -> Eagle3Conf
         draft_vocab_size=fields.draft_vocab_size or fields.vocab_size,
         context_length=fields.max_position_embeddings,
         norm_eps=fields.rms_norm_eps,
-        rope=_rope(fields, uses_mla),
+        rope=read_rope(fields, MLA_ROPES if uses_mla else ROPE_KEYS),
         layers=list(layers),
         fc_norm=fc_norm,
         norm_output=fields.norm_output,
@@ -117,54 +96,12 @@ def decode_config(saved: Mapping[str, Any], layers: Sequence[int]) -> Eagle3Conf
 def _uses_mla(saved: Mapping[str, Any]) -> bool:
     if is_speculators(saved):
         # A Qwen3 layer, which is what no type means there, also normalises its queries and keys.
-        kinds = {"model_type": "qwen3", **_section(saved, "transformer_layer_config")}
-        _check_only({**saved, **kinds}, {"speculators_model_type": "eagle3", "model_type": "llama"})
+        kinds = {"model_type": "qwen3", **section(saved, "transformer_layer_config")}
+        check_only({**saved, **kinds}, {"speculators_model_type": "eagle3", "model_type": "llama"})
         return False
     if has_plain_name(saved):
         return False
-    name = next(iter(_checked("architectures", list[str], saved.get("architectures"))), None)
+    name = next(iter(checked("architectures", list[str], saved.get("architectures"))), None)
     if name not in _USES_MLA:
         raise DrafterFormatError(f"its architecture is {name!s:.80}, and those known are {', '.join(_USES_MLA)}")
     return _USES_MLA[name]
-
-
-def _rope(fields: _Fields, uses_mla: bool) -> dict[str, Any]:
-    """As in transformers 5, the older key wins."""
-    given = {"rope_theta": fields.rope_theta, **fields.rope_parameters, **fields.rope_scaling}
-    # On text, the three axes of a multimodal rope all count the same positions.
-    given = {key: value for key, value in given.items() if value is not None and not key.startswith("mrope_")}
-    kind = str(given.get("rope_type", given.get("type", "default")))
-    if kind not in (known := MLA_ROPES if uses_mla else tuple(ROPE_KEYS)):
-        raise DrafterFormatError(f"its rope is of type {kind:.80}, and those reproduced for it are {', '.join(known)}")
-    given.setdefault("original_max_position_embeddings", fields.max_position_embeddings)
-    if kind == "yarn" and not given.get("mscale_all_dim") and given.get("mscale") == 1:  # As if neither were given.
-        given = {key: value for key, value in given.items() if not key.startswith("mscale")}
-    if ("mscale" in given) != ("mscale_all_dim" in given):
-        raise DrafterFormatError(
-            "its rope has only one of mscale and mscale_all_dim, which each engine reads its own way"
-        )
-    keys = [key for key in ("rope_theta", *ROPE_KEYS[kind]) if key in given or key not in _YARN_MAY_LACK]
-    named = {"rope_type", "type", "original_max_position_embeddings", *keys}
-    _check_only(given, {key: _ONLY_IN_ROPE.get(key) for key in given.keys() - named})
-    return {"rope_type": kind} | {
-        key: _checked(key, _Size if key.endswith("embeddings") else PositiveFloat, given.get(key)) for key in keys
-    }
-
-
-def _check_only(given: Mapping[str, Any], only: Mapping[str, Any]) -> None:
-    for key, value in only.items():
-        if given.get(key, value) != value:
-            raise DrafterFormatError(f"it has {key:.80}: {given[key]!s:.80}, which draftmill can't reproduce")
-
-
-def _section(saved: Mapping[str, Any], key: str) -> dict[str, Any]:
-    section: dict[str, Any] = _checked(key, dict[str, Any], saved.get(key) or {})
-    return section
-
-
-def _checked(key: str, kind: Any, value: Any) -> Any:
-    try:
-        return TypeAdapter(kind).validate_python(value)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise DrafterFormatError(f"config.json: {key or problem['loc'][0]}: {problem['msg'].lower()}") from None
