@@ -8,6 +8,7 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 from uuid import UUID
 
 from prefect import get_run_logger
@@ -33,10 +34,11 @@ _SHOWN_RUNS = 10
 def announce_result(workspace: Workspace, result: RunResult) -> str:
     """Writes the report, and gives its address."""
     commands = result.recommendation.commands if result.recommendation else result.serve_commands
-    task = write_report_task.submit(workspace, result.stages, commands, None, result.recommended_command)
+    task = write_report_task.submit(workspace, result.stages, commands, None, result.recommended_command, result.advice)
     report = task.result()
     taus = ", ".join(f"{title_of(name)} {tau:.2f}" for name, tau in result.acceptance.items() if tau)
     facts = {
+        "Benchmarks": "\n".join(map(_scores, result.benchmarks)),
         "Acceptance length": taus,
         "Recommendation": result.advice,
         "Drafter": result.recommended_folder,
@@ -77,6 +79,16 @@ def _show(workspace: Workspace, summary: str, facts: Mapping[str, str], task_run
         create_markdown_artifact(page, key=key, description=as_code(summary))
     except Exception as error:  # The page has it all, and days of work should not end as a failure for this.
         logger.warning("The result did not reach the Prefect UI: %s", first_line(error))
+
+
+def _scores(benchmark: Mapping[str, Any]) -> str:
+    lines = [f"{benchmark['source']}: {benchmark['rows']:,} rows scored, {len(benchmark['set_aside']):,} set aside"]
+    for name, overall in benchmark["drafters"].items():
+        parts = {"overall": overall, **overall["by_category"]}.items()
+        lines.append(
+            f"{title_of(name)} τ: " + ", ".join(f"{key} {each['tau']:.2f}" for key, each in parts if each["tau"])
+        )
+    return "\n".join(lines)
 
 
 def _samples(stages: Sequence[StageResult]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import logging
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +14,7 @@ from draftmill.devices import guarded_by
 from draftmill.errors import DataError, DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
 from draftmill.evaluation.benchmark_scores import Benchmark, read_benchmark
 from draftmill.experiments.following import beats_its_start, came_from, latest_runs, starting_from
+from draftmill.experiments.listing import open_store, target_in
 from draftmill.experiments.taking import say_what_was_taken, take_data, take_drafter
 from draftmill.flows.announcing import announce_failure, announce_result
 from draftmill.flows.result import RunResult, summarise_run
@@ -53,6 +54,8 @@ class Scope:
     moves_latest: bool = True
     only_if_better: bool = False
     """A drafter becomes the latest only if it beats the one that it started from by more than noise."""
+    skips: Collection[str] = ()
+    """Drafters that are left as they are. They stay in the recipe, since they decide which layers are captured."""
     takes: str | None = None
     """An id, or `latest`. It names what comes before `since`, in place of the recipe's settings."""
     benchmarks: Sequence[str] = ()
@@ -63,7 +66,6 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     # polars installs a SIGINT handler that restarts system calls, so Ctrl-C would not end the wait for a task.
     signal.siginterrupt(signal.SIGINT, True)
     hide_repeated_errors()
-    scope = replace(scope, until=recipe.last_stage(scope.until))
     if scope.on_workers and recipe.extraction.mode == "one_pass" and recipe.extraction.budget_gb:
         raise RecipeError(
             "extraction.budget_gb: workers that capture in one pass can't share it; leave one of them out"
@@ -71,6 +73,7 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     given: dict[Node, Artifact] = {}
     if scope.takes:
         recipe, given = (take_drafter if scope.since == "evaluate" else take_data)(recipe, scope.takes)
+    scope = replace(scope, until=recipe.last_stage(scope.until))
     workspace, slot = check_recipe(recipe, scope.until), GpuSlot()
     benchmarks = [_read_benchmark(workspace, source) for source in scope.benchmarks]
     for entry in recipe.trained_drafters:
@@ -91,7 +94,7 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
         if scope.takes_gpu_slot:
             stack.enter_context(guarded_by(slot.take))
         try:
-            _Run(workspace, scope, stages, given).run()
+            (run := _Run(workspace, scope, stages, given)).run()
             scores = score_benchmarks_task.submit(workspace, stages, benchmarks).result() if benchmarks else []
         except DraftmillError as error:
             if scope.is_part:
@@ -100,6 +103,8 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
             raise _with_report(error, workspace, stages) from error
         result = summarise_run(workspace, stages)
         result.benchmarks = scores
+        if run.no_better:
+            result.withdraw_recommendation(run.no_better)
         if not scope.is_part:
             result.report = announce_result(workspace, result)
     return result
@@ -125,10 +130,12 @@ def run_following(recipe: Recipe, scope: Scope) -> RunResult:
     """Reads what is new in the sources, and trains on from each drafter's latest, unless that has seen it all."""
     data = run_pipeline(recipe, replace(scope, until="validate"))
     generations, latest = [stage.path for stage in data.stages if stage.stage == "generate"], latest_runs(recipe)
-    if all((run := latest.get(each.name)) and came_from(run, generations) for each in recipe.trained_drafters):
+    target = target_in(open_store(recipe), recipe)
+    up_to_date = [name for name, run in latest.items() if came_from(run, target, generations)]
+    if len(up_to_date) == len(recipe.trained_drafters):
         logger.info("The latest drafters were trained on this very data, so there is nothing to do")
         return data
-    return run_pipeline(starting_from(recipe, latest), scope)
+    return run_pipeline(starting_from(recipe, latest), replace(scope, skips=up_to_date))
 
 
 def _read_benchmark(workspace: Workspace, source: str) -> Benchmark:
@@ -149,7 +156,8 @@ class _Run:
     ) -> None:
         """`stages` gets the results in the graph's order, and so has them after a failure too."""
         self._workspace, self._recipe, self._scope, self._stages = workspace, workspace.recipe, scope, stages
-        self._nodes = nodes_to_run(self._recipe, scope.until)
+        self._nodes = [node for node in nodes_to_run(self._recipe, scope.until) if node.drafter not in scope.skips]
+        self.no_better: set[str] = set()
         self._results = {node: StageResult.of(found, node.dataset, node.drafter) for node, found in given.items()}
         self._failures: dict[str, DraftmillError] = {}
 
@@ -178,12 +186,13 @@ class _Run:
             say_what_was_taken(workspace.store, open_all(workspace.store, self._stages))
         self._build_drafters()
         if scope.until == self._recipe.last_stage("evaluate") and scope.moves_latest:
-            kept_back = self._failures.keys() | (self._no_better() if scope.only_if_better else set())
+            self.no_better = self._find_no_better() if scope.only_if_better else set()
+            kept_back = self._failures.keys() | self.no_better
             finished = [stage for stage in self._stages if stage.drafter and stage.drafter not in kept_back]
             move_latest_task.submit(workspace, finished).result()
         self._raise_first_failure("drafter")
 
-    def _no_better(self) -> set[str]:
+    def _find_no_better(self) -> set[str]:
         evaluations = open_all(self._workspace.store, (stage for stage in self._stages if stage.stage == "evaluate"))
         return {str(n.drafter) for n, made in evaluations.items() if not beats_its_start(made, str(n.drafter))}
 

@@ -1,13 +1,14 @@
 """What a run hands back."""
 
 import shlex
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel
 
 from draftmill.drafters.stored import engine_of, family_and_config
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
-from draftmill.evaluation.comparison import MEASURING_STAGES, better_drafter, collect_results
+from draftmill.evaluation.comparison import MEASURING_STAGES, better_drafter, collect_results, title_of
 from draftmill.evaluation.learning import learning_advice
 from draftmill.evaluation.recommendation import Choice, Option, choose, ranked_options, shape_advice
 from draftmill.registry import NGRAM
@@ -58,14 +59,22 @@ class RunResult(BaseModel):
     """For each trained drafter, whether more epochs or more data would help."""
     benchmarks: list[dict[str, Any]] = []
     """For each file of `evaluate --prompts`, each drafter's acceptance, in all and by category."""
+    no_better: list[str] = []
+    """The drafters of `follow --only-if-better` that did not become the latest."""
 
     @property
     def recommended_folder(self) -> str | None:
-        return self.drafters.get(self.recommended or "", self.drafter)
+        return None if self.no_better else self.drafters.get(self.recommended or "", self.drafter)
 
     @property
     def recommended_command(self) -> str | None:
-        return self.recommendation.command if self.recommendation else self.serve_command
+        usual = self.recommendation.command if self.recommendation else self.serve_command
+        return None if self.no_better else usual
+
+    def withdraw_recommendation(self, no_better: Iterable[str]) -> None:
+        self.no_better, self.recommended, self.recommendation = sorted(no_better), None, None
+        titles = " and ".join(map(title_of, self.no_better))
+        self.advice = f"Keep serving the latest: the new {titles} drafter is not better by more than noise."
 
 
 def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:

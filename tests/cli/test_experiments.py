@@ -146,7 +146,16 @@ def test_train_takes_the_latest_data_or_a_drafters_and_warns_of_newer(ask, proje
         deployed.train(recipe, id=good)
 
 
-def test_a_benchmark_is_scored_row_by_row_and_by_category(ask, command, project):
+def test_an_id_outlives_a_renamed_dataset_and_a_second_validation(ask, project):
+    good, _ = ids(ask)
+    project.recipe_file.write_text(project.recipe_file.read_text().replace("name: sums", "name: maths"))
+    again = "--set", "validation.positions=8"
+    tau = ask("run", *again)["acceptance"]["eagle3"]
+    ask("gc", "--delete", *again)
+    assert ask("evaluate", "--id", good, "--set", "drafters=ngram")["acceptance"]["eagle3"] == tau
+
+
+def test_a_benchmark_is_scored_row_by_row_and_by_category(ask, command, project, caplog):
     rows = [
         {"question_id": i, "category": ("math", "[b]writing")[i % 2], "turns": [f"Tell me about {i}", "Go on"]}
         for i in range(9)
@@ -159,12 +168,14 @@ def test_a_benchmark_is_scored_row_by_row_and_by_category(ask, command, project)
     assert (
         own["tau"] > ask("evaluate", "--id", "latest", "--prompts", file)["benchmarks"][0]["drafters"]["eagle3"]["tau"]
     )
+    assert f"math {own['by_category']['math']['tau']:.2f}" in caplog.text  # The flow's log, for the UI.
     assert "[b]writing" in command("evaluate", project.recipe_file, "--prompts", file)[1]
 
 
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
 def test_a_published_folder_loads_and_names_nothing_of_this_machine(ask, command, project, tiny_model, engine):
-    result = ask("run", "--set", f"export.engine={engine}")
+    ask("run", "--set", "export.engine=vllm")
+    result = ask("run", "--set", f"export.engine={engine}")  # The pointer decides, and not the newest export.
     folder = Path(ask("publish", project.folder / "out", "--base-model", "someone/tiny")["uri"])
     assert sorted(file.name for file in folder.iterdir()) == ["README.md", "config.json", "model.safetensors"]
     card = ModelCard.load(folder / "README.md")
@@ -201,8 +212,9 @@ def test_a_drafter_follows_its_traffic_and_is_promoted_only_if_better(ask, proje
     assert trained(ask("follow")) == []
 
     project.write_prompts("sums", 40)
-    assert trained(ask("follow", "--only-if-better", "--set", "training.learning_rate=1e-9")) != [weak]
-    assert latest() == weak
+    rejected = ask("follow", "--only-if-better", "--set", "training.learning_rate=1e-9")
+    assert (latest(), rejected["no_better"], rejected["recommendation"]) == (weak, ["eagle3"], None)
+    assert rejected["advice"] in Path(rejected["report"]).read_text()
     result = ask("follow", "--only-if-better", "--set", "training.epochs=6")
     assert trained(result) == [latest()]
     assert result["evaluation"]["eagle3"]["initial"]["tau"] < result["acceptance"]["eagle3"]

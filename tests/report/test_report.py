@@ -107,7 +107,9 @@ def test_a_failed_validation_is_not_retried_and_has_its_report(kimi, monkeypatch
         state.result()
 
     html = Path(str(raised.value).rpartition("Report: ")[2]).read_text()
-    assert all(words in html for words in ("The run failed.", "<b>Quarantined:</b>", "Be brief"))
+    assert all(
+        words in html for words in ("The run failed.", "No. In sums, 12 of 12", "<b>Quarantined:</b>", "Be brief")
+    )
     assert rows_under("<h3>Findings", html)[0][:3] == ["rows_shifted", "error", "12"]
     assert json.loads(artifacts_of(state)["draftmill-findings"].data)[0]["Code"] == "rows_shifted"
     assert calls

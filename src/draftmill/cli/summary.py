@@ -63,8 +63,9 @@ def print_summary(result: RunResult) -> None:
     for name, folder in result.drafters.items():
         if folder != result.recommended_folder:
             line(f"{title_of(name)}, not recommended: {folder}")
-    line(f"Drafter: {result.recommended_folder}")
-    line(f"Serve:   {printable_command(result.recommended_command or '')}")
+    if command := result.recommended_command:
+        line(f"Drafter: {result.recommended_folder}")
+        line(f"Serve:   {printable_command(command)}")
 
 
 def _checks(report: dict[str, Any]) -> Iterator[str]:

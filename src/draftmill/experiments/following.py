@@ -4,14 +4,16 @@ import logging
 from collections.abc import Iterable
 
 from draftmill.data.frames import decode_frame
+from draftmill.drafters.stored import TrainedWith
 from draftmill.evaluation.counts import COUNTS, INITIAL_COUNTS, difference
 from draftmill.experiments.listing import open_store
-from draftmill.experiments.stored_runs import StoredRun, latest_id, stored_runs
+from draftmill.experiments.stored_runs import LATEST, StoredRun, find_run, latest_stages, stored_runs
 from draftmill.folders import cache_folder
 from draftmill.recipe import Recipe
 from draftmill.recipe.drafters import DrafterSettings
 from draftmill.store import Artifact
 from draftmill.store.files import S3_SCHEME
+from draftmill.target import Target
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +21,16 @@ logger = logging.getLogger(__name__)
 def latest_runs(recipe: Recipe) -> dict[str, StoredRun]:
     """By the drafter's name in the recipe, for those that have one."""
     store = open_store(recipe)
-    runs = {run.id: run for run in stored_runs(store) if run.export}
-    ids = {each.name: latest_id(store, recipe, each.name) for each in recipe.trained_drafters}
-    return {name: runs[drafter_id] for name, drafter_id in ids.items() if drafter_id in runs}
+    runs, names = stored_runs(store), [each.name for each in recipe.trained_drafters]
+    pointed_at = (name for name in names if latest_stages(store, recipe, name))
+    return {name: find_run(runs, store, recipe, f"{LATEST}:{name}") for name in pointed_at}
 
 
-def came_from(run: StoredRun, generations: Iterable[str]) -> bool:
-    """Tells whether the drafter was trained on the generations at these paths, and on no others."""
-    return {link.path for link in run.trained.manifest.spec.upstream[::2]} == set(generations)
+def came_from(run: StoredRun, target: Target, generations: Iterable[str]) -> bool:
+    """Tells whether the drafter was trained for these weights, on the generations at these paths and on no others."""
+    spec = run.trained.manifest.spec
+    has_seen_all = {link.path for link in spec.upstream[::2]} == set(generations)
+    return has_seen_all and TrainedWith.of(spec).revision == target.revision
 
 
 def starting_from(recipe: Recipe, runs: dict[str, StoredRun]) -> Recipe:

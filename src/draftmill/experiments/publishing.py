@@ -14,7 +14,7 @@ from draftmill.engines.serving import BLOCK_ALGORITHMS
 from draftmill.errors import DataError, DraftmillError, RecipeError, first_line
 from draftmill.evaluation.counts import tau_interval
 from draftmill.experiments.listing import open_store, target_in
-from draftmill.experiments.stored_runs import StoredRun, find_run, stored_runs
+from draftmill.experiments.stored_runs import LATEST, StoredRun, find_run, stored_runs
 from draftmill.recipe import LaunchSettings, Recipe
 from draftmill.recipe.datasets import HUB_SCHEME
 from draftmill.target import Target
@@ -30,6 +30,9 @@ def publish(recipe: Recipe, destination: str, wanted: str, base_model: str | Non
         if name is not None and not _HUB_ID.fullmatch(name):
             form = f"a folder or {HUB_SCHEME}OWNER/NAME" if name is repository else "OWNER/NAME"
             raise RecipeError(f"{key}: {name!r:.100} is not {form}")
+    if wanted == LATEST and len(recipe.trained_drafters) > 1:
+        choices = " or ".join(f"{LATEST}:{each.name}" for each in recipe.trained_drafters)
+        raise RecipeError(f"--id: the recipe has several drafters; give {choices}")
     store = open_store(recipe)
     run, target = find_run(stored_runs(store), store, recipe, wanted), target_in(store, recipe)
     run.check_is_for(target)

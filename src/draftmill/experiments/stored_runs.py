@@ -1,7 +1,7 @@
 """The trained drafters in a store, whichever recipe made them, and the data that each came from."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -10,10 +10,12 @@ import polars as pl
 from draftmill.data.corpus import Corpus
 from draftmill.data.dataset import DatasetChain
 from draftmill.data.frames import decode_frame
+from draftmill.data.settings import ExtractedWith
 from draftmill.data.sources import StoredStates
 from draftmill.devices import default_device
 from draftmill.drafters.hyperparameters import Hyperparameters
-from draftmill.drafters.stored import TrainedWith, family_and_config, load_trained
+from draftmill.drafters.stored import TrainedWith, engine_of, family_and_config, load_trained
+from draftmill.engines.registry import DEFAULT_BACKEND
 from draftmill.errors import DataError, RecipeError
 from draftmill.evaluation.counts import COUNTS, count_table, replay_each
 from draftmill.recipe import Recipe
@@ -34,7 +36,7 @@ class StoredRun:
     trained: Artifact
     exports: list[Artifact]
     evaluations: list[Artifact]
-    find_chain: Callable[[str, str], DatasetChain]
+    find_chain: Callable[[str, str, tuple[int, ...]], DatasetChain]
     """`chain_behind`, remembered for all runs of a listing: most share their data, whose manifests are large."""
 
     @property
@@ -60,9 +62,12 @@ class StoredRun:
 
     @cached_property
     def evaluation(self) -> Artifact | None:
-        """The newest of those at the draft length of the first, so that trying another leaves the listed τ alone."""
-        lengths = [each.manifest.spec.settings["draft_length"] for each in self.evaluations]
-        return self.evaluations[lengths.index(lengths[-1])] if lengths else None
+        """The newest at the first one's draft length, and a served one if there is any, so that τ stays as listed."""
+        if not self.evaluations:
+            return None
+        length = self.evaluations[-1].manifest.spec.settings["draft_length"]
+        alike = [each for each in self.evaluations if each.manifest.spec.settings["draft_length"] == length]
+        return next((each for each in alike if each.manifest.spec.settings["served"]), alike[0])
 
     @property
     def results(self) -> dict[str, Any]:
@@ -75,12 +80,25 @@ class StoredRun:
         path = self.evaluation and self.evaluation.manifest.spec.upstream[0].path
         return next((each for each in self.exports if each.path == path), self.exports[0] if self.exports else None)
 
+    def narrowed_to(self, wanted: Callable[[Artifact], bool]) -> "StoredRun":
+        """Keeps the `wanted` exports and their evaluations, if there are any."""
+        paths = {each.path for each in self.exports if wanted(each)}
+        exports = [each for each in self.exports if each.path in paths]
+        evaluations = [each for each in self.evaluations if each.manifest.spec.upstream[0].path in paths]
+        return replace(self, exports=exports, evaluations=evaluations) if exports else self
+
     @cached_property
     def datasets(self) -> list[DatasetChain]:
         """What the store still has of its data."""
         links = self.evaluation.manifest.spec.upstream[1:] if self.evaluation else self.trained.manifest.spec.upstream
         pairs = zip(links[::2], links[1::2], strict=True)
-        return [self.find_chain(generations.path, verdicts.path) for generations, verdicts in pairs]
+        layers = tuple(TrainedWith.of(self.trained.manifest.spec).drafter["layers"])
+        chains = [self.find_chain(generations.path, verdicts.path, layers) for generations, verdicts in pairs]
+        # A renamed dataset stays in its old folder.
+        names = (
+            self.evaluation.manifest.spec.settings["datasets"] if self.evaluation else [each.name for each in chains]
+        )
+        return [DatasetChain(name, chain.artifacts) for name, chain in zip(names, chains, strict=True)]
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -135,7 +153,7 @@ def is_complete(data: DatasetChain) -> bool:
     return len(data.artifacts) == 4 and all(artifact.is_whole() for artifact in data.artifacts)
 
 
-def chain_behind(store: Store, generations_path: str, verdicts_path: str) -> DatasetChain:
+def chain_behind(store: Store, generations_path: str, verdicts_path: str, layers: tuple[int, ...] = ()) -> DatasetChain:
     """Follows the links back to the prompts, and leaves out what `gc` has taken."""
 
     def opened(path: str) -> Artifact | None:
@@ -144,6 +162,13 @@ def chain_behind(store: Store, generations_path: str, verdicts_path: str) -> Dat
 
     generations, verdicts = opened(generations_path), opened(verdicts_path)
     states = verdicts and opened(verdicts.manifest.spec.upstream[1].path)
+    if not states:  # The drafter stays cached when its data is validated again, or extracted with more layers.
+        for other in store.of_dataset("validate", verdicts_path.split("/")[1]):
+            answers, extracted = other.manifest.spec.upstream
+            found_states = opened(extracted.path) if answers.path == generations_path else None
+            if found_states and set(layers) <= set(ExtractedWith.of(found_states.manifest.spec).header.layers):
+                verdicts, states = other, found_states
+                break
     prompts = None
     if generations:
         link = generations.manifest.spec.upstream[0]
@@ -170,26 +195,33 @@ def stored_runs(store: Store) -> list[StoredRun]:
     return runs
 
 
-def latest_id(store: Store, recipe: Recipe, name: str | None = None) -> str | None:
+def latest_stages(store: Store, recipe: Recipe, name: str | None = None) -> dict[str, str]:
     """Follows the recipe's pointer for the drafter of that name, or else for the first of its drafters that has one."""
     pointer = read_latest(store.files, recipe.name)
     names = [name] if name else [each.name for each in recipe.trained_drafters]
-    paths = (pointer.get(pointer_part(each), {}).get("stages", {}).get("train") for each in names)
-    return next((path.rpartition("/")[2] for path in paths if path), None)
+    found = (pointer.get(pointer_part(each), {}).get("stages", {}) for each in names)
+    return next((stages for stages in found if "export" in stages), {})
 
 
 def find_run(runs: Sequence[StoredRun], store: Store, recipe: Recipe, wanted: str) -> StoredRun:
-    """`wanted` is `latest`, `latest:NAME`, or the start of an id or of an export folder's name."""
+    """`wanted` is `latest`, `latest:NAME`, or the start of an id or of an export folder's name.
+
+    Of several exports, it keeps the one that is named, or else those for the recipe's engine.
+    """
     word, _, name = wanted.partition(":")
-    if word == LATEST and not (start := latest_id(store, recipe, name or None)):
+    if word == LATEST and not (stages := latest_stages(store, recipe, name or None)):
         raise RecipeError(f"{wanted:.80}: recipe {recipe.name} has finished no such drafter in {store.files.uri()}")
-    start = str(start) if word == LATEST else wanted
-    names = ((run, [run.id, *(each.manifest.spec.fingerprint for each in run.exports)]) for run in runs)
-    found = [run for run, own in names if start and any(each.startswith(start) for each in own)]
+    start = stages["export"].rpartition("/")[2] if word == LATEST else wanted
+
+    def is_named(exported: Artifact) -> bool:
+        return exported.manifest.spec.fingerprint.startswith(start)
+
+    found = [run for run in runs if start and (run.id.startswith(start) or any(map(is_named, run.exports)))]
     if len(found) != 1:
         problem = f"{len(found)} drafters have an id that starts so" if found else "no drafter has this id"
         raise RecipeError(f"{wanted!r:.80}: in {store.files.uri()}, {problem}; `draftmill runs` lists them")
-    return found[0]
+    engine = recipe.export.engine or DEFAULT_BACKEND
+    return found[0].narrowed_to(is_named).narrowed_to(lambda exported: engine_of(exported) == engine)
 
 
 def differing_settings(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:

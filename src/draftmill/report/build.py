@@ -26,6 +26,7 @@ def write_report(
     serve_commands: Mapping[str, str] | None = None,
     failure: str | None = None,
     command: str | None = None,
+    advice: str | None = None,
 ) -> Artifact:
     """Reports on the artifacts that were `found`, which go as far as the run got."""
     recipe, datasets = workspace.recipe, [chain_of(dataset.name, found) for dataset in workspace.recipe.datasets]
@@ -47,7 +48,7 @@ def write_report(
             "verify_cost": recipe.evaluation.verify_cost,
             "failure": failure,
             "recipe": [recipe.name, shown_settings(recipe)],
-            "command": command,
+            "recommended": [command, advice],
             **(
                 {"drafters": names} if set(names := [node.drafter for node in shared]) - {DEFAULT_FAMILY, NGRAM} else {}
             ),
@@ -86,7 +87,8 @@ def write_report(
             add_acceptance(content, evaluation, recipe.evaluation.draft_cost, recipe.evaluation.verify_cost)
             add_warm_start(content, evaluation)
             add_shapes(content, evaluation, recipe.evaluation)
-        add_answers(content, datasets, trained, evaluation)
+        content.advice = advice or content.advice
+        add_answers(content, workspace, datasets, trained, evaluation)
         add_costs(content, datasets, list({artifact.path: artifact for artifact in shared.values()}.values()))
 
         files = {PAGE_FILE: to_html(content), UI_FILE: json.dumps(to_ui_artifacts(content))}

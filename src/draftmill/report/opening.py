@@ -7,38 +7,57 @@ from typing import Any
 import numpy as np
 
 from draftmill.data.dataset import DatasetChain
+from draftmill.data.verdicts import breach
 from draftmill.drafters.stored import HISTORY
 from draftmill.errors import DamagedShardError
 from draftmill.evaluation.comparison import title_of
 from draftmill.evaluation.learning import learning_advice
+from draftmill.integrity.likeness import judge_likeness
 from draftmill.recipe import Recipe
 from draftmill.report.content import Cell, Content, Table
 from draftmill.store import Artifact
 from draftmill.store.tensors import decode_tensors
+from draftmill.workspace import Workspace
 
 _SHOWN_SECTIONS = ("generation", "extraction", "validation", "training", "export", "evaluation")
+_PLACES = ("hosts", "address", "ssh", "cache", "init", "exclude", "buffer")
 
 
 def shown_settings(recipe: Recipe) -> dict[str, Any]:
-    """Lists the keys that the recipe sets. Those of the store and the engine stay out, since they name hosts."""
+    """Lists the keys that the recipe sets. Those that name hosts, folders or commands stay out."""
     given = recipe.model_dump(mode="json", exclude_unset=True)
     keys = {f"{name}.{key}": value for name in _SHOWN_SECTIONS for key, value in given.get(name, {}).items()}
-    return {"engine.kind": recipe.engine.kind, **keys}
+    return {"engine.kind": recipe.engine.kind, **{k: v for k, v in keys.items() if k.partition(".")[2] not in _PLACES}}
 
 
 def add_answers(
-    content: Content, datasets: Sequence[DatasetChain], trained: Mapping[str, Artifact], results: Mapping[str, Any]
+    content: Content,
+    workspace: Workspace,
+    datasets: Sequence[DatasetChain],
+    trained: Mapping[str, Artifact],
+    results: Mapping[str, Any],
 ) -> None:
     """`results` are the drafters' evaluations, and `content.advice` must be set."""
     cut_off = _cut_off(datasets)
     content.warnings += [cut_off] if cut_off else []
     answers = {
-        "Is the data sound?": _soundness(datasets),
+        "Is the data sound?": _doubts(workspace, datasets) or _soundness(datasets),
         "Did training converge?": " ".join(_convergence(name, each, len(trained)) for name, each in trained.items()),
         "What should I serve?": content.advice or "",
         "What should I do next?": _next_step(content, trained, results, is_cut_off=bool(cut_off)),
     }
     content.answers = [(question, answer or "This run did not get that far.") for question, answer in answers.items()]
+
+
+def _doubts(workspace: Workspace, datasets: Sequence[DatasetChain]) -> str:
+    recipe, sentences = workspace.recipe, []
+    for data in (data for data in datasets if data.find("validate")):
+        stats = data.verdicts.manifest.stats
+        if reason := breach(stats, recipe.validation, workspace.target.shape):
+            sentences.append(f"No. In {data.name}, {reason}.")
+        elif (likeness := judge_likeness(stats, recipe.answer_temperature(data.name))) and likeness.is_foreign:
+            sentences.append(f"Perhaps not. In {data.name}, {likeness.description}.")
+    return " ".join(sentences)
 
 
 def _soundness(datasets: Sequence[DatasetChain]) -> str:
