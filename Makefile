@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 OPERATIONS := SGLANG_VENV=$(abspath $(SGLANG_VENV)) PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -m operations
 
-.PHONY: demo test test-sglang test-operations test-deployments test-faults test-gpu lint format docs install install-dev install-sglang
+.PHONY: demo test test-sglang test-operations test-deployments test-faults test-thorough test-gpu lint format docs install install-dev install-sglang
 
 demo: install
 	$(BIN)/draftmill run demo
@@ -17,7 +17,11 @@ test: install-dev $(TOOLS)/bin/weed
 	PATH="$(abspath $(TOOLS))/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile
 
 test-sglang: install-dev $(SGLANG_VENV)/vllm/.installed
-	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m sglang
+	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m 'sglang and not thorough'
+
+# CI leaves these out for their time. Run them after a change to the families, the capture or SGLang's version.
+test-thorough: install-dev $(SGLANG_VENV)/.installed
+	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m thorough
 
 # In halves, so that `make -j2` can share them out.
 test-operations: test-deployments test-faults

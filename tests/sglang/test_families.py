@@ -28,9 +28,13 @@ MODEL_FILES = {
     "phi3": "llama",
     "minimax-m2": "minimax_m2",
 }
+IN_CI = ("gemma3-text",)
+"""Each family takes a minute. This is the one whose states are not the usual ones."""
 
 
-@pytest.mark.parametrize("name", MODEL_FILES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in IN_CI else pytest.mark.thorough) for name in MODEL_FILES]
+)
 def test_states_equal_transformers_and_the_drafter_passes_the_gate(project, monkeypatch, name):
     monkeypatch.setenv("RIG_MODEL_FILES", MODEL_FILES[name])
     project.write_prompts("sums", 100)
