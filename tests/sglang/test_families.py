@@ -70,6 +70,7 @@ def stating(project, numbering):
         stages.engine.release()
 
 
+@pytest.mark.thorough
 def test_a_stated_numbering_is_tested_before_extraction_or_else_in_the_second_pass(project):
     wrong = "with inputs, SGLang's layer 2 is transformers' layer 3; set it to outputs"
     with stating(project, "inputs") as s:
