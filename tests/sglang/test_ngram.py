@@ -56,7 +56,7 @@ def sglang(tmp_path_factory):
     jobs["late anchor"] = {"settings": SMALL | {"draft_tokens": 2}, "operations": LATE_ANCHOR}
 
     encode = partial(AutoTokenizer.from_pretrained(SMOLLM).encode, add_special_tokens=False)
-    prose = [(ROOT / "docs" / page).read_text() for page in ("running.md", "store.md", "recipes.md")]
+    prose = [(ROOT / "docs/reference" / page).read_text() for page in ("commands.md", "store.md", "recipes.md")]
     texts = [*ODD_TEXTS, "\n".join(prose[:2]) * 2, *prose[0].split("\n\n")]
     limit = external_corpus(texts, encode, 10**7).tokens
     export = external_corpus([*texts, "no room for this"], encode, limit)
