@@ -153,7 +153,7 @@ def test_a_cached_run_starts_no_server(launched):
 
 
 def shifted_layers(monkeypatch):
-    monkeypatch.setattr(SGLangBackend, "layer_ids", lambda _, target, layers, algorithm: list(layers))
+    monkeypatch.setattr(SGLangBackend, "layer_ids", lambda _, target, layers, *more: list(layers))
 
 
 def first_ids_for_d2t(monkeypatch):
