@@ -8,9 +8,9 @@ from pydantic import BaseModel
 
 from draftmill.drafters.stored import engine_of, family_and_config
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
-from draftmill.evaluation.comparison import MEASURING_STAGES, better_drafter, collect_results, title_of
+from draftmill.evaluation.comparison import MEASURING_STAGES, collect_results, title_of
 from draftmill.evaluation.learning import learning_advice
-from draftmill.evaluation.recommendation import Choice, Option, choose, ranked_options, shape_advice
+from draftmill.evaluation.recommendation import Choice, Option, choose, fastest_on, ranked_options, shape_advice
 from draftmill.registry import NGRAM
 from draftmill.stages.ngram import CORPUS_FILE
 from draftmill.store.files import S3_SCHEME
@@ -95,9 +95,7 @@ def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
         acceptance={drafter: results["tau"] for drafter, results in evaluation.items()},
         recommended=choice.drafter if choice else None,
         recommended_by_dataset={
-            name: better_drafter(evaluation, settings.draft_cost, name, settings.verify_cost)
-            for name in workspace.recipe.weights
-            if evaluation
+            name: fastest_on(evaluation, settings, name) for name in workspace.recipe.weights if evaluation
         },
         advice=choice.text if choice else None,
         shape_advice=shape_advice(evaluation, settings),

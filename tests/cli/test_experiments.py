@@ -190,6 +190,11 @@ def test_a_published_folder_loads_and_names_nothing_of_this_machine(ask, command
     assert "is not empty" in command("publish", project.recipe_file, folder)[2]
 
 
+def test_a_card_names_the_sources_of_the_training_and_not_those_of_todays_recipe(ask, project):
+    folder = Path(ask("publish", project.folder / "out", "--set", "datasets.sums.source=hf://someone/other")["uri"])
+    assert "| sums | Not public |" in (folder / "README.md").read_text()
+
+
 def test_an_upload_is_private_and_can_be_started_from(ask, command, project, hub, tiny_model):
     assert ask("publish", "hf://someone/drafter")["uri"] == f"{hub.url}/someone/drafter"
     assert hub.private == {"someone/drafter": True}

@@ -19,7 +19,7 @@ from draftmill.inspection.lookup import Lookup
 from draftmill.inspection.planning import plan_run
 from draftmill.inspection.rates import Rates
 from draftmill.report.build import report
-from draftmill.stages.comparison import evaluation_in
+from draftmill.stages.comparison import advice, better_drafter, evaluation_in
 from draftmill.stages.export import load_export, vllm_command
 from draftmill.stages.fitting import prepared
 from draftmill.stages.held_out import draw_prompts
@@ -140,3 +140,13 @@ def test_a_constant_that_is_set_on_a_released_module_reaches_the_code(monkeypatc
 
     monkeypatch.setattr("draftmill.stages.online.RECENT_SAMPLES", 5)
     assert online.RECENT_SAMPLES == 5
+
+
+@pytest.mark.parametrize(("cost", "best"), [(0, "eagle3"), (0.03, "eagle3"), (0.05, "ngram")])
+def test_eagle3_must_lead_by_what_its_drafting_costs(cost, best):
+    def results(tau):
+        return {"tau": tau, "draft_length": 3, "by_dataset": {"empty": {"tau": None}}}
+
+    evaluation = {"eagle3": results(2.2), "ngram": results(2)}
+    assert (better_drafter(evaluation, cost), better_drafter(evaluation, cost, "empty")) == (best, None)
+    assert advice(evaluation, cost).startswith("Serve the EAGLE-3" if best == "eagle3" else "Serve the n-gram")

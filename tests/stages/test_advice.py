@@ -8,7 +8,7 @@ import pytest
 
 from draftmill.evaluation.counts import difference, tau_interval
 from draftmill.evaluation.learning import learning_advice
-from draftmill.evaluation.recommendation import choose, ranked_options
+from draftmill.evaluation.recommendation import choose, fastest_on, ranked_options
 from draftmill.evaluation.step_costs import StepCosts, fit_costs
 from draftmill.recipe import EvaluationSettings
 
@@ -121,3 +121,12 @@ def test_more_turns_of_the_same_conversations_do_not_narrow_the_interval_and_a_f
 def test_the_validation_curve_says_whether_more_epochs_would_help(taus, words):
     curve = {"by_epoch": [{"epoch": n, "tau": tau} for n, tau in enumerate(taus, 1)], "best_epoch": np.argmax(taus) + 1}
     assert words in learning_advice(SimpleNamespace(manifest=SimpleNamespace(stats={"steps": 9, "validation": curve})))
+
+
+@pytest.mark.parametrize(("server", "fastest"), [(None, "eagle3"), (StepCosts(0.3, 0.1), "ngram")])
+def test_each_dataset_is_judged_by_the_costs_that_were_served(server, fastest):
+    def with_datasets(results):
+        return results | {"by_dataset": {"code": {"tau": results["tau"]}, "empty": {"tau": None}}}
+
+    evaluation = {"eagle3": with_datasets(results_on(server)), "ngram": with_datasets(NGRAM)}
+    assert (fastest_on(evaluation, SETTINGS, "code"), fastest_on(evaluation, SETTINGS, "empty")) == (fastest, None)

@@ -6,7 +6,6 @@ import pytest
 
 from draftmill.data.corpus import by_claim
 from draftmill.data.ngram_samples import split_texts
-from draftmill.evaluation.comparison import advice, better_drafter
 from draftmill.progress import watching
 from tests.support.project import with_fault
 
@@ -51,16 +50,6 @@ def test_a_loop_does_not_count(project):
 
 def test_the_corpus_stays_within_its_limit(project):
     assert 50 < project.stages("ngram.corpus_tokens=100").ngram().manifest.stats["ngram"]["corpus"]["tokens"] < 100
-
-
-@pytest.mark.parametrize(("cost", "best"), [(0, "eagle3"), (0.03, "eagle3"), (0.05, "ngram")])
-def test_eagle3_must_lead_by_what_its_drafting_costs(cost, best):
-    def results(tau):
-        return {"tau": tau, "draft_length": 3, "by_dataset": {"empty": {"tau": None}}}
-
-    evaluation = {"eagle3": results(2.2), "ngram": results(2)}
-    assert (better_drafter(evaluation, cost), better_drafter(evaluation, cost, "empty")) == (best, None)
-    assert advice(evaluation, cost).startswith("Serve the EAGLE-3" if best == "eagle3" else "Serve the n-gram")
 
 
 @pytest.mark.parametrize(("unweighted", "owner"), [("sums", "stories"), ("stories", "sums")])

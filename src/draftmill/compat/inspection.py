@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 from draftmill import lookup as graph_lookup
 from draftmill.compat.data import Answered, ChainOfFields, DatasetArtifacts, Extracted
@@ -13,9 +13,11 @@ from draftmill.maintenance.garbage import Garbage, list_garbage
 from draftmill.planning.amounts import Estimate, estimate_amount
 from draftmill.planning.plan import Plan, make_plan
 from draftmill.planning.rates import Rate, StageRates
-from draftmill.recipe import DatasetSettings, Recipe, StageName
+from draftmill.recipe import DatasetSettings, EvaluationSettings, Recipe, StageName
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
 from draftmill.report.build import write_report
+from draftmill.report.content import Content
+from draftmill.report.drafter_sections import add_held_out_results
 from draftmill.stages.graph import GRAPH, Node
 from draftmill.store import Artifact, Store
 
@@ -135,3 +137,7 @@ def report(
     found |= {_shared_node(artifact.manifest.spec.stage): artifact for artifact in shared}
     workspace = to_workspace(lookup.recipe, lookup.checked)
     return write_report(workspace, found, serve_commands=serve_commands, failure=failure)
+
+
+def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: float) -> None:
+    add_held_out_results(content, evaluation, EvaluationSettings.model_construct(draft_cost=draft_cost, verify_cost=0))

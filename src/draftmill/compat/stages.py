@@ -1,7 +1,7 @@
 """The released stage functions, which knew only EAGLE-3 and took `online` as an argument."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import safetensors.torch
@@ -25,8 +25,9 @@ from draftmill.engines import Engine
 from draftmill.engines.registry import SERVING_BACKENDS
 from draftmill.engines.serving import Speculation
 from draftmill.errors import RecipeError
-from draftmill.evaluation.comparison import MEASURING_STAGES
+from draftmill.evaluation.comparison import MEASURING_STAGES, title_of
 from draftmill.evaluation.held_out import HeldOutPrompt, choose_prompts
+from draftmill.evaluation.recommendation import fastest_on
 from draftmill.integrity.checker import Checker
 from draftmill.recipe import EvaluationSettings, ExportSettings, LaunchSettings, Recipe, TrainingSettings
 from draftmill.registry import DEFAULT_FAMILY
@@ -136,3 +137,19 @@ def evaluate(
 def evaluation_in(artifacts: Iterable[Artifact]) -> dict[str, Any]:
     measured = (artifact for artifact in artifacts if artifact.manifest.spec.stage in MEASURING_STAGES)
     return dict(sorted(item for artifact in measured for item in artifact.manifest.stats.items()))
+
+
+def better_drafter(evaluation: Mapping[str, Any], draft_cost: float, dataset: str | None = None) -> str | None:
+    """The release charged only for drafting, and took nothing from a server's speed."""
+    unserved = {name: {**results, "served": None} for name, results in evaluation.items()}
+    return fastest_on(unserved, EvaluationSettings.model_construct(draft_cost=draft_cost, verify_cost=0), dataset)
+
+
+def advice(evaluation: Mapping[str, Any], draft_cost: float) -> str | None:
+    if len(evaluation) < 2 or not (best := better_drafter(evaluation, draft_cost)):
+        return None
+    lead = draft_cost * evaluation["eagle3"]["draft_length"]
+    return (
+        f"Serve the {title_of(best)} drafter. EAGLE-3 has to lead by {lead:.0%} to pay for its own forward "
+        "passes, by the assumption in evaluation.draft_cost."
+    )

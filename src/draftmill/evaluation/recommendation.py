@@ -95,6 +95,17 @@ def best_option(evaluation: Mapping[str, Any], settings: EvaluationSettings, nam
     return next((o for o in options if name == NGRAM or o.flags_for(SERVING_BACKENDS[results["engine"]])), None)
 
 
+def fastest_on(evaluation: Mapping[str, Any], settings: EvaluationSettings, dataset: str | None = None) -> str | None:
+    """Names the fastest drafter on one dataset, or on all. Only the evaluated chain has a τ for each dataset."""
+    speeds = {}
+    for name, results in evaluation.items():
+        if (tau := (results["by_dataset"][dataset] if dataset else results)["tau"]) is None:
+            return None
+        length, costs = results["draft_length"], costs_of(evaluation, settings, name)
+        speeds[name] = tau / costs.step_time(draft_passes(name, results, length), length + 1)
+    return max(speeds, key=speeds.__getitem__, default=None)
+
+
 @dataclass(frozen=True)
 class Choice:
     drafter: str | None

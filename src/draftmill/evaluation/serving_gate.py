@@ -96,8 +96,7 @@ def _serve(
     speculation: Speculation,
 ) -> tuple[dict[str, Completion], float]:
     with scratch_folder() as folder:
-        for shard in exported.shards():  # A verified copy, since the store may be on S3.
-            (folder / shard.file).write_bytes(exported.read(shard))
+        exported.copy_to(folder)  # The store may be on S3.
         engine = SERVING_BACKENDS[engine_of(exported)].serve(target, settings, replace(speculation, path=str(folder)))
         try:
             return _timed(engine, prompts, "serve with the drafter")

@@ -49,9 +49,7 @@ def _local_folder(exported: Artifact) -> str:
     if not exported.uri.startswith(S3_SCHEME):
         return exported.uri
     folder = cache_folder("drafters") / exported.manifest.spec.fingerprint
-    folder.mkdir(parents=True, exist_ok=True)
-    for shard in exported.shards():
-        (folder / shard.file).write_bytes(exported.read(shard))
+    exported.copy_to(folder)
     return str(folder)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, ModelCardData
 
+from draftmill.data.dataset import DatasetChain
 from draftmill.drafters.stored import CARD_FILE, CONFIG_FILE, engine_of, family_and_config
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
 from draftmill.engines.serving import BLOCK_ALGORITHMS
@@ -84,8 +85,7 @@ def _model_card(run: StoredRun, recipe: Recipe, target: Target, path: str) -> st
     (family, config), results = family_and_config(run.trained), run.results
     assert run.export
     engine, is_named = engine_of(run.export), target.model != _UNNAMED_TARGET
-    on_hub = {d.name: d.source.removeprefix(HUB_SCHEME) for d in recipe.datasets if d.source.startswith(HUB_SCHEME)}
-    sources = {data.name: on_hub.get(data.name) for data in run.datasets}
+    sources = {data.name: _hub_set_of(data) for data in run.datasets}
     front = ModelCardData(
         base_model=target.model if is_named else None,
         datasets=sorted({source for source in sources.values() if source}) or None,
@@ -118,6 +118,12 @@ transformers numbers them, and fits only the weights that it was trained on.
 | Dataset | Source | Samples | Acceptance length |
 |---|---|---|---|
 {rows}"""
+
+
+def _hub_set_of(data: DatasetChain) -> str | None:
+    """Asks the store and not the recipe, whose sources may have changed since the training."""
+    identity = prompts.manifest.spec.settings["source"] if (prompts := data.find("tokenize")) else None
+    return identity["hub"] if isinstance(identity, dict) else None
 
 
 def _serves_as_it_is(run: StoredRun, target: Target, engine: str) -> bool:

@@ -61,8 +61,8 @@ def write_report(
         from draftmill.report.content import Content
         from draftmill.report.data_sections import add_data, uses_of
         from draftmill.report.drafter_sections import (
-            add_acceptance,
             add_costs,
+            add_held_out_results,
             add_shapes,
             add_training,
             add_warm_start,
@@ -84,7 +84,7 @@ def write_report(
                 add_training(content, artifact, name if len(trained) > 1 else None)
         measured = {str(node.drafter): artifact for node, artifact in shared.items() if node.stage in MEASURING_STAGES}
         if evaluation := collect_results(measured):
-            add_acceptance(content, evaluation, recipe.evaluation.draft_cost, recipe.evaluation.verify_cost)
+            add_held_out_results(content, evaluation, recipe.evaluation)
             add_warm_start(content, evaluation)
             add_shapes(content, evaluation, recipe.evaluation)
         content.advice = advice or content.advice

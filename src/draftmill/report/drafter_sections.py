@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from draftmill.data.dataset import DatasetChain
 from draftmill.drafters.stored import HISTORY
-from draftmill.evaluation.comparison import better_drafter, describe_lengths, title_of, trained_only
+from draftmill.evaluation.comparison import describe_lengths, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
-from draftmill.evaluation.recommendation import choose, costs_of, ranked_options
+from draftmill.evaluation.recommendation import choose, costs_of, fastest_on, ranked_options
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.excerpts import in_bytes
 from draftmill.recipe import EvaluationSettings
@@ -63,7 +63,7 @@ def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: float, verify_cost: float = 0) -> None:
+def add_held_out_results(content: Content, evaluation: Mapping[str, Any], settings: EvaluationSettings) -> None:
     content.drafter_charts.append(acceptance_chart(evaluation))
     names, ours = [title_of(drafter) for drafter in evaluation], next(iter(evaluation.values()))
     content.headline += [(f"τ, {name}", f"{r['tau']:.2f}") for name, r in zip(names, evaluation.values(), strict=True)]
@@ -81,7 +81,7 @@ def add_acceptance(content: Content, evaluation: Mapping[str, Any], draft_cost: 
     if len(evaluation) > 1:
         columns.append("Leads")
         for row, name in zip(rows, [*ours["by_dataset"], None], strict=True):
-            row.append(title_of(best) if (best := better_drafter(evaluation, draft_cost, name, verify_cost)) else None)
+            row.append(title_of(best) if (best := fastest_on(evaluation, settings, name)) else None)
     notes, trained = note, trained_only(evaluation)
     for name, results in trained.items():
         if checks := [*([_online_checks(results["online"])] if "online" in results else []), *_real_checks(results)]:

@@ -49,6 +49,10 @@ def generate_spec(
         seed=settings.seed if settings.temperature else 0,
         shard_rows=settings.shard_rows,
     )
+    return answers_spec(generated_with, prompts, dataset)
+
+
+def answers_spec(generated_with: GeneratedWith, prompts: Artifact | None, dataset: str) -> Spec:
     return Spec(
         stage="generate",
         stage_version=STAGE_VERSION,

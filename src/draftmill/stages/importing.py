@@ -9,14 +9,13 @@ from draftmill.data.shards import PlannedShard
 from draftmill.engines import Completion, GenerationRequest
 from draftmill.hashing import digest
 from draftmill.integrity.samples import IMPORTED
-from draftmill.progress import raise_if_stopped, track
+from draftmill.progress import track
 from draftmill.recipe import GenerationSettings
-from draftmill.stages.generate import commit_answers, finish_answers
+from draftmill.stages.generate import answers_spec, commit_answers, finish_answers
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import read_rows
 from draftmill.target import Target
 
-STAGE_VERSION = 1
 _COLUMNS = ["sample_id", "split_key", "prompt_ids", "output_ids"]
 
 
@@ -34,13 +33,7 @@ def import_spec(settings: GenerationSettings, target: Target, prompts: Artifact 
         seed=0,
         shard_rows=settings.shard_rows,
     )
-    return Spec(
-        stage="generate",
-        stage_version=STAGE_VERSION,
-        dataset=dataset,
-        settings=imported_with.as_settings(),
-        upstream=(prompts.link_by_content(),) if prompts else (),
-    )
+    return answers_spec(imported_with, prompts, dataset)
 
 
 def import_answers(
@@ -50,7 +43,6 @@ def import_answers(
         rows, shards = read_rows(prompts, _COLUMNS, PROMPTS), list[Shard]()
         with track(f"import {dataset}", "answers", prompts.manifest.rows) as meter:
             while group := list(islice(rows, settings.shard_rows)):
-                raise_if_stopped()
                 shards.append(_commit(writer, f"samples-{len(shards):05d}", group, target))
                 meter.advance(len(group))
         return finish_answers(writer, shards)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 from draftmill.errors import DamagedShardError, StoreError
@@ -44,6 +45,12 @@ class Artifact:
 
     def read_large(self, shard: Shard) -> Data:
         return read_large_verified(self.files, self.path, shard)
+
+    def copy_to(self, folder: Path) -> None:
+        """Writes each shard, verified, for a reader that needs local files."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for shard in self.shards():
+            (folder / shard.file).write_bytes(self.read(shard))
 
     def whole_shards(self) -> list[Shard]:
         """By a listing, so without their checksums."""
