@@ -11,5 +11,6 @@ datasets:
   - {name: B7_sharegpt, source: ./demo/sharegpt.json, limit: 20, shuffle: true}
   - {name: B8_sweagent, source: ./demo/sweagent.jsonl, limit: 20, shuffle: true}
 generation: {max_new_tokens: 32}
+validation: {second_pass: 1}
 training: {epochs: 2, draft_vocab_size: 2048, held_out: 0.15}
-evaluation: {live_samples: 4}
+evaluation: {live_samples: 2}
