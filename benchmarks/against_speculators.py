@@ -31,6 +31,7 @@ from draftmill.drafters.warm_start import warm_start
 from draftmill.evaluation.held_out import replayed
 from draftmill.grouping import group_within
 from draftmill.stages.train import training_spec
+from draftmill.store.codecs import dequantized
 from draftmill.store.states import SampleStates
 from draftmill.target import defaults
 from draftmill.target.weights import read_embedding
@@ -44,8 +45,8 @@ def in_their_format(sample: SampleStates) -> dict[str, Tensor]:
     length = len(sample.token_ids)
     return {
         "input_ids": sample.token_ids.long(),
-        "hidden_states": F.pad(sample.aux, (0, 0, 0, 1)),
-        "verifier_last_hidden_states": F.pad(sample.final, (0, 0, sample.prompt_length - 1, 1)),
+        "hidden_states": F.pad(dequantized(sample.aux), (0, 0, 0, 1)),
+        "verifier_last_hidden_states": F.pad(dequantized(sample.final), (0, 0, sample.prompt_length - 1, 1)),
         "loss_mask": (torch.arange(length) >= sample.prompt_length) & (torch.arange(length) < length - 1),
         "lengths": torch.tensor([length]),
         "position_ids": torch.arange(length),

@@ -19,8 +19,8 @@ from draftmill.recipe import TrainingSettings
 from draftmill.target import Shape
 from draftmill.training.trainer import Schedule, Trainer
 
-Peer = tuple[nn.Module, Callable[[Tensor], Tensor]]
-"""A model, and its loss for a mask of supervised tokens."""
+Peer = tuple[nn.Module, Callable[[Tensor, int], Tensor]]
+"""A model, and its loss for a mask of supervised tokens and the number of anchors that they give."""
 
 ANCHORS, LAYERS = 512, [2, 10, 18, 26, 33]
 DTYPE, ON_GPU = compute_dtype(DEVICE), DEVICE.type == "cuda"
@@ -57,7 +57,8 @@ def prepare(trainer: str, name: str, options: argparse.Namespace) -> Callable[[i
 
     def their_step(prompt: int) -> Callable[[], object]:
         supervised = (torch.arange(options.tokens, device=DEVICE) >= prompt).repeat(options.samples, 1)
-        return lambda: (model.zero_grad(), loss_for(supervised).backward())
+        anchors = options.samples * min(ANCHORS, options.tokens - prompt - 1)
+        return lambda: (model.zero_grad(), loss_for(supervised, anchors).backward())
 
     return their_step
 
@@ -73,11 +74,11 @@ def _specforge(config: BlockConfig, qwen: Qwen3Config, table: Tensor, ids: Tenso
     head.weight = nn.Parameter(table, requires_grad=False)
     embedding = nn.Embedding.from_pretrained(table.clone())
     model = OnlineDSparkModel(drafter, head, embedding, 0, config.drafts, attention, ANCHORS, loss_decay_gamma=4)
-    return model, lambda supervised: model(ids, aux, supervised.float(), final)[0]
+    return model, lambda supervised, _: model(ids, aux, supervised.float(), final)[0]
 
 
 def _speculators(config: BlockConfig, qwen: Qwen3Config, _: Tensor, ids: Tensor, aux: Tensor, final: Tensor) -> Peer:
-    """It packs the samples into one sequence, so its limit of anchors is for all of them."""
+    """It packs the samples into one sequence, so its limit of anchors is for all of them. It pads to that limit."""
     from speculators.models.dspark import DSparkDraftModel, DSparkSpeculatorConfig
     from speculators.train.config.schema import TrainConfig
 
@@ -90,11 +91,12 @@ def _speculators(config: BlockConfig, qwen: Qwen3Config, _: Tensor, ids: Tensor,
         model = DSparkDraftModel(settings).to(DTYPE)
     for weight in model.parameters():
         weight.data.copy_(0.02 * normal(*weight.shape) if weight.dim() > 1 else 1)
-    keys = TrainConfig(speculator_type="dspark").flatten() | {"loss_implementation": "eager"}
+    keys = TrainConfig(speculator_type="dspark").flatten()
+    if not ON_GPU or torch.__version__ < "2.12":  # Its default, the fused loss, does not compile on torch 2.11.
+        keys["loss_implementation"] = "eager"
     documents = torch.arange(len(ids), device=DEVICE)[:, None].expand_as(ids)
 
-    def loss(supervised: Tensor) -> Tensor:
-        anchors = len(ids) * min(ANCHORS, ids.shape[1])
+    def loss(supervised: Tensor, anchors: int) -> Tensor:
         packed = (tensor.flatten(0, 1)[None] for tensor in (aux, ids, supervised, final, documents))
         return model(*packed, **model.get_trainer_kwargs(**keys)[0] | {"max_anchors": anchors})[1]
 

@@ -77,6 +77,20 @@ def test_how_samples_are_batched_changes_neither_anchors_nor_noise(target, kind)
     assert run([[a, b, c, d]], 4)[0].item() != pytest.approx(together[0].item(), rel=1e-4)
 
 
+def test_recomputing_a_long_contexts_attention_changes_no_gradient(target, monkeypatch):
+    model = random_model("dspark", target)
+    batches = [ragged_samples(model.config)]
+    saved = loss_and_gradients(trainable_of(copy.deepcopy(model), target), batches)
+    monkeypatch.setattr("draftmill.drafters.block.attention.MOST_SAVED_KEYS", 0)
+    assert_near(loss_and_gradients(trainable_of(model, target), batches), saved, 1e-6)
+
+
+def test_fp8_training_scores_drafts_with_the_head_that_is_served(target):
+    weights = trainable_of(random_model("dflash", target), target, fp8=True).weights
+    states = torch.randn(16, target.shape.hidden_size)
+    assert torch.equal(weights.head(states), weights.teacher_logits(states))
+
+
 def test_drawn_anchors_give_the_loss_of_all_anchors_on_average(target):
     model = random_model("dflash", target, depth=1)
     batches = [ragged_samples(model.config)]

@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from draftmill.devices import release_memory
-from draftmill.errors import DamagedShardError, IntegrityError
+from draftmill.errors import DamagedShardError, IntegrityError, TrainingError
 from draftmill.grouping import group_within
 from draftmill.store import ArtifactWriter
 from draftmill.store.sample_refs import SampleRef
@@ -48,7 +50,12 @@ def add_fits_and_validation(
                 f"the states of all {len(drawn)} samples that training starts from failed their checks"
             )
         logger.info("Fitting the first weights to %d samples", len(passed(drawn)))
-        fits = job.family.fit(job.setup, passed(drawn))
+        try:
+            fits = job.family.fit(job.setup, passed(drawn))
+        except torch.OutOfMemoryError as error:
+            raise TrainingError(
+                "fitting the first weights ran out of GPU memory; free the GPU, or set training.initialisation to head"
+            ) from error
         writer.commit(FITS, writer.spec.upstream_content, encode_tensors(fits), suffix=PT, rows=0)
         release_memory()
     setup = replace(job.setup, tensors={**job.setup.tensors, **fits})

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from draftmill.drafters.block.batch import Blocks
 
 TILE_BLOCKS = 64
+MOST_SAVED_KEYS = 4096
+"""Each tile of each layer would save its own copy of the context for the backward pass. A longer one is recomputed."""
 # cuDNN's kernel is left out, since it builds a plan for each new shape, and no two tiles have the same.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -49,11 +52,19 @@ def attend(q: Tensor, context: KeysAndValues, own: KeysAndValues, tiles: Sequenc
     sizes, attended = [len(tile.mask) for tile in tiles], []
     # The heads that share a key go in the batch dimension, since the kernels that take a mask take no grouped heads.
     grouped = torch.unflatten(q, 1, (own[0].shape[1], -1))
-    with sdpa_kernel(_KERNELS):
-        for tile, queries, *of_tile in zip(tiles, grouped.split(sizes), *(x.split(sizes) for x in own), strict=True):
-            k, v = (
-                torch.cat([before[tile.context], within]).transpose(0, 1).expand(grouped.shape[2], -1, -1, -1)
-                for before, within in zip(context, of_tile, strict=True)
-            )
-            attended.append(F.scaled_dot_product_attention(queries.transpose(0, 2), k, v, tile.mask).transpose(0, 2))
+    for tile, queries, *of_tile in zip(tiles, grouped.split(sizes), *(x.split(sizes) for x in own), strict=True):
+        if tile.mask.shape[1] > MOST_SAVED_KEYS and torch.is_grad_enabled():
+            attended.append(checkpoint(_attend_in_tile, queries, context, of_tile, tile, use_reentrant=False))
+        else:
+            attended.append(_attend_in_tile(queries, context, of_tile, tile))
     return torch.cat(attended).flatten(1)
+
+
+def _attend_in_tile(queries: Tensor, context: KeysAndValues, own: Sequence[Tensor], tile: Tile) -> Tensor:
+    """`queries` and the result are [rows, kv_heads, heads that share one, head_dim]."""
+    k, v = (
+        torch.cat([before[tile.context], within]).transpose(0, 1).expand(queries.shape[2], -1, -1, -1)
+        for before, within in zip(context, own, strict=True)
+    )
+    with sdpa_kernel(_KERNELS):
+        return F.scaled_dot_product_attention(queries.transpose(0, 2), k, v, tile.mask).transpose(0, 2)

@@ -48,9 +48,11 @@ def score(
         *(each.chunk(count) for each in (states, transitions, anchors, shares)), strict=True
     ):
         distinct, copies = (each.to(x.device, non_blocking=True) for each in some.unique(return_inverse=True))
-        teacher = weights.teacher_logits(batch.teacher_states[distinct]).div_(objective.teacher_temperature)[copies]
+        teacher = weights.teacher_logits(batch.teacher_states[distinct])
+        if objective.teacher_temperature != 1:
+            teacher /= objective.teacher_temperature
         labels = weights.model.draft_ids(batch.labels[distinct])[copies]
-        chunks.append(_score_chunk(weights, x, known, teacher, labels, share, objective.loss))
+        chunks.append(_score_chunk(weights, x, known, teacher[copies], labels, share, objective.loss))
     return Scored(*map(torch.cat, zip(*chunks, strict=True)))
 
 

@@ -35,7 +35,11 @@ class Moments:
         """Gives the matrix that best maps x to y. `ridge` is a share of the inputs' mean square."""
         ridged = self.xx.clone()
         ridged.diagonal().add_(ridge * self.xx.diagonal().mean() + TINY)
-        return torch.cholesky_solve(self.yx.T, torch.linalg.cholesky(ridged)).T
+        factor = torch.linalg.cholesky(ridged)
+        del ridged  # At Kimi-K2.5's width each of these takes 10 GB, and `cholesky_solve` would copy the factor.
+        halfway = torch.linalg.solve_triangular(factor, self.yx.T, upper=False)
+        solved: Tensor = torch.linalg.solve_triangular(factor.T, halfway, upper=True)
+        return solved.T
 
     def principal(self, matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         """Gives the main directions of `matrix @ x` as rows, the largest first, and their root mean squares."""
