@@ -142,3 +142,9 @@ def test_when_two_datasets_fail_both_reasons_are_given(project):
     with pytest.raises(DataError) as raised:
         build_drafter(project.recipe(), "tokenize")
     assert all(f"1 of {rows} rows can't be used" in str(raised.value) for rows in (2, 3))
+
+
+def test_a_one_pass_run_that_stops_before_extraction_says_that_it_captures_nothing(project, caplog):
+    build_drafter(project.recipe("extraction.mode=one_pass"), "generate")
+    assert "captures no states" in caplog.text
+    assert not list(project.store.rglob("*.pt"))
