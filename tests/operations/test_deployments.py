@@ -103,12 +103,15 @@ def test_from_the_form_then_the_command_line_then_a_schedule(cluster, project, b
 
     # Twice, a second apart, so that the second must queue.
     project.write_prompts("sums", 30)
-    first = datetime.now(UTC) + timedelta(seconds=12)
-    rule = RRuleSchedule(rrule=f"DTSTART:{first:%Y%m%dT%H%M%SZ}\nRRULE:FREQ=SECONDLY;COUNT=2")
     nightly = deployment(cluster, "re-extract")
-    cluster.client.create_deployment_schedules(nightly.id, [(rule, True)])
     parameters = {"parameters": {"recipe": str(project.recipe_file), "store": bucket}}
     cluster.client.request("PATCH", "/deployments/{id}", path_params={"id": nightly.id}, json=parameters)
+    now = datetime.now(UTC)
+    rule = RRuleSchedule(rrule=f"DTSTART:{now + timedelta(seconds=3):%Y%m%dT%H%M%SZ}\nRRULE:FREQ=SECONDLY;COUNT=2")
+    cluster.client.create_deployment_schedules(nightly.id, [(rule, True)])
+    # The scheduler's own loop skips times that have passed, and on a busy machine it can come too late.
+    since = {"start_time": now.isoformat()}
+    cluster.client.request("POST", "/deployments/{id}/schedule", path_params={"id": nightly.id}, json=since)
     eventually(lambda: len(runs_of(cluster, "re-extract", bucket)) == 2)
     earlier, later = sorted(
         (completed(cluster, run) for run in runs_of(cluster, "re-extract", bucket)), key=lambda run: run.start_time
