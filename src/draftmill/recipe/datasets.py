@@ -29,8 +29,7 @@ class ColumnSettings(Settings):
     answer: str | None = None
     """The column with the answer, for `answers: import`."""
     ignore: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
-    """Columns that are no part of the prompt, though their names suggest it, such as an `image` that names a
-    container.
+    """Columns that are no part of the prompt, though their names suggest it, such as a Docker image's name under `image`.
     """
 
 
@@ -64,7 +63,10 @@ class DatasetSettings(Settings):
     limit: int | None = Field(None, ge=1)
     """Takes this many rows from the top; or, with `shuffle`, a sample of this many prompts."""
     shuffle: bool | None = None
-    """Draws rows in a seeded order. By default only hub sets, and the catalog's own limits, are drawn so."""
+    """With `limit`, takes a seeded sample in place of the first rows.
+
+    It is on by default for hub sets, and for catalog sets that keep their own limit.
+    """
     seed: int = Field(0, ge=0, le=MAX_SEED)
     """Decides the sample, and which later turns are taken."""
     turn: Literal["first", "last"] = "first"
@@ -76,14 +78,11 @@ class DatasetSettings(Settings):
     numbered_pieces: bool = False
     """The values of `group_by` are like abc_0 and abc_7, and only the part before the number counts."""
     answers: Literal["generate", "import"] | None = None
-    """Whether the target writes the answers, as it does by default, or the source's own are taken.
-
-    Stating `generate` silences the notice that they are ignored.
-    """
+    """Whether the target writes the answers, as it does by default, or the source's own are taken."""
     answer_temperature: float | None = Field(None, ge=0, le=2)
-    """At which imported answers were sampled, where their rows don't say.
+    """The temperature of imported answers whose rows don't state one, by default `generation.temperature`.
 
-    By default it is `generation.temperature`. It only tells whose they are.
+    It is used only to check that the target wrote them.
     """
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Longer prompts are set aside."""

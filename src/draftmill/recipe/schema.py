@@ -263,7 +263,7 @@ class EvaluationSettings(Settings):
     sweep_samples: int = Field(32, ge=0)
     """Held-out prompts on which chains and trees of many shapes are measured. 0 turns that off."""
     temperature: float | None = Field(None, ge=0)
-    """That of the requests that you will serve, for the sweep and for benchmarks. By default it is generation's."""
+    """The temperature that you will serve at, for the sweep and for benchmarks. By default it is the answers'."""
 
     def for_drafter(self, own_length: int) -> Self:
         """Takes the drafter's own draft length, unless the recipe gives one."""

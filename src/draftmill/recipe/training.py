@@ -31,7 +31,10 @@ class TrainingSettings(Settings):
     teacher_temperature: float = Field(1, ge=0.01, le=10)
     """Below 1, the drafter learns a sharper distribution than the target's."""
     state_loss: float | None = Field(None, ge=0, le=100)
-    """The weight of a second loss, which draws the head's input towards the target's final state."""
+    """The weight of a second loss, which draws the head's input towards the target's final state.
+
+    With `init` or a random start, this key and the next three default as for a large target.
+    """
     state_noise: float | None = Field(None, ge=0, le=10)
     """Noise on the aux states in training, as a share of each channel's standard deviation."""
     train_head: bool | None = None
@@ -65,7 +68,7 @@ class TrainingSettings(Settings):
     held_out: float | None = Field(None, gt=0, lt=1)
     """The share of conversations that is kept for evaluation."""
     validation: float | None = Field(None, ge=0, lt=1)
-    """The most conversations, as a share, that choose the best epoch.
+    """The largest share of conversations that is kept out of training to choose the best epoch.
 
     By default it is half of `held_out`. 0 keeps the last epoch.
     """
