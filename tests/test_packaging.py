@@ -6,6 +6,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = {
     "src/draftmill": "draftmill",
@@ -26,6 +28,7 @@ def copy_source(source):
     return files
 
 
+@pytest.mark.operations
 def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path, prefect_url):
     expected = copy_source(source := tmp_path / "source")
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, source], check=True, capture_output=True)

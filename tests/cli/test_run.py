@@ -8,6 +8,7 @@ from pathlib import Path
 
 import polars as pl
 import psutil
+import pytest
 
 from draftmill.flows.build import build_drafter
 from tests.support.forked import ForkedRun
@@ -62,6 +63,7 @@ def test_json_is_alone_on_standard_output_and_the_summary_says_where_the_drafter
     )
 
 
+@pytest.mark.operations
 def test_sigkill_in_generation_extraction_and_training_redoes_nothing_and_changes_nothing(project, prefect_url):
     project.write_prompts("sums", 120)
     overrides = ["generation.temperature=0.8", "training.checkpoint_minutes=0", "training.batch_tokens=300"]
@@ -100,6 +102,7 @@ def test_sigkill_in_generation_extraction_and_training_redoes_nothing_and_change
     assert pl.read_parquet(f"{resumed['stages'][1]['uri']}/*.parquet")["sample_id"].n_unique() == 120
 
 
+@pytest.mark.operations
 def test_ctrl_c_ends_the_run_and_its_embedded_server(project):
     project.write_prompts("sums", 5000)
     # A shell's background job starts with SIGINT ignored.

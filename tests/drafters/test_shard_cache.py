@@ -44,6 +44,7 @@ def test_a_folder_that_cant_be_written_costs_only_a_warning(artifact, tmp_path, 
     assert caplog.text.count("training.cache: can't write") == 1
 
 
+@pytest.mark.operations
 def test_a_second_training_downloads_no_states_from_s3(project, bucket, monkeypatch):
     keys = f"store={bucket}", f"training.cache={project.folder / 'cache'}", "training.epochs=1", "extraction.codec=zstd"
     trained(project.stages(*keys))

@@ -118,6 +118,7 @@ def test_a_buffer_that_is_smaller_than_a_batch_is_refused(generated):
         trained(generated.stages(ONLINE, "extraction.buffer_gb=0.00001"))
 
 
+@pytest.mark.operations
 def test_two_ranks_fed_through_s3_train_what_one_process_does(generated, bucket):
     keys = ONLINE, STEADY, "training.accumulation=2", "training.epochs=1"
     alone = trained(generated.stages(*keys, f"store={generated.folder / 'other'}"))

@@ -34,6 +34,7 @@ def test_the_update_is_one_processs_also_when_shares_are_uneven_or_empty(tmp_pat
     torch.testing.assert_close(first["muon"], alone["muon"], atol=1e-5, rtol=0)
 
 
+@pytest.mark.operations
 def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(validated):
     settings = (STEADY, "training.accumulation=2", "training.epochs=12", "training.checkpoint_minutes=0")
     unbroken = contents(trained(validated.stages(*settings, f"store={validated.folder / 'other'}")))

@@ -48,6 +48,7 @@ def test_the_best_epoch_is_exported_also_after_a_resume(validated, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="ranks would take GPUs")
+@pytest.mark.operations
 def test_two_ranks_that_are_fed_online_through_a_small_buffer_stop_together(validated):
     online = "extraction={mode: online, buffer_gb: 0.0002}", "training.processes=2"
     validation = trained(validated.stages(*OVERFITS, *online)).manifest.stats["validation"]

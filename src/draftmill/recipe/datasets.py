@@ -29,8 +29,7 @@ class ColumnSettings(Settings):
     answer: str | None = None
     """The column with the answer, for `answers: import`."""
     ignore: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
-    """Columns that are no part of the prompt, though their names suggest it, such as a Docker image's name under `image`.
-    """
+    """Columns that are no part of the prompt despite their names, such as an `image` that names a Docker image."""
 
 
 class DatasetSettings(Settings):
