@@ -195,6 +195,12 @@ def test_a_card_names_the_sources_of_the_training_and_not_those_of_todays_recipe
     assert "| sums | Not public |" in (folder / "README.md").read_text()
 
 
+def test_publishing_the_latest_says_if_the_store_has_a_newer_drafter(ask, command, project):
+    assert "newer drafter" not in command("publish", project.recipe_file, project.folder / "first")[2]
+    build_drafter(project.recipe(*WEAK, "training.seed=5"), "train")
+    assert "The store has a newer drafter" in command("publish", project.recipe_file, project.folder / "second")[2]
+
+
 def test_an_upload_is_private_and_can_be_started_from(ask, command, project, hub, tiny_model):
     assert ask("publish", "hf://someone/drafter")["uri"] == f"{hub.url}/someone/drafter"
     assert hub.private == {"someone/drafter": True}

@@ -37,3 +37,15 @@ def test_keys_can_be_set_and_a_file_with_no_prompt_fails(tmp_path):
     assert prompts(file, "--set", "colums.prompt=a").stderr == "draftmill: colums: unknown key; did you mean columns?\n"
     misspelt = prompts(file, "--set", "columns={prompt: a, system: bb}")
     assert (misspelt.returncode, misspelt.stderr) == (1, "draftmill: no row has the column bb, which `columns` names\n")
+
+
+def test_it_names_the_files_and_the_last_questions_that_it_leaves_out(tmp_path):
+    chat = [{"role": role, "content": str(n)} for n, role in enumerate(("user", "assistant", "user"))]
+    write_jsonl(tmp_path / "log.jsonl", [{"messages": chat}])
+    for name in ("ideas.txt", "README.md", "LICENSE", ".DS_Store"):
+        (tmp_path / name).write_text(f"About {name}\n")
+    shown = prompts(tmp_path).stdout
+    assert "1 file(s) of the folder are not read: ideas.txt." in shown
+    assert "1 conversation(s) end in a question" in shown
+    chosen = prompts(tmp_path, "--set", "files='[il]*'", "--set", "turn=first").stdout
+    assert ("About ideas.txt" in chosen, "Note: 1" in chosen) == (True, False)

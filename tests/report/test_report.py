@@ -85,6 +85,7 @@ def test_it_opens_with_answers_and_can_be_read_on_a_phone(finished):
         top = page.inner_text("body").partition("From source to training")[0]
         questions = "Is the data sound?", "Did training converge?", "What should I serve?", "What should I do next?"
         assert all(text in top for text in (*questions, "recipe: ", "training.epochs=1", result.recommended_command))
+        assert all(text in top for text in ("This run can't tell.", "Add prompts"))
         assert re.search(r"Built on \d{4}-.*answers were cut off.*τ, the acceptance length, is", top, re.DOTALL)
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         plots = [image.bounding_box() for image in page.locator("img").all()]

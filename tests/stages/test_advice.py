@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from draftmill.evaluation.counts import difference, tau_interval
-from draftmill.evaluation.learning import learning_advice
+from draftmill.evaluation.learning import has_converged, learning_advice
 from draftmill.evaluation.recommendation import choose, fastest_on, ranked_options
 from draftmill.evaluation.step_costs import StepCosts, fit_costs
 from draftmill.recipe import EvaluationSettings
@@ -62,6 +62,8 @@ def test_what_the_server_measured_changes_the_recommendation():
     assumed = choose({"eagle3": results_on(), "ngram": NGRAM}, SETTINGS)
     assert (assumed.drafter, assumed.options["eagle3"].draft_tokens) == ("eagle3", 16)
     assert "an estimated" in assumed.text
+    assert "At its best, with 7 drafted tokens, n-gram gives τ 1.80" in assumed.text
+    assert "flatter a small one" in assumed.text
     assert "evaluation.draft_cost" in assumed.text
 
     slow = choose({"eagle3": results_on(StepCosts(0.21, 0.07)), "ngram": NGRAM}, SETTINGS)
@@ -110,17 +112,19 @@ def test_more_turns_of_the_same_conversations_do_not_narrow_the_interval_and_a_f
 
 
 @pytest.mark.parametrize(
-    ("taus", "words"),
+    ("taus", "words", "converged"),
     [
-        ([1.5, 1.7, 1.6], "peaked at epoch 2 of 3"),
-        ([1.5, 1.7, 1.8], "more epochs would probably help"),
-        ([1.5, 1.7, 1.701], "more epochs would help little"),
-        ([1.5], "One epoch gives no validation curve"),
+        ([1.5, 1.7, 1.6], "peaked at epoch 2 of 3", True),
+        ([1.5, 1.7, 1.8], "more epochs would probably help", False),
+        ([1.5, 1.7, 1.701], "more epochs would help little", True),
+        ([1.5], "One epoch gives no validation curve", None),
     ],
 )
-def test_the_validation_curve_says_whether_more_epochs_would_help(taus, words):
+def test_the_validation_curve_says_whether_more_epochs_would_help(taus, words, converged):
     curve = {"by_epoch": [{"epoch": n, "tau": tau} for n, tau in enumerate(taus, 1)], "best_epoch": np.argmax(taus) + 1}
-    assert words in learning_advice(SimpleNamespace(manifest=SimpleNamespace(stats={"steps": 9, "validation": curve})))
+    trained = SimpleNamespace(manifest=SimpleNamespace(stats={"steps": 9, "validation": curve}))
+    assert words in learning_advice(trained)
+    assert has_converged(trained) is converged
 
 
 @pytest.mark.parametrize(("server", "fastest"), [(None, "eagle3"), (StepCosts(0.3, 0.1), "ngram")])

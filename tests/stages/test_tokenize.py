@@ -78,3 +78,14 @@ def test_reading_a_source_again_keeps_the_answers_to_unchanged_prompts(project):
     stages = project.stages()
     assert not stages.tokenize().cached
     assert (stages.generate().cached, stages.generate().uri) == (True, first.uri)
+
+
+def test_a_file_that_a_folder_gains_and_that_is_not_read_is_named_though_the_prompts_are_cached(project, caplog):
+    (folder := project.folder / "prompts").mkdir()
+    write_jsonl(folder / "a.jsonl", ["One"])
+    stages = project.stages(f"datasets.sums.source={folder}")
+    stages.tokenize()
+    assert "not read" not in caplog.text
+    (folder / "more.xlsx").write_bytes(b"PK")
+    assert stages.tokenize().cached
+    assert "sums: 1 file(s) of the folder are not read: more.xlsx" in caplog.text

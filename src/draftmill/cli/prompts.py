@@ -8,6 +8,7 @@ from typing import Any
 from draftmill.cli.text import printable
 from draftmill.errors import DataError
 from draftmill.excerpts import shortened
+from draftmill.prompts.notices import describe_open_questions, describe_passed_over
 from draftmill.prompts.prompt import Prompt
 from draftmill.prompts.reader import IGNORED_ANSWERS, Kept, PromptReader, Reject, holds_ignored_answers
 from draftmill.prompts.sources.resolve import resolve_source
@@ -54,6 +55,10 @@ def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> Non
     print(tally.describe(), file=notes)
     if not tally.prompts:
         raise DataError(f"none of the rows of {dataset.source} gave a prompt")
+    if notice := describe_passed_over(found_source):
+        print(printable(f"Note: {notice}"), file=notes)
+    if reader.open_questions:
+        print(f"Note: {describe_open_questions(reader.open_questions)}", file=notes)
     if holds_ignored_answers(dataset, found_source):
         print(f"Note: {IGNORED_ANSWERS}", file=notes)
     if len(split_keys) == 1 < tally.rows_kept:

@@ -34,6 +34,10 @@ def print_summary(result: RunResult) -> None:
     if result.evaluation:
         line()
         console.print(_acceptance_table(result))
+        line(
+            "By draft position: the share accepted, of the steps that got that far."
+            + " Faster: after the time that drafting takes." * (len(result.evaluation) > 1)
+        )
         if len({report["draft_length"] for report in result.evaluation.values()}) > 1:
             line(f"Each tau is at the drafter's own length: {describe_lengths(result.evaluation)}.")
     if ngram := result.evaluation.get("ngram"):
@@ -107,7 +111,7 @@ def _acceptance_table(result: RunResult) -> Table:
     (first, report), *others = result.evaluation.items()
     table = Table(box=None, pad_edge=False)
     table.add_column("Held-out acceptance")
-    beside = [*(f"{title_of(name)} tau" for name, _ in others), "leads"] if others else []
+    beside = [*(f"{title_of(name)} tau" for name, _ in others), "faster"] if others else []
     is_only_trained = list(trained_only(result.evaluation)) == [first]
     for heading in ("samples", "tau" if is_only_trained else f"{title_of(first)} tau", "by draft position", *beside):
         table.add_column(heading, justify="right")

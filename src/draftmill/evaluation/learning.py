@@ -5,6 +5,16 @@ from draftmill.store import Artifact
 NOTABLE_GAIN = 0.01
 
 
+def has_converged(trained: Artifact) -> bool | None:
+    """Gives None if there is no validation curve to tell by."""
+    if not (validation := trained.manifest.stats.get("validation")):
+        return None
+    taus = {each["epoch"]: each["tau"] for each in validation["by_epoch"]}
+    if validation["best_epoch"] < (last := max(taus)):
+        return True
+    return bool(taus[last] / taus[last - 1] - 1 <= NOTABLE_GAIN) if last - 1 in taus else None
+
+
 def learning_advice(trained: Artifact) -> str | None:
     stats = trained.manifest.stats
     if not stats["steps"]:

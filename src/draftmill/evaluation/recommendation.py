@@ -126,15 +126,22 @@ def choose(evaluation: Mapping[str, Any], settings: EvaluationSettings) -> Choic
     if best.speed_up > 1:
         text = f"Serve the {title_of(name)} drafter, with {_describe_shape(best)}: {_describe_speed(best)}."
     else:
-        text = f"Serve the target without a drafter. The best is {title_of(name)}, with {_describe_speed(best)}."
-    text += "".join(f" {title_of(other)} gives {_describe_speed(option)}." for other, option in others)
+        text = "Serve the target without a drafter."
+        text += _describe_best(name, best)
+    text += "".join(_describe_best(other, option) for other, option in others)
     if best.basis != "measured":
         text += f" The estimate supposes that {costs_of(evaluation, settings, name).describe()}."
+    if best.basis == "assumed":
+        text += " Those costs suit a large target, and flatter a small one; engine.launch has SGLang measure them."
     if best.speed_up > 1 and best.basis != "measured" and best.topk > 1:
         text += (
             " No server has run this tree, and some attention back ends take none; evaluation.served_shapes tries it."
         )
     return Choice(name if best.speed_up > 1 else None, options, text)
+
+
+def _describe_best(name: str, option: Option) -> str:
+    return f" At its best, with {_describe_shape(option)}, {title_of(name)} gives {_describe_speed(option)}."
 
 
 def _describe_shape(option: Option) -> str:

@@ -1,6 +1,7 @@
 """A drafter as a clean folder or a repository on the hub, with a model card that names nothing of this machine."""
 
 import json
+import logging
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,8 @@ from draftmill.recipe import LaunchSettings, Recipe
 from draftmill.recipe.datasets import HUB_SCHEME
 from draftmill.target import Target
 
+logger = logging.getLogger(__name__)
+
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 _UNNAMED_TARGET = "TARGET_MODEL"
 
@@ -35,13 +38,17 @@ def publish(recipe: Recipe, destination: str, wanted: str, base_model: str | Non
         choices = " or ".join(f"{LATEST}:{each.name}" for each in recipe.trained_drafters)
         raise RecipeError(f"--id: the recipe has several drafters; give {choices}")
     store = open_store(recipe)
-    run, target = find_run(stored_runs(store), store, recipe, wanted), target_in(store, recipe)
+    runs = stored_runs(store)
+    run, target = find_run(runs, store, recipe, wanted), target_in(store, recipe)
     run.check_is_for(target)
     if not (exported := run.export):
         raise DataError(f"drafter {run.label} has no export; run `draftmill evaluate --id` on it")
     if target.is_local or base_model:
         target = replace(target, model=base_model or _UNNAMED_TARGET, revision="", commit=None)
 
+    if wanted == LATEST and (newest := next((each for each in runs if not each.is_copy), run)).id != run.id:
+        logger.warning("The store has a newer drafter, %s. Give its id with --id to publish that one", newest.label)
+    logger.info("Publishing drafter %s", run.label)
     files = {shard.file: exported.read(shard) for shard in exported.shards()}
     files[CONFIG_FILE] = _naming(files[CONFIG_FILE], target.model)
     files[CARD_FILE] = _model_card(run, recipe, target, repository or ".").encode()

@@ -23,6 +23,7 @@ from draftmill.lookup import Lookup
 from draftmill.planning.hardware import check_engine_gpus, idle_hardware
 from draftmill.planning.plan import Plan, make_plan
 from draftmill.planning.preflight import check_engine, check_source, check_states_and_drafters, check_training_can_start
+from draftmill.prompts.notices import describe_passed_over
 from draftmill.prompts.reader import Kept, PromptReader
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, Recipe, reaches
@@ -91,7 +92,8 @@ def _read_source(dataset: DatasetSettings) -> Outcome:
     top = dataset.model_copy(update={"limit": min(dataset.limit or 20, 20), "shuffle": False})
     items = list(PromptReader(top, source, lambda prompt: None))
     if prompts := sum(isinstance(item, Kept) for item in items):
-        return "ok", f"{len(source.files()):,} file(s), whose first rows give {prompts} prompts"
+        found = f"{len(source.files()):,} file(s), whose first rows give {prompts} prompts"
+        return ("warning", f"{found}; {notice}") if (notice := describe_passed_over(source)) else ("ok", found)
     return "warning", f"its first rows give no prompt; `draftmill prompts {dataset.source}` shows why"
 
 

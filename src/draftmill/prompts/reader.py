@@ -106,6 +106,8 @@ class PromptReader(Generic[Prepared]):
         self._first_places: dict[str, Place] = {}
         self._shots = Shots()
         self.tally = Tally()
+        self.open_questions = 0
+        """Rows whose last turn awaits an answer, and is left out though the recipe chose no turn."""
 
     def __iter__(self) -> Iterator[Kept[Prepared] | Reject]:
         draw = draw_joined_rows if self._dataset.imports_answers else draw_rows
@@ -155,6 +157,8 @@ class PromptReader(Generic[Prepared]):
             yield 1, conversation
             return
         lengths = conversation.prompt_lengths()
+        if len(lengths) > 1 and lengths[-1] == len(conversation.messages) and not conversation.answers:
+            self.open_questions += not {"turn", "later_turns"} & self._dataset.model_fields_set
         for turn in self._turns(conversation, len(lengths)):
             messages = conversation.messages[: lengths[turn - 1]]
             group = row.group or self._shots.question_of(Prompt(messages).texts("user"))

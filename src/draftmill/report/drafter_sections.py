@@ -79,7 +79,8 @@ def add_held_out_results(content: Content, evaluation: Mapping[str, Any], settin
     note = f"Tokens produced for each verification step, with {describe_lengths(evaluation)}."
     columns = ["Dataset", "Held out", *names]
     if len(evaluation) > 1:
-        columns.append("Leads")
+        columns.append("Faster")
+        note += " The last column counts the time that drafting takes, so it need not name the higher τ."
         for row, name in zip(rows, [*ours["by_dataset"], None], strict=True):
             row.append(title_of(best) if (best := fastest_on(evaluation, settings, name)) else None)
     notes, trained = note, trained_only(evaluation)

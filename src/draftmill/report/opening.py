@@ -11,7 +11,7 @@ from draftmill.data.verdicts import breach
 from draftmill.drafters.stored import HISTORY
 from draftmill.errors import DamagedShardError
 from draftmill.evaluation.comparison import title_of
-from draftmill.evaluation.learning import learning_advice
+from draftmill.evaluation.learning import has_converged, learning_advice
 from draftmill.integrity.likeness import judge_likeness
 from draftmill.recipe import Recipe
 from draftmill.report.content import Cell, Content, Table
@@ -20,6 +20,7 @@ from draftmill.store.tensors import decode_tensors
 from draftmill.workspace import Workspace
 
 _SHOWN_SECTIONS = ("generation", "extraction", "validation", "training", "export", "evaluation")
+_FEW_SAMPLES = 2000
 _PLACES = ("hosts", "address", "ssh", "cache", "init", "exclude", "buffer")
 
 
@@ -87,6 +88,8 @@ def _cut_off(datasets: Sequence[DatasetChain]) -> str | None:
 
 def _convergence(name: str, trained: Artifact, drafters: int) -> str:
     sentences = [f"{title_of(name)}:"] if drafters > 1 else []
+    if trained.manifest.stats["steps"]:
+        sentences.append({True: "Yes.", False: "Not yet.", None: "This run can't tell."}[has_converged(trained)])
     with suppress(DamagedShardError):
         losses = np.asarray(decode_tensors(trained.read(trained.shard(HISTORY))).get("loss", ()))
         if len(taken := losses[np.isfinite(losses)]) > 1:
@@ -105,6 +108,10 @@ def _next_step(
     if not trained:
         return "Run the recipe to its end, with a trained drafter among its drafters."
     steps = ["Raise generation.max_new_tokens, so that most answers end by themselves."] if is_cut_off else []
+    if any(has_converged(each) is False for each in trained.values()):
+        steps.append("Raise training.epochs. The answers and the hidden states are reused.")
+    if (samples := min(each.manifest.rows for each in trained.values())) < _FEW_SAMPLES:
+        steps.append(f"Add prompts: {samples:,} training samples are few, and a good drafter takes thousands.")
     if not any(each.get("served") for each in results.values()):
         steps.append("No server has run this drafter. With engine.launch, SGLang serves it and its speed is measured.")
     return " ".join([*steps, "To try other settings, run again with --set, and compare with draftmill compare."])

@@ -18,6 +18,7 @@ from draftmill.errors import DataError
 from draftmill.hashing import digest
 from draftmill.progress import track
 from draftmill.prompts.adapting import NOTICES
+from draftmill.prompts.notices import describe_open_questions, describe_passed_over
 from draftmill.prompts.prompt import Prompt
 from draftmill.prompts.reader import IGNORED_ANSWERS, Kept, PromptReader, Reject, Tally, holds_ignored_answers
 from draftmill.prompts.rows import FilteredError, UnusableRowError
@@ -70,6 +71,8 @@ def tokenize_spec(dataset: DatasetSettings, source_identity: Any, target: Target
 
 def tokenize(store: Store, dataset: DatasetSettings, target: Target, template: ChatTemplate) -> Artifact:
     source = resolve_source(dataset)
+    if notice := describe_passed_over(source):  # In a cached run too, since such a file changes no fingerprint.
+        logger.warning("%s: %s", dataset.name, notice)
     spec = tokenize_spec(dataset, source.identity(), target, template)
     prompts = store.obtain(spec, lambda writer: _build(writer, dataset, source, target, template))
     _enforce_max_rejected(prompts, dataset)
@@ -108,6 +111,8 @@ def _build(
             if len(rows) == SHARD_ROWS:
                 commit_rows()
     reader.check_named_columns()
+    if reader.open_questions:
+        logger.warning("%s: %s", dataset.name, describe_open_questions(reader.open_questions))
     if rows:
         commit_rows()
     if source.identity() != writer.spec.settings["source"]:

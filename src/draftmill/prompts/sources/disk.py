@@ -10,7 +10,7 @@ from typing import IO, Any
 from draftmill.errors import DataError
 from draftmill.hashing import file_checksum
 from draftmill.prompts.sources.files import SourceFile
-from draftmill.prompts.sources.layout import CARD_FILE, choose_files, parse_card
+from draftmill.prompts.sources.layout import CARD_FILE, choose_files, find_passed_over, parse_card
 from draftmill.recipe import DatasetSettings
 
 
@@ -19,7 +19,7 @@ class DiskSource:
 
     def __init__(self, dataset: DatasetSettings) -> None:
         try:
-            self._paths = _find(dataset)
+            self._paths, self.passed_over = _find(dataset)
         except OSError as error:
             raise DataError(f"can't read {dataset.source}: {error.strerror}") from error
         # Python gives the bytes of a name that is not UTF-8 as surrogates, which no table or manifest can hold.
@@ -42,14 +42,16 @@ def _open(path: Path) -> IO[bytes]:
     return path.open("rb")
 
 
-def _find(dataset: DatasetSettings) -> dict[str, Path]:
+def _find(dataset: DatasetSettings) -> tuple[dict[str, Path], list[str]]:
+    """Gives the files to read, and the names of those that a folder has besides."""
     source = Path(dataset.source)
     if source.is_file():
-        return {"": source}
+        return {"": source}, []
     if source.is_dir():
         names = sorted(str(path.relative_to(source)) for path in source.rglob("*") if path.is_file())
         card = parse_card((source / CARD_FILE).read_bytes()) if CARD_FILE in names else {}
-        return {name: source / name for name in choose_files(names, card, dataset, default_split=None)}
+        chosen = choose_files(names, card, dataset, default_split=None)
+        return {name: source / name for name in chosen}, find_passed_over(names, chosen, card, dataset)
     if source.exists():
         raise DataError(f"{source} is a pipe or a device, and a source is read more than once; save it as a file")
     # The folders above the pattern are taken literally: their names may hold brackets.
@@ -57,5 +59,5 @@ def _find(dataset: DatasetSettings) -> dict[str, Path]:
     pattern = os.path.relpath(source, folder)
     names = sorted(glob.glob(pattern, root_dir=folder, recursive=True))  # noqa: PTH207 (it skips hidden files)
     if found := {name: folder / name for name in names if (folder / name).is_file()}:
-        return found
+        return found, []
     raise DataError(f"{'nothing matches' if glob.has_magic(pattern) else 'no such file:'} {source}")

@@ -19,6 +19,10 @@ class Source(Protocol):
     @property
     def is_remote(self) -> bool: ...
 
+    @property
+    def passed_over(self) -> list[str]:
+        """The files of a folder that are not read, though nothing in the recipe leaves them out."""
+
     def files(self) -> list[SourceFile]: ...
 
     def identity(self) -> Any:

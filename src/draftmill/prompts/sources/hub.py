@@ -24,6 +24,7 @@ class HubSource:
 
     def __init__(self, dataset: DatasetSettings) -> None:
         self._dataset = dataset
+        self.passed_over: list[str] = []  # A set's card, or the hub's own rules, say which of its files are data.
         self._repo = dataset.source.removeprefix(HUB_SCHEME)
         # A pinned commit lets a cached run go on without the hub.
         pinned = re.fullmatch(r"[0-9a-f]{40}", dataset.revision or "")

@@ -19,6 +19,7 @@ _DATA_FILE = re.compile(
     r"(?!.*\.tar\.).*\.(jsonl?|ndjson|parquet|arrow|traj|csv|tsv|tab|txt|gz|gzip|bz2|xz|zstd?|zip)(\.\d+)?", re.I
 )
 _NOT_ROWS = re.compile(r"(readme|licen[cs]e|requirements|dataset_infos?|dataset_dict|state|config)\.(json|txt)", re.I)
+_ABOUT_THE_SET = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.I)
 # What `datasets` caches beside a saved set, and what SWE-agent writes beside its trajectories.
 _ARROW_CACHE, _AGENT_RESULTS = (
     re.compile(r"(.*/)?cache-[^/]*\.arrow"),
@@ -66,6 +67,17 @@ def choose_files(
         shown = ", ".join([name for name in names if not _is_hidden(name)][:8]) or "nothing"
         raise DataError(f"{dataset.source} has no {wanted}; it holds {shown}. Choose with `files`, `config` or `split`")
     return sorted(set(chosen))
+
+
+def find_passed_over(
+    names: Sequence[str], chosen: Sequence[str], card: Mapping[str, Any], dataset: DatasetSettings
+) -> list[str]:
+    """Finds the files that a user may expect to be read: those that only their suffix keeps out."""
+    if dataset.files or dataset.config or dataset.split or card:
+        return []
+    others = (name for name in sorted({*names} - {*chosen}) if not _is_hidden(name))
+    known = _NOT_ROWS, _ABOUT_THE_SET, _ARROW_CACHE, _AGENT_RESULTS
+    return [name for name in others if not any(each.fullmatch(PurePosixPath(name).name) for each in known)]
 
 
 def _is_hidden(name: str) -> bool:

@@ -10,7 +10,7 @@ from typing import IO, Any, cast
 
 from draftmill.errors import DataError, SourceUnreachableError, first_line
 from draftmill.prompts.sources.files import RemoteFile, SourceFile
-from draftmill.prompts.sources.layout import CARD_FILE, choose_files, matching, parse_card
+from draftmill.prompts.sources.layout import CARD_FILE, choose_files, find_passed_over, matching, parse_card
 from draftmill.recipe import DatasetSettings
 from draftmill.store.files import S3_SCHEME, download, is_transient, s3_filesystem
 
@@ -20,6 +20,7 @@ class S3Source:
 
     def __init__(self, dataset: DatasetSettings) -> None:
         self._fs = s3_filesystem()
+        self.passed_over: list[str] = []
         with _explained(f"can't list {dataset.source}: "):
             self._objects = self._find(dataset)
 
@@ -42,7 +43,8 @@ class S3Source:
         names = sorted(name for name, info in found.items() if not info["name"].endswith("/"))
         if folder == path:
             card = parse_card(self._fs.cat_file(f"{folder}/{CARD_FILE}")) if CARD_FILE in names else {}
-            names = choose_files(names, card, dataset, default_split=None)
+            chosen = choose_files(names, card, dataset, default_split=None)
+            names, self.passed_over = chosen, find_passed_over(names, chosen, card, dataset)
         elif not (names := matching(names, posixpath.relpath(path, folder))):
             raise DataError(f"nothing matches {dataset.source}")
         return {name: found[name] for name in names}
