@@ -36,7 +36,7 @@ def print_summary(result: RunResult) -> None:
         console.print(_acceptance_table(result))
         line(
             "By draft position: the share accepted, of the steps that got that far."
-            + " Faster: after the time that drafting takes." * (len(result.evaluation) > 1)
+            + " Faster: at this draft length, counting the time to draft." * (len(result.evaluation) > 1)
         )
         if len({report["draft_length"] for report in result.evaluation.values()}) > 1:
             line(f"Each tau is at the drafter's own length: {describe_lengths(result.evaluation)}.")
