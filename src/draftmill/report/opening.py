@@ -109,7 +109,7 @@ def _next_step(
         return "Run the recipe to its end, with a trained drafter among its drafters."
     steps = ["Raise generation.max_new_tokens, so that most answers end by themselves."] if is_cut_off else []
     if any(has_converged(each) is False for each in trained.values()):
-        steps.append("Raise training.epochs. The answers and the hidden states are reused.")
+        steps.append("Raise training.epochs, which repeats only the training.")
     if (samples := min(each.manifest.rows for each in trained.values())) < _FEW_SAMPLES:
         steps.append(f"Add prompts: {samples:,} training samples are few, and a good drafter takes thousands.")
     if not any(each.get("served") for each in results.values()):
