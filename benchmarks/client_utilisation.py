@@ -36,6 +36,7 @@ TARGET = Target(
 class SimulatedServer:
     def __init__(self) -> None:
         self._slots = asyncio.Semaphore(SLOTS)
+        self._lengths = np.random.default_rng(0)
         self._spans: list[tuple[float, float]] = []
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
@@ -56,8 +57,7 @@ class SimulatedServer:
         sampling = request["sampling_params"]
         if sampling["max_new_tokens"] == 1:  # The client's trial request, before any work.
             return {}
-        generator = np.random.default_rng(sampling["sampling_seed"])
-        length = int(np.clip(generator.lognormal(np.log(MEDIAN_TOKENS), SIGMA), 1, MAX_TOKENS))
+        length = int(np.clip(self._lengths.lognormal(np.log(MEDIAN_TOKENS), SIGMA), 1, MAX_TOKENS))
         async with self._slots:
             start = time.monotonic()
             await asyncio.sleep(length * SECONDS_PER_TOKEN)
