@@ -22,6 +22,7 @@ from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.engines.sglang.launcher import LaunchedServer
 from draftmill.evaluation.held_out import choose_prompts
 from draftmill.evaluation.recommendation import ranked_options
+from draftmill.evaluation.serving_gate import served_tau
 from draftmill.evaluation.step_costs import Shape
 from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.target import Target
@@ -41,8 +42,8 @@ def measure(url: str, target: Target, requests: Sequence[GenerationRequest], con
         started = time.perf_counter()
         answers = list(engine.generate([requests], Sampling(), logprobs=False))
         seconds = time.perf_counter() - started
-    tokens, steps = sum(len(a.output_ids) for a in answers), sum(a.verification_steps or 0 for a in answers)
-    return {"tau": (tokens - len(answers)) / steps if steps else 1, "tokens_per_second": tokens / seconds}
+    tau = served_tau({answer.sample_id: answer for answer in answers}) or 1  # Plain decoding verifies nothing.
+    return {"tau": tau, "tokens_per_second": sum(len(answer.output_ids) for answer in answers) / seconds}
 
 
 def show_table(measured: Mapping[Any, Mapping[int, Measured]], names: Sequence[str]) -> None:

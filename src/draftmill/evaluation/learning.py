@@ -7,27 +7,25 @@ NOTABLE_GAIN = 0.01
 
 def has_converged(trained: Artifact) -> bool | None:
     """Gives None if there is no validation curve to tell by."""
-    if not (validation := trained.manifest.stats.get("validation")):
-        return None
-    taus = {each["epoch"]: each["tau"] for each in validation["by_epoch"]}
-    if validation["best_epoch"] < (last := max(taus)):
-        return True
-    return bool(taus[last] / taus[last - 1] - 1 <= NOTABLE_GAIN) if last - 1 in taus else None
+    return _judge_curve(trained)[0]
 
 
 def learning_advice(trained: Artifact) -> str | None:
-    stats = trained.manifest.stats
-    if not stats["steps"]:
-        return None
-    if not (validation := stats.get("validation")):
-        return "No samples were kept for validation, so nothing shows whether more epochs would help."
+    return _judge_curve(trained)[1] if trained.manifest.stats["steps"] else None
+
+
+def _judge_curve(trained: Artifact) -> tuple[bool | None, str]:
+    """Gives whether the training has converged, and the advice that follows."""
+    if not (validation := trained.manifest.stats.get("validation")):
+        return None, "No samples were kept for validation, so nothing shows whether more epochs would help."
     taus = {each["epoch"]: each["tau"] for each in validation["by_epoch"]}
     last, best = max(taus), validation["best_epoch"]
     more_data = "More data is the likelier gain, and `draftmill scaling` measures it."
     if best < last:
-        return f"Validation τ peaked at epoch {best} of {last}, so more epochs would not help. {more_data}"
+        return True, f"Validation τ peaked at epoch {best} of {last}, so more epochs would not help. {more_data}"
     if last - 1 not in taus:
-        return "One epoch gives no validation curve; train for two or more to see whether more would help."
+        return None, "One epoch gives no validation curve; train for two or more to see whether more would help."
     if (gain := taus[last] / taus[last - 1] - 1) > NOTABLE_GAIN:
-        return f"Validation τ still rose by {gain:.1%} in the last epoch, so more epochs would probably help."
-    return f"Validation τ rose by only {gain:.1%} in the last epoch, so more epochs would help little. {more_data}"
+        return False, f"Validation τ still rose by {gain:.1%} in the last epoch, so more epochs would probably help."
+    flat = f"Validation τ rose by only {gain:.1%} in the last epoch, so more epochs would help little."
+    return True, f"{flat} {more_data}"

@@ -126,8 +126,7 @@ def choose(evaluation: Mapping[str, Any], settings: EvaluationSettings) -> Choic
     if best.speed_up > 1:
         text = f"Serve the {title_of(name)} drafter, with {_describe_shape(best)}: {_describe_speed(best)}."
     else:
-        text = "Serve the target without a drafter."
-        text += _describe_best(name, best)
+        text = "Serve the target without a drafter." + _describe_best(name, best)
     text += "".join(_describe_best(other, option) for other, option in others)
     if best.basis != "measured":
         text += f" The estimate supposes that {costs_of(evaluation, settings, name).describe()}."

@@ -56,7 +56,7 @@ def measure_serving(
     offline = replayed(family.drafter(load_trained(trained), target, default_device()), states, settings.draft_length)
     return {
         "samples": len(prompts),
-        "tau": _served_tau(served),
+        "tau": served_tau(served),
         "offline_tau": offline.tau,
         "identical_outputs": sum(output == plain[sample_id].output_ids for sample_id, output in outputs.items()),
         "divergences": find_divergences(states, {key: each.output_ids for key, each in plain.items()}, target),
@@ -84,7 +84,7 @@ def measure_shapes(
         except EngineError as error:
             logger.warning("The draft shape %s could not be served: %s", shape, first_line(error))
         else:
-            measured.append({**shape, "tau": _served_tau(served), "tokens_per_second": speed})
+            measured.append({**shape, "tau": served_tau(served), "tokens_per_second": speed})
     return measured
 
 
@@ -104,7 +104,7 @@ def _serve(
             engine.release()
 
 
-def _served_tau(served: Mapping[str, Completion]) -> float | None:
+def served_tau(served: Mapping[str, Completion]) -> float | None:
     """SGLang's own figure counts the prefill's token too. Ours doesn't, on either side."""
     tokens = sum(len(completion.output_ids) - 1 for completion in served.values())
     steps = sum(completion.verification_steps or 0 for completion in served.values())

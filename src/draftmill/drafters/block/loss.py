@@ -51,8 +51,8 @@ def score(
         teacher = weights.teacher_logits(batch.teacher_states[distinct])
         if objective.teacher_temperature != 1:
             teacher /= objective.teacher_temperature
-        labels = weights.model.draft_ids(batch.labels[distinct])[copies]
-        chunks.append(_score_chunk(weights, x, known, teacher[copies], labels, share, objective.loss))
+        teacher, labels = teacher[copies], weights.model.draft_ids(batch.labels[distinct])[copies]
+        chunks.append(_score_chunk(weights, x, known, teacher, labels, share, objective.loss))
     return Scored(*map(torch.cat, zip(*chunks, strict=True)))
 
 
