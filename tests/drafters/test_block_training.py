@@ -48,12 +48,13 @@ def assert_near(ours, expected, tolerance):
 @pytest.mark.parametrize(("window", "causal"), [(None, False), (None, True), (6, True), (2, False)])
 def test_a_row_sees_its_samples_past_and_its_block_within_the_window(window, causal):
     starts, ends, rows = [0, 0, 0, 12, 12], [1, 2, 11, 15, 30], 4
-    (tile,) = tiles_of(Blocks(torch.zeros(5, 1), torch.tensor(starts), torch.tensor(ends), rows), rows, window, causal)
+    blocks = Blocks(torch.zeros(5, 1), torch.tensor(starts), torch.tensor(ends), rows)
+    (tile,) = tiles_of(blocks, rows, window, causal, 5)
     keys = [
         *((None, key) for key in range(31)[tile.context]),
         *((b, ends[b] + r) for b in range(5) for r in range(rows)),
     ]
-    for index, mask in enumerate(tile.mask):
+    for index, mask in enumerate(tile.mask(torch.float32)):
         block, place = index // rows, ends[index // rows] + index % rows
         own = [(block, key) for key in range(ends[block], place + 1 if causal else ends[block] + rows)]
         visible = [*((None, key) for key in range(starts[block], ends[block])), *own]

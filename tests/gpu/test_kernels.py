@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from draftmill.drafters.block.attention import attention_of
+from draftmill.drafters.block.batch import Blocks
 from draftmill.integrity.meaning import _logits
 from draftmill.store.codecs import dequantized, encode
 from draftmill.training.muon import by_eigenvalues, orthogonalized
@@ -38,3 +40,20 @@ def test_the_meaning_check_gets_fp32_logits_from_a_bf16_head():
     torch.manual_seed(0)
     rows, head = torch.randn(16, 7168).bfloat16(), torch.randn(4096, 7168).bfloat16()
     torch.testing.assert_close(_logits(rows, head.cuda()), _logits(rows, head.float()), atol=5e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("window", "causal"), [(None, False), (100, True)])
+def test_flex_attention_gives_the_tiles_outputs_and_gradients(window, causal):
+    torch.manual_seed(0)
+    for count in (41, 150):
+        ends = (1 + torch.randperm(700)[:count]).sort().values
+        starts, results = torch.where(ends > 300, 300, 0), []
+        sizes = [(7 * count, 9), *[(700, 3)] * 2, *[(7 * count, 3)] * 2]
+        values, d_out = [torch.randn(*size, 64).bfloat16() for size in sizes], torch.randn(7 * count, 9 * 64)
+        for device, dtype in (("cpu", torch.float32), ("cuda", torch.bfloat16)):
+            inputs = [each.to(device, dtype).requires_grad_() for each in values]
+            blocks = Blocks(torch.zeros(count, 1, device=device, dtype=dtype), starts, ends, 7)
+            attended = attention_of(blocks, 7, 64, window, causal)(inputs[0], inputs[1:3], inputs[3:])
+            results.append([attended, *torch.autograd.grad(attended, inputs, d_out.to(attended))])
+        for exact, found in zip(*results, strict=True):
+            assert (found.cpu() - exact).norm() < 0.02 * exact.norm()

@@ -42,6 +42,10 @@ class Projection:
         """The product, and what `backward` needs."""
         return F.linear(x, self._weight), (x,)
 
+    def add_product(self, x: Tensor, total: Tensor) -> None:
+        """Adds the product to `total`, with no pass of its own over that."""
+        total.addmm_(x, self._weight.T)
+
     def backward(self, d_out: Tensor, saved: Sequence[Tensor], *, for_input: bool = True) -> Tensor | None:
         (x,) = saved
         if self._learns and x.dtype == self.gradient.dtype:

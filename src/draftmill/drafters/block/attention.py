@@ -1,16 +1,20 @@
 """Attention of each block over the context before its anchor, and over its own rows.
 
-Neighbouring blocks see nearly the same context, so a few at a time attend under a small mask. The work then grows with
-what the rows do see, and not with the whole packed batch.
+Neighbouring blocks see nearly the same context, so the work can grow with what the rows do see, and not with the whole
+packed batch. Training on a GPU leaves that to FlexAttention. Elsewhere, where it has no backward pass or is not worth
+compiling, a few blocks at a time attend under a small mask.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from draftmill.drafters.block.batch import Blocks
@@ -20,51 +24,104 @@ MOST_SAVED_KEYS = 4096
 """Each tile of each layer would save its own copy of the context for the backward pass. A longer one is recomputed."""
 # cuDNN's kernel is left out, since it builds a plan for each new shape, and no two tiles have the same.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_FLEX_ROWS, _FLEX_HEAD_DIM = 128, 16
+"""FlexAttention would compile another kernel for up to this many rows, and takes no narrower heads."""
 
 KeysAndValues = tuple[Tensor, Tensor]
 """Each is [rows, kv_heads, head_dim]."""
+Attend = Callable[[Tensor, KeysAndValues, KeysAndValues], Tensor]
+"""From queries, [rows, heads, head_dim], the context and the blocks' own keys, to [rows, heads * head_dim]."""
 
 
 @dataclass(frozen=True)
 class Tile:
+    """Some blocks. Their keys are a stretch of the context, and then their own rows."""
+
     context: slice
-    """The rows of the context that any of its blocks sees."""
-    mask: Tensor  # [rows, context + rows]: 0 or minus infinity
+    bounds: Tensor  # [4, rows]: the start and the end of the keys that each row sees in the context, and in its block
+
+    @property
+    def rows(self) -> int:
+        return self.bounds.shape[1]
+
+    @property
+    def keys(self) -> int:
+        return int(self.context.stop - self.context.start + self.rows)
+
+    def mask_function(self) -> Callable[[Any, Any, Tensor, Tensor], Tensor]:
+        """Says whether a row sees a key, in FlexAttention's terms."""
+        start, end, own_start, own_end = (each.clone() for each in self.bounds)
+        return lambda _, __, row, key: (
+            (key >= start[row]) & (key < end[row]) | (key >= own_start[row]) & (key < own_end[row])
+        )
+
+    def mask(self, dtype: torch.dtype) -> Tensor:
+        """[rows, keys]: 0 or minus infinity"""
+        rows, keys = (torch.arange(count, device=self.bounds.device) for count in (self.rows, self.keys))
+        seen = self.mask_function()(None, None, rows[:, None], keys)
+        return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
+
+    def joined(self, context: KeysAndValues, own: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Gives the keys and the values, each [kv_heads, keys, head_dim]."""
+        pairs = zip(context, own, strict=True)
+        return (torch.cat([before[self.context], within]).transpose(0, 1) for before, within in pairs)
 
 
-def tiles_of(blocks: Blocks, block_rows: int, window: int | None, causal: bool) -> Iterator[Tile]:
-    device = blocks.embedded.device
-    for starts, ends in zip(blocks.starts.split(TILE_BLOCKS), blocks.ends.split(TILE_BLOCKS), strict=True):
-        # Each row's place is the row of the context that its token will have.
-        places = (ends[:, None] + torch.arange(block_rows)).flatten()
-        oldest, end = starts.repeat_interleave(block_rows), ends.repeat_interleave(block_rows)
-        oldest = oldest.maximum(places - window + 1) if window else oldest
+def attention_of(blocks: Blocks, block_rows: int, head_dim: int, window: int | None, causal: bool) -> Attend:
+    """Builds the masks once, for all the layers that see alike."""
+    count, embedded = len(blocks.starts), blocks.embedded
+    if embedded.is_cuda and torch.is_grad_enabled() and count * block_rows > _FLEX_ROWS and head_dim >= _FLEX_HEAD_DIM:
+        return flex_attention_of(*tiles_of(blocks, block_rows, window, causal, count))
+    tiles = list(tiles_of(blocks, block_rows, window, causal, TILE_BLOCKS))
+    return partial(_attend_by_tiles, tiles, [tile.mask(embedded.dtype) for tile in tiles])
+
+
+def tiles_of(blocks: Blocks, block_rows: int, window: int | None, causal: bool, tile_blocks: int) -> Iterator[Tile]:
+    for starts, ends in zip(blocks.starts.split(tile_blocks), blocks.ends.split(tile_blocks), strict=True):
+        start, end = starts.repeat_interleave(block_rows), ends.repeat_interleave(block_rows)
+        row = torch.arange(len(end))
+        step = row % block_rows
+        # A row's token will have the row `end + step` of the context.
+        oldest = start.maximum(end + step - window + 1) if window else start
         context = slice(int(oldest.minimum(end).min()), int(end.max()))
-        places, oldest, end = torch.stack([places, oldest, end]).to(device, non_blocking=True)[:, :, None]
-        keys = torch.arange(context.start, context.stop, device=device)
-        own = (end == end.T) & (places.mT >= oldest)
-        seen = torch.cat([(keys >= oldest) & (keys < end), own & (places.mT <= places) if causal else own], dim=1)
-        yield Tile(context, torch.zeros_like(seen, dtype=blocks.embedded.dtype).masked_fill_(~seen, -torch.inf))
+        first_own = context.stop + row - step
+        own = first_own + (oldest - end).clamp(min=0), first_own + (step + 1 if causal else block_rows)
+        bounds = torch.stack([oldest.minimum(end), end, *own]) - context.start
+        yield Tile(context, bounds.int().to(blocks.embedded.device, non_blocking=True))
 
 
-def attend(q: Tensor, context: KeysAndValues, own: KeysAndValues, tiles: Sequence[Tile]) -> Tensor:
-    """`q` is [rows, heads, head_dim], and the result [rows, heads * head_dim]."""
-    sizes, attended = [len(tile.mask) for tile in tiles], []
+def flex_attention_of(tile: Tile) -> Attend:
+    mask = create_block_mask(tile.mask_function(), None, None, tile.rows, tile.keys, tile.bounds.device)
+
+    def attend(q: Tensor, context: KeysAndValues, own: KeysAndValues) -> Tensor:
+        k, v = tile.joined(context, own)
+        attended: Tensor = _compiled_flex()(q.transpose(0, 1)[None], k[None], v[None], block_mask=mask, enable_gqa=True)
+        return attended[0].transpose(0, 1).flatten(1)
+
+    return attend
+
+
+@cache
+def _compiled_flex() -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=True)
+
+
+def _attend_by_tiles(
+    tiles: Sequence[Tile], masks: Sequence[Tensor], q: Tensor, context: KeysAndValues, own: KeysAndValues
+) -> Tensor:
+    sizes, attended = [tile.rows for tile in tiles], []
     # The heads that share a key go in the batch dimension, since the kernels that take a mask take no grouped heads.
     grouped = torch.unflatten(q, 1, (own[0].shape[1], -1))
-    for tile, queries, *of_tile in zip(tiles, grouped.split(sizes), *(x.split(sizes) for x in own), strict=True):
-        if tile.mask.shape[1] > MOST_SAVED_KEYS and torch.is_grad_enabled():
-            attended.append(checkpoint(_attend_in_tile, queries, context, of_tile, tile, use_reentrant=False))
+    for tile, mask, queries, *of_tile in zip(tiles, masks, *(x.split(sizes) for x in (grouped, *own)), strict=True):
+        if tile.keys > MOST_SAVED_KEYS and torch.is_grad_enabled():
+            attended.append(checkpoint(_attend_in_tile, tile, mask, queries, context, of_tile, use_reentrant=False))
         else:
-            attended.append(_attend_in_tile(queries, context, of_tile, tile))
+            attended.append(_attend_in_tile(tile, mask, queries, context, of_tile))
     return torch.cat(attended).flatten(1)
 
 
-def _attend_in_tile(queries: Tensor, context: KeysAndValues, own: Sequence[Tensor], tile: Tile) -> Tensor:
+def _attend_in_tile(tile: Tile, mask: Tensor, queries: Tensor, context: KeysAndValues, own: Sequence[Tensor]) -> Tensor:
     """`queries` and the result are [rows, kv_heads, heads that share one, head_dim]."""
-    k, v = (
-        torch.cat([before[tile.context], within]).transpose(0, 1).expand(queries.shape[2], -1, -1, -1)
-        for before, within in zip(context, own, strict=True)
-    )
+    k, v = (each.expand(queries.shape[2], -1, -1, -1) for each in tile.joined(context, own))
     with sdpa_kernel(_KERNELS):
-        return F.scaled_dot_product_attention(queries.transpose(0, 2), k, v, tile.mask).transpose(0, 2)
+        return F.scaled_dot_product_attention(queries.transpose(0, 2), k, v, mask).transpose(0, 2)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from draftmill.drafters.block.attention import KeysAndValues, Tile, attend, tiles_of
+from draftmill.drafters.block.attention import Attend, KeysAndValues, attention_of
 from draftmill.drafters.block.batch import Blocks
 from draftmill.drafters.block.model import BlockModel, Convolution, DecoderLayer
 from draftmill.nn.fused import fused, widened
@@ -39,9 +39,9 @@ class Backbone:
         x = torch.cat([blocks.embedded[:, None], masks], dim=1)
         positions = (blocks.ends - blocks.starts)[:, None] + torch.arange(rows)
         rope = self._model.rope_tables(positions.flatten().to(x.device, non_blocking=True))
-        tiles = cache(lambda window, causal: list(tiles_of(blocks, rows, window, causal)))
+        attention = cache(partial(attention_of, blocks, rows, self._config.head_dim))
         for index, (layer, seen) in enumerate(zip(self._layers, context, strict=True)):
-            x = layer.run(x, seen, rope, tiles(*self._config.visibility(index)))
+            x = layer.run(x, seen, rope, attention(*self._config.visibility(index)))
         return _normed(x[:, -blocks.drafts :].flatten(0, 1), self._model.norm)
 
 
@@ -61,17 +61,17 @@ class _Layer:
 
     def keys_and_values(self, states: Tensor, rope: Rope) -> KeysAndValues:
         k, v = torch.unflatten(self._kv(states), 1, (2, -1, rope[0].shape[1])).unbind(1)
-        return _rotated(_normed(k, self._layer.self_attn.k_norm), *rope), v
+        return _placed(k, self._layer.self_attn.k_norm, rope), v
 
-    def run(self, x: Tensor, context: KeysAndValues, rope: Rope, tiles: Sequence[Tile]) -> Tensor:
+    def run(self, x: Tensor, context: KeysAndValues, rope: Rope, attend: Attend) -> Tensor:
         """`x` and the result are [blocks, rows of a block, hidden]."""
-        layer, attention = self._layer, partial(self._attention, context=context, rope=rope, tiles=tiles)
+        layer, attention = self._layer, partial(self._attention, context=context, rope=rope, attend=attend)
         x = x + self._filtered(attention, _normed(x, layer.input_layernorm), layer.attention_conv)
         return x + self._filtered(self._mlp, _normed(x, layer.post_attention_layernorm), layer.mlp_conv)
 
-    def _attention(self, y: Tensor, context: KeysAndValues, rope: Rope, tiles: Sequence[Tile]) -> Tensor:
-        q = _normed(torch.unflatten(self._q(y), 1, (-1, rope[0].shape[1])), self._layer.self_attn.q_norm)
-        return self._out(attend(_rotated(q, *rope), context, self.keys_and_values(y, rope), tiles))
+    def _attention(self, y: Tensor, context: KeysAndValues, rope: Rope, attend: Attend) -> Tensor:
+        q = _placed(torch.unflatten(self._q(y), 1, (-1, rope[0].shape[1])), self._layer.self_attn.q_norm, rope)
+        return self._out(attend(q, context, self.keys_and_values(y, rope)))
 
     def _mlp(self, y: Tensor) -> Tensor:
         return self._down(gated(self._gate_up(y)))
@@ -90,9 +90,19 @@ def _normed(x: Tensor, norm: nn.RMSNorm) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.eps)
 
 
-@fused
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return rotated(widened(x), cos, sin).to(x.dtype)
+def _placed(heads: Tensor, norm: nn.RMSNorm, rope: Rope) -> Tensor:
+    """Norms and rotates [rows, heads, head_dim]."""
+    return _norm_and_rotation(norm.eps)(heads, norm.weight[None], *rope)
+
+
+@cache
+def _norm_and_rotation(eps: float) -> Callable[..., Tensor]:
+    @fused
+    def apply(x: Tensor, gains: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        wide = widened(x)
+        return rotated(wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * gains, cos, sin).to(x.dtype)
+
+    return apply
 
 
 @fused

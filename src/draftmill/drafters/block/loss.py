@@ -61,7 +61,7 @@ def _score_chunk(
 ) -> Scored:
     logits, saved = weights.head.forward(x)
     if weights.markov:
-        logits += weights.markov.forward(transitions)[0]
+        weights.markov.add_product(transitions, logits)
     if loss == L1_BLEND:
         losses, d_logits, guesses, acceptance = _l1_blend(logits, teacher, labels, share)
     else:
