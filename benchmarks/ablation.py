@@ -25,7 +25,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for name in arguments.recipes:
         keys = [f"training.{key}" for key in (*SHORT_RUN, *RECIPES[name])]
-        validation = StoredRun([*keys, *arguments.overrides]).train().manifest.stats["validation"]
+        validation = StoredRun([*keys, *arguments.overrides], arguments.recipe).train().manifest.stats["validation"]
         taus = ", ".join(f"{epoch['tau']:.3f}" for epoch in validation["by_epoch"])
         print(f"{name}: τ by epoch {taus}, on {validation['samples']} samples", flush=True)
 

@@ -20,10 +20,11 @@ from speculators.train.data import CollateFn
 from speculators.train.optimizers import build_optimizers
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import get_linear_schedule_with_warmup
 
 from draftmill.data.sources import StoredStates, read_copies
-from draftmill.devices import default_device
+from draftmill.devices import compute_dtype, default_device
 from draftmill.drafters.block.fitting import choose_mask_token
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.drafters.stored import load_trained
@@ -38,6 +39,7 @@ from draftmill.target.weights import read_embedding
 from draftmill.training.muon import orthogonalized
 
 DEVICE = default_device()
+ON_GPU = DEVICE.type == "cuda"
 
 
 def in_their_format(sample: SampleStates) -> dict[str, Tensor]:
@@ -75,19 +77,27 @@ def new_eagle3(run: StoredRun, options: dict[str, Any]) -> Any:
     return Eagle3DraftModel.from_training_args(config, **options | own | {"t2d": t2d, "d2t": d2t})
 
 
-def train(peer: Any, batches: list[list[SampleStates]], options: dict[str, Any], anchors: int) -> None:
+def train(peer: Any, batches: list[list[SampleStates]], options: dict[str, Any], anchors: int, noise: float) -> None:
     """`anchors` is our DSpark's limit for each sample, and 0 for EAGLE-3."""
     optimizers = build_optimizers(peer, argparse.Namespace(**options))
     schedules = [get_linear_schedule_with_warmup(each, len(batches) // 100, len(batches)) for each in optimizers]
-    loss_options, _ = peer.get_trainer_kwargs(**options)
+    loss_options, dtype = peer.get_trainer_kwargs(**options)[0], compute_dtype(DEVICE)
     for samples in batches:
         rows = sum(len(sample.aux) + bool(anchors) for sample in samples)
         if anchors:  # It learns from as many blocks as ours does.
             loss_options["max_anchors"] = sum(min(anchors, len(sample.final) - 1) for sample in samples)
-        collate = CollateFn(rows, peer.hidden_size, dtype=torch.float32, preprocess=None if anchors else shift_batch)
+        collate = CollateFn(rows, peer.hidden_size, dtype=dtype, preprocess=None if anchors else shift_batch)
         batch = collate([in_their_format(sample) for sample in samples])
         inputs = {key: value.to(DEVICE) for key, value in batch.items() if key != "error_records"}
-        _, loss, _ = peer(**inputs, **loss_options)
+        if noise:
+            inputs["hidden_states"] += torch.empty_like(inputs["hidden_states"]).uniform_(-noise, noise)
+        # No two batches have one shape, so compiling and cuDNN's plans would be paid for at every step.
+        with (
+            torch.compiler.set_stance("force_eager"),
+            sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]),
+            torch.autocast(DEVICE.type, enabled=ON_GPU, dtype=torch.bfloat16),
+        ):
+            _, loss, _ = peer(**inputs, **loss_options)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(peer.parameters(), 1.0)
         for each in (*optimizers, *schedules):
@@ -99,11 +109,12 @@ def main() -> None:
     parser = parser_with_overrides(__doc__)
     parser.add_argument("learning_rates", type=float, nargs="*")
     parser.add_argument("--confirm-on", type=Path, metavar="RECIPE", help="also score its other held-out samples")
+    parser.add_argument("--noise", type=float, default=0, help="on the states; it was 0.05 until 0.9.0 dropped it")
     arguments = parser.parse_args()
     # torch's Muon makes the same iterations in bf16, which takes a CPU hours.
     torch.optim._muon._zeropower_via_newtonschulz = lambda gradient, *_: orthogonalized(gradient)
 
-    run = StoredRun(arguments.overrides)
+    run = StoredRun(arguments.overrides, arguments.recipe)
     recipe, target, settings, corpus, sides = run.recipe, run.target, run.drafter.settings, run.corpus, run.sides()
     family, name = run.drafter.family, run.drafter.family_name
     length = recipe.evaluation.for_drafter(family.draft_length(run.drafter.config)).draft_length
@@ -122,13 +133,13 @@ def main() -> None:
     for rate in arguments.learning_rates:
         torch.manual_seed(settings.seed)
         options = TrainConfig(speculator_type=name).flatten() | {"lr": rate, "muon_lr": rate}
-        options |= {"draft_attn_impl": "sdpa", "loss_implementation": "eager"}
+        options |= {"draft_attn_impl": "sdpa", "loss_implementation": "fused" if ON_GPU else "eager"}
         peer = {"eagle3": new_eagle3, "dspark": new_dspark}[name](run, options).to(DEVICE, torch.float32)
         peer.verifier_norm = torch.nn.Identity()  # Our final states have been through it.
         epochs = ([training[i] for i in torch.randperm(len(training))] for _ in range(settings.epochs))
         limit = defaults.batch_tokens(settings, target.shape)
         batches = [batch for epoch in epochs for batch in group_within(epoch, limit, lambda s: len(s.token_ids))]
-        train(peer, batches, options, run.drafter.hyperparameters.anchors)
+        train(peer, batches, options, run.drafter.hyperparameters.anchors, arguments.noise)
         with tempfile.TemporaryDirectory() as folder:
             peer.save_pretrained(folder)
             report(f"speculators at {rate:g}", warm_start(folder, target).load(target))

@@ -3,8 +3,9 @@
 import multiprocessing
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
-from quality_store import RECIPE, StoredRun, parser_with_overrides
+from quality_store import LARGE_RECIPE, StoredRun, parser_with_overrides
 
 from draftmill.data.sources import StoredStates
 from draftmill.devices import default_device
@@ -16,9 +17,9 @@ from draftmill.store import Artifact
 from draftmill.workspace import open_workspace
 
 
-def build(overrides: list[str], dataset: str, until: StageName) -> None:
+def build(file: Path, overrides: list[str], dataset: str, until: StageName) -> None:
     """Builds one dataset without Prefect, whose flows would take turns on the GPU."""
-    workspace = open_workspace(load_recipe(RECIPE, overrides), until)
+    workspace = open_workspace(load_recipe(file, overrides), until)
     made: dict[Node, Artifact] = {}
     for node in nodes_to_run(workspace.recipe, until):
         if node.dataset == dataset:
@@ -26,9 +27,9 @@ def build(overrides: list[str], dataset: str, until: StageName) -> None:
     workspace.engine.release()
 
 
-def held_out_tau(overrides: list[str], codec: str, seed: int) -> tuple[float, int]:
+def held_out_tau(file: Path, overrides: list[str], codec: str, seed: int) -> tuple[float, int]:
     keys = [*overrides, f"training.seed={seed}"]
-    trained, exact = StoredRun([*keys, f"extraction.codec={codec}"]).train(), StoredRun(keys)
+    trained, exact = StoredRun([*keys, f"extraction.codec={codec}"], file).train(), StoredRun(keys, file)
     drafter = family_and_config(trained)[0].drafter(load_trained(trained), exact.target, default_device())
     length, counts = exact.recipe.evaluation.draft_length, []
     for batch in StoredStates().batches(exact.sides()[2]):
@@ -38,19 +39,19 @@ def held_out_tau(overrides: list[str], codec: str, seed: int) -> tuple[float, in
 
 
 def main() -> None:
-    parser = parser_with_overrides(__doc__)
+    parser = parser_with_overrides(__doc__, LARGE_RECIPE)
     parser.add_argument("--codec", default="int4")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1, help="processes that share the GPU")
     options = parser.parse_args()
-    codecs = ("bf16", options.codec)
-    names = list(load_recipe(RECIPE, options.overrides).weights)
+    codecs, file, overrides = ("bf16", options.codec), options.recipe, ["drafters=eagle3", *options.overrides]
+    names = list(load_recipe(file, overrides).weights)
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         for until, wanted in (("generate", codecs[:1]), ("validate", codecs)):
-            keys = [[*options.overrides, f"extraction.codec={codec}"] for codec in wanted]
-            for built in [pool.submit(build, each, name, until) for each in keys for name in names]:
+            keys = [[*overrides, f"extraction.codec={codec}"] for codec in wanted]
+            for built in [pool.submit(build, file, each, name, until) for each in keys for name in names]:
                 built.result()
-        runs = {c: [pool.submit(held_out_tau, options.overrides, c, s) for s in range(options.seeds)] for c in codecs}
+        runs = {c: [pool.submit(held_out_tau, file, overrides, c, s) for s in range(options.seeds)] for c in codecs}
     means = {}
     for codec, futures in runs.items():
         taus, samples = zip(*(future.result() for future in futures), strict=True)

@@ -13,23 +13,24 @@ from draftmill.store.sample_refs import SampleRef
 from draftmill.store.states import StatesLayout
 from draftmill.workspace import open_workspace
 
-RECIPE = Path(__file__).with_name("quality.yaml")
+RECIPE, LARGE_RECIPE = (Path(__file__).with_name(name) for name in ("quality.yaml", "quality-large.yaml"))
 
 
-def parser_with_overrides(description: str | None) -> argparse.ArgumentParser:
+def parser_with_overrides(description: str | None, recipe: Path = RECIPE) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--recipe", type=Path, default=recipe)
     parser.add_argument("--set", action="append", default=[], dest="overrides", metavar="KEY=VALUE")
     return parser
 
 
 class StoredRun:
-    """A recipe whose states are validated, with its first trained drafter."""
+    """A recipe whose states are validated, with the named drafter, or else its first trained one."""
 
-    def __init__(self, overrides: Sequence[str], file: Path = RECIPE) -> None:
+    def __init__(self, overrides: Sequence[str], file: Path, drafter: str | None = None) -> None:
         self.recipe = load_recipe(file, overrides)
         workspace = open_workspace(self.recipe)
         self.store, self.target = workspace.store, workspace.target
-        self.drafter = next(iter(workspace.drafters.values()))
+        self.drafter = workspace.drafters[drafter or next(iter(workspace.drafters))]
         datasets = [Lookup(workspace).dataset(dataset.name) for dataset in self.recipe.datasets]
         if not all(dataset.find("validate") for dataset in datasets):
             raise SystemExit(f"first run: draftmill run {file} --until validate, with the same --set")

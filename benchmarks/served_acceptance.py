@@ -14,7 +14,7 @@ def main() -> None:
     parser = parser_with_overrides(__doc__)
     parser.add_argument("python", help="of SGLang's environment")
     arguments = parser.parse_args()
-    run = StoredRun(arguments.overrides)
+    run = StoredRun(arguments.overrides, arguments.recipe)
     recipe, store, target, trained, (_, _, held_out) = run.recipe, run.store, run.target, run.train(), run.sides()
     prompts = choose_prompts(run.corpus, held_out, target, len(held_out), StoredStates())
     engine = EngineSettings(kind="sglang", launch=LaunchSettings(python=arguments.python))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import httpx
-from quality_store import RECIPE, StoredRun, parser_with_overrides
+from quality_store import LARGE_RECIPE, StoredRun, parser_with_overrides
 
 import draftmill
 from draftmill.data.sources import StoredStates
@@ -28,6 +28,10 @@ from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.target import Target
 
 PLAIN = "plain"
+SHAPED = "eagle3"
+"""The drafter whose shapes are fitted and predicted."""
+TURNS = 8
+"""With fewer prompts for each request in flight, the last long answers would set the rate."""
 Measured = dict[str, Any]
 
 
@@ -79,28 +83,33 @@ def parse_shape(text: str) -> Shape:
 
 
 def main() -> None:
-    parser = parser_with_overrides(__doc__)
+    parser = parser_with_overrides(__doc__, LARGE_RECIPE)
     parser.add_argument("python", help="of SGLang's environment")
     parser.add_argument("--args", default="", help="more flags for every server")
-    parser.add_argument("--samples", type=int, default=64)
+    parser.add_argument("--samples", type=int, default=32, help=f"or {TURNS} times the concurrency, if that is more")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 16])
     for flag in ("--fit", "--predict"):
         parser.add_argument(flag, type=parse_shape, nargs="+", default=[], metavar="STEPS,TOPK,TOKENS")
     parser.add_argument("--together", type=int, default=1, help="servers that start side by side on the same GPUs")
     options = parser.parse_args()
 
-    result, run = draftmill.evaluate(draftmill.load_recipe(RECIPE, options.overrides)), StoredRun(options.overrides)
-    target, first = run.target, run.drafter.name
+    result = draftmill.evaluate(draftmill.load_recipe(options.recipe, options.overrides))
+    run = StoredRun(options.overrides, options.recipe, SHAPED)
+    target = run.target
     commands: dict[Any, str] = {PLAIN: SGLANG.plain_command(target), **result.serve_commands}
     family, config = family_and_config(run.train())
-    swept = {(option.steps, option.topk, option.draft_tokens): option for option in result.shapes if not option.sampled}
+    ranked = ranked_options({SHAPED: result.evaluation[SHAPED]}, run.recipe.evaluation)
+    swept = {(option.steps, option.topk, option.draft_tokens): option for option in ranked if not option.sampled}
     for shape in (*options.fit, *options.predict):
         if shape not in swept:
             parser.error(f"the sweep has no shape {shape}; it has {sorted(swept)}")
-        speculation = swept[shape].applied_to(family.speculation(config, result.drafters[first], shape[0]))
+        speculation = swept[shape].applied_to(family.speculation(config, result.drafters[SHAPED], shape[0]))
         commands[shape] = SGLANG.command(target, speculation)
-    prompts = choose_prompts(run.corpus, run.sides()[2], target, options.samples, StoredStates())
-    requests, launch = [each.request for each in prompts], LaunchSettings(python=options.python, args=options.args)
+    launch, requests = LaunchSettings(python=options.python, args=options.args), {}
+    for concurrency in options.concurrency:
+        count = max(options.samples, TURNS * concurrency)
+        prompts = choose_prompts(run.corpus, run.sides()[2], target, count, StoredStates())
+        requests[concurrency] = [each.request for each in prompts]
 
     measured, keys = {}, list(commands)
     for start in range(0, len(keys), options.together):
@@ -112,10 +121,10 @@ def main() -> None:
                 stack.callback(servers[key].stop)
             list(threads.map(LaunchedServer.ensure_running, servers.values()))
             for key, server in servers.items():  # One at a time, while the others are idle.
-                measured[key] = {each: measure(server.url, target, requests, each) for each in options.concurrency}
+                measured[key] = {each: measure(server.url, target, requests[each], each) for each in requests}
                 print(key, measured[key], flush=True)
     show_table(measured, [PLAIN, *result.serve_commands])
-    show_predictions(run, result.evaluation[first], measured, options)
+    show_predictions(run, result.evaluation[SHAPED], measured, options)
 
 
 if __name__ == "__main__":

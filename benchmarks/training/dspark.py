@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 from peers import stub_unused_imports
-from shapes import DEVICE, SHAPES, normal, random_sample
+from shapes import DEVICE, SHAPES, Lengths, normal, random_sample
 from torch import Tensor, nn
 from transformers import Qwen3Config
 
@@ -26,8 +26,8 @@ ANCHORS, LAYERS = 512, [2, 10, 18, 26, 33]
 DTYPE, ON_GPU = compute_dtype(DEVICE), DEVICE.type == "cuda"
 
 
-def prepare(trainer: str, name: str, options: argparse.Namespace) -> Callable[[int], Callable[[], object]]:
-    """Gives a function from a prompt's length to a step."""
+def prepare(trainer: str, name: str, options: argparse.Namespace) -> Callable[[Lengths], Callable[[], object]]:
+    """Gives a function from a batch's lengths to a step. All batches have as many tokens."""
     hidden, mlp, heads, kv_heads, vocabulary, _ = SHAPES[name]
     shape = Shape(
         36, hidden, mlp, heads, kv_heads, 128, vocabulary, 65536, 1e-6, {"rope_type": "default", "rope_theta": 1e4}
@@ -41,8 +41,8 @@ def prepare(trainer: str, name: str, options: argparse.Namespace) -> Callable[[i
         setup = TrainingSetup(config, family.hyperparameters(settings, shape, config), tensors)
         ours = Trainer(family.trainable(setup, DEVICE), Schedule(0.6 / hidden, 0.05, 100), settings.optimizer)
 
-        def our_step(prompt: int) -> Callable[[], object]:
-            samples = [random_sample(config, prompt, options.tokens, str(n)) for n in range(options.samples)]
+        def our_step(lengths: Lengths) -> Callable[[], object]:
+            samples = [random_sample(config, lengths.prompt, lengths.tokens, str(n)) for n in range(lengths.samples)]
             batch, run = ours.trainable.pack(samples), ours.step if options.optimizer else ours.compute_gradients
             return lambda: run([batch], len(batch.spans))
 
@@ -55,9 +55,9 @@ def prepare(trainer: str, name: str, options: argparse.Namespace) -> Callable[[i
     peer = {"specforge": _specforge, "speculators": _speculators}[trainer]
     model, loss_for = peer(config, Qwen3Config.from_dict(fields), table, inputs[0], *(x.to(DTYPE) for x in inputs[1:]))
 
-    def their_step(prompt: int) -> Callable[[], object]:
-        supervised = (torch.arange(options.tokens, device=DEVICE) >= prompt).repeat(options.samples, 1)
-        anchors = options.samples * min(ANCHORS, options.tokens - prompt - 1)
+    def their_step(lengths: Lengths) -> Callable[[], object]:
+        supervised = (torch.arange(lengths.tokens, device=DEVICE) >= lengths.prompt).repeat(lengths.samples, 1)
+        anchors = lengths.samples * min(ANCHORS, lengths.tokens - lengths.prompt - 1)
         return lambda: (model.zero_grad(), loss_for(supervised, anchors).backward())
 
     return their_step
@@ -74,7 +74,12 @@ def _specforge(config: BlockConfig, qwen: Qwen3Config, table: Tensor, ids: Tenso
     head.weight = nn.Parameter(table, requires_grad=False)
     embedding = nn.Embedding.from_pretrained(table.clone())
     model = OnlineDSparkModel(drafter, head, embedding, 0, config.drafts, attention, ANCHORS, loss_decay_gamma=4)
-    return model, lambda supervised, _: model(ids, aux, supervised.float(), final)[0]
+
+    def loss(supervised: Tensor, _: int) -> Tensor:
+        states = (tensor.view(*supervised.shape, -1) for tensor in (aux, final))
+        return model(ids.view_as(supervised), next(states), supervised.float(), next(states))[0]
+
+    return model, loss
 
 
 def _speculators(config: BlockConfig, qwen: Qwen3Config, _: Tensor, ids: Tensor, aux: Tensor, final: Tensor) -> Peer:
@@ -92,12 +97,15 @@ def _speculators(config: BlockConfig, qwen: Qwen3Config, _: Tensor, ids: Tensor,
     for weight in model.parameters():
         weight.data.copy_(0.02 * normal(*weight.shape) if weight.dim() > 1 else 1)
     keys = TrainConfig(speculator_type="dspark").flatten()
-    if not ON_GPU or torch.__version__ < "2.12":  # Its default, the fused loss, does not compile on torch 2.11.
-        keys["loss_implementation"] = "eager"
-    documents = torch.arange(len(ids), device=DEVICE)[:, None].expand_as(ids)
+    keywords = model.get_trainer_kwargs(**keys | {"loss_implementation": "fused" if ON_GPU else "eager"})[0]
+    if torch.__version__ < "2.12":  # Its fused losses run there, but can't be traced into the compiled graph.
+        losses = keywords["loss_config"].items()
+        keywords["loss_config"] = {name: (torch.compiler.disable(loss), weight) for name, (loss, weight) in losses}
+        keywords["tv_loss_fn"] = torch.compiler.disable(keywords["tv_loss_fn"])
 
     def loss(supervised: Tensor, anchors: int) -> Tensor:
+        documents = torch.arange(len(supervised), device=DEVICE)[:, None].expand_as(supervised)
         packed = (tensor.flatten(0, 1)[None] for tensor in (aux, ids, supervised, final, documents))
-        return model(*packed, **model.get_trainer_kwargs(**keys)[0] | {"max_anchors": anchors})[1]
+        return model(*packed, **keywords | {"max_anchors": anchors})[1]
 
     return model, loss

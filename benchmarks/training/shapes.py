@@ -1,5 +1,7 @@
 """Drafters of real shapes with random weights, and random samples for them."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -19,6 +21,12 @@ SHAPES = {  # hidden, MLP, heads, KV heads, vocabulary, draft vocabulary
 }
 UNROLL_STEPS = 4
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Lengths(NamedTuple):
+    samples: int
+    tokens: int
+    prompt: int
 
 
 def config_of(shape: str) -> Eagle3Config:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from shapes import DEVICE, config_of, frozen_weights, new_trainer, random_sample
+from shapes import DEVICE, Lengths, config_of, frozen_weights, new_trainer, random_sample
 
 from draftmill.drafters.eagle3.batch import pack
 
@@ -21,8 +21,8 @@ TRAINERS = ("specforge", "speculators", "bf16", "fp8")
 WARM_UP, TIMED = 3, 12
 
 
-def prepare(trainer: str, shape: str, options: argparse.Namespace) -> Callable[[int], Callable[[], object]]:
-    """Gives a function from a prompt's length to a step."""
+def prepare(trainer: str, shape: str, options: argparse.Namespace) -> Callable[[Lengths], Callable[[], object]]:
+    """Gives a function from a batch's lengths to a step."""
     if options.dspark:
         import dspark
 
@@ -32,8 +32,8 @@ def prepare(trainer: str, shape: str, options: argparse.Namespace) -> Callable[[
         embedding, head = frozen_weights(config)
         ours = new_trainer(config, head, 100, fp8=trainer == "fp8")
 
-        def our_step(prompt: int) -> Callable[[], object]:
-            samples = [random_sample(config, prompt, options.tokens) for _ in range(options.samples)]
+        def our_step(lengths: Lengths) -> Callable[[], object]:
+            samples = [random_sample(config, lengths.prompt, lengths.tokens) for _ in range(lengths.samples)]
             batch = pack(samples, embedding, DEVICE)
             run = ours.step if options.optimizer else ours.compute_gradients
             return lambda: run([batch], len(batch.supervised))
@@ -45,8 +45,8 @@ def prepare(trainer: str, shape: str, options: argparse.Namespace) -> Callable[[
     supervised = torch.ones(options.samples, options.tokens, dtype=torch.bool, device=DEVICE)
     model, loss = peer_loss(trainer, config, supervised)
 
-    def their_step(prompt: int) -> Callable[[], object]:
-        supervised.copy_(torch.arange(options.tokens) >= prompt)
+    def their_step(lengths: Lengths) -> Callable[[], object]:
+        supervised.copy_(torch.arange(options.tokens) >= lengths.prompt)
         return lambda: (model.zero_grad(), loss().backward())
 
     return their_step
@@ -65,19 +65,22 @@ def timed(step: Callable[[], object], repeats: int) -> float:
 
 def measure(case: str, options: argparse.Namespace) -> None:
     step_for = prepare(*case.split(":"), options)
-    first = timed(step_for(options.prompts[0]), 1)
+    batches = [Lengths(options.samples, options.tokens, prompt) for prompt in options.prompts]
+    if options.dspark:  # Short answers, of 128 anchors each, take the place of long prompts.
+        batches[1:] = [Lengths(4 * options.samples, options.tokens // 4, options.tokens // 4 - 129)]
+    first = timed(step_for(batches[0]), 1)
     torch.cuda.empty_cache()
     print(f"{case} is compiled, after {first:.0f} s", file=sys.stderr)
     print(flush=True)
     sys.stdin.read()  # Until it is this one's turn.
-    for prompt in options.prompts:
-        step = step_for(prompt)
+    for lengths in batches:
+        step = step_for(lengths)
         timed(step, min(WARM_UP, options.repeats))
         torch.cuda.reset_peak_memory_stats()
         figures = {"ms": 1e3 * timed(step, options.repeats), "peak_gib": torch.cuda.max_memory_allocated() / 2**30}
         figures = {name: round(value, 1) for name, value in (figures | {"first_step_s": first}).items()}
-        print(json.dumps({"case": case, "prompt": prompt, **figures}), flush=True)
-        if options.profile and prompt == options.prompts[0]:
+        print(json.dumps({"case": case, **lengths._asdict(), **figures}), flush=True)
+        if options.profile and lengths == batches[0]:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                 timed(step, 1)
             table = profile.key_averages().table("cuda_time_total", 45, max_name_column_width=110)
