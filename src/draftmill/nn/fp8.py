@@ -34,3 +34,13 @@ def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Scaled, Scaled]:
 def product(a: Scaled, b: Scaled, dtype: torch.dtype, *, fast_sum: bool = False) -> Tensor:
     """`a @ b.T`. A fast sum keeps fewer bits, which suits the forward pass and not gradients."""
     return torch._scaled_mm(a.data, b.data.T, a.scale, b.scale, out_dtype=dtype, use_fast_accum=fast_sum)
+
+
+def add_product(total: Tensor, a: Scaled, b: Scaled, dtype: torch.dtype) -> None:
+    """Adds `a @ b.T`, rounded to `dtype`, to an fp32 `total`."""
+    if total.is_cuda:
+        from draftmill.nn.fp8_kernel import add_into
+
+        add_into(total, product(a, b, dtype))
+    else:
+        total += product(a, b, dtype)

@@ -1,12 +1,12 @@
 # mypy: allow-untyped-decorators
-"""One pass that casts a matrix to FP8 and writes it in both layouts."""
+"""The passes around an FP8 product: casting a matrix into both layouts, and summing a gradient."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 128
+TILE, ADDED = 128, 2048
 
 
 def cast_both_ways(x: Tensor, scale: Tensor, dtype: torch.dtype, padding: int) -> tuple[Tensor, Tensor]:
@@ -38,3 +38,16 @@ def _cast(
     tl.store(data + offsets, tile, inside)
     inside_padded = (column[:, None] < columns) & (row[None, :] < padded_rows)
     tl.store(transposed + column[:, None] * padded_rows + row[None, :], tl.trans(tile), inside_padded)
+
+
+def add_into(total: Tensor, part: Tensor) -> None:
+    """Adds a contiguous matrix to one of a wider type. torch's own kernel for mixed types takes half as long again."""
+    rows, columns = part.shape
+    _add[rows, triton.cdiv(columns, ADDED)](total, part, total.stride(0), columns, ADDED)
+
+
+@triton.jit
+def _add(total: tl.tensor, part: tl.tensor, stride: tl.int32, columns: tl.int32, ADDED: tl.constexpr) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * ADDED + tl.arange(0, ADDED)
+    inside, places = column < columns, total + row * stride + column
+    tl.store(places, tl.load(places, inside) + tl.load(part + row * columns + column, inside).to(tl.float32), inside)

@@ -96,7 +96,7 @@ class Fp8Projection(Projection):
     def backward(self, d_out: Tensor, saved: Sequence[Tensor], *, for_input: bool = True) -> Tensor | None:
         scaled, transposed = fp8.quantize(d_out, fp8.GRADIENTS)
         if self._learns:
-            self.gradient += fp8.product(transposed, fp8.Scaled(*saved), self._dtype)
+            fp8.add_product(self.gradient, transposed, fp8.Scaled(*saved), self._dtype)
         return fp8.product(scaled, self._transposed, self._dtype) if for_input else None
 
 
