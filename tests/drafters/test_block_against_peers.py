@@ -82,7 +82,8 @@ def test_dsparks_loss_and_gradients_are_specforges(tmp_path, target, changes):
     expected = online(*padded)[0]
     expected.backward()
 
-    loss, gradients = loss_and_gradients(trainable_of(model, target), [samples])
+    published = trainable_of(model, target, draft_weights="decay", initialisation="random")
+    loss, gradients = loss_and_gradients(published, [samples])
     # It divides by the weights of the drafts that have a label. We count those past a sample's end too.
     labels_left = [left for sample in samples for left in range(1, len(sample.final))]
     scale = len(labels_left) * DECAY.sum() / sum(DECAY[:left].sum() for left in labels_left)
@@ -176,5 +177,5 @@ def test_dflash2s_gradients_are_speculators(tmp_path, target, monkeypatch):
     monkeypatch.setattr(
         "draftmill.drafters.block.trainable._draw_anchors", lambda *_: (torch.arange(anchors), torch.ones(29))
     )
-    _, gradients = loss_and_gradients(trainable_of(model, target), [[sample]])
+    _, gradients = loss_and_gradients(trainable_of(model, target, draft_weights="decay"), [[sample]])
     assert_same_gradients(gradients, peer, 29 * DECAY.sum() / (anchors * 7))  # It divides by the number of drafts.

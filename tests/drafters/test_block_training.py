@@ -10,11 +10,12 @@ import torch
 from draftmill.data.sources import StoredStates, read_copies
 from draftmill.devices import default_device
 from draftmill.drafters.block.attention import tiles_of
-from draftmill.drafters.block.batch import Blocks
+from draftmill.drafters.block.batch import Blocks, pack
 from draftmill.drafters.block.fitting import choose_mask_token
 from draftmill.drafters.family import TrainingSetup
 from draftmill.drafters.registry import family_named
 from draftmill.recipe import TrainingSettings
+from draftmill.store.states import SampleStates
 from draftmill.target.weights import read_embedding, read_head
 from tests.support.block import (
     CPU,
@@ -123,8 +124,33 @@ def test_dspark_takes_other_losses_a_capped_teacher_and_a_state_loss(target, los
             - (1 - accepted) * (1 - confidence).log()
         )
         expected += row * (-torch.arange(7) / 4).softmax(0)[step] / 11
-    trainable = trainable_of(model, target, {"state_metric": torch.eye(64) / 64}, loss=loss, teacher_temperature=0.5)
+    keys = {"loss": loss, "teacher_temperature": 0.5, "draft_weights": "decay"}
+    trainable = trainable_of(model, target, {"state_metric": torch.eye(64) / 64}, **keys)
     assert loss_and_gradients(trainable, [[sample]])[0].item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["dspark", "dflash"])
+def test_by_default_a_draft_weighs_what_it_and_the_rest_of_its_block_are_expected_to_add(target, kind, monkeypatch):
+    monkeypatch.setattr("draftmill.drafters.block.weights.WorkingWeights.chunk_rows", 20)
+    model = random_model(kind, target, confidence_inputs=0)
+    sample, head = random_sample(model.config, 4, 12), read_head(target)
+    plain = trainable_of(copy.deepcopy(model), target).weights
+    plain.allocate_gradients()
+    batch = pack([sample], plain.embedding, CPU)
+    ((blocks, _),) = batch.groups(torch.arange(11), 7)
+    states = plain.backbone.run(plain.backbone.read_context(batch.aux, batch.positions), blocks).view(11, 7, -1)
+    expected = 0
+    for anchor in range(11):
+        x, final = states[anchor, : 11 - anchor], sample.final[anchor + 1 :][:7]
+        q = plain.scores(x @ head.T, x, sample.token_ids[4 + anchor :][: len(x)]).softmax(1)
+        p = (final @ head.T).softmax(1)
+        chances = (0.3 + 0.7 * torch.minimum(p, q).sum(1)).tolist()
+        for step in range(len(x)):
+            stake = sum(np.prod(chances[: last + 1]) for last in range(step, len(x)))
+            expected += -(p[step] * q[step].log()).sum() * stake / 7 / 11
+    expected.backward()
+    gradients = {name: weight.grad for name, weight in plain.model.named_parameters()}
+    assert_near(loss_and_gradients(trainable_of(model, target), [[sample]]), (expected, gradients), 1e-4)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -178,6 +204,38 @@ def test_fitted_first_weights_draft_before_any_training(generated, target):
         return sum(each.tokens for each in counts) / sum(each.steps for each in counts)
 
     assert min(tau("dspark", "lookup"), tau("dflash", "lookup")) > 1.4 * tau("dspark", "head")
+
+
+def test_look_up_heads_draft_what_followed_earlier_in_the_context(target):
+    """Each sample repeats a phrase of its own, so only its context can tell what comes next. The head is not tied."""
+    torch.manual_seed(0)
+    shape = replace(target.shape, hidden_size=192, num_heads=3, num_kv_heads=3, head_dim=64, vocab_size=60)
+    family, embedding, head = family_named("dspark"), 0.1 * torch.randn(60, 192), torch.randn(60, 192)
+
+    def repeating(name):
+        tokens = torch.randperm(59)[:9].repeat(6)
+        aux = torch.cat([embedding[tokens], embedding[tokens.roll(1)]], dim=1)[:-1]
+        return SampleStates(str(name), 18, tokens, aux, head[tokens[18:]])
+
+    seen, unseen = [repeating(n) for n in range(80)], [repeating(n) for n in range(10)]
+
+    def accepted(depth):
+        settings = TrainingSettings(depth=depth)
+        config, tensors = family.configure(settings, shape, [1, 3]), {"embedding": embedding, "head": head}
+        setup = TrainingSetup(config, family.hyperparameters(settings, shape, config), tensors | {"mask_token": 59})
+        trainable = family.trainable(replace(setup, tensors=setup.tensors | family.fit(setup, seen)), CPU)
+        counts = trainable.replay(unseen, 1)
+        return sum(each.tokens for each in counts) / sum(each.steps for each in counts) - 1
+
+    assert accepted(1) < 0.1 < 0.6 < accepted(2)
+
+
+def test_only_a_dspark_with_little_data_leaves_its_published_loss(target):
+    family = family_named("dspark")
+    config, large = random_model("dspark", target).config, replace(target.shape, hidden_size=4096)
+    small, published = (family.hyperparameters(TrainingSettings(), shape, config) for shape in (target.shape, large))
+    assert (small.objective.loss, small.weight_decay) == ("cross_entropy", 0.5)
+    assert (published.objective.loss, published.weight_decay) == ("l1_blend", 0)
 
 
 @pytest.mark.parametrize("depth", [1, 3])

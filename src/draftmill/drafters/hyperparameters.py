@@ -1,5 +1,6 @@
 """The `training` keys that decide a training's result, with every default filled in."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -38,10 +39,16 @@ class Hyperparameters(StageSettings):
     logit_cap: float | None = None
     """The target's, for the teacher's logits."""
     anchors: int = 0
+    draft_weights: str = "decay"
 
     @classmethod
-    def resolve(cls, settings: TrainingSettings, shape: Shape) -> Self:
-        regularisers = defaults.regularisers(settings, shape)
+    def resolve(
+        cls,
+        settings: TrainingSettings,
+        shape: Shape,
+        for_small_data: Mapping[str, float] = defaults.SMALL_DATA_REGULARISERS,
+    ) -> Self:
+        regularisers = defaults.regularisers(settings, shape, for_small_data)
         return cls(
             epochs=settings.epochs,
             learning_rate=defaults.learning_rate(settings, shape),

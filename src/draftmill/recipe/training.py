@@ -63,6 +63,8 @@ class TrainingSettings(Settings):
     """The tokens that a new block drafter learns to draft in one pass."""
     anchors: int | None = Field(None, ge=1)
     """The most blocks that a block drafter learns from in one sample, in each epoch."""
+    draft_weights: Literal["acceptance", "decay"] = "acceptance"
+    """Whether a block's drafts count by the tokens that they are expected to add, or by a fixed decay."""
     share: float = Field(1, gt=0, le=1)
     """Trains on this share of the training samples. A larger share holds all of a smaller one."""
     held_out: float | None = Field(None, gt=0, lt=1)

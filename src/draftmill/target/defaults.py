@@ -1,6 +1,6 @@
 """The value of each size-dependent recipe key: the recipe's own, or one that suits the target."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from math import gcd
 
@@ -62,14 +62,16 @@ def learning_rate(settings: TrainingSettings, shape: Shape) -> float:
     return settings.learning_rate or min(0.6 / shape.hidden_size, 3e-3)
 
 
-def _guards_against_overfitting(settings: TrainingSettings, shape: Shape) -> bool:
+def expects_little_data(settings: TrainingSettings, shape: Shape) -> bool:
     """Small targets get little data. With much, the EAGLE-3 paper found that matching states holds a drafter back."""
     return not (_is_large(shape) or settings.init or settings.initialisation == "random")
 
 
-def regularisers(settings: TrainingSettings, shape: Shape) -> dict[str, float]:
+def regularisers(
+    settings: TrainingSettings, shape: Shape, for_small_data: Mapping[str, float] = SMALL_DATA_REGULARISERS
+) -> dict[str, float]:
     """By their keys. Only those that are on."""
-    usual = SMALL_DATA_REGULARISERS if _guards_against_overfitting(settings, shape) else {}
+    usual = dict(for_small_data) if expects_little_data(settings, shape) else {}
     sizes = usual | settings.model_dump(include=set(SMALL_DATA_REGULARISERS), exclude_none=True)
     return {key: size for key, size in sizes.items() if size}
 
@@ -77,7 +79,7 @@ def regularisers(settings: TrainingSettings, shape: Shape) -> dict[str, float]:
 def trains_head(settings: TrainingSettings, shape: Shape) -> bool:
     if settings.train_head is False and settings.initialisation == "random" and not settings.init:
         raise RecipeError("training.train_head: with training.initialisation: random, the head would stay random")
-    return not _guards_against_overfitting(settings, shape) if settings.train_head is None else settings.train_head
+    return not expects_little_data(settings, shape) if settings.train_head is None else settings.train_head
 
 
 def batch_tokens(settings: TrainingSettings, shape: Shape) -> int:

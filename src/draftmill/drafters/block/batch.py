@@ -38,6 +38,12 @@ class Labelled:
     anchors: Tensor  # [labelled]: the anchor whose draft 0 has the same label
     steps: Tensor  # [labelled]: k
 
+    def chunk(self, count: int) -> list["Labelled"]:
+        """Cuts them between blocks, into at most this many parts. Each part's places start from 0."""
+        starts = [int(rows[0]) for rows in (self.steps == 0).nonzero().chunk(count)]
+        parts = (each.tensor_split(starts[1:]) for each in (self.places, self.anchors, self.steps))
+        return [Labelled(places - places[0], anchors, steps) for places, anchors, steps in zip(*parts, strict=True)]
+
 
 @dataclass(frozen=True)
 class Batch:

@@ -4,6 +4,8 @@ A block's rows start with one token and nothing else, so all that they know of t
 
 - In the first layer, *recency* heads read the last states of the context, and write the final state that those predict.
   *Anchor* heads give every row the anchor's token.
+- In the second layer, *look-up* heads guess the anchor's state from that, find earlier rows like it, and copy what came
+  next there. That is an n-gram drafter over the context, with states for n-grams.
 - DSpark's Markov head starts from the mean final state after each token.
 
 These are only starting values of ordinary weights, so an engine needs to know nothing of them.
@@ -16,10 +18,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from draftmill.devices import compute_dtype
+from draftmill.drafters.block.backbone import Backbone
 from draftmill.drafters.block.batch import Batch, pack
-from draftmill.drafters.block.model import Attention, BlockModel
-from draftmill.drafters.block.regression import Moments
+from draftmill.drafters.block.model import BlockModel
+from draftmill.drafters.block.regression import Moments, canonical_maps
+from draftmill.drafters.block.wiring import VALUE_SIZE, by_head, connect, route
 from draftmill.drafters.state_statistics import TINY, channel_moments, matrix_power, state_metric
+from draftmill.nn.fused import uncompiled
+from draftmill.nn.working import Projections
 from draftmill.store.states import SampleStates
 
 _WIDE_RIDGE, _RIDGE = 0.1, 0.01
@@ -27,7 +34,11 @@ _FITTED_FC, _RANDOM_FC, _RANDOM_SCORES = 0.6, 0.5, 0.3
 """Some of each random matrix stays, so that what the fits miss is still there to learn from."""
 _RECENCY_POWER = 2.5
 """A recency head's attention falls with this power of the distance."""
-_VALUE_SIZE, _ANCHOR_SIZE = 0.6, 0.25
+_ANCHOR_SIZE = 0.25
+_SLOW_SHARE = 5 / 8
+"""Of a head's dimensions, those that rope turns least. Look-up heads match in these."""
+_LOOKUP_SCORE, _MATCH_SIZE = 13.0, 0.6
+"""The first is what a perfect match scores in the softmax."""
 _PRIOR_COUNT = 4
 """A token's own mean outweighs the regression on its embedding once it has been seen this often."""
 
@@ -46,13 +57,14 @@ class Circuits:
 
     @torch.no_grad()
     def start_fusion(self) -> None:
-        """Makes `fc` keep what predicts the next final state, and what tells its own token and the one before."""
+        """Makes `fc` keep what predicts its own final state and the next, and tells its token and the one before."""
         fc, hidden = self._model.fc.weight, self._config.hidden_size
         to_token = self._token_components(hidden // 3)
 
         def pairs(batch: Batch) -> tuple[Tensor, list[Tensor]]:
             tokens, states = _normed(batch.embedded) @ to_token.T, batch.aux[_before_anchors(batch)]
-            return (states * self._model.aux_scale)[2:], [self._whitened(batch)[2:], tokens[1:-1], tokens[:-2]]
+            final = self._whitened(batch)
+            return (states * self._model.aux_scale)[2:], [final[2:], final[1:-1], tokens[1:-1], tokens[:-2]]
 
         moments = Moments.of(map(pairs, self._batches()))
         directions, sizes = moments.principal(regression := moments.regression(_WIDE_RIDGE), hidden)
@@ -81,20 +93,64 @@ class Circuits:
         frequencies = torch.atan2(turns[1], turns[0])[0, : width // 2]
         query = math.sqrt(2) * torch.cat([frequencies.cos(), -frequencies.sin()])
         key = math.sqrt(2) * (torch.arange(width, device=self._device) < width // 2)
-        _by_head(attention.q_proj.weight, width).mul_(_RANDOM_SCORES).add_(torch.outer(query, in_query))
+        by_head(attention.q_proj.weight, width).mul_(_RANDOM_SCORES).add_(torch.outer(query, in_query))
         for heads, sign in zip((recency, anchor), in_keys, strict=True):
-            _by_head(attention.k_proj.weight, width)[heads].mul_(_RANDOM_SCORES).add_(torch.outer(key, sign))
+            by_head(attention.k_proj.weight, width)[heads].mul_(_RANDOM_SCORES).add_(torch.outer(key, sign))
         for norm in (attention.q_norm, attention.k_norm):
             norm.weight.fill_(math.sqrt(_RECENCY_POWER * math.log(config.rope["rope_theta"]) / math.sqrt(width)))
 
         gain = self._model.norm.weight
         moments = Moments.of((self._context(b)[_before_anchors(b)], [b.teacher_states / gain]) for b in self._batches())
-        self._route(attention, recency, moments, moments.regression(_RIDGE))
+        route(attention, recency, moments, moments.regression(_RIDGE))
         if anchor_heads:
             tokens = self._token_components(anchor_heads * width)
             outputs = attention.o_proj.weight[:, : len(tokens)].double()  # As random as any.
-            outputs *= _ANCHOR_SIZE / _VALUE_SIZE / outputs.square().sum(1).mean().sqrt()
-            self._connect(attention, anchor, _VALUE_SIZE * tokens, outputs)
+            outputs *= _ANCHOR_SIZE / VALUE_SIZE / outputs.square().sum(1).mean().sqrt()
+            connect(attention, anchor, VALUE_SIZE * tokens, outputs)
+
+    @torch.no_grad()
+    def start_lookup_heads(self, head: Tensor, seed: int) -> None:
+        """A third of the KV heads look for the anchor's state, and copy the final state that the target made of it.
+
+        The others look for the state after the anchor's, and write its token's row of the target's `head`.
+        The second layer's MLP is left at zero.
+        """
+        config, layer, gain = self._config, self._model.decoder_layers[1], self._model.norm.weight
+        attention, hidden, width = layer.self_attn, config.hidden_size, config.head_dim
+        for output in (attention.o_proj, layer.mlp.down_proj):  # So that the backbone gives this layer's input.
+            output.weight.zero_()
+        projections = Projections(self._model, compute_dtype(self._device), fp8=False)
+        backbone = Backbone(self._model, projections, self._embedding)
+
+        def guessed(batch: Batch) -> tuple[Tensor, list[Tensor]]:
+            context = backbone.read_context(batch.aux, batch.positions)
+            inputs = torch.cat([backbone.run(context, b) for b, _ in batch.groups(torch.arange(len(batch.spans)), 1)])
+            # What all of a sample's states have in common would tell none of them from another.
+            states = _centred(self._context(batch)[_before_anchors(batch)])
+            return (inputs / gain)[:-2], [states[1:-1], states[2:]]
+
+        def copied(batch: Batch) -> tuple[Tensor, list[Tensor]]:
+            parts = batch.teacher_states / gain, _normed(head[batch.tokens.cpu()].to(self._device))
+            return self._context(batch)[_before_anchors(batch)][1:], [_centred(part)[:-1] for part in parts]
+
+        with uncompiled(self._device):
+            queries, keys = (Moments.of(map(pairs, self._batches())) for pairs in (guessed, copied))
+        from_query, from_key = queries.whitening(_RIDGE), keys.whitening(_RIDGE)
+        is_slow = torch.arange(width, device=self._device) % (width // 2) >= round((1 - _SLOW_SHARE) * width / 2)
+        q = torch.unflatten(attention.q_proj.weight.mul_(_RANDOM_SCORES), 0, (config.num_kv_heads, -1, width))
+        k, generator = by_head(attention.k_proj.weight.mul_(_RANDOM_SCORES), width), torch.Generator().manual_seed(seed)
+        kinds = slice(config.num_kv_heads // 3), slice(config.num_kv_heads // 3, None)
+        crosses, copies = queries.yx.split(hidden), keys.regression(_RIDGE).split(hidden)
+        for heads, cross, copy in zip(kinds, crosses, copies, strict=True):
+            guess, match = canonical_maps(cross, from_query, from_key, 2 * width)
+            for kv_head in range(config.num_kv_heads)[heads]:  # Each matches in its own mix of those directions.
+                mixing = torch.nn.init.orthogonal_(torch.empty(int(is_slow.sum()), len(guess)), _MATCH_SIZE, generator)
+                q[kv_head, :, is_slow] += (mixing.to(guess) @ guess).float()
+                k[kv_head, is_slow] += (mixing.to(match) @ match).float()
+            if len(k[heads]):
+                route(attention, heads, keys, copy)
+        for norm in (attention.q_norm, attention.k_norm):
+            norm.weight.fill_(math.sqrt(_LOOKUP_SCORE / math.sqrt(width)))
 
     @torch.no_grad()
     def start_markov_head(self, head: Tensor) -> Tensor:
@@ -138,28 +194,13 @@ class Circuits:
         directions, sizes = moments.principal(torch.eye(len(moments.xx)).to(moments.xx), count + 1)
         return (directions / sizes[:, None])[1:]
 
-    def _route(self, attention: Attention, heads: slice, moments: Moments, matrix: Tensor) -> None:
-        """Has those KV heads carry the main part of `matrix` times the row that they attend to."""
-        rank = len(range(self._config.num_kv_heads)[heads]) * self._config.head_dim
-        directions, sizes = moments.principal(matrix, rank)
-        gains = _VALUE_SIZE * (sizes * sizes.mean()).rsqrt()
-        self._connect(attention, heads, gains[:, None] * directions @ matrix, directions.T / gains)
-
-    def _connect(self, attention: Attention, heads: slice, values: Tensor, outputs: Tensor) -> None:
-        """`values` is [rank, hidden] and `outputs` [hidden, rank]. The heads that share a key share the writing."""
-        width, group = self._config.head_dim, self._config.num_heads // self._config.num_kv_heads
-        v = _by_head(attention.v_proj.weight, width)[heads].flatten(0, 1)
-        v[: len(values)] = values
-        written = F.pad(outputs, (0, len(v) - len(values))).view(len(outputs), -1, 1, width) / group
-        torch.unflatten(attention.o_proj.weight, 1, (-1, group, width))[:, heads] = written
-
-
-def _by_head(weight: Tensor, width: int) -> Tensor:
-    return torch.unflatten(weight, 0, (-1, width))
-
 
 def _before_anchors(batch: Batch) -> Tensor:
     return batch.spans[:, 1] - 1
+
+
+def _centred(x: Tensor) -> Tensor:
+    return x - x.mean(0)
 
 
 def _normed(x: Tensor) -> Tensor:

@@ -39,11 +39,14 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         return sizes.new_config(self.kind, settings, shape, layers)
 
     def hyperparameters(self, settings: TrainingSettings, shape: Shape, config: BlockConfig) -> Hyperparameters:
-        filled = Hyperparameters.resolve(settings, shape)
-        if self.kind == DSPARK and "loss" not in settings.model_fields_set:
+        filled = Hyperparameters.resolve(settings, shape, sizes.SMALL_DATA_REGULARISERS)
+        # With little data, cross-entropy does better than DSpark's own loss.
+        is_open = "loss" not in settings.model_fields_set
+        if self.kind == DSPARK and is_open and not defaults.expects_little_data(settings, shape):
             filled = replace(filled, objective=replace(filled.objective, loss=L1_BLEND))
-        # The last two are fixed, so that a change to these keys for EAGLE-3 does not train this drafter again.
-        return replace(filled, anchors=sizes.anchors(settings, shape), unroll_steps=1, train_head=False)
+        filled = replace(filled, anchors=sizes.anchors(settings, shape), draft_weights=settings.draft_weights)
+        # These are fixed, so that a change to these keys for EAGLE-3 does not train this drafter again.
+        return replace(filled, unroll_steps=1, train_head=False)
 
     def training_cost(self, config: BlockConfig, hyperparameters: Hyperparameters, shape: Shape) -> TrainingCost:
         """Counts multiplications for one token, where answers have half the usual limit of tokens."""

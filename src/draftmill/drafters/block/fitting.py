@@ -80,11 +80,13 @@ def fit(setup: TrainingSetup[BlockConfig], states: Sequence[SampleStates]) -> di
     floor = (_SMALLEST_CHANNEL * sizes.median(1, keepdim=True).values).clamp(min=1e-6)
     fits[_FITTED] = {"aux_scale": 1 / sizes.maximum(floor).flatten(), "norm.weight": final_scale(states, device)}
     if settings.initialisation == "lookup":
-        shallow = replace(setup.config, depth=1)  # The later layers stay random.
+        shallow = replace(setup.config, depth=min(2, setup.config.depth))  # The later layers stay random.
         model = first_model(replace(setup, config=shallow, tensors={**setup.tensors, **fits}))
         circuits = Circuits(model, states, setup.tensors["embedding"], device)
         circuits.start_fusion()
         circuits.start_first_layer()
+        if shallow.depth > 1:
+            circuits.start_lookup_heads(setup.tensors["head"], settings.seed)
         if model.markov_head:
             fits["markov_basis"] = circuits.start_markov_head(setup.tensors["head"])
         weights = model.cpu().state_dict()

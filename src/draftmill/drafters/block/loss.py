@@ -10,24 +10,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from draftmill.drafters.block.batch import Batch
+from draftmill.drafters.block.batch import Batch, Labelled
 from draftmill.drafters.block.weights import WorkingWeights
+from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.nn.fused import fused, widened
-from draftmill.nn.losses import LOSSES, Objective
+from draftmill.nn.losses import LOSSES
 
 L1_BLEND = "l1_blend"
 """DSpark's own loss: cross-entropy on the generated token, and the L1 distance from the target's distribution."""
 _TOKEN_SHARE, _DISTANCE_SHARE = 0.1, 0.9
+DECAY_LENGTH = 4
+"""With fixed weights, draft k has exp(-k / 4), since it counts only if all before it are accepted."""
+_LEAST_CHANCE = 0.3
+"""With weights by acceptance, this keeps a block's later drafts learning while its first ones are still wrong."""
 
 
 class Scored(NamedTuple):
     """Each has one row for each draft."""
 
     losses: Tensor
-    """Weighted."""
+    """Weighted by the shares."""
+    shares: Tensor
     guesses: Tensor
     acceptance: Tensor
-    """The chance that a sampled draft would be accepted, if there is a confidence head to learn it."""
+    """The chance that a sampled draft would be accepted, if the weights or a confidence head need it."""
     d_states: Tensor
     d_transitions: Tensor
 
@@ -38,36 +44,50 @@ def score(
     batch: Batch,
     states: Tensor,
     transitions: Tensor,
-    anchors: Tensor,
-    shares: Tensor,
-    objective: Objective,
+    labelled: Labelled,
+    block_shares: Tensor,
+    settings: Hyperparameters,
 ) -> Scored:
-    """Scores drafts that have the labels of these `anchors`, and adds to the gradients of the heads' output tables."""
-    chunks, count = [], -(-len(states) // weights.chunk_rows)
-    for x, known, some, share in zip(
-        *(each.chunk(count) for each in (states, transitions, anchors, shares)), strict=True
-    ):
-        distinct, copies = (each.to(x.device, non_blocking=True) for each in some.unique(return_inverse=True))
+    """Scores the labelled drafts, and adds to the gradients of the heads' output tables."""
+    chunks, parts = [], labelled.chunk(-(-len(states) // weights.chunk_rows))
+    rows = (each.split([len(part.places) for part in parts]) for each in (states, transitions, block_shares))
+    for part, x, known, share in zip(parts, *rows, strict=True):
+        distinct, copies = (each.to(x.device, non_blocking=True) for each in part.anchors.unique(return_inverse=True))
         teacher = weights.teacher_logits(batch.teacher_states[distinct])
-        if objective.teacher_temperature != 1:
-            teacher /= objective.teacher_temperature
+        if settings.objective.teacher_temperature != 1:
+            teacher /= settings.objective.teacher_temperature
         teacher, labels = teacher[copies], weights.model.draft_ids(batch.labels[distinct])[copies]
-        chunks.append(_score_chunk(weights, x, known, teacher, labels, share, objective.loss))
+        chunks.append(_score_chunk(weights, x, known, teacher, labels, share, part, settings))
     return Scored(*map(torch.cat, zip(*chunks, strict=True)))
 
 
 def _score_chunk(
-    weights: WorkingWeights, x: Tensor, transitions: Tensor, teacher: Tensor, labels: Tensor, share: Tensor, loss: str
+    weights: WorkingWeights,
+    x: Tensor,
+    transitions: Tensor,
+    teacher: Tensor,
+    labels: Tensor,
+    share: Tensor,
+    labelled: Labelled,
+    settings: Hyperparameters,
 ) -> Scored:
+    drafts, by_acceptance = weights.model.config.drafts, settings.draft_weights == "acceptance"
+    if not by_acceptance:
+        share = share * (-torch.arange(drafts) / DECAY_LENGTH).softmax(0)[labelled.steps].to(share, non_blocking=True)
     logits, saved = weights.head.forward(x)
     if weights.markov:
         weights.markov.add_product(transitions, logits)
-    if loss == L1_BLEND:
+    if settings.objective.loss == L1_BLEND:
         losses, d_logits, guesses, acceptance = _l1_blend(logits, teacher, labels, share)
     else:
-        losses, d_logits, guesses = LOSSES[loss](logits[:, None], teacher, share[:, None])
+        losses, d_logits, guesses = LOSSES[settings.objective.loss](logits[:, None], teacher, share[:, None])
         losses, d_logits = losses[:, 0], d_logits[:, 0]
-        acceptance = _overlap(logits, teacher) if weights.model.confidence_head else torch.zeros_like(losses)
+        is_needed = by_acceptance or weights.model.confidence_head
+        acceptance = _overlap(logits, teacher) if is_needed else torch.zeros_like(losses)
+    if by_acceptance:
+        stakes = tokens_at_stake(acceptance, labelled.places, drafts) / drafts
+        losses, share = losses * stakes, share * stakes
+        d_logits *= stakes[:, None].to(d_logits.dtype)
 
     d_transitions = weights.markov.backward(d_logits, [transitions]) if weights.markov else transitions
     if weights.model.candidate_selector:
@@ -76,7 +96,18 @@ def _score_chunk(
     d_x = weights.head.backward(d_logits, saved)
     assert d_x is not None
     assert d_transitions is not None
-    return Scored(losses, weights.model.vocabulary[guesses], acceptance, d_x, d_transitions)
+    return Scored(losses, share, weights.model.vocabulary[guesses], acceptance, d_x, d_transitions)
+
+
+def tokens_at_stake(acceptance: Tensor, places: Tensor, drafts: int) -> Tensor:
+    """Gives the tokens that each draft and the rest of its block are expected to add, as in D-PACE.
+
+    That is the gradient of the accepted length in the logarithm of this draft's chance. `places` are on the host.
+    """
+    chances = acceptance.new_zeros(int(places[-1]) // drafts + 1, drafts)
+    places = places.to(acceptance.device, non_blocking=True)
+    chances.view(-1).index_copy_(0, places, _LEAST_CHANCE + (1 - _LEAST_CHANCE) * acceptance)
+    return chances.cumprod(1).flip(1).cumsum(1).flip(1).flatten()[places]
 
 
 def _score_selector(

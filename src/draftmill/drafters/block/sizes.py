@@ -19,6 +19,7 @@ _AS_THE_TARGET = (
     "head_dim",
     "norm_eps",
 )
+SMALL_DATA_REGULARISERS = {"state_loss": 0.3, "state_noise": 0.25, "weight_decay": 0.5}
 MAX_KV_HEADS = 8
 """Every layer caches keys for the whole context. Kimi-K2.5's 64 would take more than the target's own cache."""
 

@@ -17,9 +17,6 @@ from draftmill.hashing import digest
 from draftmill.nn.rows import selected
 from draftmill.store.states import SampleStates
 
-DECAY_LENGTH = 4
-"""Draft k is weighted exp(-k / 4), since it counts only if all before it are accepted."""
-
 
 class BlockTrainable:
     """`aux_noise` is each channel's, [layers * hidden]. `state_metric` is [hidden, hidden], times its loss's weight.
@@ -40,7 +37,6 @@ class BlockTrainable:
             None if each is None else each.to(weights.device, weights.dtype)
             for each in (aux_noise, state_metric, markov_basis)
         )
-        self._by_step = (-torch.arange(self.model.config.drafts) / DECAY_LENGTH).softmax(0)
 
     def matrices(self) -> list[Tensor]:
         """The heads' tables have a row for each token, which Muon would mix."""
@@ -75,17 +71,13 @@ class BlockTrainable:
     def _add_group(self, batch: Batch, context: Context, blocks: Blocks, labelled: Labelled, weight: Tensor) -> Tensor:
         """`weight` is that of each labelled draft's block. Gives the group's share of the loss and of the accuracy."""
         weights = self.weights
-        on_host = (
-            labelled.places,
-            labelled.anchors,
-            weight * self._by_step[labelled.steps],
-            weight * (labelled.steps == 0),
-        )
-        places, anchors, shares, first_shares = (each.to(weights.device, non_blocking=True) for each in on_host)
+        on_host = labelled.places, labelled.anchors, weight, weight * (labelled.steps == 0)
+        places, anchors, block_shares, first_shares = (each.to(weights.device, non_blocking=True) for each in on_host)
         states = selected(weights.backbone.run(context, blocks), places)
         transitions = weights.transitions(states, batch.tokens[anchors])
-        scored = score(weights, batch, states, transitions, labelled.anchors, shares, self._settings.objective)
+        scored = score(weights, batch, states, transitions, labelled, block_shares, self._settings)
 
+        shares = scored.shares
         small_losses = torch.zeros_like(shares)
         if self.model.confidence_head:
             small_losses = small_losses + confidence_losses(weights, states, transitions, scored.acceptance)
