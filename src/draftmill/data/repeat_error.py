@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from draftmill.engines import Engine, ExtractionRequest, Refusal
 from draftmill.errors import IntegrityError
-from draftmill.integrity.second_pass import MAX_MEASURED_TOLERANCE, REPEAT_ERROR_MARGIN, compare, tolerance_for
+from draftmill.integrity.second_pass import MAX_MEASURED_TOLERANCE, REPEAT_ERROR_MARGIN, errors_by_layer, tolerance_for
 from draftmill.recipe import ValidationSettings
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ def measure_repeat_error(engine: Engine, requests: Sequence[ExtractionRequest], 
     for request in requests:
         first, (again,) = together[request.sample_id], engine.extract([[request]], layers)
         if not isinstance(first, Refusal) and not isinstance(again, Refusal):
-            errors += compare(first, again, len(layers)).errors
+            errors += errors_by_layer(first, again, len(layers))
     return max(errors)
 
 

@@ -42,17 +42,22 @@ class Comparison:
 
 def compare(stored: SampleStates, fresh: SampleStates, layer_count: int, rounded: Tensor | None = None) -> Comparison:
     """`rounded` is the fresh aux states through a lossy codec, whose own error does not count."""
-    pairs = list(zip(stored.aux.chunk(layer_count, -1), fresh.aux.chunk(layer_count, -1), strict=True))
     outputs = len(stored.final)
+    pairs = zip(stored.aux[-outputs:].chunk(layer_count, -1), fresh.aux[-outputs:].chunk(layer_count, -1), strict=True)
+    is_same_sample = any(_correlation(*pair) > SAME_SAMPLE_CORRELATION for pair in pairs)
+    return Comparison(errors_by_layer(stored, fresh, layer_count, rounded), is_same_sample)
+
+
+def errors_by_layer(
+    stored: SampleStates, fresh: SampleStates, layer_count: int, rounded: Tensor | None = None
+) -> list[float]:
+    pairs = list(zip(stored.aux.chunk(layer_count, -1), fresh.aux.chunk(layer_count, -1), strict=True))
     errors = [row_errors(*pair) for pair in pairs]
     if rounded is not None:  # Independent errors add as squares.
         own = (row_errors(a, b) for a, (_, b) in zip(rounded.chunk(layer_count, -1), pairs, strict=True))
         errors = [(total**2 - codec**2).clamp(min=0).sqrt() for total, codec in zip(errors, own, strict=True)]
     # The output's rows also count alone: a long system text is the same in every sample.
-    return Comparison(
-        [max(_bound_of_most(rows), _bound_of_most(rows[-outputs:])) for rows in errors],
-        any(_correlation(ours[-outputs:], theirs[-outputs:]) > SAME_SAMPLE_CORRELATION for ours, theirs in pairs),
-    )
+    return [max(_bound_of_most(rows), _bound_of_most(rows[-len(stored.final) :])) for rows in errors]
 
 
 def compare_aux(stored: SampleStates, fresh: SampleStates, layers: Sequence[int], max_error: float) -> Finding | None:

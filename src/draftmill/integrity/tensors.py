@@ -67,13 +67,19 @@ def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Find
     return findings, [norm.median().item() / states.final.shape[1] ** 0.5 for norm in norms]
 
 
+def _in_cache_pieces(part: Tensor) -> Sequence[Tensor]:
+    return torch.split(part, max(1, _VALUES_IN_CACHE // part.shape[-1]))
+
+
 def _row_norms(part: Tensor) -> Tensor:
-    return torch.cat([rows.float().norm(dim=-1) for rows in part.split(max(1, _VALUES_IN_CACHE // part.shape[-1]))])
+    return torch.cat([rows.float().norm(dim=-1) for rows in _in_cache_pieces(part)])
 
 
 def row_errors(found: Tensor, expected: Tensor) -> Tensor:
     """[rows, hidden] -> [rows], relative to the expected row's length."""
-    return _row_norms(found.float() - expected.float()) / _row_norms(expected).clamp(min=1e-20)
+    pieces = zip(_in_cache_pieces(found), _in_cache_pieces(expected), strict=True)
+    distances = torch.cat([(ours.float() - theirs.float()).norm(dim=-1) for ours, theirs in pieces])
+    return distances / _row_norms(expected).clamp(min=1e-20)
 
 
 def check_scales(scales: Sequence[float], usual: Sequence[float], layers: Sequence[int]) -> Iterator[Finding]:

@@ -52,8 +52,7 @@ def check_server(
 ) -> ServerLimits:
     try:
         with blocking_client(url, credentials, CHECK_SECONDS) as client:
-            if not (health := client.get("/health")).is_success:
-                parse_reply(health, credentials)
+            # The trial request shows all that /health would, and that takes a whole second to answer.
             model, info = (parse_reply(client.get(path), credentials) for path in ("/model_info", "/server_info"))
             _check_model(url, model, info, target, settings)
             if capture:
