@@ -62,12 +62,32 @@ def test_a_missing_row_is_an_error(tmp_path, spans, missing):
         captured(tmp_path, spans)
 
 
+def test_a_file_is_whole_though_each_write_takes_few_pieces_and_stops_short(tmp_path, monkeypatch):
+    def short_write(descriptor, buffers):
+        assert len(buffers) <= 4
+        return os.write(descriptor, b"".join(buffers)[:37])
+
+    monkeypatch.setattr("draftmill.engines.sglang.capture._MOST_BUFFERS", 4)
+    monkeypatch.setattr("os.writev", short_write)
+    assert_whole(captured(tmp_path, [(row, row + 1) for row in range(ROWS)]))
+
+
+def test_an_idle_scheduler_is_held_up_only_while_states_are_on_their_way(tmp_path, monkeypatch):
+    writer, rid, sleeps = SpoolWriter(tmp_path), request_id(PROMPT, ROWS), []
+    monkeypatch.setattr("time.sleep", sleeps.append)
+    for span, expected in (((0, 5), 1), ((5, ROWS), 1)):
+        writer.put(chunk(rid, *span))
+        writer.flush()
+        writer.give_way()
+        assert len(sleeps) == expected
+
+
 def test_states_of_other_tokens_are_an_error(tmp_path):
     with pytest.raises(EngineError, match="other tokens"):
         captured(tmp_path, [(0, ROWS)], ExtractionRequest("sample", REQUEST.token_ids + 1, PROMPT))
 
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("device", DEVICES)

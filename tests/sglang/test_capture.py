@@ -82,6 +82,7 @@ def test_so_does_a_server_that_overlaps_and_retracts_other_work_meanwhile(server
         assert_equal_states(attached, target_of(tiny_model), [2, 4, 5])
         assert len(busy.result()) == 8
     assert list(server.spool.iterdir()) == []
+    assert "Failed to apply hooks" not in server.log.read_text()
 
 
 def test_rows_lost_to_the_prefix_cache_are_an_error_and_not_a_shorter_sample(attached, monkeypatch):

@@ -20,10 +20,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,8 @@ ABANDONED_SECONDS = 1800
 BLOCK_BYTES = 256 << 20
 """Decode steps are sorted out by request once this much has come, so that no step costs a tensor for each request."""
 WRITERS = 6
-_LOOK_SECONDS = 0.02
+_LOOK_SECONDS, _IDLE_SECONDS = 0.02, 0.005
+_MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 _DTYPES = {torch.int64: "I64", torch.int32: "I32", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
@@ -62,6 +64,14 @@ class Chunk:
         return self.aux.nbytes + self.final.nbytes
 
 
+@dataclass
+class _Part:
+    """Some of a request's rows: its token ids, aux and final states, each as [rows, bytes]."""
+
+    start: int
+    arrays: list[np.ndarray]
+
+
 class _Block:
     """Host memory into which decode steps are copied, one after another."""
 
@@ -72,6 +82,7 @@ class _Block:
             torch.empty(self.capacity, *tensor.shape[1:], dtype=tensor.dtype, pin_memory=tensor.is_cuda)
             for tensor in tensors
         ]
+        self.arrays = list(map(_as_bytes, self.tensors))
 
 
 @dataclass
@@ -93,7 +104,9 @@ class _Step:
 class _Unfinished:
     prompt_length: int
     rows: int
-    parts: list[Chunk] = field(default_factory=list)
+    layouts: list[tuple[torch.dtype, torch.Size]]
+    """The type and the shape of a row of each tensor."""
+    parts: list[_Part] = field(default_factory=list)
     in_block: list[int] = field(default_factory=list)
     """The block's rows that follow the parts."""
     seen: int = 0
@@ -103,8 +116,9 @@ class _Unfinished:
 class SpoolWriter:
     """Sorts rows by request on a thread of its own, and writes files on others.
 
-    `put` blocks while they are too far behind. They share the GIL with the scheduler, so they only count in Python, and
-    leave copying to calls that release it.
+    `put` blocks while they are too far behind. They share the GIL with a scheduler that is slow to hand it back, so
+    they must seldom give it up. Every torch call does, even for a slice. So they work on NumPy arrays, and release it
+    only for large copies.
     """
 
     def __init__(self, folder: Path, max_queued_bytes: int = MAX_QUEUED_BYTES) -> None:
@@ -139,6 +153,11 @@ class SpoolWriter:
         for host, tensor in zip(block.tensors, tensors, strict=True):
             host[first : block.used].copy_(tensor, non_blocking=True)
         self.put(_Step(block, first, request_ids, lengths, _record_event(tensors[0])))
+
+    def give_way(self) -> None:
+        """Called by an idle scheduler. It spins, and lets go of the GIL too briefly for another thread to get it."""
+        if self._queued_bytes or self._unfinished:
+            time.sleep(_IDLE_SECONDS)
 
     def flush(self) -> None:
         with self._changed:
@@ -226,16 +245,18 @@ class SpoolWriter:
         if (request := self._unfinished[request_id]).in_block and (step := self._last_step):
             if step.copied is not None:
                 step.copied.synchronize()
-            rows, request.in_block = torch.tensor(request.in_block), []
-            ids, aux, final = (tensor.index_select(0, rows) for tensor in step.block.tensors)
-            request.parts.append(Chunk(request_id, request.seen - len(rows), ids, aux, final))
+                step.copied = None
+            rows, request.in_block = np.array(request.in_block), []
+            request.parts.append(_Part(request.seen - len(rows), [array[rows] for array in step.block.arrays]))
 
     def _add(self, chunk: Chunk) -> None:
         if chunk.request_id in self._answered or not (marked := REQUEST_ID.fullmatch(chunk.request_id)):
             return
         if chunk.copied is not None:
             chunk.copied.synchronize()
-        request = self._unfinished.setdefault(chunk.request_id, _Unfinished(int(marked["prompt"]), int(marked["rows"])))
+        tensors = chunk.token_ids, chunk.aux, chunk.final
+        new = _Unfinished(int(marked["prompt"]), int(marked["rows"]), [(t.dtype, t.shape[1:]) for t in tensors])
+        request = self._unfinished.setdefault(chunk.request_id, new)
         if request.seen < chunk.start:
             raise ValueError(
                 f"rows {request.seen} to {chunk.start - 1} were never computed, as after a prefix-cache hit"
@@ -244,11 +265,9 @@ class SpoolWriter:
         # A retracted request is prefilled again from some earlier row, and the new rows replace the old.
         while request.parts and request.parts[-1].start >= chunk.start:
             request.parts.pop()
-        if not request.rows:  # It will generate for minutes, and must not keep its whole batch's pinned memory.
-            chunk = Chunk(
-                chunk.request_id, chunk.start, chunk.token_ids.clone(), chunk.aux.clone(), chunk.final.clone()
-            )
-        request.parts.append(chunk)
+        arrays = list(map(_as_bytes, tensors))
+        # One that generates does so for minutes, and must not keep its whole batch's pinned memory.
+        request.parts.append(_Part(chunk.start, arrays if request.rows else [array.copy() for array in arrays]))
         request.seen, request.touched = chunk.start + len(chunk.aux), time.monotonic()
         self._publish_if_whole(chunk.request_id)
 
@@ -259,20 +278,20 @@ class SpoolWriter:
         self._gather(request_id)
         del self._unfinished[request_id]
         self._answered[request_id] = time.monotonic()
-        self._count(size := sum(part.size for part in request.parts))
+        self._count(size := sum(array.nbytes for part in request.parts for array in part.arrays))
         self._writers.submit(self._write_states, request_id, request, size)
 
     def _write_states(self, request_id: str, request: _Unfinished, size: int) -> None:
         try:
             parts = [part for part in request.parts if part.start < request.rows]
             ends = [part.start for part in parts[1:]] + [request.rows]
-            tensors = {
-                name: [
-                    getattr(part, name)[max(0, first - part.start) : end - part.start]
+            tensors, first_rows = {}, {"token_ids": 0, "aux": 0, "final": request.prompt_length - 1}
+            for index, (name, first) in enumerate(first_rows.items()):
+                pieces = [
+                    part.arrays[index][max(0, first - part.start) : end - part.start]
                     for part, end in zip(parts, ends, strict=True)
                 ]
-                for name, first in (("token_ids", 0), ("aux", 0), ("final", request.prompt_length - 1))
-            }
+                tensors[name] = *request.layouts[index], pieces
             self._publish(request_id + STATES_SUFFIX, lambda path: save_pieces(tensors, path))
         except Exception as error:
             self._write_error(request_id, str(error))
@@ -290,21 +309,28 @@ class SpoolWriter:
             partial.unlink(missing_ok=True)
 
 
-def save_pieces(tensors: dict[str, list[torch.Tensor]], path: Path) -> None:
-    """Writes a safetensors file in which each tensor is its pieces, joined by rows. The library would need a copy."""
-    header, end = {}, 0
-    for name, pieces in tensors.items():
-        shape, offsets = (
-            [sum(map(len, pieces)), *pieces[0].shape[1:]],
-            [end, end := end + sum(p.nbytes for p in pieces)],
-        )
-        header[name] = {"dtype": _DTYPES[pieces[0].dtype], "shape": shape, "data_offsets": offsets}
+def save_pieces(tensors: dict[str, tuple[torch.dtype, torch.Size, list[np.ndarray]]], path: Path) -> None:
+    """Writes a safetensors file from each tensor's type, row shape and pieces. The library would need a copy."""
+    header, end, buffers = {}, 0, []
+    for name, (dtype, row_shape, pieces) in tensors.items():
+        offsets = [end, end := end + sum(piece.nbytes for piece in pieces)]
+        header[name] = {"dtype": _DTYPES[dtype], "shape": [sum(map(len, pieces)), *row_shape], "data_offsets": offsets}
+        buffers += [piece.reshape(-1).data for piece in pieces if piece.size]
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for piece in (piece for pieces in tensors.values() for piece in pieces if len(piece)):
-            file.write(piece.contiguous().view(torch.uint8).numpy().data)
+    left = deque([memoryview(len(text).to_bytes(8, "little") + text), *buffers])
+    with path.open("wb", buffering=0) as file:
+        while left:
+            written = os.writev(file.fileno(), list(islice(left, _MOST_BUFFERS)))
+            while left and written >= len(left[0]):
+                written -= len(left.popleft())
+            if written:  # Linux writes at most 2 GB in one call.
+                left[0] = left[0][written:]
+
+
+def _as_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """Gives a view of [rows, ...] as [rows, bytes], since NumPy has no bf16."""
+    return tensor.contiguous().view(len(tensor), -1).view(torch.uint8).numpy()
 
 
 def _record_event(tensor: torch.Tensor) -> torch.cuda.Event | None:
@@ -363,6 +389,12 @@ def register() -> None:
         except Exception as error:  # A change in SGLang's internals must not take the server down.
             _report_all(writer, forward_batch, f"the plugin does not fit this version of SGLang: {error!r}")
 
-    hooks.HookRegistry.register(
-        "sglang.srt.model_executor.model_runner.ModelRunner.forward", after_forward, hooks.HookType.AFTER
-    )
+    def after_idling(*_: object, **__: object) -> None:
+        if writer:
+            writer.give_way()
+
+    for method, hook in (
+        ("model_executor.model_runner.ModelRunner.forward", after_forward),
+        ("managers.scheduler.Scheduler.on_idle", after_idling),
+    ):
+        hooks.HookRegistry.register(f"sglang.srt.{method}", hook, hooks.HookType.AFTER)
