@@ -1,5 +1,6 @@
 """The one recommendation, the costs behind it, the bootstrap, and the advice on training."""
 
+from dataclasses import astuple
 from types import SimpleNamespace
 
 import numpy as np
@@ -22,7 +23,8 @@ def results_on(server=None, also_served=(), engine="sglang"):
     """`server` are the costs of a made-up server."""
 
     def served(shape):
-        return {"tau": TAUS[shape], "tokens_per_second": 100 * TAUS[shape] / server.step_time(shape[0], shape[2])}
+        steps, topk, tokens = shape
+        return {"tau": TAUS[shape], "tokens_per_second": 100 * TAUS[shape] / server.step_time(steps, tokens, topk)}
 
     shapes = [dict(zip(KEYS, shape, strict=True)) | {"sampled": False, "tau": tau} for shape, tau in TAUS.items()]
     results = {"tau": 2.2, "draft_length": 3, "engine": engine, "sweep": {"temperature": 0, "shapes": shapes}}
@@ -38,16 +40,17 @@ def results_on(server=None, also_served=(), engine="sglang"):
     [
         (StepCosts(0.21, 0.07), []),
         (StepCosts(0.06, 0.02, 0.4), [(1, 1, 2)]),
-        (StepCosts(0.2, 0.005, 0.1), [(1, 1, 2), (3, 2, 8)]),
+        (StepCosts(0.06, 0.02, 1.1, 0.4), [(1, 1, 2), (3, 2, 8)]),
+        (StepCosts(0.2, 0.005, 0.1, 0.3), [(1, 1, 2), (3, 2, 8), (5, 4, 16)]),
     ],
 )
 def test_as_many_costs_are_fitted_as_the_served_shapes_show(server, also_served):
     results = results_on(server, also_served)
     fitted = fit_costs(results, SETTINGS, lambda steps: steps)
-    assert (fitted.draft, fitted.verify, fitted.fixed) == pytest.approx((server.draft, server.verify, server.fixed))
+    assert astuple(fitted)[:4] == pytest.approx(astuple(server)[:4])
     options = ranked_options({"eagle3": results}, SETTINGS)
     assert [o.speed_up for o in options] == pytest.approx(
-        [o.tau / server.step_time(o.steps, o.draft_tokens) for o in options]
+        [o.tau / server.step_time(o.steps, o.draft_tokens, o.topk) for o in options]
     )
     assert sorted(o.basis for o in options) == ["fitted"] * (5 - len(also_served)) + ["measured"] * (
         1 + len(also_served)
@@ -55,7 +58,7 @@ def test_as_many_costs_are_fitted_as_the_served_shapes_show(server, also_served)
 
 
 def test_a_server_that_seems_to_draft_for_less_than_nothing_gives_no_negative_cost():
-    assert fit_costs(results_on(StepCosts(-0.02, 0)), SETTINGS, lambda steps: steps) == StepCosts(0, 0, 0, 16)
+    assert fit_costs(results_on(StepCosts(-0.02, 0)), SETTINGS, lambda steps: steps) == StepCosts(0, 0, fitted_at=16)
 
 
 def test_what_the_server_measured_changes_the_recommendation():

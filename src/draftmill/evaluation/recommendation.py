@@ -77,9 +77,8 @@ def _ranked(
         if measured := served.get((shape["steps"], shape["topk"], shape["draft_tokens"])):
             options.append(Option(**shape, speed_up=measured[1], algorithm=algorithm, basis="measured"))
         else:
-            speed_up = shape["tau"] / costs.step_time(
-                draft_passes(name, results, shape["steps"]), shape["draft_tokens"]
-            )
+            passes = draft_passes(name, results, shape["steps"])
+            speed_up = shape["tau"] / costs.step_time(passes, shape["draft_tokens"], shape["topk"])
             basis: Any = "fitted" if costs.fitted_at else "assumed"
             options.append(Option(**shape, speed_up=speed_up, algorithm=algorithm, basis=basis))
     return sorted(options, key=lambda option: (-option.speed_up, option.topk))

@@ -21,17 +21,20 @@ class StepCosts:
     verify: float
     """For each drafted token."""
     fixed: float = 0
+    tree: float = 0
+    """For building a tree and verifying under its mask, whatever its size."""
     fitted_at: int | None = None
     """The requests in flight while they were measured."""
 
-    def step_time(self, passes: int, draft_tokens: int) -> float:
-        return 1 + self.fixed + self.draft * passes + self.verify * (draft_tokens - 1)
+    def step_time(self, passes: int, draft_tokens: int, topk: int = 1) -> float:
+        return 1 + self.fixed + self.draft * passes + self.verify * (draft_tokens - 1) + self.tree * (topk > 1)
 
     def describe(self) -> str:
         fixed = f" + {self.fixed:.2g}" if self.fixed else ""
         basis = "evaluation.draft_cost and verify_cost"
         basis = f"fitted to SGLang, {self.fitted_at} requests at a time" if self.fitted_at else basis
-        return f"a step takes 1{fixed} + {self.draft:.2g} a draft step + {self.verify:.2g} a drafted token ({basis})"
+        each = f"{self.draft:.2g} a draft step + {self.verify:.2g} a drafted token"
+        return f"a step takes 1{fixed} + {each}{f' + {self.tree:.2g} for a tree' if self.tree else ''} ({basis})"
 
 
 def assumed_costs(settings: EvaluationSettings) -> StepCosts:
@@ -51,12 +54,15 @@ def fit_costs(results: Mapping[str, Any], settings: EvaluationSettings, passes: 
     """Fits as many costs as the served shapes can tell apart. The rest keep the ratio that the settings assume."""
     if not (served := served_shapes(results)):
         return assumed_costs(settings)
-    sizes = np.array([[passes(steps), tokens - 1, 1] for steps, _, tokens in served], dtype=float)  # [shapes, costs]
+    # [shapes, costs]
+    sizes = np.array([[passes(steps), tokens - 1, 1, topk > 1] for steps, topk, tokens in served], dtype=float)
     extra_times = np.array([tau / speed_up - 1 for tau, speed_up in served.values()])
-    assumed, fixed = [settings.draft_cost, settings.verify_cost, 0], [0, 0, 1]
-    for free in (np.eye(3), np.array([assumed, fixed]), np.array([assumed]), np.array([fixed])):  # [unknowns, costs]
+    *_, fixed, tree = apart = np.eye(4)
+    assumed = np.array([settings.draft_cost, settings.verify_cost, 0, 0])
+    choices = apart, [assumed, fixed, tree], apart[:3], [assumed, fixed], [assumed], [fixed]
+    for free in map(np.array, choices):  # [unknowns, costs]
         amounts, _, rank, _ = np.linalg.lstsq(sizes @ free.T, extra_times)
         if rank == len(free) and (amounts >= 0).all():
             break
-    draft, verify, constant = (amounts.clip(0) @ free).tolist()
-    return StepCosts(draft, verify, constant, results["served"]["concurrency"])
+    draft, verify, constant, for_tree = (amounts.clip(0) @ free).tolist()
+    return StepCosts(draft, verify, constant, for_tree, results["served"]["concurrency"])
