@@ -72,8 +72,6 @@ def _score_chunk(
     settings: Hyperparameters,
 ) -> Scored:
     drafts, by_acceptance = weights.model.config.drafts, settings.draft_weights == "acceptance"
-    if not by_acceptance:
-        share = share * (-torch.arange(drafts) / DECAY_LENGTH).softmax(0)[labelled.steps].to(share, non_blocking=True)
     logits, saved = weights.head.forward(x)
     if weights.markov:
         weights.markov.add_product(transitions, logits)
@@ -85,18 +83,24 @@ def _score_chunk(
         is_needed = by_acceptance or weights.model.confidence_head
         acceptance = _overlap(logits, teacher) if is_needed else torch.zeros_like(losses)
     if by_acceptance:
-        stakes = tokens_at_stake(acceptance, labelled.places, drafts) / drafts
-        losses, share = losses * stakes, share * stakes
-        d_logits *= stakes[:, None].to(d_logits.dtype)
+        in_block = tokens_at_stake(acceptance, labelled.places, drafts) / drafts
+    else:
+        in_block = (-torch.arange(drafts) / DECAY_LENGTH).softmax(0)[labelled.steps].to(share, non_blocking=True)
 
-    d_transitions = weights.markov.backward(d_logits, [transitions]) if weights.markov else transitions
+    def weighted(rows: Tensor) -> Tensor:
+        """Applied on the narrow side of each product, which saves a pass over the logits' gradient."""
+        return (rows * in_block[:, None]).to(rows.dtype)
+
+    d_transitions = weights.markov.backward(d_logits, [weighted(transitions)]) if weights.markov else transitions
     if weights.model.candidate_selector:
-        more, d_transitions = _score_selector(weights, logits, d_logits, transitions, teacher.argmax(-1), share)
+        wanted = teacher.argmax(-1)
+        more, d_transitions = _score_selector(weights, logits, d_logits, transitions, wanted, share, in_block)
         losses = losses + more
     d_x = weights.head.backward(d_logits, saved)
     assert d_x is not None
     assert d_transitions is not None
-    return Scored(losses, share, weights.model.vocabulary[guesses], acceptance, d_x, d_transitions)
+    guesses = weights.model.vocabulary[guesses]
+    return Scored(losses * in_block, share * in_block, guesses, acceptance, weighted(d_x), weighted(d_transitions))
 
 
 def tokens_at_stake(acceptance: Tensor, places: Tensor, drafts: int) -> Tensor:
@@ -111,11 +115,18 @@ def tokens_at_stake(acceptance: Tensor, places: Tensor, drafts: int) -> Tensor:
 
 
 def _score_selector(
-    weights: WorkingWeights, logits: Tensor, d_logits: Tensor, transitions: Tensor, wanted: Tensor, share: Tensor
+    weights: WorkingWeights,
+    logits: Tensor,
+    d_logits: Tensor,
+    transitions: Tensor,
+    wanted: Tensor,
+    share: Tensor,
+    in_block: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Gives the cross-entropy among the candidates and the gradient of `transitions`, and adds to `d_logits`.
 
-    Where the target's choice is no candidate, it takes the last one's place.
+    Where the target's choice is no candidate, it takes the last one's place. Only the codebook's gradient is weighted
+    by `in_block` here.
     """
     assert weights.model.candidate_selector
     successors = weights.model.candidate_selector.successor_codebook
@@ -125,7 +136,8 @@ def _score_selector(
     d_scores = (log_q.exp() - is_wanted.float()) * share[:, None]
     d_logits.scatter_add_(1, candidates, d_scores.to(d_logits.dtype))
     assert successors.grad is not None
-    successors.grad.index_add_(0, candidates.flatten(), (d_scores[..., None] * transitions[:, None]).flatten(0, 1))
+    d_successors = (d_scores * in_block[:, None])[..., None] * transitions[:, None]
+    successors.grad.index_add_(0, candidates.flatten(), d_successors.flatten(0, 1))
     return -(log_q * is_wanted).sum(1) * share, torch.einsum("rc,rcd->rd", d_scores, successors[candidates])
 
 
