@@ -83,7 +83,8 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
                 logger.warning("%s", note)
     for note in dict.fromkeys(idle_hardware(workspace)):
         logger.warning("%s", note)
-    if recipe.extraction.mode == "one_pass" and scope.until in ("generate", "ngram") and not scope.is_part:
+    stops_early = recipe.trained_drafters and scope.until in ("generate", "ngram") and not scope.is_part
+    if recipe.extraction.mode == "one_pass" and stops_early:
         logger.warning("A run that stops before extract captures no states, even with extraction.mode: one_pass")
     stages: list[StageResult] = []
     with ExitStack() as stack:  # Left in the other order: the tasks stop, then the engine, and then the slot is free.

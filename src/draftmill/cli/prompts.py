@@ -8,9 +8,9 @@ from typing import Any
 from draftmill.cli.text import printable
 from draftmill.errors import DataError
 from draftmill.excerpts import shortened
-from draftmill.prompts.notices import describe_open_questions, describe_passed_over
+from draftmill.prompts.notices import IGNORED_ANSWERS, describe_open_questions, describe_passed_over
 from draftmill.prompts.prompt import Prompt
-from draftmill.prompts.reader import IGNORED_ANSWERS, Kept, PromptReader, Reject, holds_ignored_answers
+from draftmill.prompts.reader import Kept, PromptReader, Reject, holds_ignored_answers
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import load_dataset_settings
 

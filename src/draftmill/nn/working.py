@@ -10,19 +10,6 @@ from draftmill.nn.gradients import allocate_flat_gradients
 from draftmill.nn.projection import Fp8Projection, Projection
 
 
-def projection_of(
-    parts: Sequence[Tensor],
-    dtype: torch.dtype,
-    columns: slice = slice(None),
-    gains: Sequence[Tensor] = (),
-    *,
-    fp8: bool = False,
-) -> Projection:
-    """Gives one in FP8 only if the matrix's sides allow it."""
-    aligned = all(size % ALIGNMENT == 0 for part in parts for size in part[:, columns].shape)
-    return (Fp8Projection if fp8 and aligned else Projection)(parts, dtype, columns, gains)
-
-
 class Projections:
     """Keeps the working copies of a model's matrices in step with their master weights."""
 
@@ -33,8 +20,10 @@ class Projections:
     def add(
         self, *parts: nn.Linear, columns: slice = slice(None), gains: Sequence[Tensor] = (), allow_fp8: bool = True
     ) -> Projection:
+        """Gives one in FP8 only if the matrix's sides allow it."""
         weights = [part.weight for part in parts]
-        self._all.append(projection_of(weights, self.dtype, columns, gains, fp8=self._fp8 and allow_fp8))
+        in_fp8 = self._fp8 and allow_fp8 and all(size % ALIGNMENT == 0 for w in weights for size in w[:, columns].shape)
+        self._all.append((Fp8Projection if in_fp8 else Projection)(weights, self.dtype, columns, gains))
         return self._all[-1]
 
     def allocate_gradients(self) -> Tensor:

@@ -3,6 +3,11 @@
 from draftmill.excerpts import shortened
 from draftmill.prompts.sources.files import Source
 
+IGNORED_ANSWERS = (
+    "the source holds answers, which are ignored: the target writes its own. "
+    "Set `answers: import` to train on them, or `answers: generate` to silence this"
+)
+
 
 def describe_passed_over(source: Source) -> str | None:
     if not (names := source.passed_over):

@@ -27,10 +27,6 @@ from draftmill.prompts.shots import Shots
 from draftmill.prompts.sources.files import Source
 from draftmill.recipe import DatasetSettings
 
-IGNORED_ANSWERS = (
-    "the source holds answers, which are ignored: the target writes its own. "
-    "Set `answers: import` to train on them, or `answers: generate` to silence this"
-)
 _ROWS_WITH_ANSWERS = 20
 
 Prepared = TypeVar("Prepared")

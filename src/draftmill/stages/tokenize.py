@@ -18,9 +18,9 @@ from draftmill.errors import DataError
 from draftmill.hashing import digest
 from draftmill.progress import track
 from draftmill.prompts.adapting import NOTICES
-from draftmill.prompts.notices import describe_open_questions, describe_passed_over
+from draftmill.prompts.notices import IGNORED_ANSWERS, describe_open_questions, describe_passed_over
 from draftmill.prompts.prompt import Prompt
-from draftmill.prompts.reader import IGNORED_ANSWERS, Kept, PromptReader, Reject, Tally, holds_ignored_answers
+from draftmill.prompts.reader import Kept, PromptReader, Reject, Tally, holds_ignored_answers
 from draftmill.prompts.rows import FilteredError, UnusableRowError
 from draftmill.prompts.sources.files import Source
 from draftmill.prompts.sources.resolve import resolve_source
