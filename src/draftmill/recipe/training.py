@@ -27,13 +27,14 @@ class TrainingSettings(Settings):
     optimizer: Literal["muon", "adamw"] = "muon"
     """The optimizer of the layer's matrices. The norms and the head always have AdamW."""
     loss: Literal["cross_entropy", "lk_log", "lk_hybrid"] = "cross_entropy"
-    """The loss against the target's distribution. DSpark has its own unless this is given."""
+    """The loss against the target's distribution. Unless this is given, DSpark has its own for a large target."""
     teacher_temperature: float = Field(1, ge=0.01, le=10)
     """Below 1, the drafter learns a sharper distribution than the target's."""
     state_loss: float | None = Field(None, ge=0, le=100)
     """The weight of a second loss, which draws the head's input towards the target's final state.
 
-    With `init` or a random start, this key and the next three default as for a large target.
+    With `init` or a random start, this key and the next three default as for a large target. For a small
+    one, a block drafter has milder defaults than these.
     """
     state_noise: float | None = Field(None, ge=0, le=10)
     """Noise on the aux states in training, as a share of each channel's standard deviation."""
