@@ -20,11 +20,11 @@ from speculators.train.data import CollateFn
 from speculators.train.optimizers import build_optimizers
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from transformers import get_linear_schedule_with_warmup
 
 from draftmill.data.sources import StoredStates, read_copies
-from draftmill.devices import compute_dtype, default_device
+from draftmill.devices import KERNELS_FOR_VARYING_SHAPES, compute_dtype, default_device
 from draftmill.drafters.block.fitting import choose_mask_token
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.drafters.stored import load_trained
@@ -94,7 +94,7 @@ def train(peer: Any, batches: list[list[SampleStates]], options: dict[str, Any],
         # No two batches have one shape, so compiling and cuDNN's plans would be paid for at every step.
         with (
             torch.compiler.set_stance("force_eager"),
-            sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]),
+            sdpa_kernel(KERNELS_FOR_VARYING_SHAPES),
             torch.autocast(DEVICE.type, enabled=ON_GPU, dtype=torch.bfloat16),
         ):
             _, loss, _ = peer(**inputs, **loss_options)

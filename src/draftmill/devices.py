@@ -7,6 +7,10 @@ from contextvars import ContextVar
 
 import torch
 from torch import distributed
+from torch.nn.attention import SDPBackend
+
+KERNELS_FOR_VARYING_SHAPES = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Of attention. cuDNN's is left out, since it builds a plan for each new shape."""
 
 _guard: ContextVar[Callable[[], None] | None] = ContextVar("device_guard", default=None)
 

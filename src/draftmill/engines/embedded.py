@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
-from draftmill.devices import claim_device, compute_dtype, default_device, release_memory
+from draftmill.devices import KERNELS_FOR_VARYING_SHAPES, claim_device, compute_dtype, default_device, release_memory
 from draftmill.engines.caches import has_plain_attention, new_cache
 from draftmill.engines.grouped_attention import use_grouped_attention
 from draftmill.engines.loading import load_model
@@ -33,8 +33,6 @@ Request = TypeVar("Request")
 EXTRACTION_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 GPU_BATCH_SIZE = 512
 """On a GPU, a decoding step takes the time of its kernel launches, nearly whatever its batch."""
-# Not cuDNN's, which plans anew for each length of the cache, and so at every step.
-_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TransformersEngine:
@@ -81,7 +79,7 @@ class TransformersEngine:
             try:
                 if self._model is None:
                     self._model = self._load()
-                with torch.no_grad(), sdpa_kernel(_ATTENTION_KERNELS):
+                with torch.no_grad(), sdpa_kernel(KERNELS_FOR_VARYING_SHAPES):
                     yield self._model
             except torch.OutOfMemoryError as error:
                 remedy = "it needs a larger GPU" if self._model is None else "lower engine.batch_tokens"

@@ -18,6 +18,7 @@ ROPE_KEYS = {
     "yarn": ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
 }
 """The kinds of rope, and their keys, that all three compute alike."""
+_SLOW_SHARE = 5 / 8
 
 
 def servable_rope(rope: Mapping[str, Any], kinds: Collection[str] = tuple(ROPE_KEYS)) -> dict[str, Any]:
@@ -38,6 +39,11 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Llama's half-split rope on [rows, heads, head_dim]."""
     first, second = x.chunk(2, dim=-1)
     return x * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+
+
+def slow_dimensions(width: int, device: torch.device) -> Tensor:
+    """Marks those of a head's dimensions that rope turns least, so that a match in them holds at any distance."""
+    return torch.arange(width, device=device) % (width // 2) >= round((1 - _SLOW_SHARE) * width / 2)
 
 
 def rope_fields(rope: Mapping[str, Any]) -> dict[str, Any]:

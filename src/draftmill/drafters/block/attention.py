@@ -13,17 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
+from draftmill.devices import KERNELS_FOR_VARYING_SHAPES
 from draftmill.drafters.block.batch import Blocks
 
 TILE_BLOCKS = 64
 MOST_SAVED_KEYS = 4096
 """Each tile of each layer would save its own copy of the context for the backward pass. A longer one is recomputed."""
-# cuDNN's kernel is left out, since it builds a plan for each new shape, and no two tiles have the same.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _FLEX_ROWS, _FLEX_HEAD_DIM = 128, 16
 """FlexAttention would compile another kernel for up to this many rows, and takes no narrower heads."""
 _FLEX_OPTIONS = {"IS_DIVISIBLE": True}
@@ -73,7 +72,7 @@ def attention_of(blocks: Blocks, block_rows: int, head_dim: int, window: int | N
     """Builds the masks once, for all the layers that see alike."""
     count, embedded = len(blocks.starts), blocks.embedded
     if embedded.is_cuda and torch.is_grad_enabled() and count * block_rows > _FLEX_ROWS and head_dim >= _FLEX_HEAD_DIM:
-        return flex_attention_of(*tiles_of(blocks, block_rows, window, causal, count))
+        return _flex_attention_of(*tiles_of(blocks, block_rows, window, causal, count))
     tiles = list(tiles_of(blocks, block_rows, window, causal, TILE_BLOCKS))
     return partial(_attend_by_tiles, tiles, [tile.mask(embedded.dtype) for tile in tiles])
 
@@ -92,7 +91,7 @@ def tiles_of(blocks: Blocks, block_rows: int, window: int | None, causal: bool, 
         yield Tile(context, bounds.int().to(blocks.embedded.device, non_blocking=True))
 
 
-def flex_attention_of(tile: Tile) -> Attend:
+def _flex_attention_of(tile: Tile) -> Attend:
     """Pads to whole blocks of the kernel, and gives each head its own keys. Together they save a third of the time."""
     more_rows, more_keys = -tile.rows % _FLEX_ROWS, -tile.keys % _FLEX_ROWS
     sees = Tile(tile.context, F.pad(tile.bounds, (0, more_rows))).mask_function()
@@ -130,5 +129,5 @@ def _attend_by_tiles(
 def _attend_in_tile(tile: Tile, mask: Tensor, queries: Tensor, context: KeysAndValues, own: Sequence[Tensor]) -> Tensor:
     """`queries` and the result are [rows, kv_heads, heads that share one, head_dim]."""
     k, v = (each.expand(queries.shape[2], -1, -1, -1) for each in tile.joined(context, own))
-    with sdpa_kernel(_KERNELS):
+    with sdpa_kernel(KERNELS_FOR_VARYING_SHAPES):
         return F.scaled_dot_product_attention(queries.transpose(0, 2), k, v, mask).transpose(0, 2)

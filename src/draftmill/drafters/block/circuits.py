@@ -26,6 +26,7 @@ from draftmill.drafters.block.regression import Moments, canonical_maps
 from draftmill.drafters.block.wiring import VALUE_SIZE, by_head, connect, route
 from draftmill.drafters.state_statistics import TINY, channel_moments, matrix_power, state_metric
 from draftmill.nn.fused import uncompiled
+from draftmill.nn.rope import slow_dimensions
 from draftmill.nn.working import Projections
 from draftmill.store.states import SampleStates
 
@@ -35,8 +36,6 @@ _FITTED_FC, _RANDOM_FC, _RANDOM_SCORES = 0.6, 0.5, 0.3
 _RECENCY_POWER = 2.5
 """A recency head's attention falls with this power of the distance."""
 _ANCHOR_SIZE = 0.25
-_SLOW_SHARE = 5 / 8
-"""Of a head's dimensions, those that rope turns least. Look-up heads match in these."""
 _LOOKUP_SCORE, _MATCH_SIZE = 13.0, 0.6
 """The first is what a perfect match scores in the softmax."""
 _PRIOR_COUNT = 4
@@ -136,7 +135,7 @@ class Circuits:
         with uncompiled(self._device):
             queries, keys = (Moments.of(map(pairs, self._batches())) for pairs in (guessed, copied))
         from_query, from_key = queries.whitening(_RIDGE), keys.whitening(_RIDGE)
-        is_slow = torch.arange(width, device=self._device) % (width // 2) >= round((1 - _SLOW_SHARE) * width / 2)
+        is_slow = slow_dimensions(width, self._device)
         q = torch.unflatten(attention.q_proj.weight.mul_(_RANDOM_SCORES), 0, (config.num_kv_heads, -1, width))
         k, generator = by_head(attention.k_proj.weight.mul_(_RANDOM_SCORES), width), torch.Generator().manual_seed(seed)
         kinds = slice(config.num_kv_heads // 3), slice(config.num_kv_heads // 3, None)

@@ -19,11 +19,10 @@ from draftmill.drafters.eagle3.heads import Attention
 from draftmill.drafters.eagle3.layer import Layer
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.weights import WorkingWeights
+from draftmill.nn.rope import slow_dimensions
 from draftmill.store.codecs import dequantized
 from draftmill.store.states import SampleStates
 
-_SLOW_SHARE = 5 / 8
-"""Of a head's dimensions, those that rope turns least. Look-up heads match in these, and self heads in the rest."""
 _LOOKUP_SCORE, _SELF_SCORE = 10.0, 12.0
 """What a perfect match scores in the softmax."""
 _VALUE_SIZE, _COPY_SIZE, _SELF_GAIN, _STATE_IN_VALUE = 0.6, 0.45, 3.0, 0.3
@@ -38,7 +37,7 @@ def start_lookup_heads(
     config, attention = model.to(device).config, model.midlayer.self_attn
     assert isinstance(attention, Attention)
     hidden, width, generator = config.hidden_size, config.head_dim, torch.Generator().manual_seed(seed)
-    is_slow = torch.arange(width, device=device) % (width // 2) >= round((1 - _SLOW_SHARE) * width / 2)
+    is_slow = slow_dimensions(width, device)  # Look-up heads match in these, and self heads in the rest.
 
     def mixing(dimensions: Tensor, rank: int, score: float) -> Tensor:
         """From a white vector with `rank` degrees of freedom to those dimensions of a head."""
