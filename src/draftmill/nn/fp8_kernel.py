@@ -41,7 +41,7 @@ def _cast(
 
 
 def add_into(total: Tensor, part: Tensor) -> None:
-    """Adds a contiguous matrix to one of a wider type. torch's own kernel for mixed types takes half as long again."""
+    """Adds a contiguous matrix to one of a wider type. torch's own kernel for mixed types is not vectorised."""
     rows, columns = part.shape
     _add[rows, triton.cdiv(columns, ADDED)](total, part, total.stride(0), columns, ADDED)
 

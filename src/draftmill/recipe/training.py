@@ -27,7 +27,10 @@ class TrainingSettings(Settings):
     optimizer: Literal["muon", "adamw"] = "muon"
     """The optimizer of the layer's matrices. The norms and the head always have AdamW."""
     loss: Literal["cross_entropy", "lk_log", "lk_hybrid"] = "cross_entropy"
-    """The loss against the target's distribution. Unless this is given, DSpark has its own for a large target."""
+    """The loss against the target's distribution.
+
+    Unless this is given, DSpark has its own for a large target, with `init`, or from a random start.
+    """
     teacher_temperature: float = Field(1, ge=0.01, le=10)
     """Below 1, the drafter learns a sharper distribution than the target's."""
     state_loss: float | None = Field(None, ge=0, le=100)
