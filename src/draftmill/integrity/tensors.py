@@ -1,6 +1,6 @@
 """Whether stored states look like states at all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -17,7 +17,7 @@ MAX_SCALE_RATIO = 4
 MIN_SAMPLES_FOR_SCALE = 5
 # Neighbouring layers differ by a tenth or more, and two roundings of one layer by less than this.
 SAME_LAYER_ERROR = 0.01
-_COMPARED_ROWS, _VALUES_IN_CACHE = 32, 1 << 20
+_COMPARED_ROWS, _VALUES_IN_CACHE = 32, 1 << 19
 
 
 def check_form(
@@ -67,19 +67,31 @@ def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Find
     return findings, [norm.median().item() / states.final.shape[1] ** 0.5 for norm in norms]
 
 
-def _in_cache_pieces(part: Tensor) -> Sequence[Tensor]:
-    return torch.split(part, max(1, _VALUES_IN_CACHE // part.shape[-1]))
+def _in_cache_pieces(part: Tensor) -> Iterator[np.ndarray]:
+    """Yields a few rows at a time in fp32, for NumPy, which works on the caller's thread alone.
+
+    torch would share each piece among all cores and wait for the last, which takes milliseconds beside a busy server.
+    """
+    for rows in torch.split(part, max(1, _VALUES_IN_CACHE // part.shape[-1])):
+        if rows.dtype == torch.bfloat16:  # NumPy lacks this type, whose bits are the upper half of fp32's.
+            yield np.left_shift(rows.view(torch.uint16).numpy(), 16, dtype=np.uint32).view(np.float32)
+        else:
+            yield rows.float().numpy()
+
+
+@np.errstate(all="ignore")  # The states may hold NaN or infinity.
+def _norms(pieces: Iterable[np.ndarray]) -> Tensor:
+    return torch.from_numpy(np.sqrt(np.concatenate([np.vecdot(rows, rows) for rows in pieces])))
 
 
 def _row_norms(part: Tensor) -> Tensor:
-    return torch.cat([rows.float().norm(dim=-1) for rows in _in_cache_pieces(part)])
+    return _norms(_in_cache_pieces(part))
 
 
 def row_errors(found: Tensor, expected: Tensor) -> Tensor:
     """[rows, hidden] -> [rows], relative to the expected row's length."""
     pieces = zip(_in_cache_pieces(found), _in_cache_pieces(expected), strict=True)
-    distances = torch.cat([(ours.float() - theirs.float()).norm(dim=-1) for ours, theirs in pieces])
-    return distances / _row_norms(expected).clamp(min=1e-20)
+    return _norms(ours - theirs for ours, theirs in pieces) / _row_norms(expected).clamp(min=1e-20)
 
 
 def check_scales(scales: Sequence[float], usual: Sequence[float], layers: Sequence[int]) -> Iterator[Finding]:
