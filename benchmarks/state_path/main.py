@@ -45,8 +45,7 @@ class Bench:
         }
 
     def workload(self, target: str, engine: Values) -> Values:
-        sizes = (320, 512) if target == "wide" else (1000, 256)
-        return self.recipe(target, *sizes) | {"engine": engine}
+        return self.recipe(target, self.options.samples, 512 if target == "wide" else 256) | {"engine": engine}
 
     def launch(self, target: str) -> Values:
         launch = {"python": self.options.python, "args": "" if self.options.rehearse else SERVER_FLAGS}
@@ -154,6 +153,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--prompts", default=BENCHMARKS / "data", help="the folder with the quality run's three files")
+    parser.add_argument("--samples", type=int, default=1000, help="for the rows of extraction and one pass")
     parser.add_argument("--small", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--python", default=sys.executable, help="one that has SGLang, or tests/gpu/rig/python")
     parser.add_argument("--earlier", metavar="FOLDER", help="a release to compare with, from pip install --target")

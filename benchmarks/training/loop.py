@@ -73,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape")
     parser.add_argument("--files", type=int, default=16, help="of 1 GB each, which are read again and again")
-    parser.add_argument("--seconds", type=float, default=45, help="to time, after the first step")
+    parser.add_argument("--seconds", type=float, default=25, help="to time, after the first step")
     parser.add_argument("--optimizer", choices=["muon", "adamw"], default=TrainingSettings().optimizer)
     parser.add_argument("--from", nargs="+", choices=SOURCES, default=SOURCES, dest="sources")
     options = parser.parse_args()
