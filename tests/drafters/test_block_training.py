@@ -14,6 +14,7 @@ from draftmill.drafters.block.batch import Blocks, pack
 from draftmill.drafters.block.fitting import choose_mask_token
 from draftmill.drafters.family import TrainingSetup
 from draftmill.drafters.registry import family_named
+from draftmill.nn.projection import Fp8BackwardHead
 from draftmill.recipe import TrainingSettings
 from draftmill.store.states import SampleStates
 from draftmill.target.weights import read_embedding, read_head
@@ -91,6 +92,14 @@ def test_fp8_training_scores_drafts_with_the_head_that_is_served(target):
     weights = trainable_of(random_model("dflash", target), target, fp8=True).weights
     states = torch.randn(16, target.shape.hidden_size)
     assert torch.equal(weights.head(states), weights.teacher_logits(states))
+
+
+def test_the_heads_fp8_gradient_is_near_even_if_its_rows_share_a_large_part():
+    torch.manual_seed(0)
+    head = torch.randn(256, 64) + 5 * torch.randn(64)
+    d_logits = (3 * torch.randn(40, 256)).softmax(-1) - (3 * torch.randn(40, 256)).softmax(-1)
+    found, exact = Fp8BackwardHead([head], torch.float32).backward(d_logits, ()), d_logits @ head
+    assert 0 < (found - exact).norm() < 0.08 * exact.norm()
 
 
 def test_drawn_anchors_give_the_loss_of_all_anchors_on_average(target):

@@ -100,6 +100,21 @@ class Fp8Projection(Projection):
         return fp8.product(scaled, self._transposed, self._dtype) if for_input else None
 
 
+class Fp8BackwardHead(Projection):
+    """A frozen head under a softmax, with only its backward pass in FP8.
+
+    With rounded logits, the layers would learn to undo a rounding that serving doesn't have.
+    """
+
+    def refresh(self) -> None:
+        super().refresh()
+        # The logits' gradient sums to zero, so the rows' common part adds only rounding error, and it is often large.
+        self._transposed = fp8.quantize(self._weight - self._weight.mean(0), fp8.VALUES)[1]
+
+    def backward(self, d_out: Tensor, saved: Sequence[Tensor], *, for_input: bool = True) -> Tensor:
+        return fp8.product(fp8.quantize(d_out, fp8.GRADIENTS)[0], self._transposed, self._dtype)
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, projection: Projection, master: Tensor) -> Tensor:

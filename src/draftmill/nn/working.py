@@ -22,9 +22,12 @@ class Projections:
     ) -> Projection:
         """Gives one in FP8 only if the matrix's sides allow it."""
         weights = [part.weight for part in parts]
-        in_fp8 = self._fp8 and allow_fp8 and all(size % ALIGNMENT == 0 for w in weights for size in w[:, columns].shape)
+        in_fp8 = allow_fp8 and all(self.takes_fp8(weight[:, columns]) for weight in weights)
         self._all.append((Fp8Projection if in_fp8 else Projection)(weights, self.dtype, columns, gains))
         return self._all[-1]
+
+    def takes_fp8(self, matrix: Tensor) -> bool:
+        return self._fp8 and all(size % ALIGNMENT == 0 for size in matrix.shape)
 
     def allocate_gradients(self) -> Tensor:
         """Makes each parameter's gradient, and each projection's, a view of the result.

@@ -8,7 +8,7 @@ from draftmill.devices import compute_dtype
 from draftmill.drafters.block.backbone import Backbone
 from draftmill.drafters.block.model import BlockModel
 from draftmill.nn.fused import widened
-from draftmill.nn.projection import Projection
+from draftmill.nn.projection import Fp8BackwardHead, Projection
 from draftmill.nn.working import Projections
 from draftmill.target.logits import capped
 
@@ -32,8 +32,8 @@ class WorkingWeights(Projections):
         self.markov = self.add(model.markov_head.markov_w2, allow_fp8=False) if model.markov_head else None
         rows = head[model.vocabulary.cpu()] if model.config.draft_vocab_size else head
         self._teacher_head = rows.to(device, self.dtype)
-        # Never in FP8: the head is frozen, so the layers would learn to undo a rounding that serving doesn't have.
-        self.head = Projection([self._teacher_head], self.dtype)
+        head_type = Fp8BackwardHead if self.takes_fp8(self._teacher_head) else Projection
+        self.head = head_type([self._teacher_head], self.dtype)
 
     @property
     def chunk_rows(self) -> int:
