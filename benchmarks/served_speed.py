@@ -3,10 +3,13 @@
 import argparse
 import shlex
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import product
+from operator import itemgetter
 from typing import Any
 
 import httpx
@@ -50,6 +53,21 @@ def measure(url: str, target: Target, requests: Sequence[GenerationRequest], con
     return {"tau": tau, "tokens_per_second": sum(len(answer.output_ids) for answer in answers) / seconds}
 
 
+def measure_in_turns(
+    servers: Mapping[Any, LaunchedServer],
+    target: Target,
+    requests: Mapping[int, Sequence[GenerationRequest]],
+    rounds: int,
+) -> dict[Any, dict[int, Measured]]:
+    """Gives each server's median round. They take turns, since the host's speed drifts, and the others idle."""
+    runs = defaultdict(list)
+    for _, key, concurrency in product(range(rounds), servers, requests):
+        runs[key, concurrency].append(run := measure(servers[key].url, target, requests[concurrency], concurrency))
+        print(key, concurrency, run, flush=True)
+    speed = itemgetter("tokens_per_second")
+    return {key: {each: sorted(runs[key, each], key=speed)[rounds // 2] for each in requests} for key in servers}
+
+
 def show_table(measured: Mapping[Any, Mapping[int, Measured]], names: Sequence[str]) -> None:
     print("| Drafter | Requests | τ | Tokens a second | Speed-up |\n|---|---|---|---|---|")
     for concurrency, plain in measured[PLAIN].items():
@@ -90,6 +108,7 @@ def main() -> None:
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 16])
     for flag in ("--fit", "--predict"):
         parser.add_argument(flag, type=parse_shape, nargs="+", default=[], metavar="STEPS,TOPK,TOKENS")
+    parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
     parser.add_argument("--together", type=int, default=1, help="servers that start side by side on the same GPUs")
     options = parser.parse_args()
 
@@ -111,7 +130,8 @@ def main() -> None:
         prompts = choose_prompts(run.corpus, run.sides()[2], target, count, StoredStates())
         requests[concurrency] = [each.request for each in prompts]
 
-    measured, keys = {}, list(commands)
+    measured: dict[Any, dict[int, Measured]] = {}
+    keys = list(commands)
     for start in range(0, len(keys), options.together):
         with ExitStack() as stack, ThreadPoolExecutor(options.together) as threads:
             servers = {}
@@ -120,9 +140,7 @@ def main() -> None:
                 servers[key] = LaunchedServer(target, launch, flags, None)
                 stack.callback(servers[key].stop)
             list(threads.map(LaunchedServer.ensure_running, servers.values()))
-            for key, server in servers.items():  # One at a time, while the others are idle.
-                measured[key] = {each: measure(server.url, target, requests[each], each) for each in requests}
-                print(key, measured[key], flush=True)
+            measured |= measure_in_turns(servers, target, requests, options.rounds)
     show_table(measured, [PLAIN, *result.serve_commands])
     show_predictions(run, result.evaluation[SHAPED], measured, options)
 

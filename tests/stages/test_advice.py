@@ -61,6 +61,11 @@ def test_a_server_that_seems_to_draft_for_less_than_nothing_gives_no_negative_co
     assert fit_costs(results_on(StepCosts(-0.02, 0)), SETTINGS, lambda steps: steps) == StepCosts(0, 0, fitted_at=16)
 
 
+def test_if_noise_makes_a_longer_chain_seem_cheaper_a_trees_cost_is_not_laid_on_chains():
+    results = results_on(StepCosts(-0.01, 0, 1.4, 0.5), [(1, 1, 2), (3, 2, 8)])
+    assert astuple(fit_costs(results, SETTINGS, lambda steps: steps))[:4] == pytest.approx((0, 0, 1.38, 0.49))
+
+
 def test_what_the_server_measured_changes_the_recommendation():
     assumed = choose({"eagle3": results_on(), "ngram": NGRAM}, SETTINGS)
     assert (assumed.drafter, assumed.options["eagle3"].draft_tokens) == ("eagle3", 16)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -60,9 +61,14 @@ def fit_costs(results: Mapping[str, Any], settings: EvaluationSettings, passes: 
     *_, fixed, tree = apart = np.eye(4)
     assumed = np.array([settings.draft_cost, settings.verify_cost, 0, 0])
     choices = apart, [assumed, fixed, tree], apart[:3], [assumed, fixed], [assumed], [fixed]
-    for free in map(np.array, choices):  # [unknowns, costs]
-        amounts, _, rank, _ = np.linalg.lstsq(sizes @ free.T, extra_times)
-        if rank == len(free) and (amounts >= 0).all():
-            break
-    draft, verify, constant, for_tree = (amounts.clip(0) @ free).tolist()
+    # [unknowns, costs]
+    free = next(each for each in map(np.array, choices) if np.linalg.matrix_rank(sizes @ each.T) == len(each))
+    draft, verify, constant, for_tree = (_non_negative_fit(sizes @ free.T, extra_times) @ free).tolist()
     return StepCosts(draft, verify, constant, for_tree, results["served"]["concurrency"])
+
+
+def _non_negative_fit(sizes: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Least squares with no amount below zero, where noise would take a small one. It tries each set of unknowns."""
+    masks = product((0, 1), repeat=sizes.shape[1])
+    fits: list[np.ndarray] = [np.linalg.lstsq(sizes * mask, times)[0].clip(0) * mask for mask in masks]
+    return min(fits, key=lambda amounts: float(np.linalg.norm(sizes @ amounts - times)))
