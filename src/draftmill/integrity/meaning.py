@@ -10,6 +10,7 @@ from torch import Tensor
 
 from draftmill.devices import release_memory
 from draftmill.grouping import group_within
+from draftmill.integrity.arrays import as_array, in_fp32, lower_median
 from draftmill.integrity.findings import Finding
 from draftmill.integrity.likeness import MIN_SAMPLE_GAIN, POSITIONS, TEMPERATURES, TopChoices, is_clear_gain
 from draftmill.integrity.samples import IMPORTED, Generated
@@ -89,7 +90,8 @@ class MeaningCheck:
             sample = replace(sample, logprobs=sample.logprobs[:0])
         code, missed = _misses(sample, at, logits, temperature)
         explained, count = 1 - missed / len(at), f"{len(at) - missed} of {len(at)} checked tokens"
-        if (rms := self._rms_without_the_norms_weight(states.final[at])) and not NORMED_RMS[0] < rms < NORMED_RMS[1]:
+        rms = self._rms_without_the_norms_weight(in_fp32(as_array(states.final)[at.numpy()]))
+        if rms and not NORMED_RMS[0] < rms < NORMED_RMS[1]:
             message = f"The final state is not from after the final norm: without its weight, the RMS is {rms:.3g}."
             return Meaning(Finding("final_not_normed", message), explained)
         is_imported = sample.revision == IMPORTED
@@ -115,14 +117,15 @@ class MeaningCheck:
         what = "gives the engine's log-probability for" if code == "logprob_mismatch" else "explains"
         return Meaning(Finding(code, f"The final state {what} only {count}."), explained)
 
-    def _rms_without_the_norms_weight(self, rows: Tensor) -> float | None:
+    def _rms_without_the_norms_weight(self, rows: np.ndarray) -> float | None:
         if (weight := self._loaded()[1]) is None:
             return None
         sizes = []
         for offset in self._target.family.norm_offsets:
-            factor = weight.float() + offset
-            if (used := factor.abs() > 1e-4).any():
-                sizes.append((rows[:, used].float() / factor[used]).square().mean(-1).sqrt().median().item())
+            factor = in_fp32(as_array(weight)) + offset
+            if count := np.count_nonzero(used := np.abs(factor) > 1e-4):
+                plain = np.divide(rows, factor, out=np.zeros(rows.shape, np.float32), where=used)
+                sizes.append(lower_median(np.sqrt(np.vecdot(plain, plain) / count)))
         return min(sizes, key=lambda size: abs(size - 1), default=None)
 
 
@@ -141,7 +144,7 @@ def _logits(rows: Tensor, head: Tensor) -> Tensor:
 
 
 def _spread(length: int, positions: int) -> Tensor:
-    return torch.linspace(0, length - 1, min(length, positions), dtype=torch.float64).round().long()
+    return torch.from_numpy(np.linspace(0, length - 1, min(length, positions)).round().astype(np.int64))
 
 
 def _too_many(missed: int, checked: int) -> bool:

@@ -1,5 +1,6 @@
 """Whether stored states look like states at all."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from draftmill.integrity.arrays import as_array, in_fp32, lower_median
 from draftmill.integrity.findings import Finding
 from draftmill.integrity.samples import Generated
 from draftmill.store.codecs import STORED_DTYPE
@@ -17,7 +19,7 @@ MAX_SCALE_RATIO = 4
 MIN_SAMPLES_FOR_SCALE = 5
 # Neighbouring layers differ by a tenth or more, and two roundings of one layer by less than this.
 SAME_LAYER_ERROR = 0.01
-_COMPARED_ROWS, _VALUES_IN_CACHE = 32, 1 << 19
+_COMPARED_ROWS, _VALUES_AT_ONCE = 32, 1 << 21
 
 
 def check_form(
@@ -44,54 +46,50 @@ def layer_names(layers: Sequence[int]) -> list[str]:
     return [*(f"layer {layer}" for layer in layers), "the final state"]
 
 
+@np.errstate(all="ignore")  # The states may hold NaN or infinity.
 def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Finding], list[float] | None]:
     """Also each layer's scale: its median row's RMS, since a first token's can be a thousand times the others'."""
-    parts, names = [*states.aux.chunk(len(layers), -1), states.final], layer_names(layers)
+    names, width = layer_names(layers), states.final.shape[1]
+    aux, final = (as_array(each).reshape(len(each), -1, width) for each in (states.aux, states.final))
     # One pass over the data: a NaN or an infinity anywhere in a row shows in its norm.
-    norms = [_row_norms(part) for part in parts]
+    norms = [*_norms(_pieces(aux)).T, *_norms(_pieces(final)).T]
     for name, norm in zip(names, norms, strict=True):
-        if bad := (~norm.isfinite()).nonzero().flatten().tolist():
-            return [Finding("not_finite", f"Row {bad[0]} of {name} holds NaN or infinity.")], None
+        if not math.isfinite(norm.max()):
+            return [Finding("not_finite", f"Row {np.isfinite(norm).argmin()} of {name} holds NaN or infinity.")], None
 
-    findings = []
+    findings, medians = [], [lower_median(norm) for norm in norms]
     # The embedding of a token that was never trained can be zero.
-    for name, norm in list(zip(names, norms, strict=True))[layers[0] == 0 :]:
-        if dead := (norm <= 1e-6 * norm.median()).nonzero().flatten().tolist():
+    for name, norm, median in list(zip(names, norms, medians, strict=True))[layers[0] == 0 :]:
+        if dead := [row for row, length in enumerate(norm.tolist()) if length <= 1e-6 * median]:
             findings.append(Finding("dead_rows", f"{len(dead)} rows of {name} are zero, from row {dead[0]}."))
             break
-    rows = min(_COMPARED_ROWS, len(states.final))  # The last rows of all parts are of the same tokens.
-    for (first, a), (second, b) in combinations(zip(names, (part[-rows:] for part in parts), strict=True), 2):
-        if row_errors(a, b).median() < SAME_LAYER_ERROR:
+    rows = min(_COMPARED_ROWS, len(final))  # The last rows of all parts are of the same tokens.
+    last = np.concatenate([in_fp32(aux[-rows:]), in_fp32(final[-rows:])], 1)  # [rows, parts, hidden]
+    products = np.vecdot(last[:, :, None], last[:, None])  # [rows, parts, parts]
+    for (a, first), (b, second) in combinations(enumerate(names), 2):
+        squared_distances = products[:, a, a] + products[:, b, b] - 2 * products[:, a, b]
+        if lower_median(squared_distances / products[:, b, b].clip(min=1e-37)) < SAME_LAYER_ERROR**2:
             findings.append(Finding("repeated_layer", f"The states of {first} and of {second} are the same."))
             break
-    return findings, [norm.median().item() / states.final.shape[1] ** 0.5 for norm in norms]
+    return findings, [median / width**0.5 for median in medians]
 
 
-def _in_cache_pieces(part: Tensor) -> Iterator[np.ndarray]:
-    """Yields a few rows at a time in fp32, for NumPy, which works on the caller's thread alone.
-
-    torch would share each piece among all cores and wait for the last, which takes milliseconds beside a busy server.
-    """
-    for rows in torch.split(part, max(1, _VALUES_IN_CACHE // part.shape[-1])):
-        if rows.dtype == torch.bfloat16:  # NumPy lacks this type, whose bits are the upper half of fp32's.
-            yield np.left_shift(rows.view(torch.uint16).numpy(), 16, dtype=np.uint32).view(np.float32)
-        else:
-            yield rows.float().numpy()
+def _pieces(values: np.ndarray) -> Iterator[np.ndarray]:
+    rows = max(1, _VALUES_AT_ONCE // math.prod(values.shape[1:]))
+    return (in_fp32(values[start : start + rows]) for start in range(0, max(1, len(values)), rows))
 
 
-@np.errstate(all="ignore")  # The states may hold NaN or infinity.
-def _norms(pieces: Iterable[np.ndarray]) -> Tensor:
-    return torch.from_numpy(np.sqrt(np.concatenate([np.vecdot(rows, rows) for rows in pieces])))
+def _norms(pieces: Iterable[np.ndarray]) -> np.ndarray:
+    norms: np.ndarray = np.sqrt(np.concatenate([np.vecdot(rows, rows) for rows in pieces]))
+    return norms
 
 
-def _row_norms(part: Tensor) -> Tensor:
-    return _norms(_in_cache_pieces(part))
-
-
+@np.errstate(all="ignore")
 def row_errors(found: Tensor, expected: Tensor) -> Tensor:
     """[rows, hidden] -> [rows], relative to the expected row's length."""
-    pieces = zip(_in_cache_pieces(found), _in_cache_pieces(expected), strict=True)
-    return _norms(ours - theirs for ours, theirs in pieces) / _row_norms(expected).clamp(min=1e-20)
+    ours, theirs = as_array(found), as_array(expected)
+    distances = _norms(a - b for a, b in zip(_pieces(ours), _pieces(theirs), strict=True))
+    return torch.from_numpy(distances / _norms(_pieces(theirs)).clip(min=1e-20))
 
 
 def check_scales(scales: Sequence[float], usual: Sequence[float], layers: Sequence[int]) -> Iterator[Finding]:

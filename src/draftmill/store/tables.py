@@ -1,6 +1,7 @@
 """Rows as Parquet bytes."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -33,6 +34,13 @@ def read_rows(artifact: Artifact, columns: Sequence[str] | None = None, prefix: 
 
 def _cells(column: pa.ChunkedArray) -> list[Any]:
     if pa.types.is_list(column.type) and pa.types.is_primitive(column.type.value_type):
-        return [cell.values.to_numpy() if cell.is_valid else None for cell in column]
+        return [cell for chunk in column.chunks for cell in _views(chunk)]
     values: list[Any] = column.to_pylist()
     return values
+
+
+def _views(lists: pa.ListArray) -> list[Any]:
+    """Converts all the numbers at once, since each conversion gives up the GIL."""
+    numbers, bounds = lists.values.to_numpy(), pairwise(lists.offsets.to_pylist())
+    valid = lists.is_valid().to_pylist()
+    return [numbers[start:end] if is_valid else None for (start, end), is_valid in zip(bounds, valid, strict=True)]
