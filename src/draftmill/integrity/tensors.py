@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftmill.integrity.arrays import as_array, in_fp32, lower_median
+from draftmill.integrity.arrays import as_array, in_fp32, lower_median, pieces_in_fp32
 from draftmill.integrity.findings import Finding
 from draftmill.integrity.samples import Generated
 from draftmill.store.codecs import STORED_DTYPE
@@ -19,7 +19,7 @@ MAX_SCALE_RATIO = 4
 MIN_SAMPLES_FOR_SCALE = 5
 # Neighbouring layers differ by a tenth or more, and two roundings of one layer by less than this.
 SAME_LAYER_ERROR = 0.01
-_COMPARED_ROWS, _VALUES_AT_ONCE = 32, 1 << 21
+_COMPARED_ROWS = 32
 
 
 def check_form(
@@ -52,7 +52,7 @@ def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Find
     names, width = layer_names(layers), states.final.shape[1]
     aux, final = (as_array(each).reshape(len(each), -1, width) for each in (states.aux, states.final))
     # One pass over the data: a NaN or an infinity anywhere in a row shows in its norm.
-    norms = [*_norms(_pieces(aux)).T, *_norms(_pieces(final)).T]
+    norms = [*_norms(pieces_in_fp32(aux)).T, *_norms(pieces_in_fp32(final)).T]
     for name, norm in zip(names, norms, strict=True):
         if not math.isfinite(norm.max()):
             return [Finding("not_finite", f"Row {np.isfinite(norm).argmin()} of {name} holds NaN or infinity.")], None
@@ -74,11 +74,6 @@ def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Find
     return findings, [median / width**0.5 for median in medians]
 
 
-def _pieces(values: np.ndarray) -> Iterator[np.ndarray]:
-    rows = max(1, _VALUES_AT_ONCE // math.prod(values.shape[1:]))
-    return (in_fp32(values[start : start + rows]) for start in range(0, max(1, len(values)), rows))
-
-
 def _norms(pieces: Iterable[np.ndarray]) -> np.ndarray:
     norms: np.ndarray = np.sqrt(np.concatenate([np.vecdot(rows, rows) for rows in pieces]))
     return norms
@@ -88,8 +83,8 @@ def _norms(pieces: Iterable[np.ndarray]) -> np.ndarray:
 def row_errors(found: Tensor, expected: Tensor) -> Tensor:
     """[rows, hidden] -> [rows], relative to the expected row's length."""
     ours, theirs = as_array(found), as_array(expected)
-    distances = _norms(a - b for a, b in zip(_pieces(ours), _pieces(theirs), strict=True))
-    return torch.from_numpy(distances / _norms(_pieces(theirs)).clip(min=1e-20))
+    distances = _norms(a - b for a, b in zip(pieces_in_fp32(ours), pieces_in_fp32(theirs), strict=True))
+    return torch.from_numpy(distances / _norms(pieces_in_fp32(theirs)).clip(min=1e-20))
 
 
 def check_scales(scales: Sequence[float], usual: Sequence[float], layers: Sequence[int]) -> Iterator[Finding]:
