@@ -37,7 +37,7 @@ class _Reference:
 
 # Rounded from docs/benchmarks.md, apart from generation on GPUs, which is a guess.
 _CPU = _Reference("a CPU", 30, 576, {"generate": 150, "extract": 350, "validate": 5000, "train": 700})
-_GPUS = _Reference("GPUs", 61, 7168, {"generate": 2000, "extract": 17_000, "validate": 42_000, "train": 29_000})
+_GPUS = _Reference("GPUs", 61, 7168, {"generate": 2000, "extract": 27_000, "validate": 42_000, "train": 29_000})
 _TOKENIZED_PER_SECOND, _MOST_SPEED_UP = 250_000, 20
 
 
