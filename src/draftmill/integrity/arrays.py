@@ -6,7 +6,7 @@ of those for each sample would set the pace. A larger call also waits for all co
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -32,6 +32,11 @@ def pieces_in_fp32(values: np.ndarray) -> Iterator[np.ndarray]:
     for start in range(0, max(1, len(values)), rows):
         piece = values[start : start + rows]
         yield in_fp32(piece, buffer[: len(piece)])
+
+
+def row_norms(pieces: Iterable[np.ndarray]) -> np.ndarray:
+    norms: np.ndarray = np.sqrt(np.concatenate([np.vecdot(rows, rows) for rows in pieces]))
+    return norms
 
 
 def lower_median(values: np.ndarray) -> float:

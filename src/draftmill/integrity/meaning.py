@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftmill.devices import release_memory
 from draftmill.grouping import group_within
-from draftmill.integrity.arrays import as_array, in_fp32, lower_median
+from draftmill.integrity.arrays import as_array, in_fp32, lower_median, row_norms
 from draftmill.integrity.findings import Finding
 from draftmill.integrity.likeness import MIN_SAMPLE_GAIN, POSITIONS, TEMPERATURES, TopChoices, is_clear_gain
 from draftmill.integrity.samples import IMPORTED, Generated
@@ -43,7 +43,7 @@ class MeaningCheck:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._lock = threading.Lock()
-        self._weights: tuple[Tensor, Tensor | None] | None = None
+        self._weights: tuple[Tensor, list[np.ndarray]] | None = None
 
     def release(self) -> None:
         with self._lock:
@@ -77,10 +77,10 @@ class MeaningCheck:
         expected = [float((logits / t).softmax(-1)[is_top].sum()) if t else len(at) for t in TEMPERATURES]
         return TopChoices(len(at), found, expected, gains)
 
-    def _loaded(self) -> tuple[Tensor, Tensor | None]:
+    def _loaded(self) -> tuple[Tensor, list[np.ndarray]]:
         with self._lock:
             if self._weights is None:
-                self._weights = _placed(read_head(self._target)), read_final_norm(self._target)
+                self._weights = _placed(read_head(self._target)), _norm_divisors(self._target)
             return self._weights
 
     def _judge(
@@ -118,15 +118,23 @@ class MeaningCheck:
         return Meaning(Finding(code, f"The final state {what} only {count}."), explained)
 
     def _rms_without_the_norms_weight(self, rows: np.ndarray) -> float | None:
-        if (weight := self._loaded()[1]) is None:
-            return None
-        sizes = []
-        for offset in self._target.family.norm_offsets:
-            factor = in_fp32(as_array(weight)) + offset
-            if count := np.count_nonzero(used := np.abs(factor) > 1e-4):
-                plain = np.divide(rows, factor, out=np.zeros(rows.shape, np.float32), where=used)
-                sizes.append(lower_median(np.sqrt(np.vecdot(plain, plain) / count)))
+        sizes = [lower_median(row_norms([rows / divisor])) for divisor in self._loaded()[1]]
         return min(sizes, key=lambda size: abs(size - 1), default=None)
+
+
+def _norm_divisors(target: Target) -> list[np.ndarray]:
+    """Gives one for each way to read the final norm's weight. A row over it has the unweighted row's RMS as its norm.
+
+    A channel whose weight is nearly zero tells nothing, so it is divided by infinity and not counted.
+    """
+    if (weight := read_final_norm(target)) is None:
+        return []
+    divisors = []
+    for offset in target.family.norm_offsets:
+        factor = weight.float() + offset
+        if (used := factor.abs() > 1e-4).any():
+            divisors.append((factor * used.sum().sqrt()).where(used, torch.inf).numpy())
+    return divisors
 
 
 def _placed(head: Tensor) -> Tensor:

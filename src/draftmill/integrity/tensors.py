@@ -1,14 +1,14 @@
 """Whether stored states look like states at all."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from draftmill.integrity.arrays import as_array, in_fp32, lower_median, pieces_in_fp32
+from draftmill.integrity.arrays import as_array, in_fp32, lower_median, pieces_in_fp32, row_norms
 from draftmill.integrity.findings import Finding
 from draftmill.integrity.samples import Generated
 from draftmill.store.codecs import STORED_DTYPE
@@ -52,7 +52,7 @@ def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Find
     names, width = layer_names(layers), states.final.shape[1]
     aux, final = (as_array(each).reshape(len(each), -1, width) for each in (states.aux, states.final))
     # One pass over the data: a NaN or an infinity anywhere in a row shows in its norm.
-    norms = [*_norms(pieces_in_fp32(aux)).T, *_norms(pieces_in_fp32(final)).T]
+    norms = [*row_norms(pieces_in_fp32(aux)).T, *row_norms(pieces_in_fp32(final)).T]
     for name, norm in zip(names, norms, strict=True):
         if not math.isfinite(norm.max()):
             return [Finding("not_finite", f"Row {np.isfinite(norm).argmin()} of {name} holds NaN or infinity.")], None
@@ -74,17 +74,12 @@ def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Find
     return findings, [median / width**0.5 for median in medians]
 
 
-def _norms(pieces: Iterable[np.ndarray]) -> np.ndarray:
-    norms: np.ndarray = np.sqrt(np.concatenate([np.vecdot(rows, rows) for rows in pieces]))
-    return norms
-
-
 @np.errstate(all="ignore")
 def row_errors(found: Tensor, expected: Tensor) -> Tensor:
     """[rows, hidden] -> [rows], relative to the expected row's length."""
     ours, theirs = as_array(found), as_array(expected)
-    distances = _norms(a - b for a, b in zip(pieces_in_fp32(ours), pieces_in_fp32(theirs), strict=True))
-    return torch.from_numpy(distances / _norms(pieces_in_fp32(theirs)).clip(min=1e-20))
+    distances = row_norms(a - b for a, b in zip(pieces_in_fp32(ours), pieces_in_fp32(theirs), strict=True))
+    return torch.from_numpy(distances / row_norms(pieces_in_fp32(theirs)).clip(min=1e-20))
 
 
 def check_scales(scales: Sequence[float], usual: Sequence[float], layers: Sequence[int]) -> Iterator[Finding]:
