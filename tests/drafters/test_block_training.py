@@ -50,7 +50,7 @@ def assert_near(ours, expected, tolerance):
 @pytest.mark.parametrize(("window", "causal"), [(None, False), (None, True), (6, True), (2, False)])
 def test_a_row_sees_its_samples_past_and_its_block_within_the_window(window, causal):
     starts, ends, rows = [0, 0, 0, 12, 12], [1, 2, 11, 15, 30], 4
-    blocks = Blocks(torch.zeros(5, 1), torch.tensor(starts), torch.tensor(ends), rows)
+    blocks = Blocks(torch.zeros(5, 1), torch.tensor(starts), torch.tensor(ends), torch.tensor(ends), rows)
     (tile,) = tiles_of(blocks, rows, window, causal, 5)
     keys = [
         *((None, key) for key in range(31)[tile.context]),

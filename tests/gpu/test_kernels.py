@@ -52,7 +52,7 @@ def test_flex_attention_gives_the_tiles_outputs_and_gradients(window, causal):
         values, d_out = [torch.randn(*size, 64).bfloat16() for size in sizes], torch.randn(7 * count, 9 * 64)
         for device, dtype in (("cpu", torch.float32), ("cuda", torch.bfloat16)):
             inputs = [each.to(device, dtype).requires_grad_() for each in values]
-            blocks = Blocks(torch.zeros(count, 1, device=device, dtype=dtype), starts, ends, 7)
+            blocks = Blocks(torch.zeros(count, 1, device=device, dtype=dtype), starts, ends, ends - starts, 7)
             attended = attention_of(blocks, 7, 64, window, causal)(inputs[0], inputs[1:3], inputs[3:])
             results.append([attended, *torch.autograd.grad(attended, inputs, d_out.to(attended))])
         for exact, found in zip(*results, strict=True):

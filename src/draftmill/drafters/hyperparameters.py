@@ -40,6 +40,7 @@ class Hyperparameters(StageSettings):
     """The target's, for the teacher's logits."""
     anchors: int = 0
     draft_weights: str = "decay"
+    long_context: float = 0
 
     @classmethod
     def resolve(

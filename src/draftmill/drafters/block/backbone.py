@@ -37,7 +37,7 @@ class Backbone:
         rows = self._config.block_rows(blocks.drafts)
         masks = self._mask.expand(len(blocks.embedded), rows - 1, -1)
         x = torch.cat([blocks.embedded[:, None], masks], dim=1)
-        positions = (blocks.ends - blocks.starts)[:, None] + torch.arange(rows)
+        positions = blocks.positions[:, None] + torch.arange(rows)
         rope = self._model.rope_tables(positions.flatten().to(x.device, non_blocking=True))
         attention = cache(partial(attention_of, blocks, rows, self._config.head_dim))
         for index, (layer, seen) in enumerate(zip(self._layers, context, strict=True)):

@@ -6,7 +6,7 @@ also draft 0 of anchor a + k, so each label and each teacher's state is held onc
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -27,6 +27,7 @@ class Blocks:
     embedded: Tensor  # [blocks, hidden]: the anchor's token
     starts: Tensor  # [blocks]: the first row of the context that each sees
     ends: Tensor  # [blocks]: the row after its last, rising
+    positions: Tensor  # [blocks]: the anchor's
     drafts: int
 
 
@@ -56,15 +57,22 @@ class Batch:
     embedded: Tensor  # [anchors, hidden]: the same, embedded
     labels: Tensor  # [anchors]: token a + 1
     teacher_states: Tensor  # [anchors, hidden]: the final state at token a
-    spans: Tensor  # [anchors, 3], on the host: a block's start and end, and how many of its drafts can have a label
+    spans: Tensor  # [anchors, 4], on the host: a block's start, end and position, and its drafts that can have a label
+
+    def as_one_conversation(self, positions: Tensor) -> "Batch":
+        """Gives the batch in which each sample also attends to those before it, with its rows at `positions`."""
+        _, ends, _, labels_left = self.spans.unbind(1)
+        spans = torch.stack([torch.zeros_like(ends), ends, positions[ends - 1] + 1, labels_left], dim=1)
+        return replace(self, spans=spans, positions=positions.to(self.positions.device, non_blocking=True))
 
     def groups(self, anchors: Tensor, drafts: int) -> Iterator[tuple[Blocks, Labelled]]:
         """Cuts the blocks at these rising anchors into groups of about one size."""
         for some in anchors.chunk(-(-len(anchors) * drafts // GROUP_ROWS)):
-            starts, ends, labels_left = self.spans[some].unbind(1)
+            starts, ends, positions, labels_left = self.spans[some].unbind(1)
             embedded = self.embedded[some.to(self.embedded.device, non_blocking=True)]
             block, step = (torch.arange(drafts) < labels_left[:, None]).nonzero().unbind(1)
-            yield Blocks(embedded, starts, ends, drafts), Labelled(block * drafts + step, some[block] + step, step)
+            labelled = Labelled(block * drafts + step, some[block] + step, step)
+            yield Blocks(embedded, starts, ends, positions, drafts), labelled
 
 
 def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.device) -> Batch:
@@ -74,7 +82,7 @@ def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.devic
     spans = []
     for end, rows, count in zip(accumulate(row_counts), row_counts, anchor_counts, strict=True):
         left = torch.arange(count, 0, -1)
-        spans.append(torch.stack([torch.full_like(left, end - rows), end + 1 - left, left], dim=1))
+        spans.append(torch.stack([torch.full_like(left, end - rows), end + 1 - left, rows + 1 - left, left], dim=1))
     return Batch(
         sample_ids=[sample.sample_id for sample in samples],
         row_counts=row_counts,

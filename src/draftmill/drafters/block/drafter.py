@@ -61,7 +61,7 @@ class BlockSession:
         weights, anchor = self._weights, len(tokens) - 1
         self._extend(aux.to(weights.device, weights.dtype), anchor)
         embedded = weights.embedding[tokens[-1]].to(weights.device, weights.dtype)
-        blocks = Blocks(embedded[None], torch.tensor([0]), torch.tensor([anchor]), length)
+        blocks = Blocks(embedded[None], torch.tensor([0]), torch.tensor([anchor]), torch.tensor([anchor]), length)
         states = weights.backbone.run(self._context, blocks)
 
         vocabulary, drafted, drawn_from = weights.model.vocabulary, [tokens[-1]], []

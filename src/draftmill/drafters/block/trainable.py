@@ -13,6 +13,7 @@ from draftmill.drafters.block.loss import confidence_losses, score
 from draftmill.drafters.block.replay import replay_greedily
 from draftmill.drafters.block.weights import WorkingWeights
 from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.drafters.long_context import stretched_positions
 from draftmill.hashing import digest
 from draftmill.nn.rows import selected
 from draftmill.store.states import SampleStates
@@ -53,6 +54,11 @@ class BlockTrainable:
         for clean in batches:
             seeds = [int(digest([self._settings.seed, step, each]), 16) % 2**32 for each in clean.sample_ids]
             batch = clean if self._aux_noise is None else _with_noise(clean, self._aux_noise, seeds)
+            lengths, context_length = (batch.row_counts, batch.anchor_counts), self.model.config.context_length
+            seed = [self._settings.seed, step]
+            positions = stretched_positions(*lengths, context_length, self._settings.long_context, seed)
+            if positions is not None:
+                batch = batch.as_one_conversation(positions)
             anchors, stands_for = _draw_anchors(batch, self._settings.anchors, seeds)
             context = self.weights.backbone.read_context(batch.aux, batch.positions)
             # Each group of blocks adds to these copies' gradients, and the context is then passed back once.

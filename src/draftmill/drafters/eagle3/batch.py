@@ -5,7 +5,7 @@ Row t pairs the target's state at token t with token t + 1, and predicts token t
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -26,6 +26,7 @@ class Packing:
     supervised_counts: list[int]
     row_offsets: Tensor  # [samples + 1], int32
     supervised_offsets: Tensor  # [samples + 1], int32
+    joined_at: Tensor | None = None  # [supervised]: their indices, if each sample also attends to those before it
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,12 @@ def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.devic
         labels=join([sample.token_ids[sample.prompt_length + 1 :] for sample in samples]),
         steps_left=join([torch.arange(count, 0, -1) for count in supervised_counts]),
     )
+
+
+def as_one_conversation(batch: Batch, positions: Tensor) -> Batch:
+    """Gives the batch in which each sample also attends to those before it, with its rows at `positions`."""
+    packing = replace(batch.packing, joined_at=batch.supervised)
+    return replace(batch, packing=packing, positions=positions.to(batch.positions.device, non_blocking=True))
 
 
 def at_step(per_supervised_row: Tensor, step: int) -> Tensor:

@@ -85,6 +85,8 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
             state_loss=StateLoss(*tensors["state_loss"]) if tensors.get("state_loss") else None,
             aux_noise=tensors.get("aux_noise"),
             logit_cap=settings.logit_cap,
+            long_context=settings.long_context,
+            seed=settings.seed,
         )
 
     def drafter(self, model: Eagle3Model, target: Target, device: torch.device) -> Eagle3Drafter:

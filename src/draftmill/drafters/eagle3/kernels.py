@@ -24,6 +24,9 @@ class CausalKernel(Protocol):
 
 
 def choose_kernel(q: Tensor, packing: Packing, window: int | None = None) -> CausalKernel:
+    if packing.joined_at is not None:
+        rows, ends = [sum(packing.row_counts)], packing.row_offsets[:: len(packing.row_counts)].contiguous()
+        return JoinedKernel(choose_kernel(q, Packing(rows, rows, ends, ends), window), packing.joined_at)
     head_dim = q.shape[-1]
     if window and window < max(packing.row_counts):
         return BlockKernel(packing, window)
@@ -111,6 +114,28 @@ class BlockKernel:
         hidden = every.triu(own + 1) | every.tril(own - self._window)
         scores = torch.einsum("qhgd,khd->qhgk", q * q.shape[-1] ** -0.5, k)
         return scores.masked_fill_(hidden[:, None, None], -torch.inf)
+
+
+class JoinedKernel:
+    """Attends over all samples as over one. Every row gets a query there, and those of prompts are zeros."""
+
+    def __init__(self, over_all_rows: CausalKernel, supervised: Tensor) -> None:
+        self._kernel, self._supervised = over_all_rows, supervised
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = self._kernel.forward(self._spread(q, len(k)), k, v)
+        return out[self._supervised], lse[self._supervised]
+
+    def backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        d_out, q, out, lse = (self._spread(tensor, len(k)) for tensor in (d_out, q, out, lse))
+        d_q, d_k, d_v = self._kernel.backward(d_out, q, k, v, out, lse)
+        return d_q[self._supervised], d_k, d_v
+
+    def _spread(self, per_supervised_row: Tensor, rows: int) -> Tensor:
+        zeros = per_supervised_row.new_zeros(rows, *per_supervised_row.shape[1:])
+        return zeros.index_copy_(0, self._supervised, per_supervised_row)
 
 
 def grouped(per_head: Tensor, keys: Tensor) -> Tensor:

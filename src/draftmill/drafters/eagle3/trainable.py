@@ -7,12 +7,13 @@ from torch import Tensor
 
 from draftmill.devices import compute_dtype
 from draftmill.drafters.acceptance import Acceptance
-from draftmill.drafters.eagle3.batch import Batch, pack
+from draftmill.drafters.eagle3.batch import Batch, as_one_conversation, pack
 from draftmill.drafters.eagle3.drafter import replay
 from draftmill.drafters.eagle3.loss import forward_and_backward
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.noise import with_noise
 from draftmill.drafters.eagle3.weights import WorkingWeights
+from draftmill.drafters.long_context import stretched_positions
 from draftmill.nn.losses import Objective, StateLoss
 from draftmill.store.states import SampleStates
 
@@ -33,7 +34,10 @@ class Eagle3Trainable:
         state_loss: StateLoss | None = None,
         aux_noise: Tensor | None = None,
         logit_cap: float | None = None,
+        long_context: float = 0,
+        seed: int = 0,
     ) -> None:
+        self._long_context, self._seed = long_context, seed
         dtype = compute_dtype(device)
         self._embedding, self._device = embedding, device
         self._unroll_steps, self._objective, self._logit_cap = unroll_steps, objective, logit_cap
@@ -56,6 +60,11 @@ class Eagle3Trainable:
         totals = torch.zeros(2, dtype=self.model.fc.weight.dtype, device=self._device)
         for clean in batches:
             batch = clean if self._aux_noise is None else with_noise(clean, self._aux_noise, step)
+            lengths = batch.packing.row_counts, batch.packing.supervised_counts
+            context_length = self.model.config.context_length
+            positions = stretched_positions(*lengths, context_length, self._long_context, [self._seed, step])
+            if positions is not None:
+                batch = as_one_conversation(batch, positions)
             totals += forward_and_backward(
                 self.weights,
                 self._teacher_head,
