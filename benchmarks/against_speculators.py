@@ -6,7 +6,6 @@ here, since its own needs a GPU and a dataset in its format.
 
 import argparse
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,7 +33,6 @@ from draftmill.grouping import group_within
 from draftmill.stages.train import training_spec
 from draftmill.store.codecs import dequantized
 from draftmill.store.states import SampleStates
-from draftmill.target import defaults
 from draftmill.target.weights import read_embedding
 from draftmill.training.muon import orthogonalized
 
@@ -68,7 +66,7 @@ def new_dspark(run: StoredRun, options: dict[str, Any]) -> Any:
 
 def new_eagle3(run: StoredRun, options: dict[str, Any]) -> Any:
     target, layers = run.target, run.corpus.layers
-    size = defaults.draft_vocab_size(run.drafter.settings, target.shape)
+    size = run.drafter.config.draft_vocab_size
     vocabulary = most_frequent_tokens(run.corpus.outputs(run.sides()[0]), target.shape.vocab_size, size)
     config = create_transformer_layer_config(target.model, 1, "llama", "silu", options["sliding_window"], [])
     t2d = torch.zeros(target.shape.vocab_size, dtype=torch.bool).index_fill_(0, vocabulary, True)
@@ -105,46 +103,43 @@ def train(peer: Any, batches: list[list[SampleStates]], options: dict[str, Any],
         peer.zero_grad()
 
 
+def taus_of(run: StoredRun, model: Any) -> dict[str, float]:
+    family = run.drafter.family
+    length = run.recipe.evaluation.for_drafter(family.draft_length(run.drafter.config)).draft_length
+    drafter = family.drafter(model, run.target, DEVICE)
+    scored = dict(zip(("validation", "held out"), run.sides()[1:], strict=True))
+    return {key: replayed(drafter, read_copies(StoredStates(), side), length).tau or 0 for key, side in scored.items()}
+
+
+def train_and_score(run: StoredRun, rate: float, noise: float = 0) -> dict[str, float]:
+    """Trains speculators' drafter for as many epochs as ours would have, in batches of the same size."""
+    # torch's Muon makes the same iterations in bf16, which takes a CPU hours.
+    torch.optim._muon._zeropower_via_newtonschulz = lambda gradient, *_: orthogonalized(gradient)
+    settings, name = run.drafter.settled, run.drafter.family_name
+    torch.manual_seed(settings.seed)
+    options = TrainConfig(speculator_type=name).flatten() | {"lr": rate, "muon_lr": rate}
+    options |= {"draft_attn_impl": "sdpa", "loss_implementation": "fused" if ON_GPU else "eager"}
+    peer = {"eagle3": new_eagle3, "dspark": new_dspark}[name](run, options).to(DEVICE, torch.float32)
+    peer.verifier_norm = torch.nn.Identity()  # Our final states have been through it.
+    training = read_copies(StoredStates(), run.sides()[0])
+    epochs = ([training[i] for i in torch.randperm(len(training))] for _ in range(settings.epochs))
+    batches = [b for epoch in epochs for b in group_within(epoch, settings.batch_tokens, lambda s: len(s.token_ids))]
+    train(peer, batches, options, run.drafter.hyperparameters.anchors, noise)
+    with tempfile.TemporaryDirectory() as folder:
+        peer.save_pretrained(folder)
+        return taus_of(run, warm_start(folder, run.target).load(run.target))
+
+
 def main() -> None:
     parser = parser_with_overrides(__doc__)
     parser.add_argument("learning_rates", type=float, nargs="*")
-    parser.add_argument("--confirm-on", type=Path, metavar="RECIPE", help="also score its other held-out samples")
     parser.add_argument("--noise", type=float, default=0, help="on the states; it was 0.05 until 0.9.0 dropped it")
     arguments = parser.parse_args()
-    # torch's Muon makes the same iterations in bf16, which takes a CPU hours.
-    torch.optim._muon._zeropower_via_newtonschulz = lambda gradient, *_: orthogonalized(gradient)
-
     run = StoredRun(arguments.overrides, arguments.recipe)
-    recipe, target, settings, corpus, sides = run.recipe, run.target, run.drafter.settings, run.corpus, run.sides()
-    family, name = run.drafter.family, run.drafter.family_name
-    length = recipe.evaluation.for_drafter(family.draft_length(run.drafter.config)).draft_length
-    training, validation, held_out = (read_copies(StoredStates(), side) for side in sides)
-    scored = {"validation": validation, "held out": held_out}
-    if arguments.confirm_on:
-        known = {sample.sample_id for side in sides for sample in side}
-        more = StoredRun([], arguments.confirm_on).corpus.split(defaults.held_out(settings, target.shape))[1]
-        scored["other"] = read_copies(StoredStates(), [sample for sample in more if sample.sample_id not in known])
-
-    def report(label: str, model: Any) -> None:
-        drafter = family.drafter(model, target, DEVICE)
-        taus = (f"{key} ({len(side)}) {replayed(drafter, side, length).tau:.3f}" for key, side in scored.items())
-        print(f"{label}: τ {', '.join(taus)}", flush=True)
-
     for rate in arguments.learning_rates:
-        torch.manual_seed(settings.seed)
-        options = TrainConfig(speculator_type=name).flatten() | {"lr": rate, "muon_lr": rate}
-        options |= {"draft_attn_impl": "sdpa", "loss_implementation": "fused" if ON_GPU else "eager"}
-        peer = {"eagle3": new_eagle3, "dspark": new_dspark}[name](run, options).to(DEVICE, torch.float32)
-        peer.verifier_norm = torch.nn.Identity()  # Our final states have been through it.
-        epochs = ([training[i] for i in torch.randperm(len(training))] for _ in range(settings.epochs))
-        limit = defaults.batch_tokens(settings, target.shape)
-        batches = [batch for epoch in epochs for batch in group_within(epoch, limit, lambda s: len(s.token_ids))]
-        train(peer, batches, options, run.drafter.hyperparameters.anchors, arguments.noise)
-        with tempfile.TemporaryDirectory() as folder:
-            peer.save_pretrained(folder)
-            report(f"speculators at {rate:g}", warm_start(folder, target).load(target))
-    if ours := run.store.find(training_spec(run.drafter, corpus)):
-        report("draftmill", load_trained(ours))
+        print(f"speculators at {rate:g}: τ {train_and_score(run, rate, arguments.noise)}", flush=True)
+    if ours := run.store.find(training_spec(run.drafter, run.corpus)):
+        print(f"draftmill: τ {taus_of(run, load_trained(ours))}")
 
 
 if __name__ == "__main__":

@@ -7,11 +7,12 @@ from pathlib import Path
 from draftmill.data.sources import StoredStates
 from draftmill.lookup import Lookup
 from draftmill.recipe import load_recipe
+from draftmill.stages.graph import GRAPH, Node, Step, inputs_of
 from draftmill.stages.train import split_samples, train_drafter
 from draftmill.store import Artifact
 from draftmill.store.sample_refs import SampleRef
 from draftmill.store.states import StatesLayout
-from draftmill.workspace import open_workspace
+from draftmill.workspace import Workspace, open_workspace
 
 RECIPE, LARGE_RECIPE = (Path(__file__).with_name(name) for name in ("quality.yaml", "quality-large.yaml"))
 
@@ -21,6 +22,14 @@ def parser_with_overrides(description: str | None, recipe: Path = RECIPE) -> arg
     parser.add_argument("--recipe", type=Path, default=recipe)
     parser.add_argument("--set", action="append", default=[], dest="overrides", metavar="KEY=VALUE")
     return parser
+
+
+def build(workspace: Workspace, last: Node) -> dict[Node, Artifact]:
+    """Builds a node and all before it, as a run would, but without Prefect."""
+    made: dict[Node, Artifact] = {}
+    for node in (*inputs_of(workspace.recipe, last), last):
+        made[node] = GRAPH[node.stage].build(Step(workspace, node, made))
+    return made
 
 
 class StoredRun:
@@ -35,6 +44,7 @@ class StoredRun:
         if not all(dataset.find("validate") for dataset in datasets):
             raise SystemExit(f"first run: draftmill run {file} --until validate, with the same --set")
         self.corpus = workspace.corpus_of(datasets, self.drafter)
+        self.drafter = self.drafter.for_data(self.corpus.output_tokens)
 
     def train(self) -> Artifact:
         return train_drafter(self.store, self.drafter, self.corpus, StoredStates())

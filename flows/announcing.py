@@ -17,7 +17,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import ArtifactFilter
 
 from draftmill.errors import RecipeError, StoreError, first_line
-from draftmill.evaluation.comparison import title_of
+from draftmill.evaluation.comparison import describe_tau, title_of
 from draftmill.experiments.stored_runs import SHORT_ID, differing_settings, stored_runs
 from draftmill.flows.result import RunResult
 from draftmill.report.build import PAGE_FILE
@@ -36,7 +36,9 @@ def announce_result(workspace: Workspace, result: RunResult) -> str:
     commands = result.recommendation.commands if result.recommendation else result.serve_commands
     task = write_report_task.submit(workspace, result.stages, commands, None, result.recommended_command, result.advice)
     report = task.result()
-    taus = ", ".join(f"{title_of(name)} {tau:.2f}" for name, tau in result.acceptance.items() if tau)
+    taus = ", ".join(
+        f"{title_of(name)} {describe_tau(each)}" for name, each in result.evaluation.items() if each["tau"]
+    )
     facts = {
         "Benchmarks": "\n".join(map(_scores, result.benchmarks)),
         "Acceptance length": taus,

@@ -41,5 +41,7 @@ def follow_traffic(recipe: Recipe, only_if_better: bool = False) -> RunResult:
 @flow(name="train-on-shares", **FLOW_OPTIONS)
 def train_on_shares(recipe: Recipe, shares: Sequence[float]) -> list[RunResult]:
     """Train on nested shares of the stored states, to see what more data would give. The latest drafter stays."""
-    scope = Scope(since="train", takes_gpu_slot=default_device().type == "cuda", moves_latest=False)
+    scope = Scope(
+        since="train", takes_gpu_slot=default_device().type == "cuda", moves_latest=False, measures_speed=False
+    )
     return [run_pipeline(on_share(recipe, share), scope) for share in shares]

@@ -2,8 +2,8 @@
 
 import logging
 import signal
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from typing import Any, Literal
 from prefect.futures import PrefectFuture, as_completed
 
 from draftmill.devices import guarded_by
+from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
 from draftmill.errors import DataError, DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
 from draftmill.evaluation.benchmark_scores import Benchmark, read_benchmark
 from draftmill.experiments.following import beats_its_start, came_from, latest_runs, starting_from
@@ -24,9 +25,11 @@ from draftmill.planning.saved_drafter import recipe_for_saved_drafter
 from draftmill.progress import stop_on_exit, watching
 from draftmill.recipe import DatasetSettings, Recipe, StageName, load_dataset_settings, reaches
 from draftmill.recipe.base import as_list
-from draftmill.stages.graph import GRAPH, Node, inputs_of, nodes_to_run
+from draftmill.stages.bench import contenders_among
+from draftmill.stages.graph import GRAPH, Node, chain_of, inputs_of, nodes_to_run
 from draftmill.stages.tokenize import encode_prompt
 from draftmill.store import Artifact
+from draftmill.tasks.bench import Contest, bench_task
 from draftmill.tasks.benchmarks import score_benchmarks_task
 from draftmill.tasks.gpu_slot import GpuSlot
 from draftmill.tasks.progress import ProgressBars
@@ -54,6 +57,8 @@ class Scope:
     moves_latest: bool = True
     only_if_better: bool = False
     """A drafter becomes the latest only if it beats the one that it started from by more than noise."""
+    measures_speed: bool = True
+    """Whether a run that launches its server ends by serving its drafters beside plain decoding."""
     skips: Collection[str] = ()
     """Drafters that are left as they are. They stay in the recipe, since they decide which layers are captured."""
     takes: str | None = None
@@ -62,9 +67,25 @@ class Scope:
     """Sources whose every row the drafters are scored on."""
 
 
-def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
+@contextmanager
+def running(workspace: Workspace, *, takes_gpu_slot: bool) -> Iterator[None]:
+    """Gives a flow's tasks their progress bars, their claim on the store and their turn on the GPUs."""
     # polars installs a SIGINT handler that restarts system calls, so Ctrl-C would not end the wait for a task.
     signal.siginterrupt(signal.SIGINT, True)
+    slot, bars = GpuSlot(), ProgressBars()
+    with ExitStack() as stack:  # Left in the other order: the tasks stop, then the engine, and then the slot is free.
+        stack.enter_context(workspace.store.in_use())
+        stack.callback(slot.give_back)
+        stack.callback(workspace.engine.release)
+        stack.enter_context(stop_on_exit())
+        stack.enter_context(watching(bars))
+        stack.callback(bars.remove_finished)
+        if takes_gpu_slot:
+            stack.enter_context(guarded_by(slot.take))
+        yield
+
+
+def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     hide_repeated_errors()
     if scope.on_workers and recipe.extraction.mode == "one_pass" and recipe.extraction.budget_gb:
         raise RecipeError(
@@ -74,7 +95,7 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     if scope.takes:
         recipe, given = (take_drafter if scope.since == "evaluate" else take_data)(recipe, scope.takes)
     scope = replace(scope, until=recipe.last_stage(scope.until))
-    workspace, slot = check_recipe(recipe, scope.until), GpuSlot()
+    workspace = check_recipe(recipe, scope.until)
     benchmarks = [_read_benchmark(workspace, source) for source in scope.benchmarks]
     for entry in recipe.trained_drafters:
         if entry.training.init:
@@ -87,15 +108,7 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     if recipe.extraction.mode == "one_pass" and stops_early:
         logger.warning("A run that stops before extract captures no states, even with extraction.mode: one_pass")
     stages: list[StageResult] = []
-    with ExitStack() as stack:  # Left in the other order: the tasks stop, then the engine, and then the slot is free.
-        stack.enter_context(workspace.store.in_use())
-        stack.callback(slot.give_back)
-        stack.callback(workspace.engine.release)
-        stack.enter_context(stop_on_exit())
-        stack.enter_context(watching(bars := ProgressBars()))
-        stack.callback(bars.remove_finished)
-        if scope.takes_gpu_slot:
-            stack.enter_context(guarded_by(slot.take))
+    with running(workspace, takes_gpu_slot=scope.takes_gpu_slot):
         try:
             (run := _Run(workspace, scope, stages, given)).run()
             scores = score_benchmarks_task.submit(workspace, stages, benchmarks).result() if benchmarks else []
@@ -194,6 +207,20 @@ class _Run:
             finished = [stage for stage in self._stages if stage.drafter and stage.drafter not in kept_back]
             move_latest_task.submit(workspace, finished).result()
         self._raise_first_failure("drafter")
+        if scope.until == self._recipe.last_stage("evaluate") and scope.measures_speed and not self.no_better:
+            self._measure_speed()
+
+    def _measure_speed(self) -> None:
+        workspace, recipe = self._workspace, self._recipe
+        if not (
+            recipe.evaluation.served_samples
+            and SERVING_BACKENDS[recipe.export.engine or DEFAULT_BACKEND].can_serve(recipe.engine)
+        ):
+            return
+        made = open_all(workspace.store, self._stages)
+        contenders = contenders_among(workspace.store, made, recipe.evaluation)
+        servers = workspace.servers([chain_of(name, made) for name in recipe.weights])
+        bench_task.submit(workspace, Contest(servers, contenders)).result()
 
     def _find_no_better(self) -> set[str]:
         evaluations = open_all(self._workspace.store, (stage for stage in self._stages if stage.stage == "evaluate"))

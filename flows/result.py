@@ -1,6 +1,5 @@
 """What a run hands back."""
 
-import shlex
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,24 +7,28 @@ from pydantic import BaseModel
 
 from draftmill.drafters.stored import engine_of, family_and_config
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
-from draftmill.evaluation.comparison import MEASURING_STAGES, collect_results, title_of
+from draftmill.engines.serving import ServingBackend, ngram_speculation
+from draftmill.evaluation.commands import serve_command
+from draftmill.evaluation.comparison import title_of
 from draftmill.evaluation.learning import learning_advice
-from draftmill.evaluation.recommendation import Choice, Option, choose, fastest_on, ranked_options, shape_advice
+from draftmill.evaluation.recommendation import Advisor, Basis, Choice, Option
+from draftmill.evaluation.servers import ServedDrafter
+from draftmill.evaluation.speeds import Speeds
 from draftmill.registry import NGRAM
-from draftmill.stages.ngram import CORPUS_FILE
-from draftmill.store.files import S3_SCHEME
-from draftmill.tasks.results import StageResult
+from draftmill.stages.bench import advisor_for
+from draftmill.store import Artifact
+from draftmill.tasks.results import StageResult, open_all
 from draftmill.workspace import Workspace
 
 
 class Recommendation(BaseModel):
     drafter: str | None
-    """None if the target is faster without one."""
+    """The one that `command` serves. It is None if the target is faster without one."""
     command: str
-    speed_up: float
+    speed_up: float | None
     """Of the fastest drafter, over plain decoding."""
-    basis: str
-    """`measured`; or an estimate, from `fitted` or from `assumed` costs."""
+    basis: Basis
+    """`measured`; `assumed`, from the recipe's costs; or `unmeasured`, and then the drafter is simply the first."""
     commands: dict[str, str]
     """For each drafter in its own best shape, the fastest first."""
 
@@ -47,13 +50,15 @@ class RunResult(BaseModel):
     evaluation: dict[str, Any] = {}
     """For each drafter, τ by dataset, position and context, and the live and served checks."""
     recommended: str | None = None
-    """The drafter to serve."""
+    """The fastest drafter. It is None if plain decoding is faster, or if nothing says which is."""
     recommended_by_dataset: dict[str, str | None] = {}
     advice: str | None = None
     shape_advice: str | None = None
     """Which chain or tree to serve each trained drafter with."""
     shapes: list[Option] = []
-    """All that were measured of the first trained drafter, the fastest first."""
+    """All that were replayed or served of the first trained drafter, the fastest first."""
+    speeds: Speeds | None = None
+    """What servers measured of these drafters."""
     recommendation: Recommendation | None = None
     learning_advice: dict[str, str] = {}
     """For each trained drafter, whether more epochs or more data would help."""
@@ -78,60 +83,69 @@ class RunResult(BaseModel):
 
 
 def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
-    settings, store = workspace.recipe.evaluation, workspace.store
-    evaluation = collect_results({str(s.drafter): store.open(s.path) for s in stages if s.stage in MEASURING_STAGES})
-    servable = [stage for kind in ("export", "ngram") for stage in stages if stage.stage == kind]
-    folders = {str(stage.drafter): stage.uri for stage in servable}
-    commands = {str(stage.drafter): _serve_command(workspace, stage) for stage in servable}
-    choice = choose(evaluation, settings)
-    learning = {str(s.drafter): learning_advice(store.open(s.path)) for s in stages if s.stage == "train"}
+    made = open_all(workspace.store, (stage for stage in stages if stage.drafter))
+    advisor = advisor_for(workspace, made)
+    evaluation, choice = advisor.evaluation, advisor.choose()
+    servable = {str(n.drafter): each for kind in ("export", "ngram") for n, each in made.items() if n.stage == kind}
+    folders = {name: each.uri for name, each in servable.items()}
+    commands = {name: _serve_command(workspace, each) for name, each in servable.items()}
+    learning = {str(node.drafter): learning_advice(each) for node, each in made.items() if node.stage == "train"}
     return RunResult(
         stages=stages,
         drafter=next(iter(folders.values()), None),
         drafters=folders,
         serve_command=next(iter(commands.values()), None),
         serve_commands=commands,
-        evaluation=evaluation,
+        evaluation=dict(evaluation),
         acceptance={drafter: results["tau"] for drafter, results in evaluation.items()},
         recommended=choice.drafter if choice else None,
-        recommended_by_dataset={
-            name: fastest_on(evaluation, settings, name) for name in workspace.recipe.weights if evaluation
-        },
+        recommended_by_dataset={name: advisor.fastest_on(name) for name in workspace.recipe.weights if evaluation},
         advice=choice.text if choice else None,
-        shape_advice=shape_advice(evaluation, settings),
-        shapes=ranked_options(evaluation, settings),
-        recommendation=_recommend(workspace, choice, servable) if choice else None,
+        shape_advice=advisor.shape_advice(),
+        shapes=advisor.ranked_options(),
+        recommendation=_recommend(workspace, advisor, choice, servable) if choice else None,
+        speeds=advisor.speeds,
         learning_advice={name: text for name, text in learning.items() if text},
     )
 
 
-def _recommend(workspace: Workspace, choice: Choice, servable: list[StageResult]) -> Recommendation:
-    stages = {stage.drafter: stage for stage in servable}
-    commands = {name: _serve_command(workspace, stages[name], option) for name, option in choice.options.items()}
+def _recommend(workspace: Workspace, advisor: Advisor, choice: Choice, servable: dict[str, Artifact]) -> Recommendation:
+    target, commands = workspace.target, {}
+    for name, option in choice.options.items():
+        if advisor.speeds:  # To the letter as it was served, whatever the recipe or this host would give now.
+            served = advisor.served(name)[0]
+            commands[name] = serve_command(SGLANG, target, servable[name], served.speculation, served.flags.launch)
+        else:
+            commands[name] = _serve_command(workspace, servable[name], option)
     name, best = next(iter(choice.options.items()))
-    backend = SGLANG if name == NGRAM else SERVING_BACKENDS[engine_of(workspace.store.open(stages[name].path))]
-    command = (
-        commands[name] if choice.drafter else backend.plain_command(workspace.target, workspace.recipe.engine.launch)
-    )
-    return Recommendation(
-        drafter=choice.drafter, command=command, speed_up=best.speed_up, basis=best.basis, commands=commands
-    )
+    if best.speed_up is None or choice.drafter:
+        drafter, command = name, commands[name]
+    elif advisor.speeds:
+        drafter, command = None, SGLANG.plain_command(target, advisor.speeds.plain_flags.launch)
+    else:
+        backend = _backend_of(servable[name])
+        drafter, command = (
+            None,
+            backend.plain_command(target, backend.serving_launch(workspace.recipe.engine, target, 0)),
+        )
+    return Recommendation(drafter=drafter, command=command, speed_up=best.speed_up, basis=best.basis, commands=commands)
 
 
-def _serve_command(workspace: Workspace, stage: StageResult, option: Option | None = None) -> str:
-    recipe, target, on_s3 = workspace.recipe, workspace.target, stage.uri.startswith(S3_SCHEME)
-    folder = f"./drafter-{stage.uri.rsplit('/', 1)[1]}" if on_s3 else stage.uri
-    made = workspace.store.open(stage.path)
-    if stage.stage == "ngram":
+def _backend_of(made: Artifact) -> ServingBackend:
+    return SGLANG if made.manifest.spec.stage == "ngram" else SERVING_BACKENDS[engine_of(made)]
+
+
+def _serve_command(workspace: Workspace, made: Artifact, option: Option | None = None) -> str:
+    recipe, target, backend = workspace.recipe, workspace.target, _backend_of(made)
+    if made.manifest.spec.stage == "ngram":
         results = made.manifest.stats[NGRAM]
         budgets = {each["settings"]["draft_tokens"]: each["settings"] for each in results["by_budget"]}
         settings = budgets[option.draft_tokens] if option else results["settings"]
-        flags = SGLANG.ngram_flags(settings, f"{folder}/{CORPUS_FILE}", recipe.ngram.corpus_tokens)
-        command = SGLANG.command_with(target, flags, recipe.engine.launch)
+        speculation = ngram_speculation(settings, "", recipe.ngram.corpus_tokens)
     else:
         family, config = family_and_config(workspace.store.open(made.manifest.spec.upstream[0].path))
         length = recipe.evaluation.for_drafter(family.draft_length(config)).draft_length
-        speculation = family.speculation(config, folder, length)
+        speculation = family.speculation(config, "", length)
         speculation = option.applied_to(speculation) if option else speculation
-        command = SERVING_BACKENDS[engine_of(made)].command(target, speculation, recipe.engine.launch)
-    return f"{shlex.join(['aws', 's3', 'sync', stage.uri, folder])} && {command}" if on_s3 else command
+    launch = backend.serving_launch(recipe.engine, target, ServedDrafter(made, speculation).weight_bytes)
+    return serve_command(backend, target, made, speculation, launch)

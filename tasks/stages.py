@@ -71,6 +71,7 @@ def _run_node(workspace: Workspace, node: Node, inputs: list[StageResult], must_
 @task(**task_options("check room"))
 def disk_budget_task(workspace: Workspace, generations: list[StageResult]) -> None:
     opened = {str(result.dataset): workspace.store.open(result.path) for result in generations}
-    reserved = bytes_for_training(workspace.drafters.values()) if reaches(workspace.until, "train") else 0
+    drafters = workspace.drafters_for({name: made.manifest.stats["output_tokens"] for name, made in opened.items()})
+    reserved = bytes_for_training(drafters.values()) if reaches(workspace.until, "train") else 0
     engine_kind = workspace.recipe.engine.kind
     check_disk_budget(workspace.store, workspace.extraction, workspace.target, engine_kind, opened, reserved)

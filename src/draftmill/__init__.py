@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from draftmill.compat import serve_released_names
-
 if TYPE_CHECKING:
     from draftmill.api import evaluate, plan, run
     from draftmill.errors import DraftmillError
@@ -27,6 +25,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
-
-
-serve_released_names()

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from draftmill.errors import RecipeError
 from draftmill.progress import announce_slow_imports
-from draftmill.recipe import STAGES, Recipe, StageName
+from draftmill.recipe import STAGES, LaunchSettings, Recipe, StageName
+from draftmill.recipe.schema import MOST_CONCURRENCY
 
 if TYPE_CHECKING:  # Each function imports what it needs, so that a mistake in a recipe shows before torch has loaded.
+    from draftmill.flows.bench import BenchResult
     from draftmill.flows.result import RunResult
     from draftmill.planning.plan import Plan
 
@@ -60,6 +62,29 @@ def evaluate(
 
     with prefect_api():
         return evaluate_drafter(recipe, str(drafter) if drafter else None, drafter_id, list(map(str, prompts)))
+
+
+def bench(
+    recipe: Recipe,
+    *,
+    ids: Sequence[str] = (),
+    drafters: Sequence[str | Path] = (),
+    concurrency: Sequence[int] = (),
+    launch: LaunchSettings | None = None,
+) -> "BenchResult":
+    """Serves the recipe's drafters, or the stored and saved ones that are named, beside plain decoding.
+
+    It launches SGLang by `launch`, or else by the recipe's `engine.launch`, and stores the timings.
+    """
+    if not all(1 <= load <= MOST_CONCURRENCY for load in concurrency):
+        raise RecipeError(f"concurrency: each is from 1 to {MOST_CONCURRENCY:,}")
+    announce_slow_imports()
+
+    from draftmill.flows.bench import bench_drafters
+    from draftmill.flows.server import prefect_api
+
+    with prefect_api():
+        return bench_drafters(recipe, ids, list(map(str, drafters)), concurrency, launch)
 
 
 def follow(recipe: Recipe, *, only_if_better: bool = False) -> "RunResult":

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from draftmill.data.corpus import Corpus
+from draftmill.data.corpus import Corpus, typical_of
 from draftmill.data.dataset import DatasetChain
 from draftmill.data.one_pass import OnePass
 from draftmill.data.online import OnlineStates
@@ -14,18 +14,20 @@ from draftmill.data.revisions import under_stored_name
 from draftmill.data.sources import StateSource, StoredStates
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.warm_start import WarmStart, warm_start
-from draftmill.engines import Engine
+from draftmill.engines import Engine, Sampling
 from draftmill.engines.registry import as_served_by, make_engine
 from draftmill.errors import DataError, RecipeError, SourceUnreachableError
+from draftmill.evaluation.servers import Servers, make_workload
+from draftmill.evaluation.shape_sweep import served_sampling
 from draftmill.integrity.checker import Checker
 from draftmill.prompts.benchmark_files import read_benchmarks
 from draftmill.prompts.overlap import Benchmarks
 from draftmill.prompts.templating import ChatTemplate
-from draftmill.recipe import ExtractionSettings, Recipe, StageName, reaches
+from draftmill.recipe import EngineSettings, ExtractionSettings, Recipe, StageName, reaches
 from draftmill.recipe.drafters import fill_in
 from draftmill.registry import DEFAULT_FAMILY
 from draftmill.store import Store
-from draftmill.target import Target
+from draftmill.target import Target, defaults
 from draftmill.target.resolve import resolve_target
 from draftmill.training.slurm import on_allocation
 
@@ -49,6 +51,7 @@ class Workspace:
         self._lock = threading.RLock()  # Datasets run on threads, and must not get an engine each.
         self._engine: Engine | None = None
         self._one_pass: OnePass | None = None
+        self._servers: Servers | None = None
 
     @cached_property
     def drafters(self) -> dict[str, PlannedDrafter]:
@@ -58,7 +61,12 @@ class Workspace:
         planned = (PlannedDrafter.of(each, self.target, offered, self.starts.get(each.name)) for each in entries)
         if self.recipe.extraction.is_online and not self.recipe.extraction.buffer:  # Other hosts would get no states.
             return {each.name: each for each in planned}
-        return {each.name: replace(each, settings=on_allocation(each.settings, self.target.shape)) for each in planned}
+        return {each.name: replace(each, settings=on_allocation(each.settings)) for each in planned}
+
+    def drafters_for(self, output_tokens: Mapping[str, int]) -> dict[str, PlannedDrafter]:
+        """Plans the drafters for the answers' tokens in each dataset."""
+        total = sum(tokens for name, tokens in output_tokens.items() if self.recipe.weights[name])
+        return {name: drafter.for_data(total) for name, drafter in self.drafters.items()}
 
     @cached_property
     def extraction(self) -> ExtractionSettings:
@@ -90,6 +98,30 @@ class Workspace:
 
     def corpus_of(self, datasets: Sequence[DatasetChain], drafter: PlannedDrafter | None = None) -> Corpus:
         return Corpus.of_recipe(self.recipe, datasets, self.benchmarks, drafter.layers if drafter else None)
+
+    def servers(
+        self, datasets: Sequence[DatasetChain], loads: Sequence[int] = (), engine: EngineSettings | None = None
+    ) -> Servers:
+        """Gives what launches and times the run's servers. It is made once, so that no server is started twice."""
+        if self._servers is None:
+            recipe, shape = self.recipe, self.target.shape
+            workload = make_workload(
+                [dataset.prompts for dataset in datasets],
+                defaults.held_out(recipe.training, shape),
+                self.target,
+                defaults.max_new_tokens(recipe.generation, shape),
+                self._served_sampling(datasets),
+                recipe.evaluation,
+                loads,
+            )
+            self._servers = Servers(self.target, engine or recipe.engine, workload)
+        return self._servers
+
+    def _served_sampling(self, datasets: Sequence[DatasetChain]) -> Sampling:
+        if all(dataset.find("generate") for dataset in datasets):
+            return served_sampling(self.recipe.evaluation, typical_of(datasets).generated_with.sampling)
+        generation = self.recipe.generation
+        return served_sampling(self.recipe.evaluation, Sampling(generation.temperature, generation.top_p))
 
     def state_source(self, corpus: Corpus) -> StateSource:
         return OnlineStates(self.engine, self.checker, self.recipe, corpus) if corpus.is_online else StoredStates()

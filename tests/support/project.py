@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -145,7 +146,10 @@ class Stages:
         corpus, trained = self.corpus(), self.train()
         exported = export(self.store, self.target, trained, self.recipe.export)
         arguments = self.target, engine or self.engine, corpus, self.source(corpus), trained, exported
-        return evaluate_export(self.store, self.recipe.evaluation, *arguments).manifest.stats[self.drafter.family_name]
+        servers = partial(self.workspace.servers, corpus.datasets, engine=getattr(engine, "settings", None))
+        return evaluate_export(self.store, self.recipe.evaluation, *arguments, servers, None).manifest.stats[
+            self.drafter.family_name
+        ]
 
 
 def write_times(folder, pattern="*"):

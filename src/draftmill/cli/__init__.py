@@ -71,6 +71,23 @@ def build_parser() -> argparse.ArgumentParser:
         help="a folder or hub id, as SpecForge, TorchSpec, speculators or draftmill saved it",
     )
 
+    bench = recipe_command("bench", "serve drafters on SGLang beside plain decoding, and time them at several loads")
+    for flag, name, meaning in (
+        ("--id", "ID", "a stored drafter, as `runs` lists it, latest or latest:NAME; by default the recipe's own"),
+        ("--drafter", "PATH", "a folder or hub id, which is served as it is"),
+        ("--launch", "KEY=VALUE", "a key of engine.launch, whatever the recipe's engine, as in python=PATH or tp=8"),
+    ):
+        help_text = f"{meaning}; may be repeated"
+        bench.add_argument(flag, action="append", default=[], type=_not_empty, metavar=name, help=help_text)
+    bench.add_argument(
+        "--concurrency",
+        type=_count,
+        nargs="+",
+        default=[],
+        metavar="N",
+        help="requests in flight; by default 1, evaluation.served_concurrency, 32 and 128",
+    )
+
     follow = recipe_command("follow", "take in what is new in the sources, and train on from the latest drafter")
     follow.add_argument("--only-if-better", action="store_true", help="move `latest` only for a gain beyond noise")
 
@@ -202,9 +219,12 @@ def _dispatch_experiment(arguments: argparse.Namespace) -> None:
 
     recipe, as_json = load_recipe(arguments.recipe, arguments.overrides), arguments.json
 
-    from draftmill.cli import experiments, run
+    from draftmill.cli import bench, experiments, run
 
     match arguments.command:
+        case "bench":
+            named = arguments.id, arguments.drafter
+            bench.bench(recipe, *named, arguments.concurrency, arguments.launch, as_json=as_json)
         case "follow":
             run.follow(recipe, only_if_better=arguments.only_if_better, as_json=as_json)
         case "runs":

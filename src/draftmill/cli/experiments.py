@@ -8,7 +8,7 @@ from typing import Any
 
 from draftmill import api
 from draftmill.cli.display import display
-from draftmill.cli.text import printable
+from draftmill.cli.text import print_table, printable
 from draftmill.evaluation.counts import Difference
 from draftmill.experiments import publishing
 from draftmill.experiments.listing import compare_runs, list_runs, open_store
@@ -39,7 +39,7 @@ def compare(recipe: Recipe, wanted: Sequence[str], *, as_json: bool) -> None:
     _print_drafters(rows)
     print()
     by_dataset = [[name, *(_number(row["by_dataset"].get(name)) for row in rows)] for name in first["by_dataset"]]
-    _print_table([["tau by dataset", *(row["id"][:SHORT_ID] for row in rows)], *by_dataset])
+    print_table([["tau by dataset", *(row["id"][:SHORT_ID] for row in rows)], *by_dataset])
     print()
     for row in others:
         lead = Difference(row["difference"]["tau"], row["difference"]["interval"])
@@ -58,7 +58,7 @@ def scaling(recipe: Recipe, shares: Sequence[float], *, as_json: bool) -> None:
         rows = [
             [f"{r['share']:.0%}", f"{r['samples']:,}", _number(r["tau"]), r["id"][:SHORT_ID]] for r in own["shares"]
         ]
-        _print_table([[name, "Samples", "tau", "Id"], *rows])
+        print_table([[name, "Samples", "tau", "Id"], *rows])
         print(own["advice"].replace("τ", "tau"), end="\n\n")
 
 
@@ -90,19 +90,12 @@ def _print_drafters(rows: Sequence[dict[str, Any]]) -> None:
                 row["created"][:16].replace("T", " "),
                 _number(row["tau"]),
                 f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "-",
-                f"{speed:,.0f} tokens/s, {row['speed_up']:.2f}x" if speed else "-",
+                f"{speed:,.0f} tokens/s, {row['speed_up']:.2f}x at {row['concurrency']}" if speed else "-",
                 ", ".join(mark for mark in ("latest", "pinned") if row[mark]),
                 " ".join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in row["settings"].items()),
             ]
         )
-    _print_table(lines)
-
-
-def _print_table(lines: list[list[str]]) -> None:
-    """Not with rich, which would cut an id or a setting short to fit the terminal."""
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print(printable("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()))
+    print_table(lines)
 
 
 def _number(value: float | None) -> str:

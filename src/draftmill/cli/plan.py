@@ -60,6 +60,9 @@ def _print_totals(planned: "Plan") -> None:
             f"Worst case, if every answer reaches max_new_tokens: {_hours(worst.hours)} hours, "
             f"{_hours(worst.gpu_hours)} GPU-hours, and {in_bytes(worst.new_bytes)} more{fits}."
         )
+    for each in planned.training:
+        if chosen := ", ".join(f"{key} {json.dumps(value)}" for key, value in each.settings.items()):
+            print(f"For {each.output_tokens:,} output tokens, {each.drafter} trains with: {chosen}.")
     for warning in planned.warnings:
         print(printable(f"Warning: {warning}."))
     print()

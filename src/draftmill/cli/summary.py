@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from draftmill.cli.text import printable, printable_command
-from draftmill.evaluation.comparison import describe_lengths, title_of, trained_only
+from draftmill.evaluation.comparison import ABOUT_INTERVALS, describe_lengths, describe_tau, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.flows.result import RunResult
@@ -33,10 +33,10 @@ def print_summary(result: RunResult) -> None:
         line(label + "   ".join(states))
     if result.evaluation:
         line()
-        console.print(_acceptance_table(result))
+        Console(highlight=False, markup=False, emoji=False, width=200).print(_acceptance_table(result))
         line(
-            "By draft position: the share accepted, of the steps that got that far."
-            + " Faster: at this draft length, counting the time to draft." * (len(result.evaluation) > 1)
+            f"{ABOUT_INTERVALS} By draft position: the share accepted, of the steps that got that far."
+            + " Faster: at this draft length, by the recipe's costs." * _names_faster(result)
         )
         if len({report["draft_length"] for report in result.evaluation.values()}) > 1:
             line(f"Each tau is at the drafter's own length: {describe_lengths(result.evaluation)}.")
@@ -66,7 +66,7 @@ def print_summary(result: RunResult) -> None:
         return
     for name, folder in result.drafters.items():
         if folder != result.recommended_folder:
-            line(f"{title_of(name)}, not recommended: {folder}")
+            line(f"{title_of(name)} drafter: {folder}")
     if command := result.recommended_command:
         line(f"Drafter: {result.recommended_folder}")
         line(f"Serve:   {printable_command(command)}")
@@ -89,6 +89,11 @@ def _checks(report: dict[str, Any]) -> Iterator[str]:
             f"{served['tokens_per_second']:,.0f} tokens/s with the drafter and "
             f"{served['tokens_per_second_without_drafter']:,.0f} without, {served['concurrency']} at a time."
         )
+        if sampled := served.get("sampled"):
+            yield (
+                f"Served at temperature {sampled['temperature']:g}: tau {_number(sampled['tau'])}, "
+                f"against {_number(sampled['offline_tau'])} offline."
+            )
         if doubt := why_inconclusive(served):
             yield doubt
 
@@ -111,19 +116,23 @@ def _acceptance_table(result: RunResult) -> Table:
     (first, report), *others = result.evaluation.items()
     table = Table(box=None, pad_edge=False)
     table.add_column("Held-out acceptance")
-    beside = [*(f"{title_of(name)} tau" for name, _ in others), "faster"] if others else []
+    beside = [f"{title_of(name)} tau" for name, _ in others] + ["faster"] * _names_faster(result)
     is_only_trained = list(trained_only(result.evaluation)) == [first]
     for heading in ("samples", "tau" if is_only_trained else f"{title_of(first)} tau", "by draft position", *beside):
         table.add_column(heading, justify="right")
     for name, counts in [*report["by_dataset"].items(), ("(overall)", report)]:
         positions = " ".join("   -" if rate is None else f"{rate:4.0%}" for rate in counts["by_position"])
-        cells = [name, str(counts["samples"]), _number(counts["tau"]), positions]
-        cells += [_number(other["by_dataset"].get(name, other)["tau"]) for _, other in others]
-        if others:
+        cells = [name, str(counts["samples"]), describe_tau(counts), positions]
+        cells += [describe_tau(other["by_dataset"].get(name, other)) for _, other in others]
+        if _names_faster(result):
             better = result.recommended_by_dataset.get(name)
             cells.append(title_of(better) if better else "")
         table.add_row(*cells)
     return table
+
+
+def _names_faster(result: RunResult) -> bool:
+    return len(result.evaluation) > 1 and any(result.recommended_by_dataset.values())
 
 
 def _benchmark_table(benchmark: dict[str, Any]) -> Table:

@@ -20,3 +20,10 @@ def printable_command(command: str) -> str:
 
 def _is_harmless(char: str) -> bool:
     return char.isprintable() or unicodedata.category(char) == "Zs"
+
+
+def print_table(lines: list[list[str]]) -> None:
+    """Not with rich, which would cut an id or a setting short to fit the terminal."""
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print(printable("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()))

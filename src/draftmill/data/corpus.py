@@ -62,12 +62,17 @@ class Corpus:
 
     @property
     def typical(self) -> DatasetChain:
-        """A dataset whose settings stand for all. Generated ones share theirs, and imported ones need not."""
-        return next((data for data in self.datasets if not data.is_imported), self.datasets[0])
+        return typical_of(self.datasets)
 
     @property
     def layers(self) -> list[int]:
         return list(self._fewer_layers or self.datasets[0].layers)
+
+    @property
+    def output_tokens(self) -> int:
+        """Counts the answers' tokens in the datasets that are trained on. It reads no shard."""
+        weighted = (data for data in self.datasets if self.weights[data.name])
+        return sum(data.generations.manifest.stats["output_tokens"] for data in weighted)
 
     @property
     def selection(self) -> dict[str, Any]:
@@ -190,6 +195,11 @@ class Corpus:
             SampleRef(dataset, sample_id, prompt_tokens, tokens, self._shards[dataset, shard])
             for dataset, sample_id, prompt_tokens, tokens, shard in rows.iter_rows()
         ]
+
+
+def typical_of(datasets: Iterable[DatasetChain]) -> DatasetChain:
+    """Gives a dataset whose settings stand for all. Generated ones share theirs, and imported ones need not."""
+    return min(datasets, key=lambda data: data.is_imported)
 
 
 def by_claim(datasets: Iterable[DatasetChain], weights: Mapping[str, float]) -> list[DatasetChain]:

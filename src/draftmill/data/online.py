@@ -17,6 +17,7 @@ from draftmill.data.feeding import feeding
 from draftmill.data.frames import read_frame
 from draftmill.data.sources import REPLAY_BATCH_TOKENS, StatesBatch
 from draftmill.data.verdicts import VERDICTS, ScaleCheck
+from draftmill.drafters.training_defaults import most_micro_batches
 from draftmill.engines import Engine, ExtractionRequest, Refusal
 from draftmill.errors import IntegrityError
 from draftmill.integrity.checker import Checker, Outcome
@@ -66,7 +67,7 @@ class OnlineStates:
         self._checked = 0
 
         trainings = [drafter.training for drafter in recipe.trained_drafters] or [recipe.training]
-        accumulation = max(defaults.accumulation(training, checker.target.shape) for training in trainings)
+        accumulation = max(map(most_micro_batches, trainings))
 
         @lru_cache(2 * max_window_shards(accumulation))
         def generated(source: StatesShard) -> dict[str, Generated]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from draftmill.drafters.acceptance import Acceptance
 from draftmill.engines import TokenIds
 
 
@@ -40,5 +41,7 @@ class Baseline:
     tokens: int
     by_budget: dict[int, dict[str, Any]]
     """For each number of draft tokens, the best `settings` and their held-out acceptance."""
+    counts: dict[int, list[tuple[Text, Acceptance]]]
+    """For each number of draft tokens, the acceptance on each held-out text."""
     sweep: list[dict[str, Any]]
     """All the `settings` that were tried, each with its `tau` on the tuning samples."""

@@ -12,7 +12,7 @@ from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.protocol import Drafter, DraftShape, Sampler
 from draftmill.engines import TokenIds
 from draftmill.engines.serving import Speculation
-from draftmill.recipe import TrainingSettings
+from draftmill.recipe import SettledTraining, TrainingSettings
 from draftmill.store.stage_settings import StageSettings
 from draftmill.store.states import SampleStates
 from draftmill.target import Shape, Target
@@ -120,15 +120,22 @@ class DrafterFamily(Protocol[Config, Model]):
     def choose_layers(self, shape: Shape, offered: Sequence[int] | None) -> Sequence[int]:
         """Chooses the target's layers to read: among those `offered`, if the recipe names any."""
 
-    def configure(self, settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> Config:
+    def defaults(self, settings: TrainingSettings, shape: Shape, tokens: int, saved: Config | None) -> dict[str, Any]:
+        """Chooses values of `training` keys for that many output tokens, where the shared rules don't suit the family.
+
+        The recipe's own values overrule them. `saved` is the config of the drafter that a warm start begins with.
+        """
+        return {}
+
+    def configure(self, settings: SettledTraining, shape: Shape, layers: Sequence[int]) -> Config:
         """Sizes a drafter that starts from nothing."""
 
     def for_target(self, config: Config, target: Target) -> Config:
         """Adds to a new drafter's config what depends on the target's class, and not on its shape."""
         return config
 
-    def hyperparameters(self, settings: TrainingSettings, shape: Shape, config: Config) -> Hyperparameters:
-        """Fills in the `training` keys that the recipe leaves open."""
+    def hyperparameters(self, settings: SettledTraining, shape: Shape, config: Config) -> Hyperparameters:
+        """Gives the keys that decide the result of the training, and so its fingerprint."""
         return Hyperparameters.resolve(settings, shape)
 
     def training_cost(self, config: Config, hyperparameters: Hyperparameters, shape: Shape) -> TrainingCost:

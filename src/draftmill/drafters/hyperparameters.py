@@ -1,18 +1,17 @@
 """The `training` keys that decide a training's result, with every default filled in."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from draftmill.nn.losses import Objective
-from draftmill.recipe import TrainingSettings
+from draftmill.recipe import SettledTraining
 from draftmill.store.stage_settings import StageSettings
 from draftmill.target import Shape, defaults
 
 
 @dataclass(frozen=True)
 class Hyperparameters(StageSettings):
-    """The defaults here are what a manifest leaves unsaid. A recipe's defaults are in `target/defaults.py`."""
+    """The defaults here are what a manifest leaves unsaid. A recipe's defaults are in `training_defaults.py`."""
 
     epochs: int
     learning_rate: float
@@ -43,32 +42,27 @@ class Hyperparameters(StageSettings):
     long_context: float = 0
 
     @classmethod
-    def resolve(
-        cls,
-        settings: TrainingSettings,
-        shape: Shape,
-        for_small_data: Mapping[str, float] = defaults.SMALL_DATA_REGULARISERS,
-    ) -> Self:
-        regularisers = defaults.regularisers(settings, shape, for_small_data)
+    def resolve(cls, settings: SettledTraining, shape: Shape) -> Self:
         return cls(
             epochs=settings.epochs,
-            learning_rate=defaults.learning_rate(settings, shape),
+            learning_rate=settings.learning_rate,
             warmup=settings.warmup,
-            batch_tokens=defaults.batch_tokens(settings, shape),
-            accumulation=defaults.accumulation(settings, shape),
+            batch_tokens=settings.batch_tokens,
+            accumulation=settings.accumulation,
             unroll_steps=settings.unroll_steps,
             held_out=defaults.held_out(settings, shape),
             seed=settings.seed,
             initialisation=cls.initialisation if settings.init else settings.initialisation,
             optimizer=settings.optimizer,
             objective=Objective(settings.loss, settings.teacher_temperature),
-            state_loss=regularisers.get("state_loss", 0),
-            state_noise=regularisers.get("state_noise", 0),
-            weight_decay=regularisers.get("weight_decay", 0),
-            train_head=defaults.trains_head(settings, shape),
+            state_loss=settings.state_loss,
+            state_noise=settings.state_noise,
+            weight_decay=settings.weight_decay,
+            train_head=settings.train_head,
             validation=settings.validation if settings.may_choose_epoch else 0,
             patience=settings.patience if settings.may_choose_epoch else 0,
             fp8=settings.fp8,
             share=settings.share,
             logit_cap=shape.logit_cap,
+            long_context=settings.long_context,
         )

@@ -1,4 +1,4 @@
-"""A recipe's trained drafter, fitted to the target."""
+"""A recipe's trained drafter, fitted to the target and to the amount of data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +10,10 @@ import torch
 from draftmill.drafters.family import AnyFamily, TrainingCost
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.registry import family_named
+from draftmill.drafters.training_defaults import TOKENS, for_warm_start, shared_defaults
 from draftmill.drafters.warm_start import WarmStart, load_start
 from draftmill.errors import RecipeError
-from draftmill.recipe import TrainingSettings
+from draftmill.recipe import SettledTraining, TrainingSettings
 from draftmill.recipe.drafters import TrainedDrafter
 from draftmill.target import Target, defaults
 
@@ -22,9 +23,12 @@ class PlannedDrafter:
     name: str
     family_name: str
     settings: TrainingSettings
+    """As the recipe gives them."""
     target: Target
     layers: tuple[int, ...]
     start: WarmStart | None = None
+    tokens: int = TOKENS[-1]
+    """The output tokens that it trains on. Until those are known, it is planned for much data."""
 
     @classmethod
     def of(cls, entry: TrainedDrafter, target: Target, offered: Sequence[int] | None, start: WarmStart | None) -> Self:
@@ -41,15 +45,38 @@ class PlannedDrafter:
     def family(self) -> AnyFamily:
         return family_named(self.family_name)
 
+    def for_data(self, output_tokens: int) -> Self:
+        """Plans it for datasets whose answers have that many tokens, the held-out ones included."""
+        trained_share = (1 - defaults.held_out(self.settings, self.target.shape)) * self.settings.share
+        return replace(self, tokens=round(trained_share * output_tokens))
+
+    @cached_property
+    def chosen(self) -> dict[str, Any]:
+        """The value of each `training` key that the recipe leaves to the rules."""
+        shape, saved = self.target.shape, self.start.config if self.start else None
+        rules = shared_defaults(self.settings, shape, self.tokens)
+        rules |= self.family.defaults(self.settings, shape, self.tokens, saved)
+        if self.start:
+            rules = for_warm_start(rules)
+        return {key: value for key, value in rules.items() if getattr(self.settings, key) is None}
+
+    @cached_property
+    def settled(self) -> SettledTraining:
+        """All its settings. It gets no more processes than a step has micro-batches, since the rest would only wait."""
+        fields = self.settings.model_dump(exclude_unset=True) | self.chosen
+        processes = min(self.settings.processes, fields["accumulation"])
+        hosts = self.settings.hosts[: fields["accumulation"] // processes - 1]
+        return SettledTraining.model_validate(fields | {"processes": processes, "hosts": hosts})
+
     @cached_property
     def config(self) -> Any:
         if self.start:
             return self.start.config
-        return self.family.for_target(self.family.configure(self.settings, self.target.shape, self.layers), self.target)
+        return self.family.for_target(self.family.configure(self.settled, self.target.shape, self.layers), self.target)
 
     @cached_property
     def hyperparameters(self) -> Hyperparameters:
-        filled = self.family.hyperparameters(self.settings, self.target.shape, self.config)
+        filled = self.family.hyperparameters(self.settled, self.target.shape, self.config)
         return replace(filled, init=self.start.revision if self.start else None)
 
     @property

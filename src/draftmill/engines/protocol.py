@@ -1,7 +1,7 @@
 """What a stage asks of an engine. Only token ids cross this line, never text."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
@@ -41,6 +41,10 @@ class Completion:
     """Of the weights that gave it, if it comes from the store."""
     states: "SampleStates | None" = None
     """As `extract` would give them, if they were asked for and could be captured."""
+    rivals: Sequence[Mapping[int, float]] = ()
+    """For each output token, the logprobs of the likeliest tokens there, if they were asked for."""
+    seconds: float = field(default=0, compare=False)
+    """From its request to its reply, on a server."""
 
 
 @dataclass(frozen=True)

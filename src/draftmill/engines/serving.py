@@ -1,8 +1,8 @@
 """What draftmill needs to know of a program that serves drafters."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
 
 from draftmill.engines.protocol import Completion, Engine, GenerationRequest, Refusal, Sampling
 from draftmill.errors import EngineError
@@ -11,6 +11,9 @@ from draftmill.target import Target
 
 BLOCK_ALGORITHMS = ("DFLASH", "DSPARK")
 """These draft a chain in one pass."""
+NGRAM_ALGORITHM = "NGRAM"
+CORPUS_FILE = "corpus.jsonl"
+"""In the n-gram drafter's folder."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,20 @@ class Speculation:
     draft_tokens: int | None = None
     """Those of a tree, with the target's newest token. A chain has one more than its length."""
     sampled: bool = False
+    adaptive: bool = False
+    """The server varies the draft's length with the load, and with what it accepts."""
+    ngram: Mapping[str, Any] | None = field(default=None, hash=False)
+    """The n-gram drafter's settings, and the limit of its `corpus_tokens`."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.draft_length, self.topk, self.draft_tokens or self.draft_length + 1
+
+
+def ngram_speculation(settings: Mapping[str, Any], folder: str, corpus_tokens: int) -> Speculation:
+    """`settings` are the fields of an `NgramConfig`."""
+    with_limit = {**settings, "corpus_tokens": corpus_tokens}
+    return Speculation(NGRAM_ALGORITHM, folder, settings["draft_tokens"] - 1, ngram=with_limit)
 
 
 @runtime_checkable
@@ -48,8 +61,16 @@ class ServerEngine(Engine, Protocol):
         *,
         layers: Sequence[int] = (),
         logprobs: bool = True,
-    ) -> Iterator[Completion | Refusal]:
-        """Generates as any engine does. Without `logprobs`, the server runs at the speed that its users get."""
+        rivals: int = 0,
+        in_flight: int | None = None,
+    ) -> Generator[Completion | Refusal, None, None]:
+        """Generates as any engine does, with at most `in_flight` requests at a time.
+
+        Without `logprobs` and `rivals`, the server runs at the speed that its users get.
+        """
+
+    def forget(self) -> None:
+        """Empties the caches of a server that this engine launched, once it is idle."""
 
 
 class ServingBackend(Protocol):
@@ -69,15 +90,23 @@ class ServingBackend(Protocol):
     def plain_command(self, target: Target, launch: LaunchSettings | None = None) -> str:
         """Builds the shell command that serves the target alone."""
 
+    def serving_launch(self, settings: EngineSettings, target: Target, drafter_bytes: int) -> LaunchSettings | None:
+        """Adds to the recipe's flags those that this host needs, to serve the target with a drafter of that size."""
+        return settings.launch
+
     def shape_flags(
         self, steps: int, topk: int, draft_tokens: int, *, sampled: bool, algorithm: str = "EAGLE3"
     ) -> list[str] | None:
         """Gives the words that choose a shape of draft, or None if it can't draft in that way."""
 
+    def samples_drafts(self, speculation: Speculation, launch: LaunchSettings) -> bool:
+        """Tells whether, above temperature 0, it draws drafts from a drafter that can be drawn from."""
+        return speculation.sampled
+
     def can_serve(self, settings: EngineSettings) -> bool:
         """Tells whether a run with these settings can launch it, and so put a drafter through the serving gate."""
         return False
 
-    def serve(self, target: Target, settings: EngineSettings, speculation: Speculation) -> ServerEngine:
-        """Makes an engine that runs the target with the drafter. It is called only if `can_serve`."""
+    def serve(self, target: Target, settings: EngineSettings, speculation: Speculation | None) -> ServerEngine:
+        """Makes an engine that runs the target with the drafter, or alone. It is called only if `can_serve`."""
         raise EngineError(f"draftmill can't launch {self.title}")

@@ -4,14 +4,21 @@ An evaluation maps each drafter's name to its held-out results. Those give its `
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import polars as pl
+
+from draftmill.data.frames import decode_frame
 from draftmill.drafters.family import AnyFamily
 from draftmill.drafters.registry import family_named
+from draftmill.errors import DamagedShardError
+from draftmill.evaluation.counts import COUNTS, SCHEMA, tau_interval
 from draftmill.registry import DRAFTER_FAMILIES, NGRAM
 from draftmill.store import Artifact
 
 MEASURING_STAGES = ("evaluate", "ngram")
+ABOUT_INTERVALS = "In brackets is the 95% interval, or ? where there are too few conversations for one."
 
 
 def collect_results(measured: Mapping[str, Artifact]) -> dict[str, Any]:
@@ -19,8 +26,29 @@ def collect_results(measured: Mapping[str, Artifact]) -> dict[str, Any]:
     evaluation = {}
     for name in sorted(measured, key=lambda name: name == NGRAM):
         ((family, results),) = measured[name].manifest.stats.items()
+        results = _with_intervals(results, measured[name])
         evaluation[name] = results if family == name else {**results, "family": family}
     return evaluation
+
+
+def _with_intervals(results: dict[str, Any], measured: Artifact) -> dict[str, Any]:
+    """Adds a `tau_interval` beside each held-out τ. It is None for too few conversations, or without stored counts."""
+    counts = pl.DataFrame(schema=SCHEMA)
+    with suppress(DamagedShardError):  # The next run makes them again.
+        counts = next((decode_frame(measured.read(shard)) for shard in measured.shards(COUNTS)), counts)
+    by_dataset = {
+        name: each | {"tau_interval": tau_interval(counts.filter(pl.col("dataset") == name))}
+        for name, each in results["by_dataset"].items()
+    }
+    return results | {"tau_interval": tau_interval(counts), "by_dataset": by_dataset}
+
+
+def describe_tau(results: Mapping[str, Any]) -> str:
+    """Gives τ with its 95% interval, or with a mark if it has none."""
+    if results["tau"] is None:
+        return "-"
+    interval = results["tau_interval"]
+    return f"{results['tau']:.2f} ({interval[0]:.2f}-{interval[1]:.2f})" if interval else f"{results['tau']:.2f} (?)"
 
 
 def trained_only(evaluation: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,12 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from draftmill.engines import Completion
 from draftmill.integrity.meaning import NEAR_TIE
 from draftmill.store.codecs import dequantized
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
 from draftmill.target.logits import capped
 from draftmill.target.weights import read_head
+
+MAX_UNEXPLAINED_SHARE = 0.1
+"""Of the outputs. In a mixture of experts, a token that is routed otherwise can move the logits past a near tie."""
 
 
 def find_divergences(
@@ -20,14 +24,40 @@ def find_divergences(
     """
     head, found = None, []
     for sample in states:
-        pairs = zip(sample.token_ids[sample.prompt_length :].tolist(), other_outputs[sample.sample_id], strict=False)
-        if parting := next(((at, own, other) for at, (own, other) in enumerate(pairs) if own != other), None):
+        if parting := _first_difference(
+            sample.token_ids[sample.prompt_length :].tolist(), other_outputs[sample.sample_id]
+        ):
             at, own, other = parting
             head = read_head(target) if head is None else head
             logits = head[[own, other]].float() @ dequantized(sample.final[at : at + 1])[0].float()
             logits = capped(logits, target.shape.logit_cap)
             found.append({"sample_id": sample.sample_id, "position": at, "gap": abs(logits[0] - logits[1]).item()})
     return found
+
+
+def compare_with_plain(served: Mapping[str, Completion], plain: Mapping[str, Completion]) -> dict[str, Any]:
+    """Compares two servers' greedy outputs. The gaps come from the likeliest tokens that the plain one reported.
+
+    For a token that is not among those, the gap is at least the one that is given.
+    """
+    divergences = []
+    for sample_id, answer in served.items():
+        if parting := _first_difference(plain[sample_id].output_ids, answer.output_ids):
+            at, _, other = parting
+            rivals = plain[sample_id].rivals[at]
+            gap = max(rivals.values()) - rivals.get(other, min(rivals.values()))
+            divergences.append({"sample_id": sample_id, "position": at, "gap": gap})
+    identical = sum(answer.output_ids == plain[sample_id].output_ids for sample_id, answer in served.items())
+    return {"samples": len(served), "identical_outputs": identical, "divergences": divergences}
+
+
+def _first_difference(one: Sequence[int], other: Sequence[int]) -> tuple[int, int, int] | None:
+    """Gives the position, and the token of each."""
+    return next(((at, a, b) for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)
+
+
+def changes_output(check: Mapping[str, Any]) -> bool:
+    return (count_unexplained(check) or 0) > max(1, MAX_UNEXPLAINED_SHARE * int(check["samples"]))
 
 
 def count_unexplained(check: Mapping[str, Any]) -> int | None:

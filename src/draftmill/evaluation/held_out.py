@@ -1,7 +1,7 @@
 """Held-out prompts for a real decoding loop, and the replay of what that loop produced."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -59,12 +59,12 @@ def answer_all(engine: Engine, requests: Sequence[GenerationRequest], sampling: 
 def states_of(
     prompts: Sequence[HeldOutPrompt], outputs: Mapping[str, list[int]], engine: Engine, layers: Sequence[int]
 ) -> list[SampleStates]:
-    """Gets the outputs' states. Where an output is the stored one, the stored states are used, and so tested too."""
+    """Gets the outputs' states. Where an output starts the stored one, those in the store are used."""
     states, requests = [], []
     for prompt in prompts:
         sample_id, prompt_ids = prompt.request.sample_id, prompt.request.prompt_ids
-        if outputs[sample_id] == prompt.stored_output:
-            states.append(prompt.stored)
+        if outputs[sample_id] == prompt.stored_output[: len(outputs[sample_id])]:
+            states.append(_cut_to(prompt.stored, len(outputs[sample_id])))
         else:
             tokens = np.concatenate([prompt_ids, outputs[sample_id]], dtype=np.int32)
             requests.append(ExtractionRequest(sample_id, tokens, len(prompt_ids)))
@@ -73,6 +73,13 @@ def states_of(
             raise EngineError(f"can't extract held-out sample {result.sample_id}: {result.reason}")
         states.append(result)
     return states
+
+
+def _cut_to(sample: SampleStates, output_tokens: int) -> SampleStates:
+    end = sample.prompt_length + output_tokens
+    return replace(
+        sample, token_ids=sample.token_ids[:end], aux=sample.aux[: end - 1], final=sample.final[:output_tokens]
+    )
 
 
 def replayed(drafter: ReplayingDrafter, samples: Iterable[SampleStates], draft_length: int) -> Acceptance:

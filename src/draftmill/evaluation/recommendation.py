@@ -1,16 +1,18 @@
-"""Which drafter to serve, and in which shape, from their acceptance and the time that a step takes."""
+"""Which drafter to serve, and in which shape. A speed comes from a server, or from costs that the user gave."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal
 
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
-from draftmill.engines.serving import ServingBackend, Speculation
+from draftmill.engines.serving import NGRAM_ALGORITHM, ServingBackend, Speculation
 from draftmill.evaluation.comparison import draft_passes, family_of, title_of, trained_only
-from draftmill.evaluation.step_costs import StepCosts, assumed_costs, fit_costs, served_shapes
+from draftmill.evaluation.speeds import ServedShape, Speeds, describe_shape, requests
 from draftmill.recipe import EvaluationSettings
 from draftmill.registry import NGRAM
+
+Basis = Literal["measured", "assumed", "unmeasured"]
+HOW_TO_MEASURE = "No speed has been measured. `draftmill bench RECIPE` serves each drafter beside plain decoding."
 
 
 @dataclass(frozen=True)
@@ -20,151 +22,155 @@ class Option:
     draft_tokens: int
     sampled: bool
     """The draft is drawn from the drafter's distribution, and not its likeliest tokens."""
-    tau: float
-    speed_up: float
+    tau: float | None
+    speed_up: float | None = None
     """Over plain decoding."""
     algorithm: str = "EAGLE3"
-    basis: Literal["measured", "fitted", "assumed"] = "assumed"
-    """Whether the speed-up was served, or is an estimate from fitted or from assumed costs."""
-
-    @property
-    def flags(self) -> list[str]:
-        """The flags that have SGLang draft in this way."""
-        return self.flags_for(SGLANG) or []
+    basis: Basis = "unmeasured"
+    """Whether a server gave the speed-up, or it follows from the recipe's costs, or there is none."""
+    adaptive: bool = False
+    """The server varies the draft's length with the load."""
 
     def applied_to(self, speculation: Speculation) -> Speculation:
-        return replace(
-            speculation, draft_length=self.steps, topk=self.topk, draft_tokens=self.draft_tokens, sampled=self.sampled
-        )
+        shaped = replace(speculation, draft_length=self.steps, topk=self.topk, draft_tokens=self.draft_tokens)
+        return replace(shaped, sampled=self.sampled, adaptive=self.adaptive)
 
     def flags_for(self, backend: ServingBackend) -> list[str] | None:
+        if backend is SGLANG:
+            return SGLANG.draft_flags(self._alone)
         shape = self.steps, self.topk, self.draft_tokens
         return backend.shape_flags(*shape, sampled=self.sampled, algorithm=self.algorithm)
 
+    @property
+    def description(self) -> str:
+        return describe_shape(self._alone)
 
-def costs_of(evaluation: Mapping[str, Any], settings: EvaluationSettings, name: str) -> StepCosts:
-    """The n-gram drafter is never served, so it borrows what another's steps took, apart from the drafting."""
-    if name != NGRAM:
-        return fit_costs(evaluation[name], settings, partial(draft_passes, name, evaluation[name]))
-    others = (costs_of(evaluation, settings, other) for other in trained_only(evaluation))
-    return next((costs for costs in others if costs.fitted_at), assumed_costs(settings))
-
-
-def ranked_options(
-    evaluation: Mapping[str, Any], settings: EvaluationSettings, drafter: str | None = None
-) -> list[Option]:
-    """Ranks a trained drafter's swept shapes, the fastest first. By default it is the first drafter.
-
-    Nodes of one depth are drafted in one pass, so a wider tree costs only in verification.
-    """
-    name = drafter or next(iter(trained_only(evaluation)), "")
-    sweep = evaluation.get(name, {}).get("sweep") or {}
-    return _ranked(evaluation, settings, name, sweep["shapes"], is_greedy=not sweep["temperature"]) if sweep else []
-
-
-def _ranked(
-    evaluation: Mapping[str, Any],
-    settings: EvaluationSettings,
-    name: str,
-    shapes: list[dict[str, Any]],
-    *,
-    is_greedy: bool,
-) -> list[Option]:
-    results, costs, options = evaluation[name], costs_of(evaluation, settings, name), []
-    algorithm = "NGRAM" if name == NGRAM else family_of(name, results).algorithm
-    served = served_shapes(results) if is_greedy else {}  # The gate decodes greedily.
-    for shape in shapes:
-        if measured := served.get((shape["steps"], shape["topk"], shape["draft_tokens"])):
-            options.append(Option(**shape, speed_up=measured[1], algorithm=algorithm, basis="measured"))
-        else:
-            passes = draft_passes(name, results, shape["steps"])
-            speed_up = shape["tau"] / costs.step_time(passes, shape["draft_tokens"], shape["topk"])
-            basis: Any = "fitted" if costs.fitted_at else "assumed"
-            options.append(Option(**shape, speed_up=speed_up, algorithm=algorithm, basis=basis))
-    return sorted(options, key=lambda option: (-option.speed_up, option.topk))
-
-
-def best_option(evaluation: Mapping[str, Any], settings: EvaluationSettings, name: str) -> Option | None:
-    """Gives the drafter's fastest shape among those that its export's back end can serve."""
-    results = evaluation[name]
-    taus = {results["draft_length"]: results["tau"]}
-    taus |= {each["settings"]["draft_tokens"] - 1: each["tau"] for each in results.get("by_budget", ())}
-    chains = [{"steps": n, "topk": 1, "draft_tokens": n + 1, "sampled": False, "tau": t} for n, t in taus.items() if t]
-    options = ranked_options(evaluation, settings, name) or _ranked(evaluation, settings, name, chains, is_greedy=True)
-    return next((o for o in options if name == NGRAM or o.flags_for(SERVING_BACKENDS[results["engine"]])), None)
-
-
-def fastest_on(evaluation: Mapping[str, Any], settings: EvaluationSettings, dataset: str | None = None) -> str | None:
-    """Names the fastest drafter on one dataset, or on all. Only the evaluated chain has a τ for each dataset."""
-    speeds = {}
-    for name, results in evaluation.items():
-        if (tau := (results["by_dataset"][dataset] if dataset else results)["tau"]) is None:
-            return None
-        length, costs = results["draft_length"], costs_of(evaluation, settings, name)
-        speeds[name] = tau / costs.step_time(draft_passes(name, results, length), length + 1)
-    return max(speeds, key=speeds.__getitem__, default=None)
+    @property
+    def _alone(self) -> Speculation:
+        return self.applied_to(Speculation(self.algorithm, "", self.steps))
 
 
 @dataclass(frozen=True)
 class Choice:
     drafter: str | None
-    """None if no drafter is faster than plain decoding."""
+    """The fastest. It is None if plain decoding is, or if nothing says which."""
     options: dict[str, Option]
     """The best of each drafter that the chosen engine can serve, the fastest first."""
     text: str
 
 
-def choose(evaluation: Mapping[str, Any], settings: EvaluationSettings) -> Choice | None:
-    engines = {SERVING_BACKENDS[results["engine"]] for results in trained_only(evaluation).values()}
-    names = [name for name in evaluation if name != NGRAM or engines <= {SGLANG}]
-    found = [(name, option) for name in names if (option := best_option(evaluation, settings, name))]
-    if not found:
-        return None
-    options = dict(sorted(found, key=lambda pair: -pair[1].speed_up))
-    (name, best), *others = options.items()
-    if best.speed_up > 1:
-        text = f"Serve the {title_of(name)} drafter, with {_describe_shape(best)}: {_describe_speed(best)}."
-    else:
-        text = "Serve the target without a drafter." + _describe_best(name, best)
-    text += "".join(_describe_best(other, option) for other, option in others)
-    if best.basis != "measured":
-        text += f" The estimate supposes that {costs_of(evaluation, settings, name).describe()}."
-    if best.basis == "assumed":
-        text += " Those costs suit a large target, and flatter a small one; engine.launch has SGLang measure them."
-    if best.speed_up > 1 and best.basis != "measured" and best.topk > 1:
-        text += (
-            " No server has run this tree, and some attention back ends take none; evaluation.served_shapes tries it."
+@dataclass(frozen=True)
+class Advisor:
+    evaluation: Mapping[str, Any]
+    settings: EvaluationSettings
+    speeds: Speeds | None = None
+    """Of these drafters, under the same names."""
+
+    @property
+    def basis(self) -> Basis:
+        return "measured" if self.speeds else "assumed" if self.settings.has_costs else "unmeasured"
+
+    def ranked_options(self, drafter: str | None = None) -> list[Option]:
+        """Lists a drafter's shapes: by speed-up, and then by τ. By default it is the first trained drafter."""
+        name = drafter or next(iter(trained_only(self.evaluation)), None)
+        if name is None:
+            return []
+        sweep = self.evaluation[name].get("sweep") or {"shapes": []}
+        options = [self._estimated(name, Option(**shape)) for shape in sweep["shapes"]]
+        options += [self._measured(shape) for shape in self.served(name)]
+        # A shape that was served takes the place of its replay.
+        by_shape = {(o.steps, o.topk, o.draft_tokens, o.sampled, o.adaptive): o for o in options}
+        return sorted(by_shape.values(), key=lambda option: (-(option.speed_up or 0), -(option.tau or 0), option.topk))
+
+    def served(self, name: str) -> list[ServedShape]:
+        """Lists the sound ways in which the drafter was served, the fastest at the recipe's load first."""
+        return [each for each in self.speeds.ranked(self._load) if each.drafter == name] if self.speeds else []
+
+    def best_option(self, name: str) -> Option | None:
+        """Gives the drafter's fastest shape that its back end can serve, or with no speed the evaluated chain."""
+        results = self.evaluation[name]
+        if self.basis == "measured":
+            return next(map(self._measured, self.served(name)), None)
+        taus = {results["draft_length"]: results["tau"]}
+        taus |= {each["settings"]["draft_tokens"] - 1: each["tau"] for each in results.get("by_budget", ())}
+        chains = [self._estimated(name, Option(n, 1, n + 1, False, tau)) for n, tau in taus.items() if tau]
+        if self.basis == "unmeasured":
+            return next(iter(chains), None)
+        options = self.ranked_options(name) or sorted(chains, key=lambda option: -(option.speed_up or 0))
+        return next((o for o in options if name == NGRAM or o.flags_for(SERVING_BACKENDS[results["engine"]])), None)
+
+    def fastest_on(self, dataset: str | None = None) -> str | None:
+        """Names the fastest drafter on one dataset, or on all, by the recipe's costs. No server times them apart."""
+        if self.basis != "assumed":
+            return None
+        speeds = {}
+        for name, results in self.evaluation.items():
+            if (tau := (results["by_dataset"][dataset] if dataset else results)["tau"]) is None:
+                return None
+            length = results["draft_length"]
+            speeds[name] = self._estimated(name, Option(length, 1, length + 1, False, tau)).speed_up or 0
+        return max(speeds, key=speeds.__getitem__, default=None)
+
+    def choose(self) -> Choice | None:
+        engines = {SERVING_BACKENDS[results["engine"]] for results in trained_only(self.evaluation).values()}
+        names = [name for name in self.evaluation if name != NGRAM or engines <= {SGLANG}]
+        found = [(name, option) for name in names if (option := self.best_option(name))]
+        if not found:
+            return None
+        options = dict(sorted(found, key=lambda pair: -(pair[1].speed_up or 0)))
+        (name, best), *others = options.items()
+        if best.speed_up is None:
+            return Choice(None, options, HOW_TO_MEASURE)
+        if best.speed_up > 1:
+            text = f"Serve the {title_of(name)} drafter, with {best.description}: {self._describe_speed(best)}."
+        else:
+            text, others = "Serve the target without a drafter.", [(name, best), *others]
+        for other, option in others:
+            text += f" At its best, with {option.description}, {title_of(other)} gives {self._describe_speed(option)}."
+        text += f" {self.speeds.describe_loads()}" if self.speeds else f" {self.describe_costs()} {HOW_TO_MEASURE}"
+        return Choice(name if best.speed_up > 1 else None, options, text)
+
+    def shape_advice(self) -> str | None:
+        """Names, for each trained drafter, the fastest shape that its export's back end can serve."""
+        sentences = []
+        for name, results in trained_only(self.evaluation).items():
+            if results.get("sweep") and (best := self.best_option(name)) and best.speed_up:
+                flags = " ".join(best.flags_for(SERVING_BACKENDS[results["engine"]]) or ())
+                temperature = self.speeds.temperature if self.speeds else results["sweep"]["temperature"]
+                sentences.append(
+                    f"At temperature {temperature:g}, {title_of(name)} does best with {flags}: "
+                    f"{self._describe_speed(best)}."
+                )
+        return " ".join(sentences) or None
+
+    def describe_costs(self) -> str:
+        return (
+            f"By the recipe's costs, a step takes 1 + {self.settings.draft_cost or 0:.2g} a draft step + "
+            f"{self.settings.verify_cost or 0:.2g} a drafted token."
         )
-    return Choice(name if best.speed_up > 1 else None, options, text)
 
+    @property
+    def _load(self) -> int:
+        assert self.speeds
+        return self.speeds.nearest_load(self.settings.served_concurrency)
 
-def _describe_best(name: str, option: Option) -> str:
-    return f" At its best, with {_describe_shape(option)}, {title_of(name)} gives {_describe_speed(option)}."
+    def _measured(self, served: ServedShape) -> Option:
+        speculation, timing = served.speculation, served.at(self._load)
+        shape = *speculation.shape, speculation.sampled
+        return Option(*shape, timing.tau, timing.speed_up, speculation.algorithm, "measured", speculation.adaptive)
 
+    def _estimated(self, name: str, option: Option) -> Option:
+        """Nodes of one depth are drafted in one pass, so a wider tree costs only in verification."""
+        results = self.evaluation[name]
+        option = replace(option, algorithm=NGRAM_ALGORITHM if name == NGRAM else family_of(name, results).algorithm)
+        if self.basis != "assumed" or option.tau is None:
+            return option
+        drafting = (self.settings.draft_cost or 0) * draft_passes(name, results, option.steps)
+        verifying = (self.settings.verify_cost or 0) * (option.draft_tokens - 1)
+        return replace(option, speed_up=option.tau / (1 + drafting + verifying), basis="assumed")
 
-def _describe_shape(option: Option) -> str:
-    drafted = f"{option.draft_tokens - 1} {'sampled' if option.sampled else 'drafted'}"
-    tree = f" in a tree of depth {option.steps}" if option.topk > 1 else ""
-    return f"{drafted} token{'s' * (option.draft_tokens > 2)}{tree}"
-
-
-def _describe_speed(option: Option) -> str:
-    kind = "a measured" if option.basis == "measured" else "an estimated"
-    return f"τ {option.tau:.2f} and {kind} {option.speed_up:.2f} times the speed of plain decoding"
-
-
-def cost_model(settings: EvaluationSettings) -> str:
-    return assumed_costs(settings).describe()
-
-
-def shape_advice(evaluation: Mapping[str, Any], settings: EvaluationSettings) -> str | None:
-    """Names, for each trained drafter, the best shape that its export's back end can serve."""
-    sentences = []
-    for name, results in trained_only(evaluation).items():
-        if results.get("sweep") and (best := best_option(evaluation, settings, name)):
-            flags = " ".join(best.flags_for(SERVING_BACKENDS[results["engine"]]) or ())
-            sentences.append(
-                f"At temperature {results['sweep']['temperature']:g}, {title_of(name)} does best with {flags}: "
-                f"{_describe_speed(best)}."
-            )
-    return " ".join(sentences) or None
+    def _describe_speed(self, option: Option) -> str:
+        tau = f"τ {option.tau:.2f} and " if option.tau and not option.adaptive else ""
+        if option.basis == "measured":
+            return f"{tau}a measured {option.speed_up:.2f} times the speed of plain decoding at {requests(self._load)}"
+        return f"{tau}an estimated {option.speed_up:.2f} times the speed of plain decoding"

@@ -5,123 +5,100 @@ nothing. Our side of the comparison is the trained model and not the export, or 
 """
 
 import logging
-import time
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from draftmill.devices import default_device
+from draftmill.devices import compute_dtype, default_device
+from draftmill.drafters import Acceptance
+from draftmill.drafters.family import ReplayingDrafter
+from draftmill.drafters.protocol import DraftShape
 from draftmill.drafters.stored import engine_of, family_and_config, load_trained
-from draftmill.engines import Completion, Refusal, Sampling
-from draftmill.engines.registry import SERVING_BACKENDS, make_engine
-from draftmill.engines.serving import ServerEngine, Speculation
-from draftmill.errors import EngineError, ServingGateError, first_line
-from draftmill.evaluation.divergence import count_unexplained, describe_outputs, find_divergences
+from draftmill.engines import Engine, Sampling
+from draftmill.engines.registry import SERVING_BACKENDS
+from draftmill.engines.timing import served_tau
+from draftmill.errors import ServingGateError
+from draftmill.evaluation.divergence import changes_output, compare_with_plain, count_unexplained, describe_outputs
 from draftmill.evaluation.held_out import HeldOutPrompt, replayed, states_of
-from draftmill.folders import scratch_folder
-from draftmill.progress import track
-from draftmill.recipe import EngineSettings, EvaluationSettings
+from draftmill.evaluation.servers import ServedDrafter, Servers
+from draftmill.evaluation.shape_sweep import sampler_of
+from draftmill.recipe import EvaluationSettings
 from draftmill.store import Artifact
+from draftmill.store.sample_refs import MIN_OUTPUT_TOKENS
+from draftmill.store.states import SampleStates
 from draftmill.target import Target
+from draftmill.target.weights import read_head
 
 logger = logging.getLogger(__name__)
 
-MAX_UNEXPLAINED_SHARE = 0.1
-"""Of the outputs. In a mixture of experts, a token that is routed otherwise can move the logits past a near tie."""
+_CHANCE = 4
+"""The replay of sampled drafts draws its own coins, and may be off by this over the root of the steps."""
 
 
 def measure_serving(
     settings: EvaluationSettings,
-    engine_settings: EngineSettings,
-    target: Target,
+    servers: Servers,
+    engine: Engine,
     prompts: Sequence[HeldOutPrompt],
     trained: Artifact,
     exported: Artifact,
 ) -> dict[str, Any]:
-    """Launches the server twice, one after the other: with the drafter, and without."""
-    engine_settings = engine_settings.model_copy(update={"concurrency": settings.served_concurrency})
+    """Serves the export, and the target alone. `prompts` are among those that the servers' workload checks.
+
+    `engine` is released first, and starts again only for the states of outputs that are not the stored ones.
+    """
     family, config = family_and_config(trained)
-    speculation = family.speculation(config, "", settings.draft_length)
-    served, served_speed = _serve(engine_settings, target, prompts, exported, speculation)
+    target, length, sampling = servers.target, settings.draft_length, servers.workload.sampling
+    way = ServedDrafter(exported, family.speculation(config, "", length), engine_of(exported))
+    engine.release()
+    served = servers.serve(way, family.title)
+    plain = servers.serve(None, "the target alone")
 
-    plain_engine = make_engine(target, engine_settings, config.layers)
-    assert isinstance(plain_engine, ServerEngine)
-    try:
-        plain, plain_speed = _timed(plain_engine, prompts, "serve without it")
-        outputs = {sample_id: completion.output_ids for sample_id, completion in served.items()}
-        states = states_of(prompts, outputs, plain_engine, config.layers)
-    finally:
-        plain_engine.release()
-
-    offline = replayed(family.drafter(load_trained(trained), target, default_device()), states, settings.draft_length)
-    return {
-        "samples": len(prompts),
-        "tau": served_tau(served),
-        "offline_tau": offline.tau,
-        "identical_outputs": sum(output == plain[sample_id].output_ids for sample_id, output in outputs.items()),
-        "divergences": find_divergences(states, {key: each.output_ids for key, each in plain.items()}, target),
+    greedy = {prompt.request.sample_id: served.greedy[prompt.request.sample_id] for prompt in prompts}
+    sampled = {key: served.sampled[key] for key in greedy if served.sampled}
+    greedy_states, sampled_states = (
+        states_of(prompts, {key: each.output_ids for key, each in answers.items()}, engine, config.layers)
+        if answers
+        else []
+        for answers in (greedy, sampled)
+    )
+    drafter = family.drafter(load_trained(trained), target, default_device())
+    results = {
+        **compare_with_plain(greedy, plain.greedy),
+        "tau": served_tau(list(greedy.values())),
+        "offline_tau": replayed(drafter, greedy_states, length).tau,
         "tolerance": settings.max_served_gap,
-        "concurrency": settings.served_concurrency,
-        "tokens_per_second": served_speed,
-        "tokens_per_second_without_drafter": plain_speed,
+        "concurrency": served.at(settings.served_concurrency).concurrency,
+        "tokens_per_second": served.at(settings.served_concurrency).tokens_per_second,
+        "tokens_per_second_without_drafter": plain.at(settings.served_concurrency).tokens_per_second,
     }
+    if sampled:
+        draws = SERVING_BACKENDS[way.backend].samples_drafts(way.speculation, servers.launch_for(way))
+        offline = _replay_drawn(drafter, sampled_states, length, sampling, target) if draws else None
+        offline = offline or replayed(drafter, sampled_states, length)
+        results["sampled"] = {
+            "temperature": sampling.temperature,
+            "tau": served_tau(list(sampled.values())),
+            "offline_tau": offline.tau,
+            "steps": offline.steps,
+            "was_greedy": served.ignores_temperature(plain),
+        }
+    return results
 
 
-def measure_shapes(
-    settings: EvaluationSettings,
-    engine_settings: EngineSettings,
-    target: Target,
-    prompts: Sequence[HeldOutPrompt],
-    exported: Artifact,
-    speculations: Sequence[Speculation],
-) -> list[dict[str, Any]]:
-    """Launches the server once for each. One that it can't serve is left out, with a warning."""
-    engine_settings, measured = engine_settings.model_copy(update={"concurrency": settings.served_concurrency}), []
-    for speculation in speculations:
-        shape = dict(zip(("steps", "topk", "draft_tokens"), speculation.shape, strict=True))
-        try:
-            served, speed = _serve(engine_settings, target, prompts, exported, speculation)
-        except EngineError as error:
-            logger.warning("The draft shape %s could not be served: %s", shape, first_line(error))
-        else:
-            measured.append({**shape, "tau": served_tau(served), "tokens_per_second": speed})
-    return measured
-
-
-def _serve(
-    settings: EngineSettings,
-    target: Target,
-    prompts: Sequence[HeldOutPrompt],
-    exported: Artifact,
-    speculation: Speculation,
-) -> tuple[dict[str, Completion], float]:
-    with scratch_folder() as folder:
-        exported.copy_to(folder)  # The store may be on S3.
-        engine = SERVING_BACKENDS[engine_of(exported)].serve(target, settings, replace(speculation, path=str(folder)))
-        try:
-            return _timed(engine, prompts, "serve with the drafter")
-        finally:
-            engine.release()
-
-
-def served_tau(served: Mapping[str, Completion]) -> float | None:
-    """SGLang's own figure counts the prefill's token too. Ours doesn't, on either side."""
-    tokens = sum(len(completion.output_ids) - 1 for completion in served.values())
-    steps = sum(completion.verification_steps or 0 for completion in served.values())
-    return tokens / steps if steps else None
-
-
-def _timed(engine: ServerEngine, prompts: Sequence[HeldOutPrompt], label: str) -> tuple[dict[str, Completion], float]:
-    engine.connect()
-    completions, started = {}, time.perf_counter()
-    with track(label, "samples", len(prompts)) as meter:
-        for result in engine.generate([[prompt.request for prompt in prompts]], Sampling(), logprobs=False):
-            if isinstance(result, Refusal):
-                raise EngineError(f"SGLang can't serve held-out sample {result.sample_id}: {result.reason}")
-            completions[result.sample_id] = result
-            meter.advance()
-    tokens = sum(len(completion.output_ids) for completion in completions.values())
-    return completions, tokens / (time.perf_counter() - started)
+def _replay_drawn(
+    drafter: ReplayingDrafter, samples: Sequence[SampleStates], length: int, sampling: Sampling, target: Target
+) -> Acceptance | None:
+    """Replays drafts that are drawn from the drafter, or gives None for a family that draws none."""
+    device, total = default_device(), Acceptance(length)
+    head, sampler = read_head(target).to(device, compute_dtype(device)), sampler_of(sampling, target.shape.logit_cap)
+    for sample in samples:
+        if len(sample.final) >= MIN_OUTPUT_TOKENS:
+            counts = drafter.replay_shapes(sample, head, sampler).get((DraftShape(length, 1, length + 1), True))
+            if counts is None:
+                return None
+            total.add(counts)
+    return total
 
 
 def enforce_gate(served: dict[str, Any], tolerance: float, exported: Artifact) -> None:
@@ -138,10 +115,26 @@ def enforce_gate(served: dict[str, Any], tolerance: float, exported: Artifact) -
             "- engine.launch.args: another attention back end, a draft window or quantization for the drafter\n"
             "- the target: other weights or another precision than the states were extracted with"
         )
-    if (count_unexplained(served) or 0) > max(1, MAX_UNEXPLAINED_SHARE * served["samples"]):
+    if changes_output(served):
         raise ServingGateError(
             f"With the drafter, SGLang changes the target's greedy output: {describe_outputs(served)}. The export is "
             f"{exported.uri}. Look in engine.launch.args for an acceptance threshold or another attention back end"
+        )
+    if sampled := served.get("sampled"):
+        _enforce_when_sampling(sampled, tolerance)
+
+
+def _enforce_when_sampling(sampled: Mapping[str, Any], tolerance: float) -> None:
+    temperature, tau, offline = sampled["temperature"], sampled["tau"], sampled["offline_tau"]
+    if sampled["was_greedy"]:
+        raise ServingGateError(
+            f"With the drafter, SGLang decodes greedily at temperature {temperature:g}, as it does on a CPU and on "
+            "AMD's GPUs. There, add --speculative-use-rejection-sampling to engine.launch.args, or serve greedily"
+        )
+    if tau and offline and abs(tau / offline - 1) > tolerance + _CHANCE / math.sqrt(sampled["steps"]):
+        raise ServingGateError(
+            f"At temperature {temperature:g}, SGLang serves the drafter at τ {tau:.2f}, and the trained model gives "
+            f"{offline:.2f} on the same outputs. Look in engine.launch.args for an acceptance threshold"
         )
 
 

@@ -25,8 +25,8 @@ from draftmill.target.logits import capped
 from draftmill.target.weights import read_head
 
 
-def served_sampling(settings: EvaluationSettings, corpus: Corpus) -> Sampling:
-    stored = corpus.typical.generated_with.sampling
+def served_sampling(settings: EvaluationSettings, stored: Sampling) -> Sampling:
+    """Gives how requests will be sampled: as the `stored` answers were, unless the recipe names a temperature."""
     temperature = stored.temperature if settings.temperature is None else settings.temperature
     return Sampling(temperature, stored.top_p) if temperature else Sampling()
 

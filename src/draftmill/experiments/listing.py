@@ -10,6 +10,7 @@ import polars as pl
 from draftmill.data.revisions import under_stored_name
 from draftmill.errors import DataError, RecipeError
 from draftmill.evaluation.counts import difference, tau_interval, tau_of
+from draftmill.evaluation.speeds import Speeds, stored_speeds
 from draftmill.experiments.stored_runs import StoredRun, differing_settings, find_run, stored_runs
 from draftmill.recipe import Recipe
 from draftmill.store import Store
@@ -32,7 +33,7 @@ def target_in(store: Store, recipe: Recipe) -> Target:
 def list_runs(recipe: Recipe, *, with_copies: bool = False) -> list[dict[str, Any]]:
     store = open_store(recipe)
     runs = [run for run in stored_runs(store) if with_copies or not run.is_copy]
-    return _rows(store, runs, [run.stored_counts() for run in runs])
+    return _rows(store, recipe, runs, [run.stored_counts() for run in runs])
 
 
 def compare_runs(recipe: Recipe, wanted: Sequence[str]) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def compare_runs(recipe: Recipe, wanted: Sequence[str]) -> dict[str, Any]:
     if shared.is_empty():
         raise DataError("these drafters have no held-out prompt in common; score each with `evaluate --id --prompts`")
     tables = [table.join(shared, "sample_id", "semi") for table in tables]
-    rows = _rows(store, runs, tables)
+    rows = _rows(store, recipe, runs, tables)
     for row, table in zip(rows, tables, strict=True):
         by_dataset = table.partition_by("dataset", as_dict=True)
         row |= {"tau": tau_of(table), "by_dataset": {name: tau_of(by_dataset[name,]) for (name,) in sorted(by_dataset)}}
@@ -62,11 +63,12 @@ def counts_of(runs: Sequence[StoredRun], recipe: Recipe) -> list[pl.DataFrame]:
     return [counts if (counts := run.stored_counts()) is not None else run.replayed_counts(target()) for run in runs]
 
 
-def _rows(store: Store, runs: Sequence[StoredRun], tables: Sequence[pl.DataFrame | None]) -> list[dict[str, Any]]:
+def _rows(
+    store: Store, recipe: Recipe, runs: Sequence[StoredRun], tables: Sequence[pl.DataFrame | None]
+) -> list[dict[str, Any]]:
     pins, latest, rows = pinned_ids(store.files), set(pointed_at(store.files)), []
+    measured = stored_speeds(store)
     for run, counts, settings in zip(runs, tables, differing_settings(runs), strict=True):
-        served = run.results.get("served") or {}
-        speed = served.get("tokens_per_second")
         rows.append(
             {
                 "id": run.id,
@@ -75,8 +77,7 @@ def _rows(store: Store, runs: Sequence[StoredRun], tables: Sequence[pl.DataFrame
                 "tau": run.results.get("tau"),
                 "tau_interval": None if counts is None else tau_interval(counts),
                 "draft_length": run.results.get("draft_length"),
-                "tokens_per_second": speed,
-                "speed_up": speed and speed / served["tokens_per_second_without_drafter"],
+                **_served_speed(run, run.speeds_among(measured), recipe.evaluation.served_concurrency),
                 "uri": run.export and run.export.uri,
                 "pinned": run.id in pins,
                 "latest": run.trained.path in latest,
@@ -84,6 +85,21 @@ def _rows(store: Store, runs: Sequence[StoredRun], tables: Sequence[pl.DataFrame
             }
         )
     return rows
+
+
+def _served_speed(run: StoredRun, speeds: Speeds | None, load: int) -> dict[str, Any]:
+    """Gives its fastest shape's figures at the load that is nearest to the recipe's, or else the serving gate's."""
+    if speeds and (ranked := speeds.ranked(speeds.nearest_load(load))):
+        timing = ranked[0].at(speeds.nearest_load(load))
+        return timing.model_dump(include={"tokens_per_second", "speed_up", "concurrency"})
+    if gate := run.results.get("served"):
+        speed_up = gate["tokens_per_second"] / gate["tokens_per_second_without_drafter"]
+        return {
+            "tokens_per_second": gate["tokens_per_second"],
+            "speed_up": speed_up,
+            "concurrency": gate["concurrency"],
+        }
+    return {"tokens_per_second": None, "speed_up": None, "concurrency": None}
 
 
 def _cautions(rows: Sequence[dict[str, Any]]) -> list[str]:

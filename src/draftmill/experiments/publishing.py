@@ -15,6 +15,7 @@ from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
 from draftmill.engines.serving import BLOCK_ALGORITHMS
 from draftmill.errors import DataError, DraftmillError, RecipeError, first_line
 from draftmill.evaluation.counts import tau_interval
+from draftmill.evaluation.speeds import Speeds, stored_speeds
 from draftmill.experiments.listing import open_store, target_in
 from draftmill.experiments.stored_runs import LATEST, StoredRun, find_run, stored_runs
 from draftmill.recipe import LaunchSettings, Recipe
@@ -102,6 +103,7 @@ def _model_card(run: StoredRun, recipe: Recipe, target: Target, path: str) -> st
     launch = LaunchSettings(tp=recipe.engine.launch.tp) if recipe.engine.launch else None  # Its args may hold paths.
     backends = [b for name, b in SERVING_BACKENDS.items() if name == engine or _serves_as_it_is(run, target, name)]
     commands = "".join(f"With {b.title}:\n\n    {b.command(target, speculation, launch)}\n\n" for b in backends)
+    speeds = run.speeds_among(stored_speeds(run.store))
     rows = "".join(
         f"| {name} | {source or 'Not public'} | {_number(run.settings.get(f'datasets.{name}.samples'), ',')} "
         f"| {_number(results.get('by_dataset', {}).get(name, {}).get('tau'), '.2f')} |\n"
@@ -120,7 +122,7 @@ transformers numbers them, and fits only the weights that it was trained on.
 
 {commands}## Results
 
-{_describe_results(run, results)}
+{_describe_results(run, results)} {_describe_speed(speeds, results)}
 
 | Dataset | Source | Samples | Acceptance length |
 |---|---|---|---|
@@ -146,14 +148,26 @@ def _describe_results(run: StoredRun, results: dict[str, Any]) -> str:
     counts = run.stored_counts()
     interval = None if counts is None else tau_interval(counts)
     within = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
-    text = (
+    return (
         f"Its acceptance length τ, the tokens produced for each verification step, is {results['tau']:.2f}{within} on "
         f"{results['samples']:,} held-out prompts, with {results['draft_length']} tokens drafted."
     )
+
+
+def _describe_speed(speeds: Speeds | None, results: dict[str, Any]) -> str:
+    if speeds and speeds.ranked(speeds.loads[0]):
+        rows = ""
+        for plain in speeds.plain:
+            best = speeds.ranked(plain.concurrency)[0]
+            timing, flags = best.at(plain.concurrency), " ".join(SGLANG.draft_flags(best.speculation))
+            rows += f"| {plain.concurrency} | {plain.tokens_per_second:,.0f} | {timing.tokens_per_second:,.0f} "
+            rows += f"| {timing.speed_up:.2f} | `{flags}` |\n"
+        heading = "| Requests | Tokens/s without it | With it | Speed-up | Its fastest draft |\n|---|---|---|---|---|"
+        return f"Its speed was measured with {speeds.where}:\n\n{heading}\n{rows.rstrip()}"
     if not (served := results.get("served")):
-        return f"{text} Its serving speed has not been measured."
+        return "Its serving speed has not been measured."
     return (
-        f"{text} Served by SGLang, {served['concurrency']} requests at a time, the target gave "
+        f"Served by SGLang, {served['concurrency']} requests at a time, the target gave "
         f"{served['tokens_per_second']:,.0f} tokens/s with it and {served['tokens_per_second_without_drafter']:,.0f} "
         "without."
     )

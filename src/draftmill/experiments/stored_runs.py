@@ -18,6 +18,7 @@ from draftmill.drafters.stored import TrainedWith, engine_of, family_and_config,
 from draftmill.engines.registry import DEFAULT_BACKEND
 from draftmill.errors import DataError, RecipeError
 from draftmill.evaluation.counts import COUNTS, count_table, replay_each
+from draftmill.evaluation.speeds import Speeds, speeds_of
 from draftmill.recipe import Recipe
 from draftmill.store import Artifact, Store
 from draftmill.store.artifact import read_manifest
@@ -117,6 +118,14 @@ class StoredRun:
             if data.find("extract"):
                 settings["extraction.codec"] = data.extracted_with.header.codec
         return settings
+
+    def speeds_among(self, measured: list[Speeds]) -> Speeds | None:
+        """Finds the newest measurement of any of its exports, or of the saved drafter that it is a copy of."""
+        sources = [each.path for each in self.exports]
+        if self.is_copy and self.hyperparameters.init:
+            sources.append(self.hyperparameters.init)
+        revision = TrainedWith.of(self.trained.manifest.spec).revision
+        return speeds_of(measured, revision, dict.fromkeys(sources, self.family_name))
 
     def stored_counts(self, shard: str = COUNTS) -> pl.DataFrame | None:
         """Gives its acceptance on each held-out prompt. An evaluation of format 1 has only the totals."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from draftmill.errors import NewerFormatError, StoreError
+from draftmill.evaluation.speeds import STAGE as BENCH
 from draftmill.lookup import Lookup
 from draftmill.stages.graph import GRAPH, Node
 from draftmill.store import Store
@@ -49,6 +50,10 @@ def list_garbage(store: Store, lookups: Sequence[Lookup]) -> list[Garbage]:
             kept |= {path for path in manifests if _same_folder(store.files.uri(path), start.model)}
     for path, manifest in manifests.items():  # Evaluations come first, so that reports see them.
         if _stage_of(path) in _DESCRIPTIONS and manifest and all(link.path in kept for link in manifest.spec.upstream):
+            kept.add(path)
+        # A measurement of several drafters stays with any of them. One of saved drafters has no links.
+        links = manifest.spec.upstream if manifest and _stage_of(path) == BENCH else None
+        if links is not None and (not links or any(link.path in kept for link in links)):
             kept.add(path)
     found = (_own_files(store, path, manifest) for path, manifest in manifests.items() if path not in kept)
     return [garbage for garbage in found if garbage]
@@ -130,7 +135,7 @@ def _stage_of(path: str) -> Any:
 
 
 def _artifact_paths(store: Store) -> Iterator[str]:
-    for stage in (*GRAPH, _REPORT):
+    for stage in (*GRAPH, BENCH, _REPORT):
         for folder in store.folders_of(stage):
             yield from (f"{folder}/{name}" for name in store.files.children(folder) if _FINGERPRINT.fullmatch(name))
 

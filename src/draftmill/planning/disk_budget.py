@@ -46,7 +46,7 @@ class Amount:
 
 def bytes_for_training(drafters: Iterable[PlannedDrafter]) -> int:
     """Bounds what trainings have in the store at once: an unfinished one, beside the others' weights and exports."""
-    sizes = sorted(torch.float32.itemsize * each.count_parameters() for each in drafters if each.settings.epochs)
+    sizes = sorted(torch.float32.itemsize * each.count_parameters() for each in drafters if each.settled.epochs)
     return _TRAINING_COPIES * sizes[-1] + 2 * sum(sizes[:-1]) if sizes else 0
 
 

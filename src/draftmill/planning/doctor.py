@@ -232,7 +232,8 @@ class _Doctor:
             for probe in probes:
                 files.remove(probe)
         states = sum(stage.bytes for stage in self.plan.stages if stage.stage == "extract" and not stage.cached)
-        epochs = sum(drafter.training.epochs for drafter in self.recipe.trained_drafters)
+        epochs = sum(each.training.epochs or 0 for each in self.recipe.trained_drafters)
+        epochs += sum(each.settings.get("epochs", 0) for each in self.plan.training)
         hours = states * (1 / write + (1 + epochs) / read) / 3600
         found = (
             f"it writes {in_bytes(write)}/s and reads {in_bytes(read)}/s, so moving the states takes {hours:.2f} hours"

@@ -1,11 +1,12 @@
 """A recipe against this host's GPUs and memory: what would fail, what would stand idle, and what it would take."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from draftmill.data.state_shards import layout_of
 from draftmill.data.workers import SHARD_WORKERS
+from draftmill.drafters.planned import PlannedDrafter
 from draftmill.engines.protocol import MemoryFit
 from draftmill.engines.registry import SGLANG
 from draftmill.errors import EngineError
@@ -47,7 +48,7 @@ def idle_hardware(workspace: Workspace) -> Iterator[str]:
             "raise engine.launch.tp, or add --dp-size to its args" if recipe.engine.launch else "SGLang can use more"
         )
         yield f"The target runs on {for_engine} of this host's {gpus} GPUs, and the others stand idle; {remedy}"
-    for settings in (drafter.settings for drafter in drafters if drafter.settings.epochs):
+    for settings in (drafter.settings for drafter in drafters if drafter.settled.epochs):
         if settings.processes + for_engine * shares_gpus < gpus:
             yield (
                 f"Training uses {settings.processes} of this host's {gpus} GPUs; raise training.processes, "
@@ -76,7 +77,7 @@ def engine_gpus(workspace: Workspace) -> int:
     return engine.launch.tp * (int(copies) if copies.isdecimal() and "--enable-dp-attention" not in words else 1)
 
 
-def peak_host_bytes(workspace: Workspace, amount: Amount, *, on_gpus: bool) -> int:
+def peak_host_bytes(workspace: Workspace, drafters: Iterable[PlannedDrafter], amount: Amount, *, on_gpus: bool) -> int:
     """Estimates the most host memory that a run takes at once. docs/guides/kimi.md has the terms."""
     recipe, shape, extraction = workspace.recipe, workspace.target.shape, workspace.extraction
     engine = 0
@@ -92,20 +93,20 @@ def peak_host_bytes(workspace: Workspace, amount: Amount, *, on_gpus: bool) -> i
     if extraction.mode == "one_pass":
         in_hand += recipe.engine.concurrency * exact // max(1, amount.samples)
     peaks = [engine + 2 * table + min(2 * exact, in_hand)]
-    for drafter in workspace.drafters.values():
+    for drafter in drafters:
         weights = drafter.count_parameters() * (4 if on_gpus else _TRAINING_BYTES_PER_PARAMETER)
         each_rank = _PROCESS_BYTES + weights + 2 * table + min(exact, MAX_VALIDATION_BYTES)
         peaks += [
             min(exact, _FIT_BYTES) + each_rank,
-            min(stored, 2 * WINDOW_BYTES) + drafter.settings.processes * each_rank,
+            min(stored, 2 * WINDOW_BYTES) + drafter.settled.processes * each_rank,
         ]
     return _PROCESS_BYTES + max(peaks)
 
 
-def peak_training_gpu_bytes(workspace: Workspace) -> int:
+def peak_training_gpu_bytes(workspace: Workspace, drafters: Iterable[PlannedDrafter]) -> int:
     """Estimates what one GPU holds in training: the drafter, its optimizer, the teacher's head and the activations."""
     shape, peaks = workspace.target.shape, [0]
-    for drafter in workspace.drafters.values() if reaches(workspace.until, "train") else ():
+    for drafter in drafters if reaches(workspace.until, "train") else ():
         activations = drafter.training_cost.layer_rows * 2 * (10 * shape.hidden_size + 3 * shape.intermediate_size)
         head = 2 * shape.vocab_size * shape.hidden_size
         peaks.append(_TRAINING_BYTES_PER_PARAMETER * drafter.count_parameters() + head + activations)

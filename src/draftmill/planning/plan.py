@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -68,6 +69,16 @@ class WorstCase:
 
 
 @dataclass(frozen=True)
+class ChosenTraining:
+    """What the rules choose for a drafter, where its recipe leaves keys of `training` open."""
+
+    drafter: str
+    output_tokens: int
+    """That it is expected to train on."""
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Plan:
     stages: list[PlannedStage]
     bytes: int
@@ -83,6 +94,7 @@ class Plan:
     problems: list[str] = field(default_factory=list)
     """Why a run would fail on this host."""
     warnings: list[str] = field(default_factory=list)
+    training: list[ChosenTraining] = field(default_factory=list)
 
 
 def make_plan(lookup: Lookup) -> Plan:
@@ -128,6 +140,7 @@ class _Planner:
         self._rate = cache(self._rates.of)
         self._estimates = estimates
         self._amount = Amount.total(each.amount for each in self._estimates.values())
+        self._drafters = workspace.drafters_for({name: each.amount.output_tokens for name, each in estimates.items()})
         self._held_out = defaults.held_out(self._recipe.training, self._target.shape)
         self._written_states = 0
 
@@ -136,7 +149,7 @@ class _Planner:
         to_run = [stage for stage in stages if not stage.cached]
         new_states, short = sum(s.bytes for s in to_run if s.stage == "extract") - self._written_states, None
         if new_states > 0:
-            reserved = bytes_for_training(self._workspace.drafters.values())
+            reserved = bytes_for_training(self._drafters.values())
             extraction = self._workspace.extraction
             short = shortage(self._store, extraction, self._target.shape, self._amount, new_states, reserved)
         new_bytes = sum(stage.bytes for stage in to_run) - self._written_states
@@ -150,8 +163,12 @@ class _Planner:
             shortage=short,
             totals=totals,
             gpu_hours=sum(total.gpu_hours for total in totals),
-            peak_host_bytes=peak_host_bytes(self._workspace, self._amount, on_gpus=on_gpus),
-            peak_training_gpu_bytes=peak_training_gpu_bytes(self._workspace) if on_gpus else 0,
+            peak_host_bytes=peak_host_bytes(self._workspace, self._drafters.values(), self._amount, on_gpus=on_gpus),
+            peak_training_gpu_bytes=peak_training_gpu_bytes(self._workspace, self._drafters.values()) if on_gpus else 0,
+            training=[
+                ChosenTraining(entry.name, self._drafters[entry.name].tokens, self._drafters[entry.name].chosen)
+                for entry in self._recipe.trained_drafters
+            ],
         )
 
     def _total(self, name: str, to_run: list[PlannedStage]) -> StageTotal:
@@ -162,9 +179,7 @@ class _Planner:
     def _gpus_held(self, stage: PlannedStage) -> int:
         engine = engine_gpus(self._workspace)
         if stage.stage == "train":
-            return (
-                self._workspace.drafters[str(stage.drafter)].settings.ranks + engine * self._recipe.extraction.is_online
-            )
+            return self._drafters[str(stage.drafter)].settled.ranks + engine * self._recipe.extraction.is_online
         return engine if stage.stage in _ON_THE_ENGINE else 0
 
     def _plan_node(self, node: Node) -> PlannedStage:
@@ -252,9 +267,9 @@ class _Planner:
         return self._on_held_out(node, _PER_CORPUS_TOKEN * tokens)
 
     def _train(self, node: Node) -> PlannedStage:
-        drafter, estimates = self._workspace.drafters[str(node.drafter)], self._estimates
+        drafter, estimates = self._drafters[str(node.drafter)], self._estimates
         an_epoch = sum(weight * estimates[name].amount.tokens for name, weight in self._recipe.weights.items())
-        tokens = round(drafter.settings.epochs * drafter.settings.share * (1 - self._held_out) * an_epoch)
+        tokens = round(drafter.settled.epochs * drafter.settled.share * (1 - self._held_out) * an_epoch)
         rates = [self._rates.of_training(drafter)]
         if (
             self._recipe.extraction.is_online
@@ -262,7 +277,7 @@ class _Planner:
             rates += [self._rate("extract"), self._rate("validate")]
         notes = [note for each in estimates.values() for note in (*each.about_prompts, *each.about_outputs)]
         notes += [rate.assumption for rate in rates if rate.assumption]
-        if drafter.settings.may_choose_epoch:
+        if drafter.settled.may_choose_epoch:
             notes.append("At most: validation samples are not trained on, and training stops when τ no longer rises")
         hours = tokens / min(rate.tokens_per_second for rate in rates) / 3600
         samples, size = (
@@ -273,11 +288,11 @@ class _Planner:
 
     def _evaluate(self, node: Node) -> PlannedStage:
         """Adds the replay of the held-out samples that the last evaluation did not have, at one GPU's training rate."""
-        planned, drafter = self._on_held_out(node), self._workspace.drafters[str(node.drafter)]
+        planned, drafter = self._on_held_out(node), self._drafters[str(node.drafter)]
         timed = next((made.manifest.rows for made in self._store.of_stage("evaluate")), 0)
         if planned.samples <= timed:
             return planned
-        rate = self._rates.of_training(drafter).tokens_per_second / drafter.settings.ranks
+        rate = self._rates.of_training(drafter).tokens_per_second / drafter.settled.ranks
         if self._recipe.extraction.is_online:
             rate = min(rate, self._rate("extract").tokens_per_second)
         hours = planned.tokens * (1 - timed / planned.samples) / rate / 3600
@@ -285,5 +300,5 @@ class _Planner:
         return replace(planned, hours=planned.hours + hours, assumptions=[*planned.assumptions, note])
 
     def _export(self, node: Node) -> PlannedStage:
-        parameters = self._workspace.drafters[str(node.drafter)].count_parameters()
+        parameters = self._drafters[str(node.drafter)].count_parameters()
         return self._short(node, 0, 0, getattr(torch, self._target.dtype).itemsize * parameters)

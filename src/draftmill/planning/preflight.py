@@ -17,7 +17,7 @@ from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, StageName,
 from draftmill.registry import NGRAM
 from draftmill.store import Store
 from draftmill.store.latest import read_latest
-from draftmill.target import Shape, defaults
+from draftmill.target import defaults
 
 if TYPE_CHECKING:
     from draftmill.workspace import Workspace
@@ -81,7 +81,7 @@ def check_states_and_drafters(workspace: "Workspace", until: StageName) -> None:
     drafters = list(workspace.drafters.values()) if reaches(until, "train") else []
     for drafter in drafters:
         with _naming(drafter.name, workspace):
-            drafter.family.hyperparameters(drafter.settings, target.shape, drafter.config)
+            drafter.family.hyperparameters(drafter.settled, target.shape, drafter.config)
             if reaches(until, "export"):
                 check_backend_can_serve(drafter.family, drafter.config, target, recipe.export)
     check_capturable(target, recipe.engine, layers)
@@ -92,7 +92,7 @@ def check_states_and_drafters(workspace: "Workspace", until: StageName) -> None:
 def check_training_can_start(workspace: "Workspace") -> None:
     for drafter in workspace.drafters.values():
         with _naming(drafter.name, workspace):
-            _check_training(drafter.settings, workspace.target.shape)
+            _check_training(drafter.settings)
             if drafter.start:  # A wrong tensor must not wait for days of extraction.
                 drafter.start.load(workspace.target)
     _check_online(workspace.recipe)
@@ -114,10 +114,12 @@ def check_engine(engine: EngineSettings, until: StageName) -> None:
         raise RecipeError("engine.spool: to extract from running servers, name the folder that their plugin writes to")
 
 
-def _check_training(settings: TrainingSettings, shape: Shape) -> None:
+def _check_training(settings: TrainingSettings) -> None:
     import torch
 
-    if (batches := defaults.accumulation(settings, shape)) % settings.ranks:
+    from draftmill.drafters.training_defaults import most_micro_batches
+
+    if (batches := most_micro_batches(settings)) % settings.ranks:
         logger.warning("%d processes can't share %d batches a step evenly, so some will wait", settings.ranks, batches)
     if 0 < (gpus := torch.cuda.device_count()) < settings.processes:
         raise RecipeError(f"training.processes: {settings.processes} is more than this host's {gpus} GPUs")

@@ -61,7 +61,7 @@ class StageRates:
         return (
             _rehearsed("train", rehearsed.tokens_per_second)
             if rehearsed
-            else self._assumed("train", drafter.settings.ranks / drafter.training_cost.relative_time)
+            else self._assumed("train", drafter.settled.ranks / drafter.training_cost.relative_time)
         )
 
     def of(self, stage: str) -> Rate:
@@ -93,7 +93,7 @@ class StageRates:
         return Amount.generated(generations) if ours and generations.manifest.rows else None
 
     def _earlier_training(self, store: Store, drafter: PlannedDrafter) -> Rate | None:
-        ranks, measured = drafter.settings.ranks, []
+        ranks, measured = drafter.settled.ranks, []
         wanted = _what_costs_time(drafter.config.as_settings(), drafter.hyperparameters, ranks)
         for made in store.of_stage("train"):
             trained, timing = TrainedWith.of(made.manifest.spec), made.manifest.stats.get("timing")

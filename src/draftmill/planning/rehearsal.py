@@ -60,7 +60,7 @@ def _shrunk(recipe: Recipe, store: Store) -> Recipe:
         entry["weight"] = min(1, math.ceil(dataset.weight))
     for section in (fields, *(entry for entry in fields.get("drafters", ()) if isinstance(entry, dict))):
         training = section.setdefault("training", {})
-        training |= {"epochs": min(1, training.get("epochs", 1)), "wandb_project": None}
+        training |= {"epochs": 0 if training.get("epochs") == 0 else 1, "wandb_project": None}
     fields["training"]["held_out"] = 0.15
     fields.setdefault("validation", {})["max_quarantined"] = 1
     checks = ("live_samples", "served_samples", "sweep_samples")

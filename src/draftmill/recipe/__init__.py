@@ -16,7 +16,7 @@ from draftmill.recipe.schema import (
     ValidationSettings,
 )
 from draftmill.recipe.stage_names import STAGES, StageName, builds_ngram, reaches
-from draftmill.recipe.training import TrainingSettings
+from draftmill.recipe.training import SettledTraining, TrainingSettings
 
 __all__ = [
     "STAGES",
@@ -31,6 +31,7 @@ __all__ = [
     "LaunchSettings",
     "NgramSettings",
     "Recipe",
+    "SettledTraining",
     "StageName",
     "TargetSettings",
     "TrainingSettings",

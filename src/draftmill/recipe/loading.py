@@ -18,7 +18,7 @@ from draftmill.recipe.catalog import CATALOG
 from draftmill.recipe.datasets import HUB_SCHEME, DatasetSettings
 from draftmill.recipe.drafters import DrafterSettings
 from draftmill.recipe.overrides import apply_override
-from draftmill.recipe.schema import Recipe
+from draftmill.recipe.schema import LaunchSettings, Recipe
 from draftmill.recipe.training import TrainingSettings
 from draftmill.yaml_text import parse_yaml
 
@@ -78,6 +78,17 @@ def load_dataset_settings(source_or_name: str, overrides: Sequence[str] = ()) ->
         return parse_recipe(fields).datasets[0]
     except RecipeError as error:
         raise RecipeError(str(error).removeprefix(f"datasets.{dataset['name']}.")) from None
+
+
+def launch_with(recipe: Recipe, overrides: Sequence[str]) -> LaunchSettings:
+    """Gives the recipe's `engine.launch`, or the default one, with these of its keys changed."""
+    launch = recipe.engine.launch.model_dump(exclude_unset=True) if recipe.engine.launch else {}
+    for override in overrides:
+        apply_override(launch, override)
+    fields = recipe.model_dump(include={"target", "datasets"}, exclude_unset=True)
+    changed = parse_recipe(fields | {"engine": {"kind": "sglang", "launch": launch}}).engine.launch
+    assert changed
+    return changed
 
 
 def parse_recipe(fields: Mapping[str, Any]) -> Recipe:

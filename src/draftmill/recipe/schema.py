@@ -16,6 +16,7 @@ from draftmill.recipe.training import TrainingSettings
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
 
 MIN_WEIGHT = 1e-6
+MOST_CONCURRENCY = 4096
 
 
 def _folder_or_s3(place: str) -> str:
@@ -99,7 +100,7 @@ class EngineSettings(Settings):
     launch: LaunchSettings | None = None
     spool: str | None = Field(None, min_length=1)
     """The folder where the servers' capture plugin writes, as this machine sees it."""
-    concurrency: int = Field(256, ge=1, le=4096)
+    concurrency: int = Field(256, ge=1, le=MOST_CONCURRENCY)
     """Requests in flight on each server. For a launched server, the default falls to what its cache holds."""
     timeout_minutes: float = Field(120, gt=0)
     """How long one answer may take, its wait in the server's queue included."""
@@ -243,27 +244,31 @@ class EvaluationSettings(Settings):
     live_samples: int = Field(8, ge=0)
     """Held-out prompts that also go through a real draft-and-verify loop, on the transformers engine."""
     served_samples: int = Field(32, ge=0)
-    """Held-out prompts that a launched SGLang serves, and at least twice `served_concurrency`.
+    """Held-out prompts on which a launched SGLang's outputs are checked, and the fewest that it is timed on.
 
-    0 turns the serving gate off.
+    0 turns the serving gate off, and a run's measurement of speed.
     """
-    served_concurrency: int = Field(8, ge=1, le=4096)
-    """Requests in flight while the speed is measured. Set it to the load that you will serve."""
-    served_shapes: int = Field(0, ge=0, le=16)
-    """How many more shapes of draft, those that look fastest, are served and timed. Each starts the server again."""
+    served_concurrency: int = Field(8, ge=1, le=MOST_CONCURRENCY)
+    """The requests in flight that you will serve. The recommendation is for this load."""
+    served_shapes: int = Field(2, ge=0, le=16)
+    """How many more shapes of each trained drafter's draft are served and timed. Each starts the server again."""
     max_served_gap: float = Field(0.05, gt=0)
     """The run fails if served and offline acceptance differ by a larger share."""
-    draft_cost: float = Field(0.03, ge=0, le=1)
+    draft_cost: float | None = Field(None, ge=0, le=1)
     """The time of a drafter's forward pass, as a share of a step of the target.
 
-    It is assumed until a server is timed.
+    With this or `verify_cost`, a run that has no measurement estimates speed-ups. The other then counts as 0.
     """
-    verify_cost: float = Field(0.01, ge=0, le=1)
-    """What each drafted token adds to a step of the target, as a share of that step. It is assumed in the same way."""
+    verify_cost: float | None = Field(None, ge=0, le=1)
+    """What each drafted token adds to a step of the target, as a share of that step."""
     sweep_samples: int = Field(32, ge=0)
     """Held-out prompts on which chains and trees of many shapes are measured. 0 turns that off."""
     temperature: float | None = Field(None, ge=0)
     """The temperature that you will serve at, for the sweep and for benchmarks. By default it is the answers'."""
+
+    @property
+    def has_costs(self) -> bool:
+        return self.draft_cost is not None or self.verify_cost is not None
 
     def for_drafter(self, own_length: int) -> Self:
         """Takes the drafter's own draft length, unless the recipe gives one."""

@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 from draftmill.recipe.base import MAX_SEED, Settings, as_list
 from draftmill.recipe.datasets import checked_source
 
+Loss = Literal["cross_entropy", "lk_log", "lk_hybrid", "l1_blend"]
+
 
 class TrainingSettings(Settings):
     """How drafters are trained."""
@@ -22,37 +24,32 @@ class TrainingSettings(Settings):
 
     `head` takes the head from the target, and `lookup` also fits some attention.
     """
-    epochs: int = Field(4, ge=0, le=10_000)
+    epochs: int | None = Field(None, ge=0, le=10_000)
     """The most passes over the samples. 0 takes `init` as it is."""
     optimizer: Literal["muon", "adamw"] = "muon"
     """The optimizer of the layer's matrices. The norms and the head always have AdamW."""
-    loss: Literal["cross_entropy", "lk_log", "lk_hybrid"] = "cross_entropy"
-    """The loss against the target's distribution.
-
-    Unless this is given, DSpark has its own for a large target, with `init`, or from a random start.
-    """
+    loss: Loss | None = None
+    """The loss against the target's distribution. `l1_blend` is DSpark's own, and only block drafters have it."""
     teacher_temperature: float = Field(1, ge=0.01, le=10)
     """Below 1, the drafter learns a sharper distribution than the target's."""
     state_loss: float | None = Field(None, ge=0, le=100)
-    """The weight of a second loss, which draws the head's input towards the target's final state.
-
-    With `init` or a random start, this key and the next three default as for a large target. For a small
-    one, a block drafter has milder defaults than these.
-    """
+    """The weight of a second loss, which draws the head's input towards the target's final state."""
     state_noise: float | None = Field(None, ge=0, le=10)
     """Noise on the aux states in training, as a share of each channel's standard deviation."""
     train_head: bool | None = None
-    """Trains the drafter's head, which otherwise stays as it starts."""
+    """Trains EAGLE-3's head, which otherwise stays as it starts."""
     weight_decay: float | None = Field(None, ge=0, le=10)
     """The decay of the layer's matrices."""
     learning_rate: float | None = Field(None, gt=0)
-    """The peak, between a linear warm-up and a cosine decay. By default it is 0.6 / hidden size, and at most 0.003."""
+    """The peak, between a linear warm-up and a cosine decay."""
     warmup: float = Field(0.05, ge=0, lt=1)
     """The share of steps that warm up."""
     batch_tokens: int | None = Field(None, ge=1)
     """Tokens in a packed batch. A longer sample gets a batch of its own, and is never cut."""
     accumulation: int | None = Field(None, ge=1, le=4096)
     """Batches in one optimizer step, over all processes. Make it a multiple of their number."""
+    long_context: float | None = Field(None, ge=0, le=1)
+    """The share of batches that are read as one long conversation, so that the drafter holds up in long contexts."""
     unroll_steps: int = Field(4, ge=1, le=16)
     """How many tokens ahead EAGLE-3 drafts in training."""
     draft_vocab_size: int | None = Field(None, ge=2)
@@ -63,6 +60,8 @@ class TrainingSettings(Settings):
     """Feeds the normed state to the next step, as in EAGLE 3.1."""
     depth: int | None = Field(None, ge=1, le=16)
     """A new block drafter's decoder layers."""
+    kv_heads: int | None = Field(None, ge=1)
+    """A new block drafter's KV heads. Their number must divide that of the target's attention heads."""
     block_drafts: int | None = Field(None, ge=1, le=16)
     """The tokens that a new block drafter learns to draft in one pass."""
     anchors: int | None = Field(None, ge=1)
@@ -79,7 +78,7 @@ class TrainingSettings(Settings):
     By default it is half of `held_out`. 0 keeps the last epoch.
     """
     patience: int = Field(2, ge=1)
-    """Training stops after this many epochs that are no better than an earlier one."""
+    """After this many epochs that are no better than an earlier one, the rate falls to 0 over one last epoch."""
     keep_cut_off: bool = True
     """Uses answers that reached `generation.max_new_tokens`."""
     exclude: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
@@ -115,7 +114,7 @@ class TrainingSettings(Settings):
     @property
     def may_choose_epoch(self) -> bool:
         """It does if enough samples can be kept for validation."""
-        return self.epochs > 0 and self.validation != 0
+        return self.epochs != 0 and self.validation != 0
 
     @field_validator("exclude")
     @classmethod
@@ -124,7 +123,22 @@ class TrainingSettings(Settings):
 
     @field_validator("epochs")
     @classmethod
-    def _something_to_export(cls, epochs: int, info: ValidationInfo) -> int:
-        if not epochs and not info.data.get("init"):
+    def _something_to_export(cls, epochs: int | None, info: ValidationInfo) -> int | None:
+        if epochs == 0 and not info.data.get("init"):
             raise ValueError("without training.init, give 1 or more")
         return epochs
+
+
+class SettledTraining(TrainingSettings):
+    """The same keys, with those filled in that the recipe leaves to the amount of data."""
+
+    epochs: int
+    loss: Loss
+    state_loss: float
+    state_noise: float
+    train_head: bool
+    weight_decay: float
+    learning_rate: float
+    batch_tokens: int
+    accumulation: int
+    long_context: float

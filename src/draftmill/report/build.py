@@ -7,15 +7,17 @@ from typing import Any
 
 from draftmill import __version__
 from draftmill.errors import DamagedShardError
-from draftmill.evaluation.comparison import MEASURING_STAGES, collect_results, title_of
+from draftmill.evaluation.comparison import title_of
+from draftmill.hashing import digest
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
 from draftmill.report.opening import add_answers, add_reuse, shown_settings
+from draftmill.stages.bench import advisor_for
 from draftmill.stages.graph import Node, chain_of
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.target import defaults
 from draftmill.workspace import Workspace
 
-STAGE_VERSION = 2
+STAGE_VERSION = 3
 PAGE_FILE, UI_FILE = "report.html", "artifacts.json"
 
 
@@ -34,6 +36,7 @@ def write_report(
     artifacts = [*(artifact for dataset in datasets for artifact in dataset.artifacts), *shared.values()]
     corpus = workspace.corpus_of(datasets) if all(dataset.find("validate") for dataset in datasets) else None
     held_out = defaults.held_out(recipe.training, workspace.target.shape)
+    advisor = advisor_for(workspace, shared)
     spec = Spec(
         stage="report",
         stage_version=STAGE_VERSION,
@@ -46,6 +49,7 @@ def write_report(
             "serve_commands": serve_commands,
             "draft_cost": recipe.evaluation.draft_cost,
             "verify_cost": recipe.evaluation.verify_cost,
+            "speeds": advisor.speeds and digest(advisor.speeds.model_dump(mode="json")),
             "failure": failure,
             "recipe": [recipe.name, shown_settings(recipe)],
             "recommended": [command, advice],
@@ -64,6 +68,7 @@ def write_report(
             add_costs,
             add_held_out_results,
             add_shapes,
+            add_speeds,
             add_training,
             add_warm_start,
         )
@@ -82,13 +87,13 @@ def write_report(
         for name, artifact in trained.items():
             with suppress(DamagedShardError):  # The next run trains again.
                 add_training(content, artifact, name if len(trained) > 1 else None)
-        measured = {str(node.drafter): artifact for node, artifact in shared.items() if node.stage in MEASURING_STAGES}
-        if evaluation := collect_results(measured):
-            add_held_out_results(content, evaluation, recipe.evaluation)
-            add_warm_start(content, evaluation)
-            add_shapes(content, evaluation, recipe.evaluation)
+        if advisor.evaluation:
+            add_held_out_results(content, advisor)
+            add_warm_start(content, advisor.evaluation)
+            add_speeds(content, advisor)
+            add_shapes(content, advisor)
         content.advice = advice or content.advice
-        add_answers(content, workspace, datasets, trained, evaluation)
+        add_answers(content, workspace, datasets, trained, has_speed=bool(advisor.speeds))
         add_costs(content, datasets, list({artifact.path: artifact for artifact in shared.values()}.values()))
 
         files = {PAGE_FILE: to_html(content), UI_FILE: json.dumps(to_ui_artifacts(content))}

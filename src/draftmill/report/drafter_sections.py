@@ -1,5 +1,6 @@
 """The report on the drafters, and on what each stage cost."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -8,12 +9,12 @@ from typing import Any, TypeVar
 
 from draftmill.data.dataset import DatasetChain
 from draftmill.drafters.stored import HISTORY
-from draftmill.evaluation.comparison import describe_lengths, title_of, trained_only
+from draftmill.evaluation.comparison import ABOUT_INTERVALS, describe_lengths, describe_tau, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
-from draftmill.evaluation.recommendation import choose, costs_of, fastest_on, ranked_options
+from draftmill.evaluation.recommendation import Advisor
 from draftmill.evaluation.serving_gate import why_inconclusive
+from draftmill.evaluation.speeds import requests
 from draftmill.excerpts import in_bytes
-from draftmill.recipe import EvaluationSettings
 from draftmill.report.charts import acceptance_chart, training_chart
 from draftmill.report.content import Cell, Chart, Content, Table
 from draftmill.store import Artifact
@@ -30,6 +31,11 @@ def _about(drafter: str | None, part: Part) -> Part:
 def add_training(content: Content, trained: Artifact, drafter: str | None = None) -> None:
     if history := decode_tensors(trained.read(trained.shard(HISTORY))):
         content.drafter_charts.append(_about(drafter, training_chart(history)))
+    if trained.manifest.stats["steps"] and (chosen := trained.manifest.stats.get("chosen")) and chosen["settings"]:
+        values: list[list[Cell]] = [[f"training.{key}", json.dumps(value)] for key, value in chosen["settings"].items()]
+        why = f"The recipe leaves these open, and they follow from its {chosen['output_tokens']:,} output tokens."
+        table = Table("chosen", "The settings that were chosen", ["Key", "Value"], values, why)
+        content.drafter_tables.append(_about(drafter, table))
     if validation := trained.manifest.stats.get("validation"):
         rows: list[list[Cell]] = [
             [each["epoch"], round(each["tau"], 3), "exported" if each["epoch"] == validation["best_epoch"] else ""]
@@ -63,26 +69,27 @@ def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def add_held_out_results(content: Content, evaluation: Mapping[str, Any], settings: EvaluationSettings) -> None:
+def add_held_out_results(content: Content, advisor: Advisor) -> None:
+    evaluation = advisor.evaluation
     content.drafter_charts.append(acceptance_chart(evaluation))
     names, ours = [title_of(drafter) for drafter in evaluation], next(iter(evaluation.values()))
-    content.headline += [(f"τ, {name}", f"{r['tau']:.2f}") for name, r in zip(names, evaluation.values(), strict=True)]
+    content.headline += [(f"τ, {name}", describe_tau(r)) for name, r in zip(names, evaluation.values(), strict=True)]
 
     def add(key: str, title: str, columns: list[str], rows: list[list[Cell]], note: str = "") -> None:
         content.drafter_tables.append(Table(key, title, [*columns, *names], rows, note))
 
     rows: list[list[Cell]] = [
-        [name, counts["samples"], *(_rounded(r["by_dataset"][name]["tau"]) for r in evaluation.values())]
+        [name, counts["samples"], *(describe_tau(r["by_dataset"][name]) for r in evaluation.values())]
         for name, counts in ours["by_dataset"].items()
     ]
-    rows.append(["All", ours["samples"], *(_rounded(r["tau"]) for r in evaluation.values())])
-    note = f"Tokens produced for each verification step, with {describe_lengths(evaluation)}."
+    rows.append(["All", ours["samples"], *map(describe_tau, evaluation.values())])
+    note = f"Tokens produced for each verification step, with {describe_lengths(evaluation)}. {ABOUT_INTERVALS}"
     columns = ["Dataset", "Held out", *names]
-    if len(evaluation) > 1:
+    if len(evaluation) > 1 and advisor.basis == "assumed":
         columns.append("Faster")
-        note += " The last column counts the time that drafting takes, so it need not name the higher τ."
+        note += " The last column goes by the recipe's costs, so it need not name the higher τ."
         for row, name in zip(rows, [*ours["by_dataset"], None], strict=True):
-            row.append(title_of(best) if (best := fastest_on(evaluation, settings, name)) else None)
+            row.append(title_of(best) if (best := advisor.fastest_on(name)) else None)
     notes, trained = note, trained_only(evaluation)
     for name, results in trained.items():
         if checks := [*([_online_checks(results["online"])] if "online" in results else []), *_real_checks(results)]:
@@ -119,35 +126,41 @@ def add_warm_start(content: Content, evaluation: Mapping[str, Any]) -> None:
         content.drafter_tables.append(_about(drafter if whose else None, table))
 
 
-def add_shapes(content: Content, evaluation: Mapping[str, Any], settings: EvaluationSettings) -> None:
-    content.advice = choice.text if (choice := choose(evaluation, settings)) else None
-    trained = trained_only(evaluation)
+def add_speeds(content: Content, advisor: Advisor) -> None:
+    if (speeds := advisor.speeds) is None:
+        return
+    rows: list[list[Cell]] = [["No drafter", *(f"{each.tokens_per_second:,.0f} tokens/s" for each in speeds.plain)]]
+    sound = (shape for shape in speeds.served if not shape.fault)
+    rows += [[shape.title, *(f"{each.speed_up:.2f}x" for each in shape.timings)] for shape in sound]
+    faults = "".join(f" {shape.title} is left out, since {shape.fault}." for shape in speeds.served if shape.fault)
+    note = f"Measured with {speeds.where}, on held-out prompts. {speeds.describe_loads()}{faults}"
+    content.drafter_tables.append(Table("speeds", "Served speed", ["Served", *map(requests, speeds.loads)], rows, note))
+
+
+def add_shapes(content: Content, advisor: Advisor) -> None:
+    content.advice = choice.text if (choice := advisor.choose()) else None
+    trained = trained_only(advisor.evaluation)
     for drafter, results in trained.items():
-        if not (options := ranked_options(evaluation, settings, drafter)):
+        if not (sweep := results.get("sweep")):
             continue
+        options = [option for option in advisor.ranked_options(drafter) if not option.adaptive]
         best_of_size = {(option.topk > 1, option.sampled, option.draft_tokens): option for option in reversed(options)}
+        shown = [option for option in options if option in best_of_size.values()]
+        columns = ["Steps", "Top-k", "Draft tokens", "Draft", "τ"]
         rows: list[list[Cell]] = [
-            [
-                o.steps,
-                o.topk,
-                o.draft_tokens,
-                ("likeliest", "sampled")[o.sampled],
-                _rounded(o.tau),
-                f"{o.speed_up:.2f}",
-                "measured" if o.basis == "measured" else "estimated",
-            ]
-            for o in options
-            if o in best_of_size.values()
+            [o.steps, o.topk, o.draft_tokens, ("likeliest", "sampled")[o.sampled], _rounded(o.tau)] for o in shown
         ]
-        sweep = results["sweep"]
         note = (
             f"Each chain, and the best tree of each size, on {sweep['samples']:,} held-out prompts at temperature "
-            f"{sweep['temperature']:g}. τ is measured. "
-            f"An estimated speed-up supposes that {costs_of(evaluation, settings, drafter).describe()}."
+            f"{sweep['temperature']:g}. A larger draft takes longer, so a higher τ need not be faster."
         )
-        columns = ["Steps", "Top-k", "Draft tokens", "Draft", "τ", "Speed-up", "Basis"]
+        if advisor.basis != "unmeasured":
+            columns.append("Measured speed-up" if advisor.speeds else "Estimated speed-up")
+            note += "" if advisor.speeds else f" {advisor.describe_costs()}"
+            for row, option in zip(rows, shown, strict=True):
+                row.append(f"{option.speed_up:.2f}" if option.speed_up else None)
         key = f"draft-shapes-{drafter}" if len(trained) > 1 else "draft-shapes"
-        content.drafter_tables.append(Table(key, f"What to serve {title_of(drafter)} with", columns, rows, note))
+        content.drafter_tables.append(Table(key, f"Shapes of draft for {title_of(drafter)}", columns, rows, note))
 
 
 def _ngram_budgets(results: Mapping[str, Any]) -> Table:
@@ -171,6 +184,11 @@ def _real_checks(results: Mapping[str, Any]) -> list[str]:
         for key, who, replayed in checks
         if (check := results.get(key))
     ]
+    if sampled := (results.get("served") or {}).get("sampled"):
+        sentences.append(
+            f"At temperature {sampled['temperature']:g}, SGLang gave τ {_rounded(sampled['tau'])}, where the replay "
+            f"gives {_rounded(sampled['offline_tau'])}."
+        )
     return [*sentences, doubt] if doubt else sentences
 
 

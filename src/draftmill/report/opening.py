@@ -36,16 +36,17 @@ def add_answers(
     workspace: Workspace,
     datasets: Sequence[DatasetChain],
     trained: Mapping[str, Artifact],
-    results: Mapping[str, Any],
+    *,
+    has_speed: bool,
 ) -> None:
-    """`results` are the drafters' evaluations, and `content.advice` must be set."""
+    """`content.advice` must be set."""
     cut_off = _cut_off(datasets)
     content.warnings += [cut_off] if cut_off else []
     answers = {
         "Is the data sound?": _doubts(workspace, datasets) or _soundness(datasets),
         "Did training converge?": " ".join(_convergence(name, each, len(trained)) for name, each in trained.items()),
         "What should I serve?": content.advice or "",
-        "What should I do next?": _next_step(content, trained, results, is_cut_off=bool(cut_off)),
+        "What should I do next?": _next_step(content, trained, has_speed=has_speed, is_cut_off=bool(cut_off)),
     }
     content.answers = [(question, answer or "This run did not get that far.") for question, answer in answers.items()]
 
@@ -100,9 +101,7 @@ def _convergence(name: str, trained: Artifact, drafters: int) -> str:
     return " ".join([*sentences, learning_advice(trained) or "It was only measured, and not trained."])
 
 
-def _next_step(
-    content: Content, trained: Mapping[str, Artifact], results: Mapping[str, Any], *, is_cut_off: bool
-) -> str:
+def _next_step(content: Content, trained: Mapping[str, Artifact], *, has_speed: bool, is_cut_off: bool) -> str:
     if content.failure:
         return "Mend the cause above, and run the same command again. All finished work is kept."
     if not trained:
@@ -112,8 +111,8 @@ def _next_step(
         steps.append("Raise training.epochs, which repeats only the training.")
     if (samples := min(each.manifest.rows for each in trained.values())) < _FEW_SAMPLES:
         steps.append(f"Add prompts: {samples:,} training samples are few, and a good drafter takes thousands.")
-    if not any(each.get("served") for each in results.values()):
-        steps.append("No server has run this drafter. With engine.launch, SGLang serves it and its speed is measured.")
+    if not has_speed:
+        steps.append("Run draftmill bench where SGLang is installed, to see whether the drafter is faster.")
     return " ".join([*steps, "To try other settings, run again with --set, and compare with draftmill compare."])
 
 

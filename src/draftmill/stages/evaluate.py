@@ -1,25 +1,25 @@
 """Held-out acceptance of a trained drafter, as it was exported."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
 
 from draftmill.data.corpus import Corpus
 from draftmill.data.frames import encode_frame
 from draftmill.data.sources import StateSource
-from draftmill.devices import claim_device, default_device, release_memory
+from draftmill.devices import claim_device, default_device
 from draftmill.drafters.acceptance import summary_by_dataset
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.stored import TrainedWith, engine_of, family_and_config, load_exported
 from draftmill.drafters.warm_start import load_start
 from draftmill.engines import Engine
 from draftmill.engines.registry import SERVING_BACKENDS
-from draftmill.engines.serving import ServerEngine, Speculation
+from draftmill.engines.serving import ServerEngine
 from draftmill.evaluation.counts import COUNTS, INITIAL_COUNTS, count_table, replay_each
 from draftmill.evaluation.held_out import choose_prompts
 from draftmill.evaluation.live_check import VerifyingEngine, live_check, live_sampling, warn_of_disagreement
-from draftmill.evaluation.recommendation import ranked_options
-from draftmill.evaluation.serving_gate import enforce_gate, measure_serving, measure_shapes, warn_of_doubts
+from draftmill.evaluation.servers import Servers
+from draftmill.evaluation.serving_gate import enforce_gate, measure_serving, warn_of_doubts
 from draftmill.evaluation.shape_sweep import answers_at, served_sampling, sweep_shapes
 from draftmill.recipe import EngineSettings, EvaluationSettings
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
@@ -41,7 +41,6 @@ def evaluate_spec(settings: EvaluationSettings, engine: Engine, corpus: Corpus, 
     # The gate vouches for one way of serving, so other flags measure again.
     flags = served_on.launch.model_dump(mode="json", include={"tp", "args"}) if served_on and served_on.launch else {}
     gate = {"samples": settings.served_samples, "concurrency": settings.served_concurrency, **flags}
-    gate |= {"shapes": settings.served_shapes} if settings.served_shapes else {}
     return Spec(
         stage="evaluate",
         stage_version=STAGE_VERSION,
@@ -50,7 +49,7 @@ def evaluate_spec(settings: EvaluationSettings, engine: Engine, corpus: Corpus, 
             "live_samples": settings.live_samples if isinstance(engine, VerifyingEngine) else 0,
             "served": gate if served_on else None,
             "sweep_samples": settings.sweep_samples,
-            "sampling": asdict(served_sampling(settings, corpus)),
+            "sampling": asdict(served_sampling(settings, corpus.typical.generated_with.sampling)),
             "datasets": [dataset.name for dataset in corpus.datasets],
         },
         upstream=(exported.link(), *corpus.links()),
@@ -66,7 +65,8 @@ def evaluate_export(
     source: StateSource,
     trained: Artifact,
     exported: Artifact,
-    init: str | None = None,
+    servers: Callable[[], Servers],
+    init: str | None,
 ) -> Artifact:
     """Measures the export. With `init`, the drafter that the training started from is measured too."""
     settings = settings_for(settings, trained)
@@ -74,17 +74,21 @@ def evaluate_export(
 
     def build(writer: ArtifactWriter) -> Artifact:
         claim_device()
-        training, sampling = Hyperparameters.of(trained.manifest.spec), served_sampling(settings, corpus)
+        training, sampling = (
+            Hyperparameters.of(trained.manifest.spec),
+            served_sampling(settings, corpus.typical.generated_with.sampling),
+        )
         _, held_out = corpus.split(training.held_out)
         served = live = None
         # The engine's work comes first, while no drafter of ours is on the GPU.
         prompts = choose_prompts(corpus, held_out, target, settings.sweep_samples, source)
         answers = answers_at(sampling, prompts, corpus, target, engine) if prompts else []
-        if served_on := _gate_engine_settings(settings, engine, exported):
-            count = max(settings.served_samples, 2 * settings.served_concurrency)  # Or the server is never that busy.
-            served_prompts = choose_prompts(corpus, held_out, target, count, source)
-            engine.release()
-            served = measure_serving(settings, served_on, target, served_prompts, trained, exported)
+        if _gate_engine_settings(settings, engine, exported):
+            checked = {request.sample_id for request in servers().workload.checked}
+            gated = choose_prompts(
+                corpus, [s for s in held_out if s.sample_id in checked], target, len(checked), source
+            )
+            served = measure_serving(settings, servers(), engine, gated, trained, exported)
             # Before the commit, so that the next run measures again.
             enforce_gate(served, settings.max_served_gap, exported)
         if isinstance(engine, ServerEngine):
@@ -115,12 +119,6 @@ def evaluate_export(
         checks = {"live": live, "served": served, "sweep": sweep, "initial": initial[0] if initial else None}
         online = {"online": source.stats} if source.stats else {}
         results = {family_name: {**replay, **checks, "engine": engine_of(exported), **online}}
-        if served and served_on and settings.served_shapes:
-            del drafters, models
-            engine.release()
-            release_memory()
-            wanted = _best_unmeasured(results, settings, trained)
-            served["shapes"] = measure_shapes(settings, served_on, target, served_prompts, exported, wanted)
         data = json.dumps(results, indent=2).encode()
         shards = [writer.commit(RESULTS_FILE, spec.upstream_content, data, suffix=None, rows=len(held_out))]
         for name, own in zip((COUNTS, INITIAL_COUNTS), replayed, strict=False):
@@ -143,12 +141,3 @@ def _gate_engine_settings(settings: EvaluationSettings, engine: Engine, exported
     if not (settings.served_samples and isinstance(engine, ServerEngine)):
         return None
     return engine.settings if SERVING_BACKENDS[engine_of(exported)].can_serve(engine.settings) else None
-
-
-def _best_unmeasured(evaluation: dict[str, Any], settings: EvaluationSettings, trained: Artifact) -> list[Speculation]:
-    """Picks the shapes that look fastest by the costs that the gate has shown. They are served greedily."""
-    family, config = family_and_config(trained)
-    gated = family.speculation(config, "", settings.draft_length)
-    options = (option for option in ranked_options(evaluation, settings) if not option.sampled)
-    speculations = (option.applied_to(gated) for option in options)
-    return [each for each in speculations if each.shape != gated.shape][: settings.served_shapes]

@@ -166,6 +166,7 @@ def _evaluate(step: Step) -> Artifact:
         workspace.state_source(corpus),
         step.input("train"),
         step.input("export"),
+        lambda: workspace.servers(step.datasets),
         step.drafter.settings.init,
     )
 

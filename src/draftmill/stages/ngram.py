@@ -6,24 +6,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import polars as pl
+
 from draftmill.data.corpus import by_claim
 from draftmill.data.dataset import DatasetChain
+from draftmill.data.frames import encode_frame
 from draftmill.data.ngram_samples import split_texts
 from draftmill.drafters.registry import tune_ngram
 from draftmill.engines.registry import SGLANG
+from draftmill.engines.serving import CORPUS_FILE
 from draftmill.errors import DataError
+from draftmill.evaluation.counts import COUNTS, SCHEMA
 from draftmill.recipe import parse_recipe
 from draftmill.registry import NGRAM
 from draftmill.side_process import run_aside, serve
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.artifact import RESULTS_FILE
+from draftmill.store.tables import PARQUET
 from draftmill.target import defaults
 from draftmill.workspace import Workspace, open_workspace
 
 logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 1
-CORPUS_FILE, SWEEP_FILE = "corpus.jsonl", "sweep.json"
+SWEEP_FILE = "sweep.json"
 MIN_TOKENS_FOR_A_PROCESS = 20_000
 """With fewer, the sweep takes less time than a process takes to start."""
 
@@ -100,6 +106,9 @@ def _build(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[Data
     }
     inputs = writer.spec.upstream_content
     shards = [writer.commit(name, inputs, data, suffix=None, rows=0) for name, data in files.items()]
+    rows = [(None, t.dataset, t.split_key, each.tokens, each.steps) for t, each in tuned.counts[equal_budget]]
+    counts = encode_frame(pl.DataFrame(rows, SCHEMA, orient="row"))
+    shards.append(writer.commit(COUNTS, inputs, counts, suffix=PARQUET, rows=len(rows)))
     return writer.finish(shards, rows=len(sides.held_out), stats={NGRAM: results})
 
 

@@ -31,6 +31,7 @@ MIN_VALIDATION_SAMPLES = 16
 
 
 def training_spec(drafter: PlannedDrafter, corpus: Corpus) -> Spec:
+    drafter = drafter.for_data(corpus.output_tokens)
     trained_with = TrainedWith(
         drafter.config.as_settings(), drafter.target.revision, drafter.family_name, corpus.is_online
     )
@@ -39,6 +40,8 @@ def training_spec(drafter: PlannedDrafter, corpus: Corpus) -> Spec:
 
 
 def train_drafter(store: Store, drafter: PlannedDrafter, corpus: Corpus, source: StateSource) -> Artifact:
+    drafter = drafter.for_data(corpus.output_tokens)
+
     def build(writer: ArtifactWriter) -> Artifact:
         inputs = writer.spec.upstream_content
         settings, layout = drafter.hyperparameters, StatesLayout(drafter.config.hidden_size, len(drafter.layers))
@@ -57,6 +60,7 @@ def train_drafter(store: Store, drafter: PlannedDrafter, corpus: Corpus, source:
             curves = encode_tensors(decode_tensors(writer.read(weights))["history"])
             history = writer.commit(HISTORY, inputs, curves, suffix=PT, rows=0)
         stats = {**weights.stats, "training_samples": len(samples), "held_out_samples": len(held_out)}
+        stats["chosen"] = {"output_tokens": drafter.tokens, "settings": drafter.chosen}
         stats |= {"online": source.stats} if source.stats else {}
         return writer.finish([weights, history], rows=len(samples), stats=stats)
 
@@ -99,16 +103,20 @@ def _train(
         return
     if not validation and drafter.settings.may_choose_epoch:
         logger.info("Too few samples can be kept for validation, so the last epoch will be exported")
+    chosen = ", ".join(f"{key} {value}" for key, value in drafter.chosen.items())
+    logger.info("For %s output tokens, training takes %s", f"{drafter.tokens:,}", chosen or "the recipe's settings")
+    if drafter.settled.ranks < drafter.settings.ranks:
+        logger.info("With this much data, steps are small, and keep only %d processes busy", drafter.settled.ranks)
     claim_device()
     # Only the training side's outputs: held-out tokens in a draft vocabulary would flatter τ.
     tensors = drafter.family.frozen_tensors(drafter.config, drafter.target, corpus.outputs(samples), start)
     tensors |= {} if start is None else {INITIAL_WEIGHTS: start.state_dict()}
     setup = TrainingSetup(drafter.config, drafter.hyperparameters, tensors)
-    job = TrainingInputs(writer.spec, drafter.settings, drafter.family_name, setup, samples, corpus.weights)
+    job = TrainingInputs(writer.spec, drafter.settled, drafter.family_name, setup, samples, corpus.weights)
     job = add_fits_and_validation(job, validation, writer, partial(read_copies, source, fetch=job.fetcher(store)))
     with source.feeding(job, writer) as buffer:
         job = replace(job, buffer=buffer)
-        if drafter.settings.ranks > 1:
+        if drafter.settled.ranks > 1:
             launch_training(job, store)
         else:
             run_training(job, store, default_device())

@@ -3,8 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from draftmill.progress import track
 from draftmill.store import ArtifactWriter, Store
 from draftmill.store.states import SampleStates
 from draftmill.store.tensors import PT, encode_tensors
+from draftmill.training.batching import PlannedStep
 from draftmill.training.checkpoints import Checkpoints
 from draftmill.training.inputs import TrainingInputs
 from draftmill.training.loader import pack_ahead, stream
@@ -53,6 +55,7 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
     _check_ranks_agree(trainer.steps_done, device)
 
     resumed = trainer.steps_done
+    last_step = _settle_the_end(trainer, selection, plan)
     if settings.init and not resumed:
         selection.measure(0, trainable)
     with ExitStack() as stack:
@@ -70,7 +73,8 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
             if ends_epoch and (tau := selection.measure(step.epoch + 1, trainable)):
                 latest["validation_tau"] = tau
                 logger.info("Epoch %d: τ is %.3f on %d validation samples", step.epoch + 1, tau, len(job.validation))
-            last_end, goes_on = time.monotonic(), done < len(plan) and not selection.has_stalled
+                last_step = _settle_the_end(trainer, selection, plan)
+            last_end, goes_on = time.monotonic(), done < last_step
             if metrics:
                 if math.isnan(latest["loss"]):
                     logger.warning("Skipped step %d: it has no samples, or its loss or gradient is not finite", done)
@@ -97,6 +101,19 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
         stats |= {"validation": selection.summary()} if selection.taus else {}
         kept = selection.best_weights or trainer.model.state_dict()
         commit_weights(writer, kept, trainer.history, len(job.samples), stats)
+
+
+def _settle_the_end(trainer: Trainer, selection: BestEpoch, plan: Sequence[PlannedStep]) -> int:
+    """Gives the number of steps to take. Once validation stalls, the next epoch cools down and is the last.
+
+    At a high rate, τ can stall well below what the same weights reach once the rate has fallen.
+    """
+    epoch = selection.stalled_after
+    steps = [index for index, step in enumerate(plan) if step.epoch == epoch]
+    if not steps:
+        return len(plan)
+    trainer.schedule = replace(trainer.schedule, cool_down=range(steps[0], steps[-1] + 1))
+    return steps[-1] + 1
 
 
 def commit_weights(

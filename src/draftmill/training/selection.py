@@ -30,10 +30,16 @@ class BestEpoch:
         return max(self.taus, key=lambda epoch: (self.taus[epoch], epoch), default=None)
 
     @property
-    def has_stalled(self) -> bool:
-        """A warm start's own τ is left aside: a new optimizer often loses some of it before it gains."""
+    def stalled_after(self) -> int | None:
+        """The first epoch after which `patience` in a row had been no better than an earlier one.
+
+        A warm start's own τ is left aside: a new optimizer often loses some of it before it gains.
+        """
         taus = [tau for epoch, tau in self.taus.items() if epoch]
-        return len(taus) > self._patience and max(taus[-self._patience :]) <= max(taus[: -self._patience])
+        for done in range(self._patience + 1, len(taus) + 1):
+            if max(taus[done - self._patience : done]) <= max(taus[: done - self._patience]):
+                return done
+        return None
 
     def measure(self, epoch: int, trainable: Trainable[Any]) -> float | None:
         if not self._samples:

@@ -5,20 +5,20 @@ import socket
 import subprocess
 from functools import cache
 
+from draftmill.drafters.training_defaults import most_micro_batches
 from draftmill.errors import RecipeError, first_line
 from draftmill.recipe import TrainingSettings
-from draftmill.target import Shape, defaults
 
 # It is called as ssh is, with a host and a command. `--overlap` shares the node with the step that may be running us.
 _SRUN = 'exec srun --nodes=1 --ntasks=1 --overlap --cpu-bind=none --unbuffered --nodelist="$1" sh -c "$2"'
 SRUN = ("sh", "-c", _SRUN, "srun")
 
 
-def on_allocation(settings: TrainingSettings, shape: Shape) -> TrainingSettings:
+def on_allocation(settings: TrainingSettings) -> TrainingSettings:
     """Adds as many of the allocation's other nodes as a step has batches for, unless the recipe names its hosts."""
     if "hosts" in settings.model_fields_set or not (others := other_nodes()):
         return settings
-    hosts = others[: defaults.accumulation(settings, shape) // settings.processes - 1]
+    hosts = others[: most_micro_batches(settings) // settings.processes - 1]
     return settings.model_copy(update={"hosts": tuple(hosts), "ssh": SRUN}) if hosts else settings
 
 

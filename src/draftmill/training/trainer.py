@@ -24,8 +24,15 @@ class Schedule:
     peak_learning_rate: float
     warmup: float
     total_steps: int
+    cool_down: range | None = None
+    """The last steps of a training that ends early. Over them, the rate falls from where it was to 0."""
 
     def learning_rate(self, step: int) -> float:
+        if self.cool_down and step in self.cool_down:
+            return self._as_planned(self.cool_down.start) * (self.cool_down.stop - step) / len(self.cool_down)
+        return self._as_planned(step)
+
+    def _as_planned(self, step: int) -> float:
         warmup_steps = math.floor(self.warmup * self.total_steps)
         if step < warmup_steps:
             return self.peak_learning_rate * (step + 1) / warmup_steps
@@ -42,7 +49,7 @@ class Trainer:
     def __init__(
         self, trainable: Trainable[Any], schedule: Schedule, optimizer: str = "adamw", weight_decay: float = 0
     ) -> None:
-        self.trainable, self.model, self._schedule = trainable, trainable.model, schedule
+        self.trainable, self.model, self.schedule = trainable, trainable.model, schedule
         self._gradients = trainable.allocate_gradients()
         self._optimizers = _optimizers(trainable, optimizer, weight_decay)
         self.history: dict[str, list[float]] = {"loss": [], "accuracy": [], "gradient_norm": [], "learning_rate": []}
@@ -68,7 +75,7 @@ class Trainer:
         totals = self.compute_gradients(batches, all_rows)
         norm = torch.nn.utils.get_total_norm([p.grad for p in self.model.parameters() if p.grad is not None])
         loss, accuracy, gradient_norm = torch.cat([totals, norm[None]]).tolist()
-        learning_rate = self._schedule.learning_rate(self.steps_done)
+        learning_rate = self.schedule.learning_rate(self.steps_done)
         if loss and math.isfinite(loss + gradient_norm):  # It is 0 if all the samples were left out.
             if gradient_norm > MAX_GRADIENT_NORM:
                 self._gradients *= MAX_GRADIENT_NORM / gradient_norm
@@ -82,7 +89,7 @@ class Trainer:
         for series, value in zip(self.history.values(), (loss, accuracy, gradient_norm, learning_rate), strict=True):
             series.append(value)
 
-        limit = min(MAX_SKIPPED_IN_A_ROW, self._schedule.total_steps)
+        limit = min(MAX_SKIPPED_IN_A_ROW, self.schedule.total_steps)
         if sum(map(math.isnan, self.history["loss"][-limit:])) == limit:
             raise TrainingError(
                 f"the loss or its gradient was not finite in {limit} steps in a row, up to step {self.steps_done}; "

@@ -1,9 +1,10 @@
-"""EAGLE3 on a CPU without sgl_kernel. Greedy chains only (--speculative-eagle-topk 1).
+"""EAGLE3 on a CPU without sgl_kernel. Chains only (--speculative-eagle-topk 1).
 
 SGLang's own checkpoint loader, draft model and verify loop run. Only these index kernels and the glue are ours.
 """
 
 import copy
+import os
 import types
 
 import sgl_kernel
@@ -51,7 +52,22 @@ def verify_tree_greedy_cpu(predicts, accept_index, accept_token_num, candidates,
 
 # After the kernels, which these modules bind as they are imported.
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend as Native  # noqa: E402
+from sglang.srt.layers.sampler import top_p_normalize_probs_torch  # noqa: E402
+from sglang.srt.speculative import eagle_utils  # noqa: E402
 from sglang.srt.speculative.draft_utils import DraftBackendFactory  # noqa: E402
+
+
+def sample_chains(target_probs, uniform_samples, uniform_samples_for_final_sampling, **indices):
+    """Draws the target's token at each place of the chain. A draft is accepted while it equals the draw."""
+    drawn = torch.multinomial(target_probs.flatten(0, 1), 1).view(target_probs.shape[:2])
+    verify_tree_greedy_cpu(target_predict=drawn, **indices)
+
+
+# On a CPU, SGLang would verify greedily whatever a request's temperature. A test keeps that, to see it caught.
+if not os.environ.get("RIG_IGNORES_TEMPERATURE"):
+    eagle_utils._verify_uses_greedy = lambda *, is_all_greedy, **_: is_all_greedy
+    eagle_utils.tree_speculative_sampling_target_only = sample_chains
+    eagle_utils.top_p_renorm_prob = top_p_normalize_probs_torch
 
 _extend = Native.forward_extend
 

@@ -11,7 +11,6 @@ from draftmill.drafters.block import fitting, layout, saved_config, sizes
 from draftmill.drafters.block.batch import GROUP_ROWS
 from draftmill.drafters.block.config import DFLASH, DFLASH2, DSPARK, BlockConfig
 from draftmill.drafters.block.drafter import BlockDrafter
-from draftmill.drafters.block.loss import L1_BLEND
 from draftmill.drafters.block.model import BlockModel
 from draftmill.drafters.block.saved_weights import decode_weights
 from draftmill.drafters.block.trainable import BlockTrainable
@@ -20,7 +19,7 @@ from draftmill.drafters.family import DrafterFamily, Export, TrainingCost, Train
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.engines import TokenIds
 from draftmill.engines.serving import Speculation
-from draftmill.recipe import GenerationSettings, TrainingSettings
+from draftmill.recipe import GenerationSettings, SettledTraining, TrainingSettings
 from draftmill.store.states import SampleStates
 from draftmill.target import Shape, Target, defaults
 from draftmill.target.weights import read_embedding, read_head
@@ -35,16 +34,22 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
     def choose_layers(self, shape: Shape, offered: Sequence[int] | None) -> Sequence[int]:
         return offered or sizes.default_layers(shape)
 
-    def configure(self, settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> BlockConfig:
+    def defaults(
+        self, settings: TrainingSettings, shape: Shape, tokens: int, saved: BlockConfig | None
+    ) -> dict[str, Any]:
+        training = sizes.default_training(self.kind, tokens)
+        if saved is None:
+            return training | sizes.default_sizes(shape, tokens)
+        slides_everywhere = all(saved.visibility(layer)[0] for layer in range(saved.depth))
+        return training | {"long_context": 0} if slides_everywhere else training
+
+    def configure(self, settings: SettledTraining, shape: Shape, layers: Sequence[int]) -> BlockConfig:
         return sizes.new_config(self.kind, settings, shape, layers)
 
-    def hyperparameters(self, settings: TrainingSettings, shape: Shape, config: BlockConfig) -> Hyperparameters:
-        filled = Hyperparameters.resolve(settings, shape, sizes.SMALL_DATA_REGULARISERS)
-        # With little data, cross-entropy does better than DSpark's own loss.
-        is_open = "loss" not in settings.model_fields_set
-        if self.kind == DSPARK and is_open and not defaults.expects_little_data(settings, shape):
-            filled = replace(filled, objective=replace(filled.objective, loss=L1_BLEND))
-        filled = replace(filled, anchors=sizes.anchors(settings, shape), draft_weights=settings.draft_weights)
+    def hyperparameters(self, settings: SettledTraining, shape: Shape, config: BlockConfig) -> Hyperparameters:
+        assert settings.anchors
+        filled = Hyperparameters.resolve(settings, shape)
+        filled = replace(filled, anchors=settings.anchors, draft_weights=settings.draft_weights)
         # These are fixed, so that a change to these keys for EAGLE-3 does not train this drafter again.
         return replace(filled, unroll_steps=1, train_head=False)
 
@@ -53,8 +58,8 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         drawn = min(1, 2 * hyperparameters.anchors / defaults.max_new_tokens(GenerationSettings(), shape))
         layer = config.hidden_size * (3 * config.intermediate_size + 2 * config.num_heads * config.head_dim)
         own = drawn * config.drafts * (3 * config.depth * layer + 2 * config.hidden_size * config.vocab_size)
-        usual = TrainingSettings()
-        eagle3 = usual.unroll_steps * 3 * (layer + config.hidden_size * defaults.draft_vocab_size(usual, shape))
+        eagle3_head = config.hidden_size * min(8 * config.hidden_size, 32_000, config.vocab_size)
+        eagle3 = TrainingSettings().unroll_steps * 3 * (layer + eagle3_head)
         # The context's rows hold about as much as one layer's.
         return TrainingCost(config.depth * config.block_rows(GROUP_ROWS) + hyperparameters.batch_tokens, own / eagle3)
 
@@ -121,9 +126,10 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         return decode_weights(config, tensors, target)
 
     def overruled_keys(self, config: BlockConfig, settings: TrainingSettings, source: str) -> list[str]:
+        own = {"depth": config.depth, "kv_heads": config.num_kv_heads, "block_drafts": config.drafts}
         return [
             f"training.{key} is {taken}, as in {source}, and not {getattr(settings, key)}"
-            for key, taken in {"depth": config.depth, "block_drafts": config.drafts}.items()
+            for key, taken in own.items()
             if getattr(settings, key) not in (None, taken)
         ]
 

@@ -1,10 +1,14 @@
-"""A new block drafter's sizes: the recipe's own, or those that suit the target."""
+"""A block drafter's sizes and its own rules of training, for the target and the amount of data."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from draftmill.drafters.block.config import DFLASH2, DSPARK, BlockConfig
+from draftmill.drafters.block.loss import L1_BLEND
+from draftmill.drafters.training_defaults import MUCH_DATA, by_data, by_data_in_ratio, nearest_power_of_two
+from draftmill.errors import RecipeError
 from draftmill.nn.rope import servable_rope
 from draftmill.recipe import ExtractionSettings, TrainingSettings
 from draftmill.target import Shape, defaults
@@ -19,13 +23,9 @@ _AS_THE_TARGET = (
     "head_dim",
     "norm_eps",
 )
-SMALL_DATA_REGULARISERS = {"state_loss": 0.3, "state_noise": 0.25, "weight_decay": 0.5}
-MAX_KV_HEADS = 8
+_PUBLISHED_KV_HEADS = 8
 """Every layer caches keys for the whole context. Kimi-K2.5's 64 would take more than the target's own cache."""
-
-
-def is_large(shape: Shape) -> bool:
-    return shape.hidden_size >= defaults.LARGE_HIDDEN_SIZE
+_MOST_KV_WIDTH = 2048
 
 
 def default_layers(shape: Shape) -> list[int]:
@@ -34,19 +34,44 @@ def default_layers(shape: Shape) -> list[int]:
     return sorted({low, (low + middle) // 2, middle, (middle + high + 1) // 2, high})
 
 
-def anchors(settings: TrainingSettings, shape: Shape) -> int:
-    return settings.anchors or (512 if is_large(shape) else 128)
+def default_sizes(shape: Shape, tokens: int) -> dict[str, int]:
+    """All that a block's rows know of the text comes through the values, so a shallow drafter gets more of those."""
+    heads = shape.num_heads
+    if tokens < MUCH_DATA:
+        fitting = (count for count in range(heads, 0, -1) if count * shape.head_dim <= _MOST_KV_WIDTH)
+        kv_heads = next((count for count in fitting if heads % count == 0), 1)
+    else:
+        shares_keys = shape.num_kv_heads > _PUBLISHED_KV_HEADS and heads % _PUBLISHED_KV_HEADS == 0
+        kv_heads = _PUBLISHED_KV_HEADS if shares_keys else shape.num_kv_heads
+    return {"depth": round(by_data(tokens, 2, 2, 3, 5)), "kv_heads": kv_heads}
+
+
+def default_training(kind: str, tokens: int) -> dict[str, Any]:
+    """With little data, cross-entropy does better than DSpark's own loss."""
+    return {
+        "anchors": nearest_power_of_two(by_data_in_ratio(tokens, 64, 64, 128, 512)),
+        "loss": L1_BLEND if kind == DSPARK and tokens >= MUCH_DATA else "cross_entropy",
+        "state_loss": by_data(tokens, 0.3, 0.3, 0.2, 0),
+        "state_noise": by_data(tokens, 0.25, 0.25, 0.15, 0),
+        "weight_decay": by_data(tokens, 0.5, 0.5, 0.2, 0),
+        "train_head": False,
+    }
 
 
 def new_config(kind: str, settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> BlockConfig:
-    shares_keys = shape.num_kv_heads > MAX_KV_HEADS and shape.num_heads % MAX_KV_HEADS == 0
+    assert settings.depth
+    assert settings.kv_heads
+    if shape.num_heads % settings.kv_heads:
+        raise RecipeError(
+            f"training.kv_heads: {settings.kv_heads} does not divide the target's {shape.num_heads} heads"
+        )
     config = BlockConfig(
         kind=kind,
         layers=list(layers),
-        depth=settings.depth or (5 if is_large(shape) else 2),
+        depth=settings.depth,
         drafts=settings.block_drafts or DRAFTS,
         anchor_drafts=kind == DSPARK,
-        num_kv_heads=MAX_KV_HEADS if shares_keys else shape.num_kv_heads,
+        num_kv_heads=settings.kv_heads,
         rope=servable_rope(shape.rope),
         **{size: getattr(shape, size) for size in _AS_THE_TARGET},
     )

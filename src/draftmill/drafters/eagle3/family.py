@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftmill.drafters.eagle3 import fitting, sglang_format, vllm_format, warm_start
+from draftmill.drafters.eagle3 import fitting, sglang_format, sizes, vllm_format, warm_start
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.drafter import Eagle3Drafter
 from draftmill.drafters.eagle3.model import Eagle3Model
@@ -19,8 +19,9 @@ from draftmill.drafters.family import EXPORTED_DRAFT_LENGTH, DrafterFamily, Expo
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.engines import TokenIds
 from draftmill.engines.serving import Speculation
-from draftmill.nn.losses import StateLoss
-from draftmill.recipe import ExtractionSettings, TrainingSettings
+from draftmill.errors import RecipeError
+from draftmill.nn.losses import LOSSES, StateLoss
+from draftmill.recipe import ExtractionSettings, SettledTraining, TrainingSettings
 from draftmill.store.states import SampleStates
 from draftmill.target import Shape, Target, defaults
 from draftmill.target.weights import read_embedding, read_head
@@ -35,16 +36,21 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
     def choose_layers(self, shape: Shape, offered: Sequence[int] | None) -> Sequence[int]:
         return offered if offered and len(offered) == LAYER_COUNT else defaults.layers(ExtractionSettings(), shape)
 
-    def configure(self, settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> Eagle3Config:
-        size, mla = defaults.draft_vocab_size(settings, shape), defaults.uses_mla(settings, shape)
-        shape = shape if mla else defaults.with_dividing_heads(shape)
-        width = defaults.attention_width(settings, shape)
-        widened = replace(shape, num_heads=width * shape.num_heads, num_kv_heads=width * shape.num_kv_heads)
-        return Eagle3Config.for_target(
-            widened, layers, size, fc_norm=settings.fc_norm, norm_output=settings.norm_output, mla=mla
-        )
+    def defaults(
+        self, settings: TrainingSettings, shape: Shape, tokens: int, saved: Eagle3Config | None
+    ) -> dict[str, Any]:
+        if saved is None:
+            return sizes.default_sizes(settings, shape, tokens)
+        return {"long_context": 0} if saved.window else {}
 
-    def hyperparameters(self, settings: TrainingSettings, shape: Shape, config: Eagle3Config) -> Hyperparameters:
+    def configure(self, settings: SettledTraining, shape: Shape, layers: Sequence[int]) -> Eagle3Config:
+        return sizes.new_config(settings, shape, layers)
+
+    def hyperparameters(self, settings: SettledTraining, shape: Shape, config: Eagle3Config) -> Hyperparameters:
+        if settings.loss not in LOSSES:
+            raise RecipeError(f"training.loss: only block drafters have {settings.loss}")
+        if not settings.train_head and settings.initialisation == "random" and not settings.init:
+            raise RecipeError("training.train_head: with training.initialisation: random, the head would stay random")
         filled = Hyperparameters.resolve(settings, shape)
         lacks_lookup_heads = config.mla and filled.initialisation == "lookup"
         return replace(filled, initialisation="head") if lacks_lookup_heads else filled

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from itertools import product
 from typing import Any
 
-from draftmill.drafters.acceptance import summary_by_dataset
+from draftmill.drafters.acceptance import Acceptance, summary_by_dataset
 from draftmill.drafters.baseline import Baseline, Sides, Text, Tokenizer
 from draftmill.drafters.ngram.automaton import SuffixAutomaton
 from draftmill.drafters.ngram.drafter import NgramConfig, NgramDrafter
@@ -26,25 +26,31 @@ def tune(
         corpus = external_corpus(decoded, tokenizer.encode, math.floor(_FILLED * settings.corpus_tokens))
         return corpus, SuffixAutomaton(corpus.documents) if corpus.documents else None
 
-    def replay(config: NgramConfig, automaton: SuffixAutomaton | None, texts: list[Text]) -> dict[str, Any]:
+    def replay(
+        config: NgramConfig, automaton: SuffixAutomaton | None, texts: list[Text]
+    ) -> list[tuple[Text, Acceptance]]:
         counts = NgramDrafter(config, automaton).replay(_samples(texts), settings.concurrency)
-        return summary_by_dataset(((texts[i].dataset, each) for i, each in counts), datasets, config.draft_tokens - 1)
+        return [(texts[index], each) for index, each in counts]
+
+    def summary(config: NgramConfig, counts: list[tuple[Text, Acceptance]]) -> dict[str, Any]:
+        return summary_by_dataset(((text.dataset, each) for text, each in counts), datasets, config.draft_tokens - 1)
 
     _, automaton = corpus_of(sides.learnt)
     candidates, taus = list(_candidates(settings, budgets, has_corpus=automaton is not None)), []
     with track("ngram sweep", "settings", len(candidates)) as meter:
         for config in candidates:
-            taus.append((config, replay(config, automaton, sides.tuning)["tau"]))
+            taus.append((config, summary(config, replay(config, automaton, sides.tuning))["tau"]))
             meter.advance()
 
     del automaton
     corpus, automaton = corpus_of([*sides.learnt, *sides.tuning])
-    by_budget = {}
+    by_budget, counts = {}, {}
     for budget in budgets:
         best, _ = max((tried for tried in taus if tried[0].draft_tokens == budget), key=lambda tried: tried[1])
-        by_budget[budget] = {**replay(best, automaton, sides.held_out), "settings": asdict(best)}
+        counts[budget] = replay(best, automaton, sides.held_out)
+        by_budget[budget] = {**summary(best, counts[budget]), "settings": asdict(best)}
     sweep = [{"settings": asdict(config), "tau": tau} for config, tau in taus]
-    return Baseline(corpus.jsonl, len(corpus.documents), corpus.tokens, by_budget, sweep)
+    return Baseline(corpus.jsonl, len(corpus.documents), corpus.tokens, by_budget, counts, sweep)
 
 
 def _candidates(settings: NgramSettings, budgets: Sequence[int], *, has_corpus: bool) -> Iterator[NgramConfig]:

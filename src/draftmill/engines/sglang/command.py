@@ -4,34 +4,36 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from draftmill.engines.serving import BLOCK_ALGORITHMS
+from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, Speculation
 from draftmill.engines.sglang.layers import DEEPSEEK_CLASSES
+from draftmill.recipe import LaunchSettings
 from draftmill.target import Target
 
+SAMPLING_FLAG = "--speculative-use-rejection-sampling"
 
-def speculative_flags(
-    target: Target,
-    drafter_path: str,
-    draft_length: int,
-    *,
-    drafter_uses_mla: bool = False,
-    algorithm: str = "EAGLE3",
-    shape: Sequence[str] = (),
-) -> list[str]:
-    """`shape` are the flags of another draft than a chain of that length."""
+
+def speculative_flags(target: Target, speculation: Speculation) -> list[str]:
+    if speculation.ngram:
+        corpus = f"{speculation.path}/{CORPUS_FILE}"
+        return ngram_flags(speculation.ngram, corpus, speculation.ngram["corpus_tokens"])
     # The drafter would inherit the target's back end, and on some GPUs an MLA target's takes nothing but MLA.
-    needs_own_backend = target.architecture in DEEPSEEK_CLASSES and not drafter_uses_mla
-    needs_own_backend &= algorithm not in BLOCK_ALGORITHMS  # For those, SGLang replaces such a back end itself.
+    needs_own_backend = target.architecture in DEEPSEEK_CLASSES and not speculation.uses_mla
+    needs_own_backend &= speculation.algorithm not in BLOCK_ALGORITHMS  # SGLang replaces such a back end for those.
     return [
-        *("--speculative-algorithm", algorithm),
-        *("--speculative-draft-model-path", drafter_path),
-        # SGLang counts the token that the target has just produced.
-        *(shape or shape_flags(draft_length, 1, draft_length + 1, algorithm)),
+        *("--speculative-algorithm", speculation.algorithm),
+        *("--speculative-draft-model-path", speculation.path),
+        *draft_flags(speculation),
         *(("--speculative-draft-attention-backend", "flashinfer") if needs_own_backend else ()),
     ]
 
 
-def shape_flags(steps: int, topk: int, draft_tokens: int, algorithm: str = "EAGLE3") -> list[str]:
+def draft_flags(speculation: Speculation) -> list[str]:
+    flags = shape_flags(*speculation.shape, speculation.algorithm, sampled=speculation.sampled)
+    return [*flags, "--speculative-adaptive"] if speculation.adaptive else flags
+
+
+def shape_flags(steps: int, topk: int, draft_tokens: int, algorithm: str, *, sampled: bool) -> list[str]:
+    """SGLang's draft tokens count the one that the target has just produced. DSpark and DFlash2 sample unasked."""
     if algorithm == "DSPARK":  # It refuses a number of draft tokens that is not its block's, but takes another block.
         return ["--speculative-dspark-block-size", str(steps)]
     if algorithm == "DFLASH":
@@ -40,6 +42,7 @@ def shape_flags(steps: int, topk: int, draft_tokens: int, algorithm: str = "EAGL
         *("--speculative-num-steps", str(steps)),
         *("--speculative-eagle-topk", str(topk)),
         *("--speculative-num-draft-tokens", str(draft_tokens)),
+        *([SAMPLING_FLAG] if sampled else []),
     ]
 
 
@@ -74,5 +77,6 @@ def model_flags(target: Target) -> list[str]:
     return [*flags, "--trust-remote-code"] if target.trust_remote_code else flags
 
 
-def launch_command(target: Target, flags: Sequence[str]) -> str:
-    return shlex.join(["python", "-m", "sglang.launch_server", *model_flags(target), *flags])
+def launch_command(target: Target, flags: Sequence[str], launch: LaunchSettings | None) -> str:
+    own = ["--tp-size", str(launch.tp), *launch.args] if launch else []
+    return shlex.join(["python", "-m", "sglang.launch_server", *model_flags(target), *flags, *own])

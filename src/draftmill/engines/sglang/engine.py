@@ -5,28 +5,30 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Literal
 
+import httpx
 import numpy as np
 
 from draftmill.devices import claim_device, release_memory
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Refusal, Sampling, TokenIds
+from draftmill.engines.serving import Speculation
 from draftmill.engines.sglang.capture import ABANDONED_SECONDS
 from draftmill.engines.sglang.checks import Capture, ServerLimits, SilentSpoolError, check_server
 from draftmill.engines.sglang.command import capture_flags, speculative_flags
 from draftmill.engines.sglang.host import fit_here, fitted
-from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, TransientError
+from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, TransientError, blocking_client
 from draftmill.engines.sglang.launcher import LaunchedServer
 from draftmill.engines.sglang.layers import capture_ids
 from draftmill.engines.sglang.payloads import capture_payload, generation_payload, marked
 from draftmill.engines.sglang.pool import Server, ServerPool, Slot
 from draftmill.engines.sglang.spool import MAX_BYTES_PER_SERVER, POLL_SECONDS, ByteBudget, Spool
-from draftmill.errors import EngineError
+from draftmill.errors import EngineError, first_line
 from draftmill.excerpts import in_bytes
 from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings
@@ -37,19 +39,13 @@ logger = logging.getLogger(__name__)
 
 EXTRACTIONS_AHEAD = 64
 """For each server and dataset. Large samples meet the spool's budget of bytes first."""
-
-
-@dataclass(frozen=True)
-class ServedDrafter:
-    folder: Path
-    draft_length: int
-    uses_mla: bool = False
-    algorithm: str = "EAGLE3"
-    shape_flags: Sequence[str] = ()
+_IDLE_SECONDS = 120
+"""How long requests that were given up may take to leave the server."""
 
 
 @dataclass(frozen=True)
 class _Connection:
+    urls: Sequence[str]
     pool: ServerPool
     capture: Capture | None
     budget: ByteBudget
@@ -65,7 +61,7 @@ class _Answer:
 
 
 class SGLangEngine:
-    """`extract` can be asked for any of the `layers`. A `drafter` needs a launched server."""
+    """`extract` can be asked for any of the `layers`. A `speculation` needs a launched server."""
 
     kind = "sglang"
 
@@ -74,12 +70,12 @@ class SGLangEngine:
         target: Target,
         settings: EngineSettings,
         layers: Sequence[int] | None = None,
-        drafter: ServedDrafter | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         self._target = target
         self.settings = settings
         self._layers = layers
-        self._drafter = drafter
+        self._speculation = speculation
         self._lock = threading.Lock()
         self._resources = ExitStack()
         self._connection: _Connection | EngineError | None = None
@@ -98,7 +94,9 @@ class SGLangEngine:
         *,
         layers: Sequence[int] = (),
         logprobs: bool = True,
-    ) -> Iterator[Completion | Refusal]:
+        rivals: int = 0,
+        in_flight: int | None = None,
+    ) -> Generator[Completion | Refusal, None, None]:
         # Unless it was started with SGLANG_RETURN_ORIGINAL_LOGPROB, a server gives them after temperature.
         logprobs = logprobs and (self.settings.launch is not None or sampling.temperature in (0, 1))
         stops = list(self._target.stop_token_ids)
@@ -117,7 +115,11 @@ class SGLangEngine:
             if captures := bool(spool) and slot.server.url not in self._silent:
                 payload |= marked(len(request.prompt_ids))
                 unread.add(payload["rid"])
+            if rivals:
+                payload |= {"return_logprob": True, "top_logprobs_num": rivals}
+            sent = time.perf_counter()
             reply = await slot.generate(payload)
+            seconds = time.perf_counter() - sent
 
             output, meta = reply["output_ids"], reply["meta_info"]
             if (
@@ -131,7 +133,9 @@ class SGLangEngine:
                 raise RefusedError(f"the server cut the answer at {len(output)} of {wanted} tokens, by its own limit")
             scores = [math.nan if score is None else score for score, *_ in meta.get("output_token_logprobs") or ()]
             reason: Literal["stop", "length"] = "stop" if stopped else "length"
-            completion = Completion(request.sample_id, output, reason, scores, meta.get("spec_verify_ct"))
+            likeliest = [{token: score for score, token, _ in top} for top in meta.get("output_top_logprobs") or ()]
+            steps = meta.get("spec_verify_ct")
+            completion = Completion(request.sample_id, output, reason, scores, steps, rivals=likeliest, seconds=seconds)
             return _Answer(payload["rid"], request, completion, (slot.server, limits) if captures else None)
 
         async def with_states(answered: _Answer) -> _Answer:
@@ -140,13 +144,22 @@ class SGLangEngine:
 
         connection = self._connected()
         # Twice the slots, so that none waits while the caller is busy with a shard.
-        results = connection.pool.map(chain.from_iterable(groups), answer, 2 * connection.pool.capacity, with_states)
+        ahead = in_flight or 2 * connection.pool.capacity
+        results = connection.pool.map(chain.from_iterable(groups), answer, ahead, with_states)
         with _cleared(connection, unread), closing(results):
             for result in results:
                 if not isinstance(result, Refusal):
                     unread.discard(result.rid)
                     connection.budget.release(result.rid)
                 yield result if isinstance(result, Refusal) else result.completion
+
+    def forget(self) -> None:
+        (url,) = self._connected().urls
+        try:
+            with blocking_client(url, Credentials(self.settings.api_key_variable), 2 * _IDLE_SECONDS) as client:
+                client.post("/flush_cache", params={"timeout": _IDLE_SECONDS}).raise_for_status()
+        except httpx.HTTPError as error:
+            raise EngineError(f"SGLang did not empty its cache: {first_line(error)}") from None
 
     async def _collect_states(self, spool: Spool, layers: Sequence[int], answered: _Answer) -> SampleStates | None:
         """Gives None if they don't come. An answer is worth far more than its states, which a second pass can make."""
@@ -255,8 +268,7 @@ class SGLangEngine:
         if settings.launch is not None:
             claim_device()
             release_memory()
-            drafter_files = self._drafter.folder.glob("*.safetensors") if self._drafter else ()
-            fit = fit_here(settings, self._target, sum(file.stat().st_size for file in drafter_files))
+            fit = fit_here(settings, self._target)
             if fit and (fit.flags or fit.concurrency != settings.concurrency):
                 chosen = " ".join(fit.flags) or "its own memory settings"
                 logger.info("To fit the GPUs, SGLang gets %s, and %d requests at a time", chosen, fit.concurrency)
@@ -286,18 +298,11 @@ class SGLangEngine:
         pool = ServerPool(urls, settings, credentials, admit)
         self._resources.callback(pool.close)
         max_bytes = min(MAX_BYTES_PER_SERVER * len(urls), capture.spool.free_bytes() // 2) if capture else 0
-        return _Connection(pool, capture, ByteBudget(max_bytes))
+        return _Connection(urls, pool, capture, ByteBudget(max_bytes))
 
     def _flags(self) -> list[str]:
-        if self._drafter:
-            return speculative_flags(
-                self._target,
-                str(self._drafter.folder),
-                self._drafter.draft_length,
-                drafter_uses_mla=self._drafter.uses_mla,
-                algorithm=self._drafter.algorithm,
-                shape=self._drafter.shape_flags,
-            )
+        if self._speculation:
+            return speculative_flags(self._target, self._speculation)
         return capture_flags(capture_ids(self._target, self._layers)) if self._layers else []
 
 

@@ -1,0 +1,75 @@
+"""Held-out questions, asked again at the end of a long conversation that no drafter has seen."""
+
+import gzip
+import json
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from draftmill.data.prompt_table import PROMPTS, stored_prompt
+from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
+from draftmill.evaluation.held_out import answer_all
+from draftmill.prompts.prompt import Prompt
+from draftmill.store import Artifact
+from draftmill.store.states import SampleStates
+from draftmill.store.tables import read_rows
+from draftmill.target import defaults
+from draftmill.workspace import Workspace
+
+ANSWERED = Path(__file__).with_name("data") / "answered"
+FIRST_UNUSED_ROW = 1000
+"""The standard run has the rows before it."""
+
+
+def ask_in_long_contexts(
+    workspace: Workspace, prompts: Sequence[Artifact], sample_ids: Sequence[str], lengths: Sequence[int]
+) -> list[SampleStates]:
+    """Gives the states of the target's own answers. The questions take turns among the `lengths` of context."""
+    rows = (row for made in prompts for row in read_rows(made, ["sample_id", "messages", "tools"], PROMPTS))
+    questions = {row["sample_id"]: stored_prompt(row) for row in rows}
+    conversations = [_earlier_turns(workspace, length) for length in lengths]
+    longest = defaults.max_new_tokens(workspace.recipe.generation, workspace.target.shape)
+    requests = []
+    for index, sample_id in enumerate(sample_ids):
+        messages = conversations[index % len(lengths)] + questions[sample_id].messages
+        requests.append(GenerationRequest(sample_id, np.array(_encode(workspace, messages), np.int32), longest))
+    outputs = answer_all(workspace.engine, requests, Sampling())
+    whole = [
+        ExtractionRequest(
+            r.sample_id, np.append(r.prompt_ids, outputs[r.sample_id]).astype(np.int32), len(r.prompt_ids)
+        )
+        for r in requests
+    ]
+    extracted = workspace.engine.extract([whole], workspace.extraction.layers or ())
+    return [states for states in extracted if isinstance(states, SampleStates) and not _loops(states)]
+
+
+def _earlier_turns(workspace: Workspace, length: int) -> list[dict[str, str]]:
+    """Draws other questions of the same sources, with the sources' answers, until they have that many tokens."""
+    rows = []
+    for name in ("code", "math"):
+        with gzip.open(ANSWERED / f"{name}.jsonl.gz", "rt") as lines:
+            rows += [json.loads(line) for line in lines][FIRST_UNUSED_ROW:]
+    random.Random(length).shuffle(rows)
+    turns: list[dict[str, str]] = []
+    while not turns or len(_encode(workspace, [*turns, turns[0]])) < length:
+        row = rows.pop()
+        question = row.get("question") or f"{row['instruction']}\n\n{row['input']}".strip()
+        turns += [
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": row.get("answer") or row["output"]},
+        ]
+    return turns
+
+
+def _encode(workspace: Workspace, messages: list[dict[str, str]]) -> list[int]:
+    return workspace.template.encode(workspace.template.render(Prompt(messages, [])).text)
+
+
+def _loops(states: SampleStates) -> bool:
+    """A loop is easy to draft, and would flatter the long contexts."""
+    output = states.token_ids[states.prompt_length :].tolist()
+    stretches = [tuple(output[start : start + 8]) for start in range(len(output))]
+    return len(set(stretches)) < len(stretches) / 2

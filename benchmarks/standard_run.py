@@ -1,0 +1,212 @@
+"""The defaults on the standard run: τ, τ in long contexts, speculators, and served speed. See docs/benchmarks.md."""
+
+import argparse
+import json
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from heavy_target import save_heavy
+from long_contexts import ask_in_long_contexts
+from quality_store import StoredRun, build, parser_with_overrides
+
+from draftmill.data.sources import StoredStates, read_copies
+from draftmill.devices import default_device, release_memory
+from draftmill.drafters.stored import load_exported
+from draftmill.engines.timing import time_server
+from draftmill.errors import EngineError
+from draftmill.evaluation.divergence import compare_with_plain, describe_outputs
+from draftmill.evaluation.held_out import replayed
+from draftmill.evaluation.servers import ServedDrafter, Servers
+from draftmill.evaluation.speeds import describe_shape, requests
+from draftmill.planning.preflight import check_recipe
+from draftmill.recipe import LaunchSettings, load_recipe
+from draftmill.stages.bench import Contender
+from draftmill.stages.graph import Node, chain_of
+from draftmill.store import Artifact
+from draftmill.store.states import SampleStates, with_layers
+
+RECIPE = Path(__file__).with_name("standard.yaml")
+_SHARED = "--mem-fraction-static 0.98 --chunked-prefill-size 4096"
+GENERATION_ARGS = (
+    f"{_SHARED} --max-total-tokens 150000 --max-running-requests 256 --cuda-graph-bs-decode 1 8 32 64 128 192 256"
+)
+SERVING_ARGS = f"{_SHARED} --max-total-tokens 14000 --sleep-on-idle --max-running-requests 32 --cuda-graph-bs-decode 1 8 16 24 30 32"
+"""With so small a cache, all of a target's servers fit on one card."""
+STARTED = time.monotonic()
+
+
+def say(text: str) -> None:
+    print(f"[{time.monotonic() - STARTED:4.0f} s] {text}", flush=True)
+
+
+def check_recipe_in(recipe: Path, overrides: Sequence[str]) -> None:
+    check_recipe(load_recipe(recipe, overrides))
+
+
+def in_a_worker(job: Callable[..., Any], *arguments: Any) -> Any:
+    """Hands the GPU's memory back after the job, since the worker lives on."""
+    try:
+        return job(*arguments)
+    finally:
+        release_memory()
+
+
+def train_and_evaluate(recipe: Path, overrides: Sequence[str], name: str, seed: int) -> tuple[str, dict[str, Any]]:
+    """Gives the export's path, and the results. The drafters are served afterwards, all in one go."""
+    keys = [*overrides, f"training.seed={seed}", "evaluation.served_samples=0"]
+    if seed:  # Only the first seed's are served, and so need their shapes swept.
+        keys.append("evaluation.sweep_samples=0")
+    made = build(check_recipe(load_recipe(recipe, keys)), Node("evaluate", drafter=name))
+    trained, exported, evaluated = (made[Node(stage, drafter=name)] for stage in ("train", "export", "evaluate"))
+    say(f"{name}, seed {seed}: τ {evaluated.manifest.stats[name]['tau']:.3f}; {trained.manifest.stats['validation']}")
+    return exported.path, {**trained.manifest.stats, **evaluated.manifest.stats[name]}
+
+
+def train_speculators(recipe: Path, overrides: Sequence[str], rate: float, epochs: int) -> dict[str, float]:
+    from against_speculators import train_and_score
+
+    keys = [f"training.epochs={epochs}", "training.batch_tokens=2048", "training.draft_vocab_size=8192"]
+    taus = train_and_score(StoredRun([*overrides, *keys], recipe, "eagle3"), rate)
+    say(f"speculators at {rate:g} for {epochs} epochs: {taus}")
+    return taus
+
+
+def tau_in_long_contexts(run: StoredRun, exported: Artifact, long: Sequence[SampleStates]) -> tuple[float, float]:
+    """Gives τ on those questions without their long contexts, and with them."""
+    family, captured = run.drafter.family, run.corpus.datasets[0].layers
+    drafter = family.drafter(load_exported(family, exported, run.target), run.target, default_device())
+    asked = {states.sample_id for states in long}
+    short = read_copies(StoredStates(), [sample for sample in run.sides()[2] if sample.sample_id in asked])
+    length = family.draft_length(run.drafter.config)
+    own_layers = (with_layers(states, captured, run.drafter.layers) for states in long)
+    return replayed(drafter, short, length).tau or 0, replayed(drafter, own_layers, length).tau or 0
+
+
+def time_servers(
+    title: str, servers: Servers, engines: dict[ServedDrafter | None, Future[Any]], names: dict[ServedDrafter, str]
+) -> list[str]:
+    """Times servers that were started side by side, one at a time, while the others idle."""
+    plain = time_server(engines[None].result(), servers.workload, "plain", is_plain=True)
+    rows = [f"| {title} | None | " + " | ".join(f"{t.tokens_per_second:,.0f} tokens/s" for t in plain.timings) + " | |"]
+    say(rows[0])
+    for way, name in names.items():
+        try:
+            served = time_server(engines[way].result(), servers.workload, name, is_plain=False)
+        except EngineError as error:
+            say(f"{title}, {name}: {error}")
+            continue
+        cells = [
+            f"{own.tokens_per_second / alone.tokens_per_second:.2f}x (τ {own.tau:.2f})"
+            for own, alone in zip(served.timings, plain.timings, strict=True)
+        ]
+        outputs = describe_outputs(compare_with_plain(served.greedy, plain.greedy))
+        rows.append(f"| {title} | {name} | {' | '.join(cells)} | {outputs} |")
+        say(rows[-1])
+    return rows
+
+
+def serve(title: str, servers: Servers, contenders: Sequence[Contender], busy: Sequence[Future[Any]]) -> list[str]:
+    """Starts a target's servers side by side, and times them once nothing else is `busy` on the card."""
+    names = {ServedDrafter(c.files, s): f"{c.name}, {describe_shape(s)}" for c in contenders for s in c.speculations}
+    with ExitStack() as stack, ThreadPoolExecutor(1 + len(names)) as threads:
+        engines = {way: threads.submit(servers.start, way, stack) for way in (None, *names)}
+        wait([*engines.values(), *busy])
+        say(f"The servers of the {title} target have started")
+        return time_servers(title, servers, engines, names)
+
+
+def parse_options() -> argparse.Namespace:
+    parser = parser_with_overrides(__doc__, RECIPE)
+    parser.add_argument("python", help="of SGLang's environment")
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--speculators", nargs="*", default=["1.5e-3,6", "3e-3,6"], metavar="RATE,EPOCHS")
+    parser.add_argument("--questions", type=int, default=90, help="that are asked again in long contexts")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[4100, 5600, 7200])
+    parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 30])
+    parser.add_argument("--targets", nargs="*", choices=["heavy", "plain"], default=["heavy", "plain"])
+    parser.add_argument("--generation-args", default=GENERATION_ARGS)
+    parser.add_argument("--serving-args", default=SERVING_ARGS)
+    parser.add_argument("--jobs", type=int, default=4, help="trainings side by side")
+    options = parser.parse_args()
+    launch = {"python": options.python, "args": options.generation_args}
+    options.overrides.insert(0, f"engine={json.dumps({'kind': 'sglang', 'launch': launch})}")
+    return options
+
+
+def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> None:
+    workspace = check_recipe(load_recipe(options.recipe, options.overrides))
+    recipe, target, store = workspace.recipe, workspace.target, workspace.store
+    stack.callback(workspace.engine.release)
+    threads = stack.enter_context(ThreadPoolExecutor(8))
+    processes = stack.enter_context(ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")))
+    heavy = threads.submit(save_heavy, target, heavy_folder) if "heavy" in options.targets else None
+    for _ in range(options.jobs):  # They import torch while the target answers.
+        processes.submit(check_recipe_in, options.recipe, options.overrides)
+    datasets = list(threads.map(lambda name: chain_of(name, build(workspace, Node("validate", name))), recipe.weights))
+    say(f"The answers have {workspace.corpus_of(datasets).output_tokens:,} tokens")
+
+    given = options.recipe, options.overrides
+    ours = {
+        (name, seed): processes.submit(in_a_worker, train_and_evaluate, *given, name, seed)
+        for seed in range(options.seeds)
+        for name in workspace.drafters
+    }
+    peers = {
+        (rate, epochs): processes.submit(in_a_worker, train_speculators, *given, float(rate), int(epochs))
+        for rate, epochs in (each.split(",") for each in options.speculators)
+    }
+    runs = {name: StoredRun(options.overrides, options.recipe, name) for name in workspace.drafters}
+    asked = sorted(sample.sample_id for sample in runs["eagle3"].sides()[2])[: options.questions]
+    long = ask_in_long_contexts(workspace, [data.prompts for data in datasets], asked, options.contexts)
+    workspace.engine.release()
+    lengths = [states.prompt_length for states in long]
+    say(f"{len(long)} of {len(asked)} answers after {min(lengths):,} to {max(lengths):,} tokens don't loop")
+
+    rows, contenders = [], []
+    for name, run in runs.items():
+        exported, results = store.open(ours[name, 0].result()[0]), ours[name, 0].result()[1]
+        contenders.append(Contender.of_export(name, store, exported, results, recipe.evaluation))
+        short_tau, long_tau = tau_in_long_contexts(run, exported, long)
+        rows.append(f"{name}: τ {long_tau:.3f} in long contexts, and {short_tau:.3f} on the same questions alone")
+        say(f"{rows[-1]}; it chose {results['chosen']}")
+    del long
+    release_memory()
+
+    launch = LaunchSettings(python=options.python, args=options.serving_args)
+    engine = recipe.engine.model_copy(update={"launch": launch})
+    workload = workspace.servers(datasets, options.concurrency).workload
+    served = []
+    for title in options.targets:
+        if heavy:
+            heavy.result()
+        own = replace(target, model=str(heavy_folder), commit=None) if title == "heavy" else target
+        served += serve(title, Servers(own, engine, workload), contenders, [*ours.values(), *peers.values()])
+
+    print("\n| Drafter | Validation τ | Held-out τ | Mean |\n|---|---|---|---|")
+    for name in runs:
+        seeds = [ours[name, seed].result()[1] for seed in range(options.seeds)]
+        validation = [max(epoch["tau"] for epoch in each["validation"]["by_epoch"]) for each in seeds]
+        taus = [each["tau"] for each in seeds]
+        print(f"| {name} | {listed(validation)} | {listed(taus)} | {mean(taus):.3f} |")
+    for (rate, epochs), peer in peers.items():
+        validation_tau, tau = peer.result().values()
+        print(f"| speculators, at {rate} for {epochs} epochs | {validation_tau:.3f} | {tau:.3f} | |")
+    loads = " | ".join(map(requests, workload.loads))
+    print("", *rows, "", f"| Target | Drafter | {loads} | Outputs |", *served, sep="\n")
+
+
+def listed(taus: Sequence[float]) -> str:
+    return ", ".join(f"{tau:.3f}" for tau in taus)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as resources:
+        main(parse_options(), Path(folder), resources)

@@ -1,0 +1,62 @@
+"""A new EAGLE-3 drafter's sizes: the recipe's own, or those that suit the target and the amount of data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import gcd
+
+from draftmill.drafters.eagle3.config import Eagle3Config
+from draftmill.drafters.training_defaults import MUCH_DATA, nearest_power_of_two
+from draftmill.errors import RecipeError
+from draftmill.recipe import TrainingSettings
+from draftmill.target import Shape
+
+PUBLISHED_VOCABULARY = 32_000
+_TOKENS_PER_DIMENSION = 8
+"""With more, the head would cost more than the rest of a narrow drafter."""
+
+
+def default_sizes(settings: TrainingSettings, shape: Shape, tokens: int) -> dict[str, int]:
+    """A look-up head copies only as much of a token as its values hold, so with little data there are twice as many."""
+    has_lookup = settings.initialisation == "lookup" and settings.attention != "mla"
+    can_double = shape.hidden_size % (2 * _with_dividing_heads(shape).num_heads) == 0
+    vocabulary = max(4096, nearest_power_of_two(_TOKENS_PER_DIMENSION * shape.hidden_size))
+    return {
+        "draft_vocab_size": min(vocabulary, PUBLISHED_VOCABULARY, shape.vocab_size),
+        "attention_width": 2 if has_lookup and can_double and tokens < MUCH_DATA else 1,
+    }
+
+
+def new_config(settings: TrainingSettings, shape: Shape, layers: Sequence[int]) -> Eagle3Config:
+    vocabulary, width = settings.draft_vocab_size, settings.attention_width
+    assert vocabulary
+    assert width
+    mla = settings.attention == "mla"
+    if vocabulary > shape.vocab_size:
+        raise RecipeError(
+            f"training.draft_vocab_size: {vocabulary} is more than the target's {shape.vocab_size} tokens"
+        )
+    if mla and not shape.mla:
+        raise RecipeError("training.attention: mla takes its sizes from the target, which has no MLA with q_lora_rank")
+    if mla and width > 1:
+        raise RecipeError("training.attention_width: an MLA drafter has the target's heads")
+    shape = shape if mla else _with_dividing_heads(shape)
+    if width > 1 and shape.hidden_size % (width * shape.num_heads):
+        raise RecipeError(
+            f"training.attention_width: {width} gives {width * shape.num_heads} heads, and transformers loads "
+            f"only a number that divides the hidden size, {shape.hidden_size}"
+        )
+    widened = replace(shape, num_heads=width * shape.num_heads, num_kv_heads=width * shape.num_kv_heads)
+    return Eagle3Config.for_target(
+        widened, layers, vocabulary, fc_norm=settings.fc_norm, norm_output=settings.norm_output, mla=mla
+    )
+
+
+def _with_dividing_heads(shape: Shape) -> Shape:
+    """Gives the nearest number of heads that divides the hidden size, since transformers loads no other Llama.
+
+    It stays a multiple of the same power of two, so the drafter can be split over as many GPUs as the target.
+    """
+    common = gcd(shape.num_heads, shape.hidden_size)
+    step = common & -common
+    heads = next(count for count in range(shape.num_heads, 0, -step) if shape.hidden_size % count == 0)
+    return replace(shape, num_heads=heads, num_kv_heads=gcd(heads, shape.num_kv_heads))

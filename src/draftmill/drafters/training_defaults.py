@@ -1,0 +1,94 @@
+"""The `training` keys that a recipe leaves open, chosen by the amount of data and the target's width.
+
+Each rule gives its value at four amounts of data, and is interpolated between them in the logarithm of the tokens. The
+first three were measured, as docs/benchmarks.md describes. The last is what published drafters of large models use.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from draftmill.errors import RecipeError
+from draftmill.recipe import TrainingSettings
+from draftmill.target import Shape
+
+TOKENS = (125_000, 500_000, 2_500_000, 100_000_000)
+"""Output tokens to train on."""
+MUCH_DATA = 30_000_000
+"""From here on, a head and a loss that need many tokens take the place of those that suit few."""
+MOST_MICRO_BATCHES = 8
+"""A step has at most these, unless the recipe has more processes. Up to that, their number changes no result."""
+_MEASURED_WIDTH = 2048
+_SMALLEST_SHARE, _LARGEST_BATCH = 2048, 8192
+"""A GPU is slow on fewer tokens than the first, and a large drafter's activations fill it at the second."""
+_HIGHEST_RATE = 3e-3
+_WARM_RATE, _WARM_EPOCHS = 0.3, 0.5
+"""As shares of a new drafter's."""
+
+
+def by_data(tokens: int, *values: float) -> float:
+    """Interpolates between the `values` at `TOKENS`, to two digits."""
+    return _two_digits(np.interp(math.log(max(1, tokens)), np.log(TOKENS), values))
+
+
+def by_data_in_ratio(tokens: int, *values: float) -> float:
+    """Interpolates the logarithm of the values, for a setting that changes by factors."""
+    return math.exp(np.interp(math.log(max(1, tokens)), np.log(TOKENS), np.log(values)))
+
+
+def nearest_power_of_two(value: float) -> int:
+    return 1 << round(math.log2(value))
+
+
+def _two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
+
+
+def shared_defaults(settings: TrainingSettings, shape: Shape, tokens: int) -> dict[str, Any]:
+    """Gives the rules of every family, which a family's own overrule. The regularisers are those of EAGLE-3."""
+    step_tokens = nearest_power_of_two(by_data_in_ratio(tokens, 2048, 2048, 4096, 65_536))
+    accumulation = settings.accumulation or _micro_batches(step_tokens, settings.ranks)
+    # Muon's step grows with the root of a matrix's side, so the rate that moves a layer's output as far falls so.
+    rate = by_data_in_ratio(tokens, 6e-4, 6e-4, 5e-4, 1.9e-4) * math.sqrt(_MEASURED_WIDTH / shape.hidden_size)
+    is_random = settings.initialisation == "random" and not settings.init
+    return {
+        "epochs": round(by_data(tokens, 12, 10, 6, 4)),
+        "learning_rate": _two_digits(min(rate, _HIGHEST_RATE)),
+        "batch_tokens": min(_LARGEST_BATCH, max(_SMALLEST_SHARE, step_tokens // accumulation)),
+        "accumulation": accumulation,
+        "loss": "cross_entropy",
+        "state_loss": 0 if is_random else by_data(tokens, 3, 3, 2, 0),
+        "state_noise": by_data(tokens, 0.4, 0.4, 0.2, 0),
+        "weight_decay": by_data(tokens, 1, 1, 0.3, 0),
+        "train_head": is_random or tokens >= MUCH_DATA,
+        "long_context": 0.25,
+    }
+
+
+def for_warm_start(defaults: dict[str, Any]) -> dict[str, Any]:
+    """Changes a new drafter's defaults so that a saved one keeps what it has learnt.
+
+    Decay would shrink its weights, and its head need not be the target's, which the loss on states supposes.
+    """
+    return defaults | {
+        "epochs": max(2, round(_WARM_EPOCHS * defaults["epochs"])),
+        "learning_rate": _two_digits(_WARM_RATE * defaults["learning_rate"]),
+        "state_loss": 0,
+        "weight_decay": 0,
+    }
+
+
+def _micro_batches(step_tokens: int, ranks: int) -> int:
+    most = max(1, step_tokens // _SMALLEST_SHARE)
+    return ranks if MOST_MICRO_BATCHES < ranks <= most else min(most, MOST_MICRO_BATCHES)
+
+
+def most_micro_batches(settings: TrainingSettings) -> int:
+    """Bounds a step's micro-batches, before the amount of data is known."""
+    if settings.accumulation and settings.ranks > settings.accumulation:
+        raise RecipeError(
+            f"training.accumulation: {settings.accumulation} leaves some of {settings.ranks} processes idle; "
+            "make it a multiple"
+        )
+    return settings.accumulation or max(MOST_MICRO_BATCHES, settings.ranks)

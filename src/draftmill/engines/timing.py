@@ -1,0 +1,126 @@
+"""Starting a server once, and timing it at several loads."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import chain, cycle
+from statistics import mean
+
+from pydantic import BaseModel
+
+from draftmill.engines.protocol import Completion, GenerationRequest, Refusal, Sampling
+from draftmill.engines.serving import ServerEngine
+from draftmill.errors import EngineError
+from draftmill.progress import track
+
+logger = logging.getLogger(__name__)
+
+RIVALS = 8
+"""The likeliest tokens that the plain server reports at each position, to tell a near tie from a changed output."""
+_TURNS = 4
+"""A load is timed on this many prompts for each request in flight, where there are enough."""
+_WARM_UP_TOKENS = 8
+_TELLING_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What every server of a comparison is sent."""
+
+    prompts: Sequence[GenerationRequest]
+    """Held out. Only these are timed."""
+    others: Sequence[GenerationRequest]
+    """They keep the load up while the last timed answers finish."""
+    sampling: Sampling
+    loads: Sequence[int]
+    """Requests in flight, rising."""
+    least_samples: int
+    """So many prompts are timed at any load, and have their greedy outputs checked."""
+
+    @property
+    def checked(self) -> Sequence[GenerationRequest]:
+        return self.prompts[: self.least_samples]
+
+
+class Timing(BaseModel):
+    concurrency: int
+    samples: int
+    tau: float | None
+    """None for plain decoding."""
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class Served:
+    timings: list[Timing]
+    greedy: dict[str, Completion]
+    """The answers to the workload's checked prompts, by their ids."""
+    sampled: dict[str, Completion]
+    """The same at the workload's temperature. It is empty if that is 0."""
+
+    def at(self, load: int) -> Timing:
+        """Gives the timing whose load is nearest."""
+        return min(self.timings, key=lambda timing: abs(timing.concurrency - load))
+
+    def ignores_temperature(self, plain: "Served") -> bool:
+        """On a CPU, and on AMD's GPUs, SGLang verifies EAGLE's drafts greedily whatever a request asks for."""
+
+        def share_as_greedy(served: Served) -> float:
+            return mean(answer.output_ids == served.greedy[key].output_ids for key, answer in served.sampled.items())
+
+        return len(self.sampled) >= _TELLING_SAMPLES and share_as_greedy(self) > 0.5 + share_as_greedy(plain)
+
+
+def time_server(engine: ServerEngine, workload: Workload, label: str, *, is_plain: bool) -> Served:
+    checked, timings, sampled = workload.checked, [], {}
+    greedy = _answer(engine, checked, (), Sampling(), len(checked), f"check {label}", RIVALS if is_plain else 0)
+    for load in workload.loads:
+        counted = workload.prompts[: max(workload.least_samples, _TURNS * load)]
+        # Kernels are compiled for a batch's size when they first meet it.
+        short = [replace(request, max_new_tokens=min(_WARM_UP_TOKENS, request.max_new_tokens)) for request in counted]
+        _answer(engine, short[: 2 * load], (), workload.sampling, load, f"warm up {label}")
+        engine.forget()  # Or the prefix cache, and the n-gram drafter, would know these prompts.
+        fillers = [*workload.prompts[len(counted) :], *workload.others] or counted
+        answers = _answer(engine, counted, fillers, workload.sampling, load, f"time {label}, {load} at a time")
+        # The load is constant, so by Little's law the server's rate is that many times a request's.
+        rate = load * sum(len(a.output_ids) for a in answers.values()) / sum(a.seconds for a in answers.values())
+        tau = served_tau(list(answers.values()))
+        timings.append(Timing(concurrency=load, samples=len(answers), tau=tau, tokens_per_second=rate))
+        logger.info("Served %s, %d at a time: %s tokens/s", label, load, f"{rate:,.0f}")
+        if workload.sampling.temperature:
+            sampled = {request.sample_id: answers[request.sample_id] for request in checked}
+    return Served(timings, greedy, sampled)
+
+
+def served_tau(answers: Sequence[Completion]) -> float | None:
+    """SGLang's own figure counts the prefill's token too. Ours doesn't, on either side."""
+    tokens = sum(len(answer.output_ids) - 1 for answer in answers)
+    steps = sum(answer.verification_steps or 0 for answer in answers)
+    return tokens / steps if steps else None
+
+
+def _answer(
+    engine: ServerEngine,
+    requests: Sequence[GenerationRequest],
+    fillers: Sequence[GenerationRequest],
+    sampling: Sampling,
+    load: int,
+    label: str,
+    rivals: int = 0,
+) -> dict[str, Completion]:
+    """Keeps `load` requests in flight, with `fillers` if need be, until all of `requests` are answered."""
+    wanted, answers = {request.sample_id for request in requests}, {}
+    endless = ([replace(filler, sample_id=f"filler-{filler.sample_id}")] for filler in cycle(fillers))
+    results = engine.generate(chain([requests], endless), sampling, logprobs=False, rivals=rivals, in_flight=load)
+    with closing(results), track(label, "samples", len(requests)) as meter:
+        for result in results:
+            if result.sample_id not in wanted:
+                continue
+            if isinstance(result, Refusal):
+                raise EngineError(f"the server can't answer held-out sample {result.sample_id}: {result.reason}")
+            answers[result.sample_id] = result
+            meter.advance()
+            if len(answers) == len(wanted):
+                break
+    return answers

@@ -1,0 +1,134 @@
+"""Serving a target with and without drafters, on held-out prompts, in as few starts as will do."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from draftmill.data.corpus import split_boundary
+from draftmill.data.frames import read_frame
+from draftmill.data.prompt_table import PROMPTS
+from draftmill.engines import GenerationRequest, Sampling
+from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
+from draftmill.engines.serving import ServerEngine, Speculation
+from draftmill.engines.timing import Served, Workload, time_server
+from draftmill.folders import scratch_folder
+from draftmill.hashing import digest
+from draftmill.recipe import EngineSettings, EvaluationSettings, LaunchSettings
+from draftmill.store import Artifact
+from draftmill.target import Target
+
+USUAL_LOADS = (1, 32, 128)
+"""Besides `evaluation.served_concurrency`."""
+MOST_NEW_TOKENS = 512
+"""Longer answers would show no more, and at one request a large target takes minutes for each."""
+_MOST_PROMPTS = 2048
+
+
+def make_workload(
+    prompts: Sequence[Artifact],
+    held_out_share: float,
+    target: Target,
+    max_new_tokens: int,
+    sampling: Sampling,
+    settings: EvaluationSettings,
+    loads: Sequence[int] = (),
+) -> Workload:
+    """Draws from tokenized prompts. Ids are hashes, so the lowest are a fair draw from all datasets."""
+    table = pl.concat(read_frame(each, ["sample_id", "split_key", "prompt_ids"], PROMPTS) for each in prompts)
+    table = table.unique("sample_id").sort("sample_id")
+    is_held_out = pl.col("split_key") < split_boundary(set(table["split_key"]), held_out_share)
+
+    def requests(side: pl.DataFrame) -> list[GenerationRequest]:
+        found = []
+        for sample_id, _, prompt_ids in side.head(_MOST_PROMPTS).iter_rows():
+            longest = min(MOST_NEW_TOKENS, max_new_tokens, target.shape.context_length - len(prompt_ids))
+            seed = int(digest(sample_id), 16) % 2**31
+            found.append(GenerationRequest(sample_id, np.array(prompt_ids, np.int32), longest, seed))
+        return found
+
+    held_out = requests(table.filter(is_held_out))
+    if not loads:  # A load that the prompts can't fill would be timed on its first moments alone.
+        loads = [settings.served_concurrency, *(load for load in USUAL_LOADS if load <= len(held_out))]
+    others = requests(table.filter(~is_held_out))
+    return Workload(held_out, others, sampling, sorted(set(loads)), max(1, settings.served_samples))
+
+
+@dataclass(frozen=True, eq=False)
+class ServedDrafter:
+    """A drafter's files, in the store or in a folder, and how a server is to draft with them."""
+
+    files: Artifact | Path
+    speculation: Speculation
+    backend: str = DEFAULT_BACKEND
+
+    @property
+    def weight_bytes(self) -> int:
+        if isinstance(self.files, Path):
+            return sum(file.stat().st_size for file in self.files.glob("*.safetensors"))
+        return sum(shard.size for shard in self.files.shards() if shard.file.endswith(".safetensors"))
+
+
+class Servers:
+    """Times each way of serving once, so that the gates of all drafters and the final comparison share the starts."""
+
+    def __init__(self, target: Target, settings: EngineSettings, workload: Workload) -> None:
+        self.target = target
+        self.workload = workload
+        self._settings = settings
+        self._served: dict[str, Served] = {}
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What decides the measurements, apart from the drafters and the host."""
+        launch, workload = self._settings.launch, self.workload
+        assert launch
+        return {
+            "revision": self.target.revision,
+            "flags": [launch.tp, *launch.args],
+            "prompts": digest([[each.prompt_ids.tolist(), each.max_new_tokens] for each in workload.prompts]),
+            "sampling": asdict(workload.sampling),
+            "loads": list(workload.loads),
+            "samples": workload.least_samples,
+        }
+
+    def launch_for(self, drafter: ServedDrafter | None) -> LaunchSettings:
+        """Gives the flags that the server gets beside the drafter's, which its printed command must have too."""
+        backend = SERVING_BACKENDS[drafter.backend if drafter else DEFAULT_BACKEND]
+        launch = backend.serving_launch(self._settings, self.target, drafter.weight_bytes if drafter else 0)
+        assert launch
+        return launch
+
+    def serve(self, drafter: ServedDrafter | None, label: str) -> Served:
+        """Times the target with that drafter, or alone."""
+        files = drafter and (drafter.files if isinstance(drafter.files, Path) else drafter.files.path)
+        key = f"{files} {drafter and drafter.speculation}"
+        if key not in self._served:
+            with ExitStack() as stack:
+                self._served[key] = time_server(
+                    self.start(drafter, stack), self.workload, label, is_plain=drafter is None
+                )
+        return self._served[key]
+
+    def start(self, drafter: ServedDrafter | None, stack: ExitStack) -> ServerEngine:
+        """Launches the server, which runs until `stack` is closed."""
+        speculation = None
+        if drafter:
+            folder = drafter.files
+            if isinstance(folder, Artifact):  # The store may be on S3.
+                stored, folder = folder, stack.enter_context(scratch_folder())
+                stored.copy_to(folder)
+            speculation = replace(drafter.speculation, path=str(folder))
+        # A server that crashes on these prompts would do so again, and a restart would count against its speed.
+        launch = self.launch_for(drafter).model_copy(update={"restarts": 0})
+        concurrency = max(self.workload.least_samples, *self.workload.loads)
+        settings = self._settings.model_copy(update={"launch": launch, "concurrency": concurrency})
+        backend = SERVING_BACKENDS[drafter.backend if drafter else DEFAULT_BACKEND]
+        engine = backend.serve(self.target, settings, speculation)
+        stack.callback(engine.release)
+        engine.connect()
+        return engine

@@ -1,0 +1,177 @@
+"""Drafters served beside plain decoding. Like the report, this follows the graph, and describes several artifacts."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from draftmill.drafters.stored import family_and_config
+from draftmill.engines.serving import BLOCK_ALGORITHMS, Speculation, ngram_speculation
+from draftmill.engines.timing import Served
+from draftmill.errors import EngineError, first_line
+from draftmill.evaluation.comparison import MEASURING_STAGES, collect_results
+from draftmill.evaluation.divergence import changes_output, compare_with_plain, describe_outputs
+from draftmill.evaluation.recommendation import Advisor
+from draftmill.evaluation.servers import ServedDrafter, Servers
+from draftmill.evaluation.speeds import STAGE, Flags, Gain, ServedShape, Speeds, speeds_of, stored_speeds
+from draftmill.gpus import list_gpus
+from draftmill.recipe import EvaluationSettings
+from draftmill.registry import NGRAM
+from draftmill.stages.graph import Node
+from draftmill.store import Artifact, ArtifactWriter, Spec, Store
+from draftmill.store.artifact import RESULTS_FILE
+from draftmill.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+STAGE_VERSION = 1
+_TREES = ((5, 4, 16), (3, 2, 8))
+"""Steps, top-k and draft tokens, for a drafter that has no sweep."""
+_NEARLY = 0.97
+"""A smaller draft that reaches this share of a larger one's τ is served in its place."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A drafter, with the ways to serve it. The first is the one that was evaluated."""
+
+    name: str
+    source: str
+    files: Artifact | Path
+    speculations: Sequence[Speculation]
+
+    @classmethod
+    def of_export(
+        cls, name: str, store: Store, exported: Artifact, results: Mapping[str, Any], settings: EvaluationSettings
+    ) -> Self:
+        """`results` are those of its evaluation, if it has one."""
+        family, config = family_and_config(store.open(exported.manifest.spec.upstream[0].path))
+        length = settings.for_drafter(family.draft_length(config)).draft_length
+        swept = (results.get("sweep") or {}).get("shapes", ())
+        shapes = worth_serving(family.speculation(config, "", length), swept)
+        return cls(name, exported.path, exported, shapes[: 1 + settings.served_shapes])
+
+    @classmethod
+    def of_ngram(cls, made: Artifact) -> Self:
+        corpus_tokens = made.manifest.spec.settings["corpus_tokens"]
+        speculation = ngram_speculation(made.manifest.stats[NGRAM]["settings"], "", corpus_tokens)
+        return cls(NGRAM, made.path, made, [speculation])
+
+
+def contenders_among(store: Store, made: Mapping[Node, Artifact], settings: EvaluationSettings) -> list[Contender]:
+    """Lists the evaluated drafters of a run, and then its n-gram drafter."""
+    evaluation = _evaluation_in(made)
+    return [
+        Contender.of_ngram(made[Node("ngram", drafter=name)])
+        if name == NGRAM
+        else Contender.of_export(name, store, made[Node("export", drafter=name)], results, settings)
+        for name, results in evaluation.items()
+    ]
+
+
+def advisor_for(workspace: Workspace, made: Mapping[Node, Artifact]) -> Advisor:
+    """Gathers what is known of a run's drafters: their evaluations, and the newest measurement of their speed."""
+    evaluation = _evaluation_in(made)
+    names = {each.path: str(node.drafter) for node, each in made.items() if node.stage in ("export", "ngram")}
+    names = {path: name for path, name in names.items() if name in evaluation}
+    speeds = speeds_of(stored_speeds(workspace.store), workspace.target.revision, names) if names else None
+    return Advisor(evaluation, workspace.recipe.evaluation, speeds)
+
+
+def _evaluation_in(made: Mapping[Node, Artifact]) -> dict[str, Any]:
+    return collect_results({str(node.drafter): each for node, each in made.items() if node.stage in MEASURING_STAGES})
+
+
+def worth_serving(chain: Speculation, swept: Sequence[Mapping[str, Any]]) -> list[Speculation]:
+    """Lists the evaluated chain, and then the shapes that are likeliest to be faster at some load.
+
+    Each takes a start of the server. An idle GPU verifies a large draft at little cost, and a busy one a short draft.
+    """
+    half = replace(chain, draft_length=max(1, chain.draft_length // 2))
+    if chain.algorithm in BLOCK_ALGORITHMS:
+        return list(dict.fromkeys([chain, half]))
+    trees = [_smallest_good_tree(swept, usual) for usual in _TREES]
+    large, small = (replace(chain, draft_length=steps, topk=topk, draft_tokens=tokens) for steps, topk, tokens in trees)
+    # SGLang's adaptive chains start from a length in its own table.
+    adaptive = replace(chain, draft_length=3, adaptive=True)
+    sampled = [replace(chain, sampled=True)] if any(shape["sampled"] for shape in swept) else []
+    longer = replace(chain, draft_length=chain.draft_length + 2)
+    return list(dict.fromkeys([chain, large, *sampled, adaptive, small, half, longer]))
+
+
+def _smallest_good_tree(swept: Sequence[Mapping[str, Any]], usual: tuple[int, int, int]) -> tuple[int, int, int]:
+    trees = [shape for shape in swept if shape["topk"] > 1 and shape["draft_tokens"] <= usual[2]]
+    if not trees:
+        return usual
+    good = (shape for shape in trees if shape["tau"] >= _NEARLY * max(each["tau"] for each in trees))
+    best = min(good, key=lambda shape: (shape["steps"], shape["draft_tokens"], -shape["tau"]))
+    return best["steps"], best["topk"], best["draft_tokens"]
+
+
+def bench_spec(servers: Servers, contenders: Sequence[Contender], asked_at: str | None = None) -> Spec:
+    """A run reuses its measurement. One that a user asks for has the time in its fingerprint, and so is made anew."""
+    return Spec(
+        stage=STAGE,
+        stage_version=STAGE_VERSION,
+        settings={
+            **servers.identity,
+            "served": [[each.source, list(map(asdict, each.speculations))] for each in contenders],
+            "asked_at": asked_at,
+        },
+        upstream=tuple(each.files.link() for each in contenders if isinstance(each.files, Artifact)),
+    )
+
+
+def bench(store: Store, servers: Servers, contenders: Sequence[Contender], asked_at: str | None = None) -> Artifact:
+    def build(writer: ArtifactWriter) -> Artifact:
+        plain = servers.serve(None, "the target alone")
+        speeds = Speeds(
+            revision=servers.target.revision,
+            temperature=servers.workload.sampling.temperature,
+            gpus=[gpu.name for gpu in list_gpus()],
+            plain=plain.timings,
+            plain_flags=_flags(servers, None),
+            served=[_serve(servers, each, shape, plain) for each in contenders for shape in each.speculations],
+        )
+        results = speeds.model_dump(mode="json")
+        data = json.dumps(results, indent=2).encode()
+        shard = writer.commit(RESULTS_FILE, writer.spec.upstream_content, data, suffix=None, rows=0)
+        return writer.finish([shard], rows=len(speeds.served), stats={STAGE: results})
+
+    return store.obtain(bench_spec(servers, contenders, asked_at), build)
+
+
+def _serve(servers: Servers, contender: Contender, speculation: Speculation, plain: Served) -> ServedShape:
+    drafter = ServedDrafter(contender.files, speculation)
+    flags = _flags(servers, drafter)
+    shape = ServedShape(drafter=contender.name, source=contender.source, speculation=speculation, flags=flags)
+    try:
+        served = servers.serve(drafter, shape.title)
+    except EngineError as error:
+        shape.fault = first_line(error)
+    else:
+        shape.outputs = compare_with_plain(served.greedy, plain.greedy)
+        shape.fault = _why_unsound(served, plain, shape.outputs)
+    if shape.fault:
+        logger.warning("%s is left out: %s", shape.title, shape.fault)
+    else:
+        shape.timings = [
+            Gain(**own.model_dump(), speed_up=own.tokens_per_second / alone.tokens_per_second)
+            for own, alone in zip(served.timings, plain.timings, strict=True)
+        ]
+    return shape
+
+
+def _why_unsound(served: Served, plain: Served, outputs: Mapping[str, Any]) -> str | None:
+    if changes_output(outputs):
+        return f"it changes the target's output: {describe_outputs(outputs)}"
+    if served.ignores_temperature(plain):
+        return "the server decodes greedily with it, whatever the temperature"
+    return None
+
+
+def _flags(servers: Servers, drafter: ServedDrafter | None) -> Flags:
+    launch = servers.launch_for(drafter)
+    return Flags(tp=launch.tp, args=launch.args)
