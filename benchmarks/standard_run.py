@@ -36,9 +36,13 @@ from draftmill.store.states import SampleStates, with_layers
 RECIPE = Path(__file__).with_name("standard.yaml")
 _SHARED = "--mem-fraction-static 0.98 --chunked-prefill-size 4096"
 GENERATION_ARGS = (
-    f"{_SHARED} --max-total-tokens 150000 --max-running-requests 256 --cuda-graph-bs-decode 1 8 32 64 128 192 256"
+    f"{_SHARED} --max-total-tokens 150000 --max-running-requests 256 --cuda-graph-bs-decode 1 8 32 64 128 192 256 "
+    "--disable-prefill-cuda-graph"
 )
-SERVING_ARGS = f"{_SHARED} --max-total-tokens 14000 --sleep-on-idle --max-running-requests 32 --cuda-graph-bs-decode 1 8 16 24 30 32"
+SERVING_ARGS = (
+    f"{_SHARED} --max-total-tokens 14000 --max-running-requests 32 --cuda-graph-bs-decode 1 8 16 24 30 32 "
+    "--cuda-graph-bs-prefill 64 128 256 512 --sleep-on-idle"
+)
 """With so small a cache, all of a target's servers fit on one card."""
 STARTED = time.monotonic()
 

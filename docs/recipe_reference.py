@@ -9,7 +9,6 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from draftmill.drafters.block import sizes
 from draftmill.recipe import ExtractionSettings, GenerationSettings, Recipe, TrainingSettings
 from draftmill.recipe.datasets import DatasetSettings
 from draftmill.recipe.drafters import DrafterSettings
@@ -48,25 +47,23 @@ validation, which `plan` can't know in advance.""",
 }
 
 
-def _block(shape: Shape) -> Any:
-    return sizes.new_config("dspark", TrainingSettings(), shape, [1])
-
-
 _BY_SIZE: dict[str, Callable[[Shape], Any]] = {
     "generation.max_new_tokens": lambda shape: defaults.max_new_tokens(GenerationSettings(), shape),
     "extraction.shard_mb": lambda shape: defaults.shard_bytes(ExtractionSettings(), shape) // 10**6,
-    "training.train_head": lambda shape: defaults.trains_head(TrainingSettings(), shape),
-    "training.anchors": lambda shape: sizes.anchors(TrainingSettings(), shape),
-    "training.depth": lambda shape: _block(shape).depth,
-    "training.block_drafts": lambda shape: _block(shape).drafts,
-    **{
-        f"training.{key}": lambda shape, key=key: getattr(defaults, key)(TrainingSettings(), shape)
-        for key in ("attention_width", "batch_tokens", "accumulation", "draft_vocab_size", "held_out")
-    },
-    **{
-        f"training.{key}": lambda shape, key=key: defaults.regularisers(TrainingSettings(), shape).get(key, 0)
-        for key in defaults.SMALL_DATA_REGULARISERS
-    },
+    "training.held_out": lambda shape: defaults.held_out(TrainingSettings(), shape),
+}
+_BY_DATA = {
+    *("epochs", "learning_rate", "batch_tokens", "accumulation", "loss", "train_head", "long_context"),
+    *(
+        "state_loss",
+        "state_noise",
+        "weight_decay",
+        "draft_vocab_size",
+        "attention_width",
+        "depth",
+        "kv_heads",
+        "anchors",
+    ),
 }
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _SMALL_AND_LARGE = [Shape(32, hidden, hidden, 16, 8, 64, 100_000, 8192, 1e-5, _ROPE) for hidden in (512, 8192)]
@@ -91,6 +88,8 @@ def _shown(value: Any) -> str:
 
 
 def _default(key: str, field: FieldInfo) -> str:
+    if key.removeprefix("training.") in _BY_DATA:
+        return "[By the data](training.md#the-defaults)"
     if key in _BY_SIZE:
         small, large = (_shown(_BY_SIZE[key](shape)) for shape in _SMALL_AND_LARGE)
         return small if small == large else f"{small}, or {large} for a large target"

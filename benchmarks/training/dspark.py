@@ -15,7 +15,8 @@ from draftmill.drafters.block.config import BlockConfig
 from draftmill.drafters.block.family import DSparkFamily
 from draftmill.drafters.block.layout import encode_config
 from draftmill.drafters.family import TrainingSetup
-from draftmill.recipe import TrainingSettings
+from draftmill.drafters.training_defaults import TOKENS, shared_defaults
+from draftmill.recipe import SettledTraining, TrainingSettings
 from draftmill.target import Shape
 from draftmill.training.trainer import Schedule, Trainer
 
@@ -32,8 +33,9 @@ def prepare(trainer: str, name: str, options: argparse.Namespace) -> Callable[[L
     shape = Shape(
         36, hidden, mlp, heads, kv_heads, 128, vocabulary, 65536, 1e-6, {"rope_type": "default", "rope_theta": 1e4}
     )
-    plain = {"initialisation": "random", "anchors": ANCHORS, "depth": 5}
-    family, settings = DSparkFamily(), TrainingSettings(**plain, fp8=trainer == "fp8")
+    family, given = DSparkFamily(), TrainingSettings(initialisation="random", fp8=trainer == "fp8")
+    published = shared_defaults(given, shape, TOKENS[-1]) | family.defaults(given, shape, TOKENS[-1], None)
+    settings = SettledTraining(**given.model_dump() | published | {"anchors": ANCHORS, "long_context": 0})
     config, table = family.configure(settings, shape, LAYERS), 0.02 * normal(vocabulary, hidden).to(DTYPE)
 
     if trainer in ("bf16", "fp8"):

@@ -15,7 +15,6 @@ from draftmill.drafters.block.fitting import choose_mask_token
 from draftmill.drafters.family import TrainingSetup
 from draftmill.drafters.registry import family_named
 from draftmill.nn.projection import Fp8BackwardHead
-from draftmill.recipe import TrainingSettings
 from draftmill.store.states import SampleStates
 from draftmill.target.weights import read_embedding, read_head
 from tests.support.block import (
@@ -30,6 +29,7 @@ from tests.support.block import (
 )
 from tests.support.eagle3 import random_sample
 from tests.support.models import target_of
+from tests.support.training import planned
 
 
 @pytest.fixture(scope="module")
@@ -179,13 +179,6 @@ def test_the_mask_token_is_one_that_never_occurs_and_whose_row_is_not_empty():
     assert choose_mask_token(embedding, [np.array([0, 6, 6]), np.array([5, 1])]) == 4
 
 
-def test_kimis_drafter_has_the_published_size_and_few_keys(target):
-    sizes = {"hidden_size": 7168, "intermediate_size": 18432, "num_heads": 64, "num_kv_heads": 64, "head_dim": 128}
-    shape, family = replace(target.shape, num_layers=61, vocab_size=163_840, **sizes), family_named("dspark")
-    config = family.configure(TrainingSettings(), shape, family.choose_layers(shape, None))
-    assert (config.layers, config.depth, config.num_kv_heads, config.rank) == ([2, 16, 30, 44, 58], 5, 8, 256)
-
-
 def test_on_gemma_only_dspark_reads_the_scaled_embedding_which_vllm_would_not(target):
     gemma = replace(target, architecture="Gemma4ForCausalLM")
     for kind, scale in (("dspark", 8), ("dflash", 1)):
@@ -196,7 +189,7 @@ def test_on_gemma_only_dspark_reads_the_scaled_embedding_which_vllm_would_not(ta
 
 
 def fitted(target, kind, samples, **keys):
-    family, settings = family_named(kind), TrainingSettings(**keys)
+    family, settings = family_named(kind), planned(kind, target, **keys).settled
     config = family.configure(settings, target.shape, LAYERS)
     setup = TrainingSetup(
         config, family.hyperparameters(settings, target.shape, config), family.frozen_tensors(config, target, [], None)
@@ -229,7 +222,7 @@ def test_look_up_heads_draft_what_followed_earlier_in_the_context(target):
     seen, unseen = [repeating(n) for n in range(80)], [repeating(n) for n in range(10)]
 
     def accepted(depth):
-        settings = TrainingSettings(depth=depth)
+        settings = planned("dspark", replace(target, shape=shape), depth=depth).settled
         config, tensors = family.configure(settings, shape, [1, 3]), {"embedding": embedding, "head": head}
         setup = TrainingSetup(config, family.hyperparameters(settings, shape, config), tensors | {"mask_token": 59})
         trainable = family.trainable(replace(setup, tensors=setup.tensors | family.fit(setup, seen)), CPU)
@@ -237,14 +230,6 @@ def test_look_up_heads_draft_what_followed_earlier_in_the_context(target):
         return sum(each.tokens for each in counts) / sum(each.steps for each in counts) - 1
 
     assert accepted(1) < 0.1 < 0.6 < accepted(2)
-
-
-def test_only_a_dspark_with_little_data_leaves_its_published_loss(target):
-    family = family_named("dspark")
-    config, large = random_model("dspark", target).config, replace(target.shape, hidden_size=4096)
-    small, published = (family.hyperparameters(TrainingSettings(), shape, config) for shape in (target.shape, large))
-    assert (small.objective.loss, small.weight_decay) == ("cross_entropy", 0.5)
-    assert (published.objective.loss, published.weight_decay) == ("l1_blend", 0)
 
 
 @pytest.mark.parametrize("depth", [1, 3])

@@ -1,22 +1,24 @@
-"""What the released store holds. Both the script that wrote it and the tests read this, so it uses released calls."""
+"""What the released stores hold, and the settings that their commits took by default."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
-from draftmill.engines.factory import make_engine
-from draftmill.inspection.lookup import Lookup
+import yaml
+
+from draftmill.lookup import Lookup
 from draftmill.recipe import load_recipe
-from draftmill.stages.evaluate import evaluate_spec
-from draftmill.stages.export import export_spec
-from draftmill.stages.extract import extract_spec
-from draftmill.stages.generate import generate_spec
-from draftmill.stages.ngram import ngram_spec
-from draftmill.stages.preflight import open_recipe
+from draftmill.stages.graph import GRAPH, Step
 from draftmill.stages.tokenize import tokenize_spec
-from draftmill.stages.train import train_spec
-from draftmill.stages.validate import validate_spec
+from draftmill.workspace import Workspace, open_workspace
 
 ARCHIVE = Path(__file__).with_name("format-1.tar.xz")
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
+SMALL, SMALL_BLOCK, LARGE = (
+    yaml.safe_load(block)["training"]
+    for block in re.findall(r"```yaml\n(training: .*?)```", CHANGELOG.read_text(), re.S)
+)
+"""The earlier defaults, as the changelog tells users to write them."""
 
 FINISHED = {
     "bf16": [],
@@ -41,28 +43,40 @@ VARIATIONS = {
 }
 
 
+def with_earlier_defaults(recipe_file, overrides=(), earlier=SMALL, vocabulary=None):
+    """Gives the overrides, and after them the earlier value of each key that is still open."""
+    training = load_recipe(recipe_file, overrides).training
+    earlier = dict(earlier)
+    if vocabulary:
+        earlier["draft_vocab_size"] = min(earlier["draft_vocab_size"], vocabulary)
+    if training.initialisation != "lookup":
+        earlier["attention_width"] = 1
+    if training.initialisation == "random":
+        earlier |= {key: LARGE[key] for key in ("state_loss", "state_noise", "weight_decay", "train_head")}
+    return [
+        *overrides,
+        *(f"training.{key}={value}" for key, value in earlier.items() if getattr(training, key) is None),
+    ]
+
+
 def fingerprints(recipe_file):
     """Each stage's, for a small and a large target. The upstream artifacts are always those of the bf16 run."""
-    stored_recipe = load_recipe(recipe_file)
-    checked = open_recipe(stored_recipe)
-    stored = Lookup(stored_recipe, checked)
-    datasets = [stored.dataset(dataset) for dataset in stored_recipe.datasets]
-    _, trained, exported = stored.drafter(datasets)
-    first, small = datasets[0], checked.target
+    stored = open_workspace(load_recipe(recipe_file, with_earlier_defaults(recipe_file)))
+    made, small = Lookup(stored).everything(), stored.target
+    large = replace(small, shape=replace(small.shape, **KIMI_SHAPE))
     found = {}
-    for size, target in {"small": small, "large": replace(small, shape=replace(small.shape, **KIMI_SHAPE))}.items():
+    for size, (target, earlier) in {"small": (small, SMALL), "large": (large, LARGE)}.items():
         for name, overrides in VARIATIONS.items():
-            recipe = load_recipe(recipe_file, [*DEFAULTS, *overrides])
-            corpus, kind = Lookup(recipe, checked).corpus(datasets), recipe.engine.kind
-            specs = [
-                tokenize_spec(recipe.datasets[0], "source", target, checked.template),
-                generate_spec(recipe.generation, target, kind, first.prompts, first.name),
-                ngram_spec(recipe, replace(checked, target=target), [data.answered for data in datasets]),
-                extract_spec(recipe.extraction, target, kind, first.generations, first.name),
-                validate_spec(recipe.validation, target, first.extracted),
-                train_spec(recipe.training, target, corpus),
-                export_spec(target, trained, recipe.export),
-                evaluate_spec(recipe.evaluation, make_engine(target, recipe.engine, None), corpus, exported),
-            ]
-            found[f"{size} {name}"] = {spec.stage: spec.fingerprint for spec in specs}
+            keys = with_earlier_defaults(recipe_file, [*DEFAULTS, *overrides], earlier, target.shape.vocab_size)
+            recipe = load_recipe(recipe_file, keys)
+            workspace = Workspace(recipe, stored.store, target, stored.template)
+            # The stored states have the small target's layers, and the drafter reads those.
+            _ = workspace.extraction
+            workspace.drafters["eagle3"] = replace(
+                workspace.drafters["eagle3"], layers=stored.drafters["eagle3"].layers
+            )
+            nodes = (node for node in made if node.dataset in (None, "sums"))
+            specs = {node.stage: GRAPH[node.stage].spec(Step(workspace, node, made)) for node in nodes}
+            specs["tokenize"] = tokenize_spec(recipe.datasets[0], "source", target, stored.template)
+            found[f"{size} {name}"] = {stage: spec.fingerprint for stage, spec in specs.items()}
     return found

@@ -1,6 +1,8 @@
-"""Writes format-1.tar.xz and fingerprints.json. Run it only in a checkout of 6a9b74f, with this folder added:
+"""Writes format-2.tar.xz. Run it only in a checkout of 59d0126, with this file copied over the one there:
 
 python -m tests.released.write_store
+
+That commit's own version of this file wrote format-1.tar.xz and fingerprints.json.
 """
 
 import json
@@ -8,28 +10,19 @@ import os
 import shutil
 import tarfile
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import yaml
 from transformers import LlamaConfig
 
+from draftmill.cli import main as command
 from draftmill.flows.build import build_drafter
 from draftmill.flows.server import prefect_api
-from draftmill.progress import watching
-from tests.released.cases import ARCHIVE, FINISHED, KILLED, KILLED_AT_STEP, fingerprints
 from tests.support.models import TINY, save_tiny_model
 from tests.support.project import Project
-from tests.support.training import contents, trained
 
-
-class KilledError(Exception):
-    pass
-
-
-def kill(meter):
-    if meter.label == "train" and meter.done == KILLED_AT_STEP and not meter.closed:
-        raise KilledError
+ARCHIVE = Path(__file__).with_name("format-2.tar.xz")
+RUNS = {"int4": ["extraction.codec=int4", "drafters=[eagle3]"], "bf16": []}
 
 
 def anonymous(member):
@@ -37,14 +30,15 @@ def anonymous(member):
 
 
 def write_project(folder):
-    small = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    small = {"hidden_size": 64, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
     save_tiny_model(folder / "model", LlamaConfig(**TINY | small))
     project = Project(folder, "./model")
-    project.write_prompts("sums", 8)
-    project.write_prompts("stories", 6)
+    project.write_prompts("sums", 6)
+    project.write_prompts("stories", 4)
     recipe = yaml.safe_load(project.recipe_file.read_text())
-    recipe["extraction"]["shard_mb"] = 0.04
-    recipe["training"] |= {"draft_vocab_size": 64, "validation": 0.2}
+    recipe["drafters"] = ["eagle3", "dspark", "ngram"]
+    recipe["generation"]["max_new_tokens"] = 8
+    recipe["training"] = {"held_out": 0.2, "validation": 0.2}
     project.recipe_file.write_text(yaml.safe_dump(recipe))
     return project
 
@@ -53,16 +47,11 @@ def main():
     with tempfile.TemporaryDirectory() as temporary, prefect_api():
         os.chdir(folder := Path(temporary))
         project = write_project(folder)
-        expected = {name: build_drafter(project.recipe(*keys)).acceptance for name, keys in FINISHED.items()}
-        with watching(kill), suppress(KilledError):
-            trained(project.stages(*KILLED))
-        unbroken = contents(trained(project.stages(*KILLED, "store=unbroken")))
-        (folder / "expected.json").write_text(json.dumps({"acceptance": expected, "history": unbroken["history"]}))
-        for unwanted in ("unbroken", "store/tensorboard", "store/report"):  # The last two name this machine.
+        expected = {name: build_drafter(project.recipe(*keys)).acceptance for name, keys in RUNS.items()}
+        assert command(["pin", str(project.recipe_file), "latest:dspark"]) == 0
+        (folder / "expected.json").write_text(json.dumps({"acceptance": expected}))
+        for unwanted in ("store/tensorboard", "store/report"):  # They name this machine.
             shutil.rmtree(folder / unwanted)
-        ARCHIVE.with_name("fingerprints.json").write_text(
-            json.dumps(fingerprints(project.recipe_file), indent=1) + "\n"
-        )
         with tarfile.open(ARCHIVE, "w:xz") as archive:
             archive.add(folder, ".", filter=anonymous)
 

@@ -29,11 +29,12 @@ def llama(tmp_path_factory, tiny_model):
 @pytest.fixture
 def shared_plain_server(server, monkeypatch):
     """The gate launches the server with the drafter, and takes the one without from the other tests."""
-    settings = EngineSettings(kind="sglang", urls=[server.url], spool=str(server.spool))
-    monkeypatch.setattr(
-        "draftmill.evaluation.serving_gate.make_engine",
-        lambda target, _, layers: SGLangEngine(target, settings, layers),
-    )
+    shared, real = EngineSettings(kind="sglang", urls=[server.url]), SGLangBackend.serve
+
+    def serve(self, target, settings, speculation):
+        return real(self, target, settings, speculation) if speculation else SGLangEngine(target, shared)
+
+    monkeypatch.setattr(SGLangBackend, "serve", serve)
 
 
 def through_the_gate(project, *keys):

@@ -5,7 +5,6 @@ from transformers import LlamaConfig
 
 from draftmill.drafters.stored import load_exported
 from draftmill.engines.sglang.engine import SGLangEngine
-from draftmill.evaluation.recommendation import ranked_options
 from draftmill.recipe import EngineSettings
 from tests.sglang.support import PYTHON
 from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model
@@ -17,7 +16,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 32.0, "original_max_
 
 
 @pytest.mark.parametrize("attention", ["llama", "mla"])
-def test_it_is_served_at_the_offline_tau(project, monkeypatch, attention):
+def test_it_is_served_at_the_offline_tau(project, attention):
     if attention == "mla":
         rope = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
         config = type(TINY_DEEPSEEK).from_dict(TINY_DEEPSEEK.to_dict() | {"rope_parameters": rope})
@@ -25,9 +24,6 @@ def test_it_is_served_at_the_offline_tau(project, monkeypatch, attention):
         config = LlamaConfig(**TINY, rope_parameters=YARN)
     project.write_prompts("sums", 160)
     keys = "training.epochs=6", "extraction.shard_mb=1", "generation.shard_rows=64", "evaluation.max_served_gap=0.005"
-    if attention == "llama":
-        keys += ("evaluation.served_shapes=1",)
-        monkeypatch.setattr("draftmill.drafters.eagle3.sweep.TREES", [])  # The rig serves only chains.
     model = save_tiny_model(project.folder / "model", config)
     stages = project.stages(f"target.model={model}", f"training.attention={attention}", *keys)
     corpus = stages.corpus()
@@ -36,12 +32,7 @@ def test_it_is_served_at_the_offline_tau(project, monkeypatch, attention):
     assert (config.rope["rope_type"], bool(config.mla)) == ("yarn", attention == "mla")
 
     engine = SGLangEngine(stages.target, EngineSettings(kind="sglang", launch={"python": PYTHON}), corpus.layers)
-    served = (results := stages.evaluate(engine))["served"]
+    served = stages.evaluate(engine)["served"]
     assert served["identical_outputs"] == served["samples"] >= 24
     assert served["tau"] > 1.4
     assert served["tau"] == pytest.approx(served["offline_tau"], rel=0.005)
-    if attention == "llama":
-        (other,) = served["shapes"]
-        options = {option.steps: option for option in ranked_options({"eagle3": results}, stages.recipe.evaluation)}
-        assert {steps for steps, option in options.items() if option.basis == "measured"} == {3, other["steps"]} != {3}
-        assert other["tau"] == pytest.approx(options[other["steps"]].tau, rel=0.01)

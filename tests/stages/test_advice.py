@@ -1,93 +1,133 @@
-"""The one recommendation, the costs behind it, the bootstrap, and the advice on training."""
+"""The one recommendation, what it rests on, the bootstrap, and the advice on training."""
 
-from dataclasses import astuple
+import re
 from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
 import pytest
 
+from draftmill.engines import Completion
+from draftmill.engines.serving import Speculation
+from draftmill.engines.timing import Served, Timing
 from draftmill.evaluation.counts import difference, tau_interval
+from draftmill.evaluation.divergence import changes_output, compare_with_plain
 from draftmill.evaluation.learning import has_converged, learning_advice
-from draftmill.evaluation.recommendation import choose, fastest_on, ranked_options
-from draftmill.evaluation.step_costs import StepCosts, fit_costs
+from draftmill.evaluation.recommendation import Advisor
+from draftmill.evaluation.speeds import Flags, Gain, ServedShape, Speeds, speeds_of
 from draftmill.recipe import EvaluationSettings
+from draftmill.stages.bench import worth_serving
 
-SETTINGS = EvaluationSettings()
-TAUS = {(1, 1, 2): 1.6, (2, 1, 3): 2.0, (3, 1, 4): 2.2, (5, 1, 6): 2.4, (3, 2, 8): 2.5, (5, 4, 16): 3.0}
-KEYS = ("steps", "topk", "draft_tokens")
+SETTINGS, COSTS = EvaluationSettings(), EvaluationSettings(draft_cost=0.03, verify_cost=0.01)
+TAUS = {(1, 1, 2): 1.6, (2, 1, 3): 2.0, (3, 1, 4): 2.2, (5, 1, 6): 2.4, (3, 2, 8): 2.5, (4, 4, 16): 2.95, (5, 4, 16): 3}
+SHAPES = [dict(zip(("steps", "topk", "draft_tokens"), s, strict=True), sampled=False, tau=t) for s, t in TAUS.items()]
+EAGLE3 = {"tau": 2.2, "draft_length": 3, "engine": "sglang", "sweep": {"temperature": 0, "shapes": SHAPES}}
 NGRAM = {"tau": 1.5, "draft_length": 3, "by_budget": [{"tau": 1.8, "settings": {"draft_tokens": 8}}]}
+BOTH = {"eagle3": EAGLE3, "ngram": NGRAM}
+CHAIN, TREE = Speculation("EAGLE3", "", 3), Speculation("EAGLE3", "", 4, topk=4, draft_tokens=16)
+LOADS, FLAGS = (1, 8, 32), Flags(tp=1, args=())
 
 
-def results_on(server=None, also_served=(), engine="sglang"):
-    """`server` are the costs of a made-up server."""
-
-    def served(shape):
-        steps, topk, tokens = shape
-        return {"tau": TAUS[shape], "tokens_per_second": 100 * TAUS[shape] / server.step_time(steps, tokens, topk)}
-
-    shapes = [dict(zip(KEYS, shape, strict=True)) | {"sampled": False, "tau": tau} for shape, tau in TAUS.items()]
-    results = {"tau": 2.2, "draft_length": 3, "engine": engine, "sweep": {"temperature": 0, "shapes": shapes}}
-    if server:
-        more = [dict(zip(KEYS, shape, strict=True)) | served(shape) for shape in also_served]
-        results["served"] = served((3, 1, 4)) | {"tokens_per_second_without_drafter": 100, "concurrency": 16}
-        results["served"]["shapes"] = more
-    return results
-
-
-@pytest.mark.parametrize(
-    ("server", "also_served"),
-    [
-        (StepCosts(0.21, 0.07), []),
-        (StepCosts(0.06, 0.02, 0.4), [(1, 1, 2)]),
-        (StepCosts(0.06, 0.02, 1.1, 0.4), [(1, 1, 2), (3, 2, 8)]),
-        (StepCosts(0.2, 0.005, 0.1, 0.3), [(1, 1, 2), (3, 2, 8), (5, 4, 16)]),
-    ],
-)
-def test_as_many_costs_are_fitted_as_the_served_shapes_show(server, also_served):
-    results = results_on(server, also_served)
-    fitted = fit_costs(results, SETTINGS, lambda steps: steps)
-    assert astuple(fitted)[:4] == pytest.approx(astuple(server)[:4])
-    options = ranked_options({"eagle3": results}, SETTINGS)
-    assert [o.speed_up for o in options] == pytest.approx(
-        [o.tau / server.step_time(o.steps, o.draft_tokens, o.topk) for o in options]
-    )
-    assert sorted(o.basis for o in options) == ["fitted"] * (5 - len(also_served)) + ["measured"] * (
-        1 + len(also_served)
+def served(drafter, speculation, *speed_ups, fault=None):
+    timings = [
+        Gain(concurrency=load, samples=32, tau=2, tokens_per_second=100 * gain, speed_up=gain)
+        for load, gain in zip(LOADS, speed_ups, strict=False)
+    ]
+    return ServedShape(
+        drafter=drafter, source=drafter, speculation=speculation, flags=FLAGS, timings=timings, fault=fault
     )
 
 
-def test_a_server_that_seems_to_draft_for_less_than_nothing_gives_no_negative_cost():
-    assert fit_costs(results_on(StepCosts(-0.02, 0)), SETTINGS, lambda steps: steps) == StepCosts(0, 0, fitted_at=16)
+def speeds(*shapes, revision="r"):
+    plain = [Timing(concurrency=load, samples=32, tau=None, tokens_per_second=100) for load in LOADS]
+    return Speeds(revision=revision, temperature=0, gpus=[], plain=plain, plain_flags=FLAGS, served=list(shapes))
 
 
-def test_if_noise_makes_a_longer_chain_seem_cheaper_a_trees_cost_is_not_laid_on_chains():
-    results = results_on(StepCosts(-0.01, 0, 1.4, 0.5), [(1, 1, 2), (3, 2, 8)])
-    assert astuple(fit_costs(results, SETTINGS, lambda steps: steps))[:4] == pytest.approx((0, 0, 1.38, 0.49))
+def test_with_no_measurement_and_no_costs_there_is_no_speed_and_no_winner():
+    advisor = Advisor(BOTH, SETTINGS)
+    choice = advisor.choose()
+    assert (choice.drafter, advisor.fastest_on(), advisor.shape_advice()) == (None, None, None)
+    assert {option.speed_up for option in (*choice.options.values(), *advisor.ranked_options())} == {None}
+    assert (choice.options["eagle3"].draft_tokens, choice.options["ngram"].draft_tokens) == (4, 4)
+    assert "draftmill bench" in choice.text
+    assert not re.search(r"\d", choice.text)
 
 
-def test_what_the_server_measured_changes_the_recommendation():
-    assumed = choose({"eagle3": results_on(), "ngram": NGRAM}, SETTINGS)
-    assert (assumed.drafter, assumed.options["eagle3"].draft_tokens) == ("eagle3", 16)
-    assert "an estimated" in assumed.text
-    assert "At its best, with 7 drafted tokens, n-gram gives τ 1.80" in assumed.text
-    assert "flatter a small one" in assumed.text
-    assert "evaluation.draft_cost" in assumed.text
-
-    slow = choose({"eagle3": results_on(StepCosts(0.21, 0.07)), "ngram": NGRAM}, SETTINGS)
-    assert (slow.drafter, slow.options["eagle3"].draft_tokens) == ("eagle3", 3)
-    assert "fitted to SGLang, 16 requests at a time" in slow.text
+def test_the_recipes_own_costs_give_an_estimate_that_says_so():
+    choice = Advisor(BOTH, COSTS).choose()
+    assert (choice.drafter, choice.options["eagle3"].steps) == ("eagle3", 4)
+    assert choice.options["eagle3"].speed_up == pytest.approx(2.95 / (1 + 4 * 0.03 + 15 * 0.01))
+    assert "At its best, with 7 drafted tokens, n-gram gives τ 1.80 and an estimated" in choice.text
+    assert "By the recipe's costs" in choice.text
 
 
-def test_no_drafter_is_recommended_if_each_slows_the_target():
-    choice = choose({"eagle3": results_on(StepCosts(0.9, 0.3)), "ngram": NGRAM}, SETTINGS)
-    assert choice.drafter is None
+@pytest.mark.parametrize(("load", "draft_tokens", "speed_up"), [(1, 16, 2.2), (8, 4, 1.6), (10, 4, 1.6)])
+def test_a_measurement_overrules_the_costs_and_only_a_served_shape_is_recommended(load, draft_tokens, speed_up):
+    measured = speeds(served("eagle3", CHAIN, 1.8, 1.6, 0.9), served("eagle3", TREE, 2.2, 1.3, 0.6))
+    advisor = Advisor(BOTH, COSTS.model_copy(update={"served_concurrency": load}), measured)
+    choice = advisor.choose()
+    assert (choice.drafter, list(choice.options)) == ("eagle3", ["eagle3"])
+    assert (choice.options["eagle3"].draft_tokens, choice.options["eagle3"].speed_up) == (draft_tokens, speed_up)
+    assert [option.basis for option in advisor.ranked_options() if option.speed_up] == ["measured"] * 2
+    assert "At 1 request, EAGLE-3 with 15 drafted tokens in a tree of depth 4 is fastest, at 2.20 times" in choice.text
+    assert "From 32 requests on, drafting no longer pays" in choice.text
+
+
+def test_no_drafter_is_recommended_if_each_slows_the_target_or_changes_its_output():
+    measured = speeds(served("eagle3", CHAIN, 0.9, 0.8, 0.7), served("eagle3", TREE, fault="it changes the output"))
+    choice = Advisor(BOTH, SETTINGS, measured).choose()
+    assert (choice.drafter, measured.stops_paying_at) == (None, 1)
     assert choice.text.startswith("Serve the target without a drafter")
 
 
 def test_only_what_the_chosen_engine_serves_is_recommended():
-    choice = choose({"eagle3": results_on(engine="vllm"), "ngram": NGRAM | {"tau": 4.0}}, SETTINGS)
+    choice = Advisor({"eagle3": EAGLE3 | {"engine": "vllm"}, "ngram": NGRAM | {"tau": 4.0}}, COSTS).choose()
     assert (choice.drafter, list(choice.options), choice.options["eagle3"].topk) == ("eagle3", ["eagle3"], 1)
+
+
+@pytest.mark.parametrize(("draft_cost", "fastest"), [(0.03, "eagle3"), (0.3, "ngram")])
+def test_each_dataset_is_judged_by_the_recipes_costs(draft_cost, fastest):
+    evaluation = {
+        name: r | {"by_dataset": {"code": {"tau": r["tau"]}, "empty": {"tau": None}}} for name, r in BOTH.items()
+    }
+    advisor = Advisor(evaluation, EvaluationSettings(draft_cost=draft_cost))
+    assert (advisor.fastest_on("code"), advisor.fastest_on("empty")) == (fastest, None)
+
+
+def test_a_run_shows_the_newest_measurement_that_has_the_most_of_its_drafters_for_its_weights():
+    one, other = served("export/a", CHAIN, 2, 2, 2), served("export/b", CHAIN, 3, 3, 3)
+    newest_first = [
+        speeds(one, other, revision="other"),
+        speeds(served("export/a", CHAIN, 4, 4, 4)),
+        speeds(one, other),
+    ]
+    both = speeds_of(newest_first, "r", {"export/a": "first", "export/b": "second"})
+    assert [(shape.drafter, shape.at(1).speed_up) for shape in both.served] == [("first", 2), ("second", 3)]
+    assert speeds_of(newest_first, "r", {"export/a": "first"}).served[0].at(1).speed_up == 4
+    assert speeds_of(newest_first, "r", {"export/c": "third"}) is None
+
+
+def test_after_the_chain_come_the_shallowest_good_tree_and_the_adaptive_draft():
+    chain, tree, adaptive, *_ = worth_serving(CHAIN, SHAPES)
+    assert (chain, tree, adaptive.adaptive) == (CHAIN, TREE, True)
+    assert [each.draft_length for each in worth_serving(Speculation("DFLASH", "", 7), ())] == [7, 3]
+
+
+@pytest.mark.parametrize(("token", "gap", "is_changed"), [(2, 0.1, False), (3, 4, True), (9, 4, True)])
+def test_a_served_output_may_part_from_plain_decoding_only_at_a_near_tie(token, gap, is_changed):
+    plain = Completion("", [5, 1], "length", [], rivals=[{5: 0}, {1: -0.7, 2: -0.8, 3: -4.7}])
+    other = Completion("", [5, token], "length", [])
+    check = compare_with_plain(dict.fromkeys("abc", other), dict.fromkeys("abc", plain))
+    assert [(each["position"], each["gap"]) for each in check["divergences"]] == [(1, pytest.approx(gap))] * 3
+    assert changes_output(check) is is_changed
+
+
+def test_a_server_ignores_the_temperature_if_only_its_samples_equal_its_greedy_answers():
+    greedy, drawn = (dict.fromkeys("abcdefgh", Completion("", [token], "length", [])) for token in (1, 2))
+    sampling, not_sampling = Served([], greedy, drawn), Served([], greedy, greedy)
+    assert not_sampling.ignores_temperature(sampling)
+    assert not sampling.ignores_temperature(sampling)
+    assert not not_sampling.ignores_temperature(not_sampling)  # The target is that sure of its answers.
 
 
 def counts(generator, conversations, lead=0.0, turns=1):
@@ -133,12 +173,3 @@ def test_the_validation_curve_says_whether_more_epochs_would_help(taus, words, c
     trained = SimpleNamespace(manifest=SimpleNamespace(stats={"steps": 9, "validation": curve}))
     assert words in learning_advice(trained)
     assert has_converged(trained) is converged
-
-
-@pytest.mark.parametrize(("server", "fastest"), [(None, "eagle3"), (StepCosts(0.3, 0.1), "ngram")])
-def test_each_dataset_is_judged_by_the_costs_that_were_served(server, fastest):
-    def with_datasets(results):
-        return results | {"by_dataset": {"code": {"tau": results["tau"]}, "empty": {"tau": None}}}
-
-    evaluation = {"eagle3": with_datasets(results_on(server)), "ngram": with_datasets(NGRAM)}
-    assert (fastest_on(evaluation, SETTINGS, "code"), fastest_on(evaluation, SETTINGS, "empty")) == (fastest, None)

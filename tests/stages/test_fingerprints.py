@@ -15,8 +15,8 @@ def test_they_stay_as_released(project):
         f"datasets=[{{name: sums, source: {source}}}]",
         "generation={max_new_tokens: 3}",
         "extraction={}",
-        "training={epochs: 1, optimizer: adamw, initialisation: head, train_head: true}",
-        *(f"training.{key}=0" for key in ("state_loss", "state_noise", "weight_decay", "validation")),
+        "training={epochs: 1, optimizer: adamw, initialisation: head, train_head: true, batch_tokens: 1024}",
+        *(f"training.{key}=0" for key in ("state_loss", "state_noise", "weight_decay", "validation", "long_context")),
     )
     assert stages.target.revision == COMMIT, "the model has a new commit, so these need pinning again"
     trained = stages.train()

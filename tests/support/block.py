@@ -9,7 +9,7 @@ from draftmill.drafters.block.batch import pack
 from draftmill.drafters.family import INITIAL_WEIGHTS, TrainingSetup
 from draftmill.drafters.registry import family_named
 from draftmill.engines.registry import SERVING_BACKENDS
-from draftmill.recipe import TrainingSettings
+from tests.support.training import planned
 
 KINDS = ("dspark", "dflash", "dflash2")
 LAYERS = [1, 3, 4, 6]
@@ -29,12 +29,15 @@ def scrambled(module):
 
 def random_model(kind, target, **changes):
     family = family_named(kind)
-    config = family.configure(TrainingSettings(), target.shape, LAYERS)
+    config = planned(kind, target, LAYERS, kv_heads=target.shape.num_kv_heads).config
     return scrambled(family.new_model(replace(config, mask_token_id=MASK_TOKEN, **changes)))
 
 
 def trainable_of(model, target, tensors=None, device=CPU, **keys):
-    family, settings = family_named(model.config.kind), TrainingSettings(**keys)
+    family, settings = (
+        family_named(model.config.kind),
+        planned(model.config.kind, target, **{"long_context": 0} | keys).settled,
+    )
     tensors = family.frozen_tensors(model.config, target, [], model) | (tensors or {})
     hyperparameters = family.hyperparameters(settings, target.shape, model.config)
     setup = TrainingSetup(model.config, hyperparameters, tensors | {INITIAL_WEIGHTS: model.state_dict()})

@@ -8,6 +8,9 @@ import pytest
 import torch
 from torch import distributed
 
+from draftmill.drafters.planned import PlannedDrafter
+from draftmill.recipe import TrainingSettings
+from draftmill.recipe.drafters import TrainedDrafter
 from draftmill.store.tensors import decode_tensors
 from draftmill.training.trainer import Schedule
 from tests.support.eagle3 import random_drafter, random_sample, take_step, trainer_for
@@ -64,3 +67,9 @@ def one_of_two(rank, file):
 if __name__ == "__main__":
     with one_of_two(1, sys.argv[1]):
         torch.save(three_steps(1), sys.argv[2])
+
+
+def planned(family, target, layers=None, **keys):
+    """A new drafter with these `training` keys, planned for little data."""
+    entry = TrainedDrafter(name=family, family=family, layers=layers, training=TrainingSettings(**keys))
+    return PlannedDrafter.of(entry, target, None, None).for_data(1000)

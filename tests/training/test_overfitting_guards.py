@@ -1,16 +1,12 @@
 """The state loss, the noise, weight decay and the frozen head, from the recipe to the weights."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from draftmill.errors import RecipeError
-from draftmill.recipe import TrainingSettings
-from draftmill.target import defaults
 from draftmill.target.weights import read_head
 from tests.support.models import target_of
-from tests.support.training import contents, trained
+from tests.support.training import contents, planned, trained
 
 
 def test_each_key_reaches_the_weights(validated):
@@ -26,13 +22,9 @@ def test_each_key_reaches_the_weights(validated):
         assert not torch.equal(weights(f"training.{key}=0")["fc.weight"], guarded["fc.weight"]), key
 
 
-@pytest.mark.parametrize(
-    ("hidden_size", "keys"), [(2048, {}), (576, {"init": "some/drafter"}), (576, {"initialisation": "random"})]
-)
-def test_they_are_off_for_a_large_target_and_for_a_head_that_is_not_the_targets(tiny_model, hidden_size, keys):
-    shape, settings = replace(target_of(tiny_model).shape, hidden_size=hidden_size), TrainingSettings(**keys)
-    assert defaults.trains_head(settings, shape)
-    assert defaults.regularisers(settings, shape) == {}
+def test_a_random_head_is_trained_and_not_drawn_to_the_targets_states(tiny_model):
+    settings = planned("eagle3", target_of(tiny_model), initialisation="random").settled
+    assert (settings.train_head, settings.state_loss) == (True, 0)
 
 
 def test_a_random_head_is_not_frozen(validated):

@@ -68,13 +68,29 @@ def test_the_validation_samples_stay_within_their_limits(validated):
 @pytest.mark.parametrize(
     ("taus", "best", "stalled"),
     [
-        ({1: 1.5, 2: 1.4}, 1, False),
-        ({1: 1.5, 2: 1.4, 3: 1.5}, 3, True),
-        ({1: 1.5, 2: 1.4, 3: 1.6}, 3, False),
-        ({0: 2.0, 1: 1.7, 2: 1.8, 3: 1.9}, 0, False),
+        ({1: 1.5, 2: 1.4}, 1, None),
+        ({1: 1.5, 2: 1.4, 3: 1.5}, 3, 3),
+        ({1: 1.5, 2: 1.4, 3: 1.6}, 3, None),
+        ({0: 2.0, 1: 1.7, 2: 1.8, 3: 1.9}, 0, None),
     ],
 )
 def test_patience(taus, best, stalled):
     selection = BestEpoch([], patience=2)
     selection.load_state_dict({"taus": taus})
-    assert (selection.best_epoch, selection.has_stalled) == (best, stalled)
+    assert (selection.best_epoch, selection.stalled_after) == (best, stalled)
+
+
+def test_once_validation_stalls_the_rate_falls_to_zero_over_one_last_epoch(validated, monkeypatch):
+    taus = iter([1.2, 1.5, 1.4, 1.45, 1.6])
+
+    def measure(self, epoch, trainable):
+        self.taus[epoch] = next(taus)
+        return self.taus[epoch]
+
+    monkeypatch.setattr(BestEpoch, "measure", measure)
+    made = trained(validated.stages(*OVERFITS))
+    assert made.manifest.stats["validation"]["best_epoch"] == 5
+    rates = torch.tensor(contents(made)["history"]["learning_rate"])
+    steps = len(rates) // 5
+    torch.testing.assert_close(rates[-steps:], rates[-steps] * torch.arange(steps, 0, -1) / steps)
+    assert rates[-steps] > 0.9 * rates.max()

@@ -40,6 +40,8 @@ def _show(table: Table) -> None:
 
 
 def _print_totals(planned: "Plan") -> None:
+    from draftmill.drafters.training_defaults import describe_chosen  # It imports torch.
+
     if planned.totals:
         table = Table("To run", box=None, pad_edge=False)
         for heading in ("Hours", "GPU-hours", "Bytes"):
@@ -61,7 +63,7 @@ def _print_totals(planned: "Plan") -> None:
             f"{_hours(worst.gpu_hours)} GPU-hours, and {in_bytes(worst.new_bytes)} more{fits}."
         )
     for each in planned.training:
-        if chosen := ", ".join(f"{key} {json.dumps(value)}" for key, value in each.settings.items()):
+        if chosen := describe_chosen(each.settings):
             print(f"For {each.output_tokens:,} output tokens, {each.drafter} trains with: {chosen}.")
     for warning in planned.warnings:
         print(printable(f"Warning: {warning}."))

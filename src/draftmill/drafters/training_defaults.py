@@ -5,6 +5,7 @@ first three were measured, as docs/benchmarks.md describes. The last is what pub
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,9 @@ MUCH_DATA = 30_000_000
 """From here on, a head and a loss that need many tokens take the place of those that suit few."""
 MOST_MICRO_BATCHES = 8
 """A step has at most these, unless the recipe has more processes. Up to that, their number changes no result."""
-_MEASURED_WIDTH = 2048
 _SMALLEST_SHARE, _LARGEST_BATCH = 2048, 8192
 """A GPU is slow on fewer tokens than the first, and a large drafter's activations fill it at the second."""
-_HIGHEST_RATE = 3e-3
+_RATE_TIMES_WIDTH, _HIGHEST_RATE = 0.6, 3e-3
 _WARM_RATE, _WARM_EPOCHS = 0.3, 0.5
 """As shares of a new drafter's."""
 
@@ -49,18 +49,17 @@ def shared_defaults(settings: TrainingSettings, shape: Shape, tokens: int) -> di
     """Gives the rules of every family, which a family's own overrule. The regularisers are those of EAGLE-3."""
     step_tokens = nearest_power_of_two(by_data_in_ratio(tokens, 2048, 2048, 4096, 65_536))
     accumulation = settings.accumulation or _micro_batches(step_tokens, settings.ranks)
-    # Muon's step grows with the root of a matrix's side, so the rate that moves a layer's output as far falls so.
-    rate = by_data_in_ratio(tokens, 6e-4, 6e-4, 5e-4, 1.9e-4) * math.sqrt(_MEASURED_WIDTH / shape.hidden_size)
     is_random = settings.initialisation == "random" and not settings.init
     return {
-        "epochs": round(by_data(tokens, 12, 10, 6, 4)),
-        "learning_rate": _two_digits(min(rate, _HIGHEST_RATE)),
+        "epochs": round(by_data(tokens, 7, 7, 5, 4)),
+        # A step changes a layer's output in proportion to its width.
+        "learning_rate": min(_RATE_TIMES_WIDTH / shape.hidden_size, _HIGHEST_RATE),
         "batch_tokens": min(_LARGEST_BATCH, max(_SMALLEST_SHARE, step_tokens // accumulation)),
         "accumulation": accumulation,
         "loss": "cross_entropy",
-        "state_loss": 0 if is_random else by_data(tokens, 3, 3, 2, 0),
-        "state_noise": by_data(tokens, 0.4, 0.4, 0.2, 0),
-        "weight_decay": by_data(tokens, 1, 1, 0.3, 0),
+        "state_loss": 0 if is_random else by_data(tokens, 9, 7, 3, 0),
+        "state_noise": by_data(tokens, 0.4, 0.3, 0.2, 0),
+        "weight_decay": by_data(tokens, 3, 2, 0.7, 0),
         "train_head": is_random or tokens >= MUCH_DATA,
         "long_context": 0.25,
     }
@@ -73,7 +72,7 @@ def for_warm_start(defaults: dict[str, Any]) -> dict[str, Any]:
     """
     return defaults | {
         "epochs": max(2, round(_WARM_EPOCHS * defaults["epochs"])),
-        "learning_rate": _two_digits(_WARM_RATE * defaults["learning_rate"]),
+        "learning_rate": _WARM_RATE * defaults["learning_rate"],
         "state_loss": 0,
         "weight_decay": 0,
     }
@@ -82,6 +81,15 @@ def for_warm_start(defaults: dict[str, Any]) -> dict[str, Any]:
 def _micro_batches(step_tokens: int, ranks: int) -> int:
     most = max(1, step_tokens // _SMALLEST_SHARE)
     return ranks if MOST_MICRO_BATCHES < ranks <= most else min(most, MOST_MICRO_BATCHES)
+
+
+def as_text(value: object) -> str:
+    """Spells a chosen value as a recipe would, with a rate cut to three digits."""
+    return f"{value:.3g}" if isinstance(value, float) else str(value).lower()
+
+
+def describe_chosen(chosen: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key} {as_text(value)}" for key, value in chosen.items())
 
 
 def most_micro_batches(settings: TrainingSettings) -> int:

@@ -63,7 +63,7 @@ class TrainingSettings(Settings):
     kv_heads: int | None = Field(None, ge=1)
     """A new block drafter's KV heads. Their number must divide that of the target's attention heads."""
     block_drafts: int | None = Field(None, ge=1, le=16)
-    """The tokens that a new block drafter learns to draft in one pass."""
+    """The tokens that a new block drafter learns to draft in one pass. By default they are 7."""
     anchors: int | None = Field(None, ge=1)
     """The most blocks that a block drafter learns from in one sample, in each epoch."""
     draft_weights: Literal["acceptance", "decay"] = "acceptance"

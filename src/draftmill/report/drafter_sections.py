@@ -1,6 +1,5 @@
 """The report on the drafters, and on what each stage cost."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 
 from draftmill.data.dataset import DatasetChain
 from draftmill.drafters.stored import HISTORY
+from draftmill.drafters.training_defaults import as_text
 from draftmill.evaluation.comparison import ABOUT_INTERVALS, describe_lengths, describe_tau, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
 from draftmill.evaluation.recommendation import Advisor
@@ -32,7 +32,7 @@ def add_training(content: Content, trained: Artifact, drafter: str | None = None
     if history := decode_tensors(trained.read(trained.shard(HISTORY))):
         content.drafter_charts.append(_about(drafter, training_chart(history)))
     if trained.manifest.stats["steps"] and (chosen := trained.manifest.stats.get("chosen")) and chosen["settings"]:
-        values: list[list[Cell]] = [[f"training.{key}", json.dumps(value)] for key, value in chosen["settings"].items()]
+        values: list[list[Cell]] = [[f"training.{key}", as_text(value)] for key, value in chosen["settings"].items()]
         why = f"The recipe leaves these open, and they follow from its {chosen['output_tokens']:,} output tokens."
         table = Table("chosen", "The settings that were chosen", ["Key", "Value"], values, why)
         content.drafter_tables.append(_about(drafter, table))

@@ -11,6 +11,7 @@ from draftmill.devices import claim_device, default_device
 from draftmill.drafters.family import INITIAL_WEIGHTS, TrainingSetup
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.stored import HISTORY, WEIGHTS, TrainedWith
+from draftmill.drafters.training_defaults import describe_chosen
 from draftmill.errors import WorkerLostError
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.sample_refs import SampleRef
@@ -103,7 +104,7 @@ def _train(
         return
     if not validation and drafter.settings.may_choose_epoch:
         logger.info("Too few samples can be kept for validation, so the last epoch will be exported")
-    chosen = ", ".join(f"{key} {value}" for key, value in drafter.chosen.items())
+    chosen = describe_chosen(drafter.chosen)
     logger.info("For %s output tokens, training takes %s", f"{drafter.tokens:,}", chosen or "the recipe's settings")
     if drafter.settled.ranks < drafter.settings.ranks:
         logger.info("With this much data, steps are small, and keep only %d processes busy", drafter.settled.ranks)

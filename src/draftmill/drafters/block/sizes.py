@@ -51,9 +51,9 @@ def default_training(kind: str, tokens: int) -> dict[str, Any]:
     return {
         "anchors": nearest_power_of_two(by_data_in_ratio(tokens, 64, 64, 128, 512)),
         "loss": L1_BLEND if kind == DSPARK and tokens >= MUCH_DATA else "cross_entropy",
-        "state_loss": by_data(tokens, 0.3, 0.3, 0.2, 0),
-        "state_noise": by_data(tokens, 0.25, 0.25, 0.15, 0),
-        "weight_decay": by_data(tokens, 0.5, 0.5, 0.2, 0),
+        "state_loss": by_data(tokens, 5, 3, 1, 0),
+        "state_noise": by_data(tokens, 0.5, 0.4, 0.2, 0),
+        "weight_decay": by_data(tokens, 3, 2, 0.7, 0),
         "train_head": False,
     }
 

@@ -10,7 +10,7 @@ import pytest
 from draftmill.flows.build import build_drafter
 from draftmill.progress import watching
 from draftmill.recipe import load_recipe
-from tests.released.cases import ARCHIVE, FINISHED, KILLED, KILLED_AT_STEP, fingerprints
+from tests.released.cases import ARCHIVE, FINISHED, KILLED, KILLED_AT_STEP, fingerprints, with_earlier_defaults
 from tests.support.project import Stages
 from tests.support.training import contents
 
@@ -33,22 +33,23 @@ def test_no_fingerprint_has_moved(released):
 @pytest.mark.usefixtures("prefect_url")
 @pytest.mark.parametrize("name", FINISHED)
 def test_each_run_validates_and_is_wholly_cached(released, command, name):
-    code, output, errors = command("validate", released.recipe_file, "--json", *flags(FINISHED[name]))
+    keys = with_earlier_defaults(released.recipe_file, FINISHED[name])
+    code, output, errors = command("validate", released.recipe_file, "--json", *flags(keys))
     assert code == 0, errors
     assert [found["samples"] for found in json.loads(output)["datasets"].values()] == [8, 6]
 
-    planned = json.loads(command("plan", released.recipe_file, "--json", *flags(FINISHED[name]))[1])
+    planned = json.loads(command("plan", released.recipe_file, "--json", *flags(keys))[1])
     assert [stage["cached"] for stage in planned["stages"]] == [True] * 12
 
-    result = build_drafter(load_recipe(released.recipe_file, FINISHED[name]))
+    result = build_drafter(load_recipe(released.recipe_file, keys))
     assert all(stage.cached for stage in result.stages)
     assert result.acceptance == released.acceptance[name]
 
 
 def test_a_killed_training_resumes_to_the_same_curves(released):
-    meters = []
+    meters, keys = [], with_earlier_defaults(released.recipe_file, KILLED)
     with watching(meters.append):
-        history = contents(Stages(load_recipe(released.recipe_file, KILLED)).train())["history"]
+        history = contents(Stages(load_recipe(released.recipe_file, keys)).train())["history"]
     assert (meters[-1].label, meters[-1].resumed) == ("train", KILLED_AT_STEP)
     assert len(history["loss"]) == 2 * KILLED_AT_STEP
     for name, series in released.history.items():
@@ -59,7 +60,7 @@ def test_it_stays_cached_without_its_hidden_folders_and_an_edited_result_shows(r
     store = released.recipe_file.with_name("store")
     for folder in list(store.rglob(".commits")):
         shutil.rmtree(folder)
-    keys = flags(next(iter(FINISHED.values())))
+    keys = flags(with_earlier_defaults(released.recipe_file))
     assert all(
         stage["cached"] for stage in json.loads(command("plan", released.recipe_file, "--json", *keys)[1])["stages"]
     )
