@@ -46,7 +46,7 @@ def test_the_shape_to_serve_follows_the_stated_costs_and_they_measure_nothing_ag
         time = 1 + draft_cost * shape["steps"] + verify_cost * (shape["draft_tokens"] - 1)
         assert shape["speed_up"] == pytest.approx(shape["tau"] / time)
         assert f"--speculative-eagle-topk {shape['topk']} " in result["shape_advice"]
-        assert "What to serve EAGLE-3 with" in Path(result["report"]).read_text()
+        assert "Estimated speed-up" in Path(result["report"]).read_text()
         return shape["steps"], shape["topk"], shape["draft_tokens"]
 
     assert best(1, 1) == (1, 1, 2)
@@ -70,7 +70,7 @@ def test_a_saved_drafter_gets_its_tau_and_leaves_the_pointer_alone(built, evalua
 def test_one_with_other_layers_stores_no_states_and_one_for_vllm_is_exported_for_it(built, evaluate, tiny_model):
     folder = save_drafter(built.folder / "theirs", drafter_of(**AS_SPECULATORS), target_of(tiny_model), "vllm")
     before = write_times(built.store / "extract", "*.pt")
-    result = evaluate("--drafter", folder)
+    result = evaluate("--drafter", folder, "--set", "evaluation.draft_cost=0.03")
     assert write_times(built.store / "extract", "*.pt") == before
     assert result["evaluation"]["eagle3"]["samples"] == built.result.evaluation["eagle3"]["samples"]
     assert result["serve_command"].startswith("vllm serve")

@@ -46,12 +46,17 @@ def test_json_is_alone_on_standard_output_and_the_summary_says_where_the_drafter
     assert {"stage": "generate", "dataset": "sums", "cached": False, "rows": 24}.items() <= result["stages"][1].items()
     assert {"config.json", "model.safetensors", "README.md"} <= {f.name for f in Path(result["drafter"]).iterdir()}
     assert list(result["acceptance"]) == ["eagle3", "ngram"]
-    assert all(f"<b>{tau:.2f}</b>" in Path(result["report"]).read_text() for tau in result["acceptance"].values())
+    for each in result["evaluation"].values():
+        low, high = each["tau_interval"]
+        assert f"<b>{each['tau']:.2f} ({low:.2f}-{high:.2f})</b>" in Path(result["report"]).read_text()
+    assert (result["recommended"], result["recommendation"]["speed_up"]) == (None, None)
     assert "generate sums: 24/24 samples, " in errors
 
     _, summary, _ = command("run", project.recipe_file, "--set", "training.epochs=1")
-    assert f"Drafter: {result['drafters'][result['recommended']]}\n" in summary
+    assert f"Drafter: {result['drafter']}\n" in summary
     assert summary.count("sglang.launch_server") == 1
+    assert "draftmill bench" in summary
+    assert "times the speed" not in summary
     assert summary.count("Cached") == 12
     assert all(
         text in summary

@@ -82,7 +82,7 @@ def test_dsparks_loss_and_gradients_are_specforges(tmp_path, target, changes):
     expected = online(*padded)[0]
     expected.backward()
 
-    published = trainable_of(model, target, draft_weights="decay", initialisation="random")
+    published = trainable_of(model, target, draft_weights="decay", loss="l1_blend", anchors=512)
     loss, gradients = loss_and_gradients(published, [samples])
     # It divides by the weights of the drafts that have a label. We count those past a sample's end too.
     labels_left = [left for sample in samples for left in range(1, len(sample.final))]

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from draftmill.devices import default_device
-from draftmill.drafters.eagle3 import fp8
 from draftmill.drafters.eagle3.batch import at_step, pack
 from draftmill.drafters.eagle3.noise import with_noise
 from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
 from draftmill.errors import TrainingError
+from draftmill.nn import fp8
 from draftmill.nn.losses import LOSSES, Objective, StateLoss
 from draftmill.store.states import SampleStates
 from draftmill.training.muon import Muon, by_eigenvalues, by_gram_matrices, by_products

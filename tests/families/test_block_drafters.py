@@ -13,7 +13,7 @@ from draftmill.progress import watching
 from tests.support.block import KINDS
 from tests.support.training import STEADY, assert_same_training, contents
 
-ALL = "drafters=[dspark, dflash, dflash2, eagle3]"
+ALL = "drafters=[dspark, dflash, dflash2, eagle3]", "evaluation={live_samples: 6, draft_cost: 0.03, verify_cost: 0.01}"
 SHORT = "drafters=dspark", "training.depth=1", "training.anchors=4"
 NO_CHECKS = "evaluation={live_samples: 0, sweep_samples: 0}"
 on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's backward pass is not repeatable to the bit")
@@ -22,8 +22,8 @@ on_a_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's backwar
 @pytest.fixture(scope="module")
 def built(prebuilt, tmp_path_factory, prefect_url):
     project = prebuilt.finished(tmp_path_factory.mktemp("blocks"))
-    project.planned = draftmill.plan(project.recipe(ALL))
-    project.result = draftmill.run(project.recipe(ALL))
+    project.planned = draftmill.plan(project.recipe(*ALL))
+    project.result = draftmill.run(project.recipe(*ALL))
     return project
 
 
@@ -32,7 +32,7 @@ def test_it_drafts_its_whole_block_live_as_in_the_replay(built, kind):
     results, exact = built.result.evaluation[kind], not torch.cuda.is_available()
     assert (results["draft_length"], len(results["by_position"])) == (7, 7)
     assert results["tau"] > 1.1
-    assert results["live"]["identical_outputs"] >= (3 if exact else 1)
+    assert results["live"]["identical_outputs"] >= (6 if exact else 1)
     assert results["live"]["tau"] == pytest.approx(results["live"]["replay_tau"], rel=0.03 if exact else 0.1)
     assert [(shape["steps"], shape["topk"]) for shape in results["sweep"]["shapes"]] == [(n, 1) for n in range(1, 8)]
     config = json.loads(Path(built.result.drafters[kind], "config.json").read_text())
@@ -55,7 +55,7 @@ def test_plan_foresaw_the_exports_and_then_finds_all_cached(built):
     for kind in KINDS:
         stored = Path(built.result.drafters[kind], "model.safetensors").stat().st_size
         assert planned[kind] == pytest.approx(stored, rel=0.02)
-    assert all(stage.cached for stage in draftmill.plan(built.recipe(ALL)).stages)
+    assert all(stage.cached for stage in draftmill.plan(built.recipe(*ALL)).stages)
 
 
 def test_a_recipes_draft_length_holds_for_it_too_and_trains_nothing_again(built):
@@ -65,7 +65,7 @@ def test_a_recipes_draft_length_holds_for_it_too_and_trains_nothing_again(built)
 
 def test_its_export_is_evaluated_as_a_saved_drafter_and_trained_on(built):
     folder, tau = built.result.drafters["dflash2"], built.result.acceptance["dflash2"]
-    assert draftmill.evaluate(built.recipe(ALL), folder).acceptance == {"dflash2": pytest.approx(tau, rel=0.02)}
+    assert draftmill.evaluate(built.recipe(*ALL), folder).acceptance == {"dflash2": pytest.approx(tau, rel=0.02)}
 
     barely = f"training={{init: {folder}, epochs: 1, learning_rate: 1.0e-8, depth: 3, held_out: 0.2, anchors: 2}}"
     stages = built.stages("drafters=dflash2", barely, NO_CHECKS)

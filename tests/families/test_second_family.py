@@ -10,7 +10,7 @@ import torch
 
 import draftmill
 from draftmill.errors import RecipeError, TrainingError
-from draftmill.evaluation.recommendation import best_option
+from draftmill.evaluation.recommendation import Advisor
 from draftmill.flows.build import build_drafter
 from draftmill.recipe import parse_recipe
 from draftmill.registry import DRAFTER_FAMILIES, register_family
@@ -82,12 +82,15 @@ def test_the_report_and_the_summary_show_both_and_charge_each_its_own_passes(bot
     page = Path(both.result.report).read_text()
     for title in ("EAGLE-3", "Toy"):
         assert all(text in page for text in (f"τ, {title}", f"Training curves: {title}", f"Serve the {title} drafter"))
+    advisor = Advisor(
+        both.result.evaluation, both.recipe("evaluation={draft_cost: 0.03, verify_cost: 0.01}").evaluation
+    )
     for name, passes in (("eagle3", lambda steps: steps), ("toy", lambda steps: 1)):
-        best = best_option(both.result.evaluation, both.recipe().evaluation, name)
+        best = advisor.best_option(name)
         assert best.speed_up == pytest.approx(
             best.tau / (1 + 0.03 * passes(best.steps) + 0.01 * (best.draft_tokens - 1))
         )
-    assert both.result.recommended == next(iter(both.result.recommendation.commands))
+    assert both.result.recommendation.drafter == next(iter(both.result.recommendation.commands))
 
     summary = command("run", both.recipe_file, "--set", BOTH)[1]
     assert all(text in summary for text in ("Toy tau", "Toy: Live check", *both.result.drafters.values()))

@@ -86,7 +86,11 @@ def test_until_stops_after_a_stage(finished, until, count):
 def test_the_ngram_drafter_alone_needs_no_states_and_serves_from_its_own_folder(project):
     result = build_drafter(project.recipe("drafters=ngram"))
     assert built(result) == [*names(["tokenize", "generate"]), "ngram"]
-    assert (list(result.acceptance), result.recommended, result.drafter) == (["ngram"], "ngram", result.stages[-1].uri)
+    assert (list(result.acceptance), result.recommendation.drafter, result.drafter) == (
+        ["ngram"],
+        "ngram",
+        result.stages[-1].uri,
+    )
     assert "--speculative-algorithm NGRAM --speculative-num-draft-tokens 4" in result.serve_command
     assert "The n-gram drafter&#39;s best settings" in Path(result.report).read_text()
     assert built(build_drafter(project.recipe(), "ngram")) == []

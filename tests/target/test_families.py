@@ -8,13 +8,13 @@ import pytest
 import torch
 from transformers import AutoConfig, GemmaConfig
 
+from draftmill.drafters.eagle3.sizes import with_dividing_heads
 from draftmill.engines import ExtractionRequest
 from draftmill.engines.loading import load_model
 from draftmill.engines.registry import SGLANG
 from draftmill.errors import RecipeError
 from draftmill.store.tables import decode_rows
 from draftmill.target import Shape
-from draftmill.target.defaults import with_dividing_heads
 from tests.support.families import CONFIGS, save_family
 from tests.support.models import TINY, save_tiny_model, target_of
 

@@ -77,7 +77,7 @@ def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(validate
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        (["training.processes=2"], "training.accumulation: 1 leaves some of 2 processes idle"),
+        (["training={processes: 2, accumulation: 1}"], "training.accumulation: 1 leaves some of 2 processes idle"),
         (["training.hosts=[-oProxyCommand=x]"], "training.hosts"),
         (["training={hosts: [b], accumulation: 2, ssh: [nowhere]}"], "training.ssh: no such program"),
     ],

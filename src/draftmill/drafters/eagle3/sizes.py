@@ -18,7 +18,7 @@ _TOKENS_PER_DIMENSION = 8
 def default_sizes(settings: TrainingSettings, shape: Shape, tokens: int) -> dict[str, int]:
     """A look-up head copies only as much of a token as its values hold, so with little data there are twice as many."""
     has_lookup = settings.initialisation == "lookup" and settings.attention != "mla"
-    can_double = shape.hidden_size % (2 * _with_dividing_heads(shape).num_heads) == 0
+    can_double = shape.hidden_size % (2 * with_dividing_heads(shape).num_heads) == 0
     vocabulary = max(4096, nearest_power_of_two(_TOKENS_PER_DIMENSION * shape.hidden_size))
     return {
         "draft_vocab_size": min(vocabulary, PUBLISHED_VOCABULARY, shape.vocab_size),
@@ -39,7 +39,7 @@ def new_config(settings: TrainingSettings, shape: Shape, layers: Sequence[int]) 
         raise RecipeError("training.attention: mla takes its sizes from the target, which has no MLA with q_lora_rank")
     if mla and width > 1:
         raise RecipeError("training.attention_width: an MLA drafter has the target's heads")
-    shape = shape if mla else _with_dividing_heads(shape)
+    shape = shape if mla else with_dividing_heads(shape)
     if width > 1 and shape.hidden_size % (width * shape.num_heads):
         raise RecipeError(
             f"training.attention_width: {width} gives {width * shape.num_heads} heads, and transformers loads "
@@ -51,7 +51,7 @@ def new_config(settings: TrainingSettings, shape: Shape, layers: Sequence[int]) 
     )
 
 
-def _with_dividing_heads(shape: Shape) -> Shape:
+def with_dividing_heads(shape: Shape) -> Shape:
     """Gives the nearest number of heads that divides the hidden size, since transformers loads no other Llama.
 
     It stays a multiple of the same power of two, so the drafter can be split over as many GPUs as the target.
