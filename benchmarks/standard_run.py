@@ -6,7 +6,7 @@ import multiprocessing
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -20,14 +20,18 @@ from quality_store import StoredRun, build, parser_with_overrides
 from draftmill.data.sources import StoredStates, read_copies
 from draftmill.devices import default_device, release_memory
 from draftmill.drafters.stored import load_exported
-from draftmill.engines.timing import time_server
+from draftmill.engines import Engine, Sampling
+from draftmill.engines.registry import SGLANG, make_engine
+from draftmill.engines.serving import ServerEngine
+from draftmill.engines.timing import served_tau, time_server
 from draftmill.errors import EngineError
 from draftmill.evaluation.divergence import compare_with_plain, describe_outputs
-from draftmill.evaluation.held_out import replayed
+from draftmill.evaluation.held_out import choose_prompts, replayed, states_of
 from draftmill.evaluation.servers import ServedDrafter, Servers
+from draftmill.evaluation.serving_gate import replayed_sampling
 from draftmill.evaluation.speeds import describe_shape, requests
 from draftmill.planning.preflight import check_recipe
-from draftmill.recipe import LaunchSettings, load_recipe
+from draftmill.recipe import EngineSettings, LaunchSettings, load_recipe
 from draftmill.stages.bench import Contender
 from draftmill.stages.graph import Node, chain_of
 from draftmill.store import Artifact
@@ -36,7 +40,7 @@ from draftmill.store.states import SampleStates, with_layers
 RECIPE = Path(__file__).with_name("standard.yaml")
 _SHARED = "--mem-fraction-static 0.98 --chunked-prefill-size 4096"
 GENERATION_ARGS = (
-    f"{_SHARED} --max-total-tokens 150000 --max-running-requests 256 --cuda-graph-bs-decode 1 8 32 64 128 192 256 "
+    f"{_SHARED} --max-total-tokens 100000 --max-running-requests 256 --cuda-graph-bs-decode 1 8 32 64 128 192 256 "
     "--disable-prefill-cuda-graph"
 )
 SERVING_ARGS = (
@@ -66,7 +70,7 @@ def in_a_worker(job: Callable[..., Any], *arguments: Any) -> Any:
 def train_and_evaluate(recipe: Path, overrides: Sequence[str], name: str, seed: int) -> tuple[str, dict[str, Any]]:
     """Gives the export's path, and the results. The drafters are served afterwards, all in one go."""
     keys = [*overrides, f"training.seed={seed}", "evaluation.served_samples=0"]
-    if seed:  # Only the first seed's are served, and so need their shapes swept.
+    if seed or name != "eagle3":  # The sweep only chooses the tree that is served.
         keys.append("evaluation.sweep_samples=0")
     made = build(check_recipe(load_recipe(recipe, keys)), Node("evaluate", drafter=name))
     trained, exported, evaluated = (made[Node(stage, drafter=name)] for stage in ("train", "export", "evaluate"))
@@ -117,28 +121,40 @@ def time_servers(
     return rows
 
 
-def serve(title: str, servers: Servers, contenders: Sequence[Contender], busy: Sequence[Future[Any]]) -> list[str]:
-    """Starts a target's servers side by side, and times them once nothing else is `busy` on the card."""
-    names = {ServedDrafter(c.files, s): f"{c.name}, {describe_shape(s)}" for c in contenders for s in c.speculations}
-    with ExitStack() as stack, ThreadPoolExecutor(1 + len(names)) as threads:
-        engines = {way: threads.submit(servers.start, way, stack) for way in (None, *names)}
-        wait([*engines.values(), *busy])
-        say(f"The servers of the {title} target have started")
-        return time_servers(title, servers, engines, names)
+def ways_of(contenders: Sequence[Contender]) -> dict[ServedDrafter, str]:
+    """Takes EAGLE-3's chain and its large tree, and a block drafter's whole block. More would not fit on one card."""
+    return {
+        ServedDrafter(contender.files, speculation): f"{contender.name}, {describe_shape(speculation)}"
+        for contender in contenders
+        for speculation in contender.speculations[: 2 if contender.name == "eagle3" else 1]
+    }
+
+
+def check_sampling(run: StoredRun, way: ServedDrafter, engine: ServerEngine, extractor: Engine, count: int) -> str:
+    """Serves held-out prompts at temperature 1, and replays the very same answers."""
+    target, family, sampling = run.target, run.drafter.family, Sampling(1)
+    prompts = choose_prompts(run.corpus, run.sides()[2], target, count, StoredStates())
+    answers = list(engine.generate([[prompt.request for prompt in prompts]], sampling, logprobs=False))
+    states = states_of(prompts, {a.sample_id: a.output_ids for a in answers}, extractor, run.drafter.layers)
+    drafter = family.drafter(load_exported(family, way.files, target), target, default_device())
+    draws = SGLANG.samples_drafts(way.speculation, LaunchSettings())
+    offline = replayed_sampling(drafter, states, way.speculation.draft_length, sampling, target, draws=draws)
+    return f"{run.drafter.name} at temperature 1: τ {served_tau(answers):.3f} served, {offline.tau:.3f} replayed"
 
 
 def parse_options() -> argparse.Namespace:
     parser = parser_with_overrides(__doc__, RECIPE)
     parser.add_argument("python", help="of SGLang's environment")
     parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--speculators", nargs="*", default=["1.5e-3,6", "3e-3,6"], metavar="RATE,EPOCHS")
+    parser.add_argument("--speculators", nargs="*", default=["1e-3,5"], metavar="RATE,EPOCHS")
     parser.add_argument("--questions", type=int, default=90, help="that are asked again in long contexts")
+    parser.add_argument("--sampled", type=int, default=48, help="prompts that are served at temperature 1")
     parser.add_argument("--contexts", type=int, nargs="+", default=[4100, 5600, 7200])
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 30])
     parser.add_argument("--targets", nargs="*", choices=["heavy", "plain"], default=["heavy", "plain"])
     parser.add_argument("--generation-args", default=GENERATION_ARGS)
     parser.add_argument("--serving-args", default=SERVING_ARGS)
-    parser.add_argument("--jobs", type=int, default=4, help="trainings side by side")
+    parser.add_argument("--jobs", type=int, default=3, help="trainings side by side")
     options = parser.parse_args()
     launch = {"python": options.python, "args": options.generation_args}
     options.overrides.insert(0, f"engine={json.dumps({'kind': 'sglang', 'launch': launch})}")
@@ -149,7 +165,7 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
     workspace = check_recipe(load_recipe(options.recipe, options.overrides))
     recipe, target, store = workspace.recipe, workspace.target, workspace.store
     stack.callback(workspace.engine.release)
-    threads = stack.enter_context(ThreadPoolExecutor(8))
+    threads = stack.enter_context(ThreadPoolExecutor(16))
     processes = stack.enter_context(ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")))
     heavy = threads.submit(save_heavy, target, heavy_folder) if "heavy" in options.targets else None
     for _ in range(options.jobs):  # They import torch while the target answers.
@@ -161,7 +177,7 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
     ours = {
         (name, seed): processes.submit(in_a_worker, train_and_evaluate, *given, name, seed)
         for seed in range(options.seeds)
-        for name in workspace.drafters
+        for name in reversed(workspace.drafters)  # The block drafter takes longest.
     }
     peers = {
         (rate, epochs): processes.submit(in_a_worker, train_speculators, *given, float(rate), int(epochs))
@@ -185,14 +201,28 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
     release_memory()
 
     launch = LaunchSettings(python=options.python, args=options.serving_args)
-    engine = recipe.engine.model_copy(update={"launch": launch})
-    workload = workspace.servers(datasets, options.concurrency).workload
-    served = []
+    settings = recipe.engine.model_copy(update={"launch": launch})
+    workload, ways = workspace.servers(datasets, options.concurrency).workload, ways_of(contenders)
+    busy, servers, engines = {*ours.values(), *peers.values()}, {}, {}
     for title in options.targets:
-        if heavy:
+        if title == "heavy" and heavy:
             heavy.result()
-        own = replace(target, model=str(heavy_folder), commit=None) if title == "heavy" else target
-        served += serve(title, Servers(own, engine, workload), contenders, [*ours.values(), *peers.values()])
+        own = replace(target, model=str(heavy_folder)) if title == "heavy" else target
+        servers[title] = Servers(own, settings, workload)
+        engines[title] = {way: threads.submit(servers[title].start, way, stack) for way in (None, *ways)}
+        while len(busy) > 1:  # The next target's servers need the memory of the trainings.
+            busy = wait(busy, return_when=FIRST_COMPLETED).not_done
+    wait([*busy, *(engine for started in engines.values() for engine in started.values())])
+    processes.shutdown()
+    say("The servers have started, and the card is idle")
+    served = [row for title in options.targets for row in time_servers(title, servers[title], engines[title], ways)]
+
+    extractor = make_engine(target, EngineSettings(), None)
+    for way, label in ways.items() if "plain" in engines else ():
+        if way.speculation.topk == 1:
+            engine = engines["plain"][way].result()
+            rows.append(check_sampling(runs[label.partition(",")[0]], way, engine, extractor, options.sampled))
+            say(rows[-1])
 
     print("\n| Drafter | Validation τ | Held-out τ | Mean |\n|---|---|---|---|")
     for name in runs:

@@ -59,7 +59,7 @@ def test_plan_foresaw_the_exports_and_then_finds_all_cached(built):
 
 
 def test_a_recipes_draft_length_holds_for_it_too_and_trains_nothing_again(built):
-    stages = draftmill.plan(built.recipe(ALL, "evaluation.draft_length=3")).stages
+    stages = draftmill.plan(built.recipe(*ALL, "evaluation.draft_length=3")).stages
     assert [(stage.stage, stage.drafter) for stage in stages if not stage.cached] == [("evaluate", k) for k in KINDS]
 
 

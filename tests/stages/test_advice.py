@@ -9,7 +9,7 @@ import pytest
 
 from draftmill.engines import Completion
 from draftmill.engines.serving import Speculation
-from draftmill.engines.timing import Served, Timing
+from draftmill.engines.timing import Timing
 from draftmill.evaluation.counts import difference, tau_interval
 from draftmill.evaluation.divergence import changes_output, compare_with_plain
 from draftmill.evaluation.learning import has_converged, learning_advice
@@ -120,14 +120,6 @@ def test_a_served_output_may_part_from_plain_decoding_only_at_a_near_tie(token, 
     check = compare_with_plain(dict.fromkeys("abc", other), dict.fromkeys("abc", plain))
     assert [(each["position"], each["gap"]) for each in check["divergences"]] == [(1, pytest.approx(gap))] * 3
     assert changes_output(check) is is_changed
-
-
-def test_a_server_ignores_the_temperature_if_only_its_samples_equal_its_greedy_answers():
-    greedy, drawn = (dict.fromkeys("abcdefgh", Completion("", [token], "length", [])) for token in (1, 2))
-    sampling, not_sampling = Served([], greedy, drawn), Served([], greedy, greedy)
-    assert not_sampling.ignores_temperature(sampling)
-    assert not sampling.ignores_temperature(sampling)
-    assert not not_sampling.ignores_temperature(not_sampling)  # The target is that sure of its answers.
 
 
 def counts(generator, conversations, lead=0.0, turns=1):

@@ -24,7 +24,14 @@ def heads(tiny_model):
 
 def test_by_default_only_a_drafter_with_little_data_and_lookup_heads_is_widened(heads):
     assert heads(64) == (8, 4)
-    assert heads(2048, 10**8) == heads(68) == heads(64, initialisation="head") == heads(64, attention="mla") == (4, 2)
+    assert (
+        heads(2048, 10**8)
+        == heads(32)
+        == heads(68)
+        == heads(64, initialisation="head")
+        == heads(64, attention="mla")
+        == (4, 2)
+    )
 
 
 def test_the_recipes_width_holds_at_any_size(heads):

@@ -22,7 +22,7 @@ MOST_MICRO_BATCHES = 8
 """A step has at most these, unless the recipe has more processes. Up to that, their number changes no result."""
 _SMALLEST_SHARE, _LARGEST_BATCH = 2048, 8192
 """A GPU is slow on fewer tokens than the first, and a large drafter's activations fill it at the second."""
-_RATE_TIMES_WIDTH, _HIGHEST_RATE = 0.6, 3e-3
+_HIGHEST_RATE = 3e-3
 _WARM_RATE, _WARM_EPOCHS = 0.3, 0.5
 """As shares of a new drafter's."""
 
@@ -45,19 +45,23 @@ def _two_digits(value: float) -> float:
     return float(f"{value:.2g}")
 
 
+def rate_for(shape: Shape, times_width: float) -> float:
+    """A step changes a layer's output in proportion to its width, so the rate falls with that."""
+    return min(times_width / shape.hidden_size, _HIGHEST_RATE)
+
+
 def shared_defaults(settings: TrainingSettings, shape: Shape, tokens: int) -> dict[str, Any]:
     """Gives the rules of every family, which a family's own overrule. The regularisers are those of EAGLE-3."""
     step_tokens = nearest_power_of_two(by_data_in_ratio(tokens, 2048, 2048, 4096, 65_536))
     accumulation = settings.accumulation or _micro_batches(step_tokens, settings.ranks)
     is_random = settings.initialisation == "random" and not settings.init
     return {
-        "epochs": round(by_data(tokens, 7, 7, 5, 4)),
-        # A step changes a layer's output in proportion to its width.
-        "learning_rate": min(_RATE_TIMES_WIDTH / shape.hidden_size, _HIGHEST_RATE),
+        "epochs": round(by_data(tokens, 7, 7, 4, 4)),
+        "learning_rate": rate_for(shape, 0.6),
         "batch_tokens": min(_LARGEST_BATCH, max(_SMALLEST_SHARE, step_tokens // accumulation)),
         "accumulation": accumulation,
         "loss": "cross_entropy",
-        "state_loss": 0 if is_random else by_data(tokens, 9, 7, 3, 0),
+        "state_loss": 0 if is_random else by_data(tokens, 9, 8, 3, 0),
         "state_noise": by_data(tokens, 0.4, 0.3, 0.2, 0),
         "weight_decay": by_data(tokens, 3, 2, 0.7, 0),
         "train_head": is_random or tokens >= MUCH_DATA,

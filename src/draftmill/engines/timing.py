@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, cycle
-from statistics import mean
 
+import numpy as np
 from pydantic import BaseModel
 
 from draftmill.engines.protocol import Completion, GenerationRequest, Refusal, Sampling
@@ -21,7 +21,7 @@ RIVALS = 8
 _TURNS = 4
 """A load is timed on this many prompts for each request in flight, where there are enough."""
 _WARM_UP_TOKENS = 8
-_TELLING_SAMPLES = 8
+_PROBES, _PROBE_TOKENS, _PROBE_TEMPERATURE = 4, 6, 100.0
 
 
 @dataclass(frozen=True)
@@ -58,18 +58,11 @@ class Served:
     """The answers to the workload's checked prompts, by their ids."""
     sampled: dict[str, Completion]
     """The same at the workload's temperature. It is empty if that is 0."""
+    ignores_temperature: bool
 
     def at(self, load: int) -> Timing:
         """Gives the timing whose load is nearest."""
         return min(self.timings, key=lambda timing: abs(timing.concurrency - load))
-
-    def ignores_temperature(self, plain: "Served") -> bool:
-        """On a CPU, and on AMD's GPUs, SGLang verifies EAGLE's drafts greedily whatever a request asks for."""
-
-        def share_as_greedy(served: Served) -> float:
-            return mean(answer.output_ids == served.greedy[key].output_ids for key, answer in served.sampled.items())
-
-        return len(self.sampled) >= _TELLING_SAMPLES and share_as_greedy(self) > 0.5 + share_as_greedy(plain)
 
 
 def time_server(engine: ServerEngine, workload: Workload, label: str, *, is_plain: bool) -> Served:
@@ -90,7 +83,24 @@ def time_server(engine: ServerEngine, workload: Workload, label: str, *, is_plai
         logger.info("Served %s, %d at a time: %s tokens/s", label, load, f"{rate:,.0f}")
         if workload.sampling.temperature:
             sampled = {request.sample_id: answers[request.sample_id] for request in checked}
-    return Served(timings, greedy, sampled)
+    return Served(timings, greedy, sampled, bool(sampled) and _ignores_temperature(engine, checked[:_PROBES], label))
+
+
+def _ignores_temperature(engine: ServerEngine, requests: Sequence[GenerationRequest], label: str) -> bool:
+    """On a CPU, and on AMD's GPUs, SGLang samples an answer's first token and then verifies EAGLE's drafts greedily.
+
+    At a very high temperature, a sampled answer never goes on as a greedy one would from the same first token.
+    """
+    short = [replace(request, max_new_tokens=min(_PROBE_TOKENS, request.max_new_tokens)) for request in requests]
+    drawn = _answer(engine, short, (), Sampling(_PROBE_TEMPERATURE), _PROBES, f"probe {label}")
+    outputs = {key: answer.output_ids for key, answer in drawn.items() if len(answer.output_ids) == _PROBE_TOKENS}
+    continued = [
+        GenerationRequest(r.sample_id, np.append(r.prompt_ids, np.int32(outputs[r.sample_id][0])), _PROBE_TOKENS - 1)
+        for r in short
+        if r.sample_id in outputs
+    ]
+    greedy = _answer(engine, continued, (), Sampling(), _PROBES, f"probe {label}")
+    return any(answer.output_ids == outputs[key][1:] for key, answer in greedy.items())
 
 
 def served_tau(answers: Sequence[Completion]) -> float | None:

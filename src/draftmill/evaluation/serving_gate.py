@@ -74,29 +74,36 @@ def measure_serving(
     }
     if sampled:
         draws = SERVING_BACKENDS[way.backend].samples_drafts(way.speculation, servers.launch_for(way))
-        offline = _replay_drawn(drafter, sampled_states, length, sampling, target) if draws else None
-        offline = offline or replayed(drafter, sampled_states, length)
+        offline = replayed_sampling(drafter, sampled_states, length, sampling, target, draws=draws)
         results["sampled"] = {
             "temperature": sampling.temperature,
             "tau": served_tau(list(sampled.values())),
             "offline_tau": offline.tau,
             "steps": offline.steps,
-            "was_greedy": served.ignores_temperature(plain),
+            "was_greedy": served.ignores_temperature,
         }
     return results
 
 
-def _replay_drawn(
-    drafter: ReplayingDrafter, samples: Sequence[SampleStates], length: int, sampling: Sampling, target: Target
-) -> Acceptance | None:
-    """Replays drafts that are drawn from the drafter, or gives None for a family that draws none."""
+def replayed_sampling(
+    drafter: ReplayingDrafter,
+    samples: Sequence[SampleStates],
+    length: int,
+    sampling: Sampling,
+    target: Target,
+    *,
+    draws: bool,
+) -> Acceptance:
+    """Replays sampled answers. With `draws`, drafts are drawn from the drafter, if its family can be drawn from."""
+    if not draws:
+        return replayed(drafter, samples, length)
     device, total = default_device(), Acceptance(length)
     head, sampler = read_head(target).to(device, compute_dtype(device)), sampler_of(sampling, target.shape.logit_cap)
     for sample in samples:
         if len(sample.final) >= MIN_OUTPUT_TOKENS:
             counts = drafter.replay_shapes(sample, head, sampler).get((DraftShape(length, 1, length + 1), True))
             if counts is None:
-                return None
+                return replayed(drafter, samples, length)
             total.add(counts)
     return total
 

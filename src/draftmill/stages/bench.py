@@ -153,7 +153,7 @@ def _serve(servers: Servers, contender: Contender, speculation: Speculation, pla
         shape.fault = first_line(error)
     else:
         shape.outputs = compare_with_plain(served.greedy, plain.greedy)
-        shape.fault = _why_unsound(served, plain, shape.outputs)
+        shape.fault = _why_unsound(served, shape.outputs)
     if shape.fault:
         logger.warning("%s is left out: %s", shape.title, shape.fault)
     else:
@@ -164,10 +164,10 @@ def _serve(servers: Servers, contender: Contender, speculation: Speculation, pla
     return shape
 
 
-def _why_unsound(served: Served, plain: Served, outputs: Mapping[str, Any]) -> str | None:
+def _why_unsound(served: Served, outputs: Mapping[str, Any]) -> str | None:
     if changes_output(outputs):
         return f"it changes the target's output: {describe_outputs(outputs)}"
-    if served.ignores_temperature(plain):
+    if served.ignores_temperature:
         return "the server decodes greedily with it, whatever the temperature"
     return None
 

@@ -60,7 +60,7 @@ from sglang.srt.speculative.draft_utils import DraftBackendFactory  # noqa: E402
 def sample_chains(target_probs, uniform_samples, uniform_samples_for_final_sampling, **indices):
     """Draws the target's token at each place of the chain. A draft is accepted while it equals the draw."""
     drawn = torch.multinomial(target_probs.flatten(0, 1), 1).view(target_probs.shape[:2])
-    verify_tree_greedy_cpu(target_predict=drawn, **indices)
+    sgl_kernel.verify_tree_greedy_cpu(target_predict=drawn, **indices)
 
 
 # On a CPU, SGLang would verify greedily whatever a request's temperature. A test keeps that, to see it caught.

@@ -37,7 +37,7 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
     def defaults(
         self, settings: TrainingSettings, shape: Shape, tokens: int, saved: BlockConfig | None
     ) -> dict[str, Any]:
-        training = sizes.default_training(self.kind, tokens)
+        training = sizes.default_training(self.kind, shape, tokens)
         if saved is None:
             return training | sizes.default_sizes(shape, tokens)
         slides_everywhere = all(saved.visibility(layer)[0] for layer in range(saved.depth))

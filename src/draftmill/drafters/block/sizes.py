@@ -7,7 +7,7 @@ from typing import Any
 
 from draftmill.drafters.block.config import DFLASH2, DSPARK, BlockConfig
 from draftmill.drafters.block.loss import L1_BLEND
-from draftmill.drafters.training_defaults import MUCH_DATA, by_data, by_data_in_ratio, nearest_power_of_two
+from draftmill.drafters.training_defaults import MUCH_DATA, by_data, by_data_in_ratio, nearest_power_of_two, rate_for
 from draftmill.errors import RecipeError
 from draftmill.nn.rope import servable_rope
 from draftmill.recipe import ExtractionSettings, TrainingSettings
@@ -43,13 +43,15 @@ def default_sizes(shape: Shape, tokens: int) -> dict[str, int]:
     else:
         shares_keys = shape.num_kv_heads > _PUBLISHED_KV_HEADS and heads % _PUBLISHED_KV_HEADS == 0
         kv_heads = _PUBLISHED_KV_HEADS if shares_keys else shape.num_kv_heads
-    return {"depth": round(by_data(tokens, 2, 2, 3, 5)), "kv_heads": kv_heads}
+    return {"depth": round(by_data(tokens, 2, 2, 2, 5)), "kv_heads": kv_heads}
 
 
-def default_training(kind: str, tokens: int) -> dict[str, Any]:
+def default_training(kind: str, shape: Shape, tokens: int) -> dict[str, Any]:
     """With little data, cross-entropy does better than DSpark's own loss."""
     return {
-        "anchors": nearest_power_of_two(by_data_in_ratio(tokens, 64, 64, 128, 512)),
+        "epochs": round(by_data(tokens, 6, 6, 4, 4)),
+        "learning_rate": rate_for(shape, by_data(tokens, 0.4, 0.45, 0.6, 0.6)),
+        "anchors": nearest_power_of_two(by_data_in_ratio(tokens, 128, 128, 128, 512)),
         "loss": L1_BLEND if kind == DSPARK and tokens >= MUCH_DATA else "cross_entropy",
         "state_loss": by_data(tokens, 5, 3, 1, 0),
         "state_noise": by_data(tokens, 0.5, 0.4, 0.2, 0),

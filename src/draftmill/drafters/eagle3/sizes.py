@@ -16,13 +16,14 @@ _TOKENS_PER_DIMENSION = 8
 
 
 def default_sizes(settings: TrainingSettings, shape: Shape, tokens: int) -> dict[str, int]:
-    """A look-up head copies only as much of a token as its values hold, so with little data there are twice as many."""
+    """A look-up head copies only as much of a token as its values hold, so few values are doubled for little data."""
     has_lookup = settings.initialisation == "lookup" and settings.attention != "mla"
     can_double = shape.hidden_size % (2 * with_dividing_heads(shape).num_heads) == 0
+    has_few_values = shape.num_kv_heads * shape.head_dim < shape.hidden_size
     vocabulary = max(4096, nearest_power_of_two(_TOKENS_PER_DIMENSION * shape.hidden_size))
     return {
         "draft_vocab_size": min(vocabulary, PUBLISHED_VOCABULARY, shape.vocab_size),
-        "attention_width": 2 if has_lookup and can_double and tokens < MUCH_DATA else 1,
+        "attention_width": 2 if has_lookup and has_few_values and can_double and tokens < MUCH_DATA else 1,
     }
 
 

@@ -8,6 +8,7 @@ import random
 import resource
 import threading
 import time
+import warnings
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
@@ -33,6 +34,9 @@ from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings
 
 logger = logging.getLogger(__name__)
+
+# anyio leaves this behind when a request is given up while it is still connecting.
+warnings.filterwarnings("ignore", "coroutine 'connect_tcp.*' was never awaited", RuntimeWarning)
 
 Request = TypeVar("Request", bound=OfSample)
 Result = TypeVar("Result")
