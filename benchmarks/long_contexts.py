@@ -3,7 +3,7 @@
 import gzip
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,18 +24,30 @@ FIRST_UNUSED_ROW = 1000
 
 
 def ask_in_long_contexts(
-    workspace: Workspace, prompts: Sequence[Artifact], sample_ids: Sequence[str], lengths: Sequence[int]
-) -> list[SampleStates]:
-    """Gives the states of the target's own answers. The questions take turns among the `lengths` of context."""
+    workspace: Workspace, prompts: Sequence[Artifact], asked: Sequence[SampleStates], lengths: Sequence[int]
+) -> dict[str, list[SampleStates]]:
+    """Gives the states of the target's new answers there, and of its stored ones. The questions share the `lengths`.
+
+    The stored answers show what the length alone costs, since earlier turns also change how the target answers.
+    """
     rows = (row for made in prompts for row in read_rows(made, ["sample_id", "messages", "tools"], PROMPTS))
     questions = {row["sample_id"]: stored_prompt(row) for row in rows}
     conversations = [_earlier_turns(workspace, length) for length in lengths]
     longest = defaults.max_new_tokens(workspace.recipe.generation, workspace.target.shape)
     requests = []
-    for index, sample_id in enumerate(sample_ids):
+    for index, sample_id in enumerate(states.sample_id for states in asked):
         messages = conversations[index % len(lengths)] + questions[sample_id].messages
         requests.append(GenerationRequest(sample_id, np.array(_encode(workspace, messages), np.int32), longest))
-    outputs = answer_all(workspace.engine, requests, Sampling())
+    stored = {states.sample_id: states.token_ids[states.prompt_length :].tolist() for states in asked}
+    return {
+        "new answers": _extract(workspace, requests, answer_all(workspace.engine, requests, Sampling())),
+        "the stored answers": _extract(workspace, requests, stored),
+    }
+
+
+def _extract(
+    workspace: Workspace, requests: Sequence[GenerationRequest], outputs: Mapping[str, Sequence[int]]
+) -> list[SampleStates]:
     whole = [
         ExtractionRequest(
             r.sample_id, np.append(r.prompt_ids, outputs[r.sample_id]).astype(np.int32), len(r.prompt_ids)

@@ -184,20 +184,23 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
         for rate, epochs in (each.split(",") for each in options.speculators)
     }
     runs = {name: StoredRun(options.overrides, options.recipe, name) for name in workspace.drafters}
-    asked = sorted(sample.sample_id for sample in runs["eagle3"].sides()[2])[: options.questions]
+    held_out = sorted(runs["eagle3"].sides()[2], key=lambda sample: sample.sample_id)
+    asked = list(read_copies(StoredStates(), held_out[: options.questions]))
     long = ask_in_long_contexts(workspace, [data.prompts for data in datasets], asked, options.contexts)
     workspace.engine.release()
-    lengths = [states.prompt_length for states in long]
-    say(f"{len(long)} of {len(asked)} answers after {min(lengths):,} to {max(lengths):,} tokens don't loop")
+    lengths = [states.prompt_length for states in long["new answers"]]
+    say(f"{len(lengths)} of {len(asked)} answers after {min(lengths):,} to {max(lengths):,} tokens don't loop")
 
     rows, contenders = [], []
     for name, run in runs.items():
         exported, results = store.open(ours[name, 0].result()[0]), ours[name, 0].result()[1]
         contenders.append(Contender.of_export(name, store, exported, results, recipe.evaluation))
-        short_tau, long_tau = tau_in_long_contexts(run, exported, long)
-        rows.append(f"{name}: τ {long_tau:.3f} in long contexts, and {short_tau:.3f} on the same questions alone")
-        say(f"{rows[-1]}; it chose {results['chosen']}")
-    del long
+        say(f"{name} chose {results['chosen']}")
+        for answers in long:
+            short_tau, long_tau = tau_in_long_contexts(run, exported, long[answers])
+            rows.append(f"{name}: τ {long_tau:.3f} on {answers} in long contexts, and {short_tau:.3f} without those")
+            say(rows[-1])
+    long.clear()
     release_memory()
 
     launch = LaunchSettings(python=options.python, args=options.serving_args)

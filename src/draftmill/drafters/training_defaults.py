@@ -1,7 +1,8 @@
 """The `training` keys that a recipe leaves open, chosen by the amount of data and the target's width.
 
 Each rule gives its value at four amounts of data, and is interpolated between them in the logarithm of the tokens. The
-first three were measured, as docs/benchmarks.md describes. The last is what published drafters of large models use.
+first two were measured, as docs/benchmarks.md describes. The last is what published drafters of large models use, and
+the third lies between them.
 """
 
 import math
