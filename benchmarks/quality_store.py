@@ -43,7 +43,7 @@ class StoredRun:
         datasets = [Lookup(workspace).dataset(dataset.name) for dataset in self.recipe.datasets]
         if not all(dataset.find("validate") for dataset in datasets):
             raise SystemExit(f"first run: draftmill run {file} --until validate, with the same --set")
-        self.corpus = workspace.corpus_of(datasets, self.drafter)
+        self.corpus = workspace.corpus_of(datasets, self.drafter.layers)
         self.drafter = self.drafter.for_data(self.corpus.output_tokens)
 
     def train(self) -> Artifact:

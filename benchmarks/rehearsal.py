@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from transformers import LlamaConfig
 
-from draftmill.flows.server import embedded_server
+from draftmill.flows.server import embedded_server, password_in
 from tests.support.models import TINY, save_tiny_model
 
 DATASETS = 8
@@ -58,6 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, nargs="+", default=[8800, 88_000])
     with tempfile.TemporaryDirectory() as name, embedded_server(Path(name)) as url:
+        os.environ["PREFECT_API_AUTH_STRING"] = password_in(Path(name))
         model = save_tiny_model(Path(name, "model"), LlamaConfig(**TINY | {"num_hidden_layers": 4}))
         for samples in parser.parse_args().samples:
             recipe = write_recipe(Path(name, str(samples)), model, samples)

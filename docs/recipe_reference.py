@@ -52,6 +52,13 @@ _BY_SIZE: dict[str, Callable[[Shape], Any]] = {
     "extraction.shard_mb": lambda shape: defaults.shard_bytes(ExtractionSettings(), shape) // 10**6,
     "training.held_out": lambda shape: defaults.held_out(TrainingSettings(), shape),
 }
+_BY_CASE = {
+    "evaluation.draft_length": "The drafter's own",
+    "engine.batch_size": "By the device",
+    "engine.batch_tokens": "By the device",
+    "engine.concurrency": "By the cache",
+}
+"""Writing any one value for these would change some runs, so none is shown as the default."""
 _BY_DATA = {
     *("epochs", "learning_rate", "batch_tokens", "accumulation", "loss", "train_head", "long_context"),
     *(
@@ -90,6 +97,8 @@ def _shown(value: Any) -> str:
 def _default(key: str, field: FieldInfo) -> str:
     if key.removeprefix("training.") in _BY_DATA:
         return "[By the data](training.md#the-defaults)"
+    if key in _BY_CASE:
+        return _BY_CASE[key]
     if key in _BY_SIZE:
         small, large = (_shown(_BY_SIZE[key](shape)) for shape in _SMALL_AND_LARGE)
         return small if small == large else f"{small}, or {large} for a large target"

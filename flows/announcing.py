@@ -17,6 +17,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import ArtifactFilter
 
 from draftmill.errors import RecipeError, StoreError, first_line
+from draftmill.evaluation.benchmark_scores import describe_rows
 from draftmill.evaluation.comparison import describe_tau, title_of
 from draftmill.experiments.stored_runs import SHORT_ID, differing_settings, stored_runs
 from draftmill.flows.result import RunResult
@@ -77,14 +78,14 @@ def _show(workspace: Workspace, summary: str, facts: Mapping[str, str], task_run
         # A code block does not wrap. The recommendation holds no text of a user's but drafters' names.
         shown = {label: (as_inline if label == "Recommendation" else as_code)(text) for label, text in facts.items()}
         page = "".join(f"**{label}**\n\n{text}\n\n" for label, text in shown.items()) + "\n".join(links)
-        key = artifact_key(f"result-{workspace.recipe.name}")
+        key = artifact_key(f"result-{workspace.name}")
         create_markdown_artifact(page, key=key, description=as_code(summary))
     except Exception as error:  # The page has it all, and days of work should not end as a failure for this.
         logger.warning("The result did not reach the Prefect UI: %s", first_line(error))
 
 
 def _scores(benchmark: Mapping[str, Any]) -> str:
-    lines = [f"{benchmark['source']}: {benchmark['rows']:,} rows scored, {len(benchmark['set_aside']):,} set aside"]
+    lines = [describe_rows(benchmark)]
     for name, overall in benchmark["drafters"].items():
         parts = {"overall": overall, **overall["by_category"]}.items()
         lines.append(

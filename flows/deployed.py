@@ -65,12 +65,8 @@ def _recipe(name: str, overrides: Sequence[str], store: str, keys: dict[str, Any
         folder, _, file = name.rpartition("/")
         if (text := Files(folder).read(file)) is None:
             raise RecipeError(f"{name}: no such recipe file")
-        return recipe_from_text(text, file.rpartition(".")[0] or file, **options)
-    return (
-        recipe_from_text(name.encode(), "recipe", **options)
-        if ": " in name or "\n" in name
-        else load_recipe(name, **options)
-    )
+        return recipe_from_text(text, name, **options)
+    return recipe_from_text(name.encode(), **options) if ": " in name or "\n" in name else load_recipe(name, **options)
 
 
 @flow(name="build", **FLOW_OPTIONS)

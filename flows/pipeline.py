@@ -10,25 +10,27 @@ from typing import Any, Literal
 
 from prefect.futures import PrefectFuture, as_completed
 
+from draftmill.data.recipe_names import register
 from draftmill.devices import guarded_by
 from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
 from draftmill.errors import DataError, DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
 from draftmill.evaluation.benchmark_scores import Benchmark, read_benchmark
-from draftmill.experiments.following import beats_its_start, came_from, latest_runs, starting_from
-from draftmill.experiments.listing import open_store, target_in
+from draftmill.experiments.following import check_no_latest_is_lost, is_up_to_date, latest_runs, starting_from
 from draftmill.experiments.taking import say_what_was_taken, take_data, take_drafter
 from draftmill.flows.announcing import announce_failure, announce_result
-from draftmill.flows.result import RunResult, summarise_run
+from draftmill.flows.result import RunResult, name_the_standing, summarise_run
 from draftmill.planning.hardware import idle_hardware
 from draftmill.planning.preflight import check_recipe
 from draftmill.planning.saved_drafter import recipe_for_saved_drafter
 from draftmill.progress import stop_on_exit, watching
 from draftmill.recipe import DatasetSettings, Recipe, StageName, load_dataset_settings, reaches
 from draftmill.recipe.base import as_list
+from draftmill.registry import NGRAM
 from draftmill.stages.bench import contenders_among
 from draftmill.stages.graph import GRAPH, Node, chain_of, inputs_of, nodes_to_run
 from draftmill.stages.tokenize import encode_prompt
 from draftmill.store import Artifact
+from draftmill.store.recipes import retire_work
 from draftmill.tasks.bench import Contest, bench_task
 from draftmill.tasks.benchmarks import score_benchmarks_task
 from draftmill.tasks.gpu_slot import GpuSlot
@@ -36,9 +38,9 @@ from draftmill.tasks.progress import ProgressBars
 from draftmill.tasks.results import StageResult, open_all
 from draftmill.tasks.run_log import hide_repeated_errors
 from draftmill.tasks.stages import disk_budget_task, submit_node
-from draftmill.tasks.stored import find_stored_task, move_latest_task
+from draftmill.tasks.stored import find_stored_task, keep_back_task, move_latest_task
 from draftmill.tasks.workers import run_on_worker_task
-from draftmill.workspace import Workspace
+from draftmill.workspace import Workspace, open_workspace
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ class Scope:
     """Another run waits for this one, and moves the pointer and writes the report."""
     moves_latest: bool = True
     only_if_better: bool = False
-    """A drafter becomes the latest only if it beats the one that it started from by more than noise."""
+    """A drafter becomes the latest only if it beats that by more than noise. A worse one never does."""
     measures_speed: bool = True
     """Whether a run that launches its server ends by serving its drafters beside plain decoding."""
     skips: Collection[str] = ()
@@ -75,6 +77,8 @@ def running(workspace: Workspace, *, takes_gpu_slot: bool) -> Iterator[None]:
     slot, bars = GpuSlot(), ProgressBars()
     with ExitStack() as stack:  # Left in the other order: the tasks stop, then the engine, and then the slot is free.
         stack.enter_context(workspace.store.in_use())
+        for path in workspace.stored_starts:
+            workspace.store.claim(path)
         stack.callback(slot.give_back)
         stack.callback(workspace.engine.release)
         stack.enter_context(stop_on_exit())
@@ -108,6 +112,8 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     if recipe.extraction.mode == "one_pass" and stops_early:
         logger.warning("A run that stops before extract captures no states, even with extraction.mode: one_pass")
     stages: list[StageResult] = []
+    if not scope.is_part:
+        register(workspace.store, workspace.name, recipe)
     with running(workspace, takes_gpu_slot=scope.takes_gpu_slot):
         try:
             (run := _Run(workspace, scope, stages, given)).run()
@@ -119,8 +125,7 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
             raise _with_report(error, workspace, stages) from error
         result = summarise_run(workspace, stages)
         result.benchmarks = scores
-        if run.no_better:
-            result.withdraw_recommendation(run.no_better)
+        name_the_standing(workspace, result, run.kept_back, scope.skips)
         if not scope.is_part:
             result.report = announce_result(workspace, result)
     return result
@@ -144,14 +149,17 @@ def run_evaluation(
 
 def run_following(recipe: Recipe, scope: Scope) -> RunResult:
     """Reads what is new in the sources, and trains on from each drafter's latest, unless that has seen it all."""
+    workspace = open_workspace(recipe)
+    check_no_latest_is_lost(workspace)
     data = run_pipeline(recipe, replace(scope, until="validate"))
-    generations, latest = [stage.path for stage in data.stages if stage.stage == "generate"], latest_runs(recipe)
-    target = target_in(open_store(recipe), recipe)
-    up_to_date = [name for name, run in latest.items() if came_from(run, target, generations)]
+    made, latest = open_all(workspace.store, data.stages), latest_runs(workspace)
+    datasets = [chain_of(name, made) for name in recipe.weights]
+    up_to_date = [name for name, run in latest.items() if is_up_to_date(run, workspace, datasets)]
     if len(up_to_date) == len(recipe.trained_drafters):
         logger.info("The latest drafters were trained on this very data, so there is nothing to do")
+        name_the_standing(workspace, data, {}, up_to_date)
         return data
-    return run_pipeline(starting_from(recipe, latest), replace(scope, skips=up_to_date))
+    return run_pipeline(starting_from(workspace, latest, datasets), replace(scope, skips=up_to_date))
 
 
 def _read_benchmark(workspace: Workspace, source: str) -> Benchmark:
@@ -173,7 +181,8 @@ class _Run:
         """`stages` gets the results in the graph's order, and so has them after a failure too."""
         self._workspace, self._recipe, self._scope, self._stages = workspace, workspace.recipe, scope, stages
         self._nodes = [node for node in nodes_to_run(self._recipe, scope.until) if node.drafter not in scope.skips]
-        self.no_better: set[str] = set()
+        self.kept_back: dict[str, str] = {}
+        """The drafters that did not become the latest, each with the reason."""
         self._results = {node: StageResult.of(found, node.dataset, node.drafter) for node, found in given.items()}
         self._failures: dict[str, DraftmillError] = {}
 
@@ -197,17 +206,16 @@ class _Run:
         self._stages += [self._results[node] for node in self._nodes_per("dataset")]
         if builds_data and reaches(scope.until, "validate") and scope.moves_latest and not scope.is_part:
             move_latest_task.submit(workspace, list(self._stages)).result()
+            self._retire_other_datasets()
         self._stages += [future.result() for future in baseline]
+        if baseline:
+            self._move_latest([NGRAM])
         if scope.since == "train":
             say_what_was_taken(workspace.store, open_all(workspace.store, self._stages))
         self._build_drafters()
-        if scope.until == self._recipe.last_stage("evaluate") and scope.moves_latest:
-            self.no_better = self._find_no_better() if scope.only_if_better else set()
-            kept_back = self._failures.keys() | self.no_better
-            finished = [stage for stage in self._stages if stage.drafter and stage.drafter not in kept_back]
-            move_latest_task.submit(workspace, finished).result()
+        self._move_latest([str(stage.drafter) for stage in self._stages if stage.stage == "evaluate"])
         self._raise_first_failure("drafter")
-        if scope.until == self._recipe.last_stage("evaluate") and scope.measures_speed and not self.no_better:
+        if scope.until == self._recipe.last_stage("evaluate") and scope.measures_speed and not self.kept_back:
             self._measure_speed()
 
     def _measure_speed(self) -> None:
@@ -222,9 +230,20 @@ class _Run:
         servers = workspace.servers([chain_of(name, made) for name in recipe.weights])
         bench_task.submit(workspace, Contest(servers, contenders)).result()
 
-    def _find_no_better(self) -> set[str]:
-        evaluations = open_all(self._workspace.store, (stage for stage in self._stages if stage.stage == "evaluate"))
-        return {str(n.drafter) for n, made in evaluations.items() if not beats_its_start(made, str(n.drafter))}
+    def _move_latest(self, drafters: list[str]) -> None:
+        if drafters and self._scope.moves_latest:
+            judged = keep_back_task.submit(self._workspace, list(self._stages), drafters, self._scope.only_if_better)
+            self.kept_back |= judged.result()
+            moving = set(drafters) - self.kept_back.keys()
+            move_latest_task.submit(self._workspace, [each for each in self._stages if each.drafter in moving]).result()
+
+    def _retire_other_datasets(self) -> None:
+        per_dataset = {stage.name for stage in GRAPH.values() if stage.per == "dataset"}
+        retire_work(
+            self._workspace.store.files,
+            self._workspace.name,
+            lambda stage, label: stage in per_dataset and label not in self._recipe.weights,
+        )
 
     def _nodes_per(self, kind: str) -> list[Node]:
         return [node for node in self._nodes if GRAPH[node.stage].per == kind]
@@ -271,8 +290,17 @@ class _Run:
         for node in nodes:
             # Prefect swaps each future for its result before the task that takes it runs.
             inputs = [futures.get(each) or self._results[each] for each in inputs_of(self._recipe, node)]
+            # A run that only measures replaces none of the recipe's work, but the answers that it adds are costly.
+            is_recipes_work = self._scope.moves_latest or node.stage in ("tokenize", "generate")
             must_be_stored = node.stage == "train" and self._scope.since == "evaluate"
-            futures[node] = submit_node(self._workspace, node, inputs, wait_for=wait_for, must_be_stored=must_be_stored)
+            futures[node] = submit_node(
+                self._workspace,
+                node,
+                inputs,
+                wait_for=wait_for,
+                must_be_stored=must_be_stored,
+                is_recipes_work=is_recipes_work,
+            )
         return list(futures.values())
 
     def _finish(self, chains: dict[str, Chain]) -> None:

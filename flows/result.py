@@ -1,6 +1,6 @@
 """What a run hands back."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -14,6 +14,7 @@ from draftmill.evaluation.learning import learning_advice
 from draftmill.evaluation.recommendation import Advisor, Basis, Choice, Option
 from draftmill.evaluation.servers import ServedDrafter
 from draftmill.evaluation.speeds import Speeds
+from draftmill.experiments.standing import sound_export, standing
 from draftmill.registry import NGRAM
 from draftmill.stages.bench import advisor_for
 from draftmill.store import Artifact
@@ -65,21 +66,38 @@ class RunResult(BaseModel):
     benchmarks: list[dict[str, Any]] = []
     """For each file of `evaluate --prompts`, each drafter's acceptance, in all and by category."""
     no_better: list[str] = []
-    """The drafters of `follow --only-if-better` that did not become the latest."""
+    """The drafters that did not become the latest. The folders and the commands are then those of the latest."""
 
     @property
     def recommended_folder(self) -> str | None:
-        return None if self.no_better else self.drafters.get(self.recommended or "", self.drafter)
+        if self.recommendation:
+            return self.drafters.get(self.recommendation.drafter or "")
+        return self.drafter
 
     @property
     def recommended_command(self) -> str | None:
-        usual = self.recommendation.command if self.recommendation else self.serve_command
-        return None if self.no_better else usual
+        return self.recommendation.command if self.recommendation else self.serve_command
 
-    def withdraw_recommendation(self, no_better: Iterable[str]) -> None:
-        self.no_better, self.recommended, self.recommendation = sorted(no_better), None, None
-        titles = " and ".join(map(title_of, self.no_better))
-        self.advice = f"Keep serving the latest: the new {titles} drafter is not better by more than noise."
+
+def name_the_standing(
+    workspace: Workspace, result: RunResult, kept_back: Mapping[str, str], untouched: Collection[str]
+) -> None:
+    """Has the result hand over the latest, for each drafter that was kept back or that the run left untouched."""
+    for name in (*kept_back, *untouched):
+        if found := standing(workspace, name):
+            made = found.get("ngram") or sound_export(
+                workspace.store, workspace.target, found["train"], found.get("export")
+            )
+            result.drafters[name] = made.uri
+            if name != NGRAM or name in result.serve_commands:
+                result.serve_commands[name] = _serve_command(workspace, made)
+    names = (*(each.name for each in workspace.recipe.trained_drafters), NGRAM)
+    if first := next((name for name in names if name in result.drafters), None):
+        result.drafter, result.serve_command = result.drafters[first], result.serve_commands.get(first)
+    if kept_back:
+        result.no_better, result.recommended, result.recommendation = sorted(kept_back), None, None
+        reasons = " ".join(f"The new {title_of(name)} drafter stays back: {why}." for name, why in kept_back.items())
+        result.advice = f"Keep serving the latest. {reasons} `draftmill promote` overrules that."
 
 
 def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
@@ -88,7 +106,9 @@ def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
     evaluation, choice = advisor.evaluation, advisor.choose()
     servable = {str(n.drafter): each for kind in ("export", "ngram") for n, each in made.items() if n.stage == kind}
     folders = {name: each.uri for name, each in servable.items()}
-    commands = {name: _serve_command(workspace, each) for name, each in servable.items()}
+    commands = {
+        name: _serve_command(workspace, each) for name, each in servable.items() if name != NGRAM or advisor.takes_trees
+    }
     learning = {str(node.drafter): learning_advice(each) for node, each in made.items() if node.stage == "train"}
     return RunResult(
         stages=stages,

@@ -6,6 +6,7 @@ which a first start on two cores can pass.
 
 import logging
 import os
+import secrets
 import socket
 import sys
 import time
@@ -15,15 +16,16 @@ from pathlib import Path
 
 import httpx
 from filelock import FileLock
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
 from draftmill.errors import DraftmillError, first_line
-from draftmill.folders import scratch_folder
+from draftmill.folders import make_folder, scratch_folder
 from draftmill.supervisor import SupervisedProcess
 
 logger = logging.getLogger(__name__)
 
 STARTUP_SECONDS = 300
+PASSWORD_FILE = "draftmill-password"
 
 
 @contextmanager
@@ -33,7 +35,7 @@ def prefect_api() -> Iterator[None]:
         _check_reachable()
         yield
     else:
-        with embedded_server(get_current_settings().home) as url, temporary_settings({PREFECT_API_URL: url}):
+        with embedded_server(get_current_settings().home):
             try:
                 yield
             finally:
@@ -42,21 +44,26 @@ def prefect_api() -> Iterator[None]:
 
 @contextmanager
 def embedded_server(home: Path, ui_port: int | None = None) -> Iterator[str]:
-    """Yields the API's address. Runs are kept in `home`, where `prefect server start` shows them later.
+    """Yields the API's address, and has this process's clients call it, with its password.
 
-    With a `ui_port` it is a whole server, with the UI and the scheduler.
+    Runs are kept in `home`, where `draftmill serve` shows them later. With a `ui_port` it is a whole server, with the
+    UI and the scheduler.
     """
     logger.info("Starting Prefect's embedded server")
-    home.mkdir(parents=True, exist_ok=True)
+    make_folder(home)
+    if home.stat().st_uid == os.geteuid():  # Prefect makes it, and its database, readable by everyone.
+        home.chmod(home.stat().st_mode & ~0o077)
+    password = given_password() or password_in(home)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = ui_port or probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}/api"
-    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
+    command = [sys.executable, "-P", "-m", "uvicorn", "--factory", "draftmill.flows.guarded_app:create_guarded_app"]
     command += ["--host", "127.0.0.1", "--port", str(port), "--log-level", "warning"]
     env = {
         "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
         **os.environ,
         "PREFECT_HOME": str(home),
+        "PREFECT_SERVER_API_AUTH_STRING": password,
         # In memory, a restart would forget who holds a GPU slot, and never free it.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
         # No web page has business with this server.
@@ -76,7 +83,25 @@ def embedded_server(home: Path, ui_port: int | None = None) -> Iterator[str]:
     ):
         _wait_until_healthy(server, url)
         starting.release()
-        yield url
+        with temporary_settings({PREFECT_API_URL: url, PREFECT_API_AUTH_STRING: password}):
+            yield url
+
+
+def given_password() -> str | None:
+    """Gives the `user:password` that Prefect's own settings name for a server."""
+    given = get_current_settings().server.api.auth_string
+    return given.get_secret_value() if given else None
+
+
+def password_in(home: Path) -> str:
+    """Reads the `user:password` of this home's servers, and makes one if there is none, or others could read it."""
+    file = home / PASSWORD_FILE
+    with FileLock(home / "draftmill-password.lock", mode=0o600):
+        if not file.is_file() or file.stat().st_mode & 0o077 or not file.read_text().strip():
+            file.unlink(missing_ok=True)
+            file.touch(0o600)
+            file.write_text(f"draftmill:{secrets.token_urlsafe(24)}\n")
+        return file.read_text().strip()
 
 
 def _wait_until_healthy(server: SupervisedProcess, url: str) -> None:
@@ -102,6 +127,14 @@ def _check_reachable() -> None:
             f"can't reach the Prefect server at {address}: {first_line(error)}; "
             "start it, or unset PREFECT_API_URL to use an embedded one"
         )
+    try:
+        client.hello()
+    except httpx.HTTPStatusError as error:
+        if error.response.status_code == httpx.codes.UNAUTHORIZED:
+            raise DraftmillError(
+                "the Prefect server refused this client; set PREFECT_API_AUTH_STRING to its password, "
+                "as `draftmill serve` prints"
+            ) from None
 
 
 def flush_reports() -> None:

@@ -1,8 +1,10 @@
 """Prefect's server, its UI and the deployments, for one machine."""
 
 import os
+import re
 import socket
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from prefect import serve
@@ -10,20 +12,25 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
 from draftmill.errors import DraftmillError, RecipeError
 from draftmill.flows import deployed
-from draftmill.flows.server import embedded_server, flush_reports
+from draftmill.flows.server import PASSWORD_FILE, embedded_server, flush_reports, given_password, password_in
+from draftmill.hashing import DIGEST_LENGTH, digest
 
+_DIGEST = re.compile(f"[0-9a-f]{{{DIGEST_LENGTH}}}")
 DEPLOYMENT_NAME = "draftmill"
 _CRON_OPTION = "cron-option"
 """The slug of the schedule that `--cron` gives. It lasts only while that option is given."""
 
 
-def serve_deployments(recipe: str, port: int, cron: str | None, announce: Callable[[str], None]) -> None:
-    """Until it is interrupted. `recipe` is the forms' default, and the schedule's."""
+def serve_deployments(recipe: str, port: int, cron: str | None, announce: Callable[[str, Path | None], None]) -> None:
+    """Serves until it is interrupted. `recipe` is the forms' default, and the schedule's.
+
+    `announce` gets the address, and the file with the password, unless Prefect's settings give that.
+    """
     try:
         schedules = [DeploymentScheduleCreate(schedule=CronSchedule(cron=cron), slug=_CRON_OPTION)] if cron else []
     except ValueError:
@@ -33,8 +40,10 @@ def serve_deployments(recipe: str, port: int, cron: str | None, announce: Callab
     except (OSError, OverflowError):
         raise DraftmillError(f"port {port} is taken or not allowed; choose another with --port") from None
 
-    with embedded_server(get_current_settings().home, ui_port=port) as url, temporary_settings({PREFECT_API_URL: url}):
-        os.environ["PREFECT_API_URL"] = url  # For the processes that run the flows.
+    home = get_current_settings().home
+    with embedded_server(home, ui_port=port) as url:
+        # For the processes that run the flows.
+        os.environ.update(PREFECT_API_URL=url, PREFECT_API_AUTH_STRING=given_password() or password_in(home))
         # Prefect pauses them when this process ends, so that missed runs don't pile up, and would leave them so.
         common: dict[str, Any] = {
             "name": DEPLOYMENT_NAME,
@@ -49,25 +58,39 @@ def serve_deployments(recipe: str, port: int, cron: str | None, announce: Callab
             deployed.build_dataset: common,
         }
         deployments = [
-            flow.to_deployment(**own, schedules=_with_kept(flow.name, schedules if flow is deployed.re_extract else []))
+            flow.to_deployment(**_with_kept(flow.name, own, schedules if flow is deployed.re_extract else []))
             for flow, own in options.items()
         ]
         for deployment in deployments:  # Before the address is given, so that the page is not empty.
             deployment.apply()
-        announce(url.removesuffix("/api"))
+        announce(url.removesuffix("/api"), None if given_password() else home / PASSWORD_FILE)
         try:
             serve(*deployments, print_starting_message=False)
         finally:
             flush_reports()
 
 
-def _with_kept(flow: str, given: list[DeploymentScheduleCreate]) -> list[DeploymentScheduleCreate]:
-    """Adds the schedules that were made in the UI, since applying a deployment replaces all that it had."""
+def _with_kept(flow: str, options: dict[str, Any], given: list[DeploymentScheduleCreate]) -> dict[str, Any]:
+    """Adds what was saved in the UI, since applying a deployment replaces all that it had.
+
+    The deployment's version remembers the recipe that `serve` gave it, so that one which the user saved is told apart.
+    """
+    recipe = options.get("parameters", {}).get("recipe")
+    options = options | {"version": digest(recipe), "schedules": given}
     try:
         with get_client(sync_client=True) as client:
-            stored = client.read_deployment_by_name(f"{flow}/{DEPLOYMENT_NAME}").schedules
+            stored = client.read_deployment_by_name(f"{flow}/{DEPLOYMENT_NAME}")
     except ObjectNotFound:
-        return given
-    kept = (each for each in stored if each.slug != _CRON_OPTION and all(each.schedule != g.schedule for g in given))
+        return options
+    parameters = dict(stored.parameters)
+    saved = parameters.get("recipe")
+    if recipe and (not saved or stored.version == digest(saved) or not _DIGEST.fullmatch(stored.version or "")):
+        parameters["recipe"] = recipe
+    kept = (
+        each
+        for each in stored.schedules
+        if each.slug != _CRON_OPTION and all(each.schedule != g.schedule for g in given)
+    )
     fields = {"schedule", "active", "slug", "parameters", "max_scheduled_runs"}
-    return [*given, *(DeploymentScheduleCreate(**each.model_dump(include=fields, exclude_none=True)) for each in kept)]
+    schedules = [DeploymentScheduleCreate(**each.model_dump(include=fields, exclude_none=True)) for each in kept]
+    return options | {"schedules": [*given, *schedules], "parameters": parameters, "tags": stored.tags}

@@ -1,15 +1,21 @@
 """The task that scores a run's drafters on benchmark files."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import polars as pl
 from prefect import task
 
+from draftmill.data.dataset import PROMPT_COLUMNS, DatasetChain
+from draftmill.data.lineage import seen_by
+from draftmill.data.prompt_table import PROMPTS, stored_prompt
 from draftmill.devices import claim_device, default_device
 from draftmill.drafters.stored import family_and_config, load_exported
-from draftmill.engines import Sampling
 from draftmill.engines.serving import ServerEngine
 from draftmill.evaluation.benchmark_scores import Benchmark, Scorer
 from draftmill.stages.evaluate import settings_for
+from draftmill.stages.graph import Node, chain_of
+from draftmill.store.tables import read_rows
 from draftmill.target import defaults
 from draftmill.tasks.results import StageResult, open_all
 from draftmill.tasks.stages import task_options
@@ -24,14 +30,22 @@ def score_benchmarks_task(
     claim_device()
     if isinstance(engine, ServerEngine):
         engine.connect()  # Before a drafter is on the GPU: a server refuses GPUs that are unevenly full.
-    drafters = {}
-    for node, exported in open_all(workspace.store, (stage for stage in stages if stage.stage == "export")).items():
-        trained = workspace.store.open(exported.manifest.spec.upstream[0].path)
+    made, drafters, seen = open_all(workspace.store, stages), {}, []
+    for node in (node for node in made if node.stage == "export"):
+        trained = made[Node("train", drafter=node.drafter)]
         family, _ = family_and_config(trained)
-        drafter = family.drafter(load_exported(family, exported, target), target, default_device())
+        drafter = family.drafter(load_exported(family, made[node], target), target, default_device())
         drafters[str(node.drafter)] = drafter, settings_for(recipe.evaluation, trained).draft_length
-    generation, wanted = recipe.generation, recipe.evaluation.temperature
-    sampling = Sampling(generation.temperature if wanted is None else wanted, generation.top_p)
-    longest, layers = defaults.max_new_tokens(generation, target.shape), workspace.extraction.layers or ()
+        seen.append(seen_by(trained))
+    datasets, learnt = [chain_of(name, made) for name in recipe.weights], pl.concat(seen)
+    longest, layers = defaults.max_new_tokens(recipe.generation, target.shape), workspace.extraction.layers or ()
+    sampling = workspace.served_sampling(datasets)
     scorer = Scorer(engine, layers, sampling, longest, target.shape.context_length, drafters)
-    return [scorer.score(benchmark) for benchmark in benchmarks]
+    return [scorer.score(each.without(learnt, _texts_of(datasets, set(learnt["sample_id"])))) for each in benchmarks]
+
+
+def _texts_of(datasets: list[DatasetChain], sample_ids: set[str]) -> Iterator[str]:
+    for data in datasets:
+        for row in read_rows(data.prompts, PROMPT_COLUMNS, PROMPTS):
+            if row["sample_id"] in sample_ids:
+                yield from stored_prompt(row).texts("user")

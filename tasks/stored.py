@@ -7,12 +7,13 @@ from prefect import task
 from prefect.states import Completed
 
 from draftmill.errors import DataError
+from draftmill.experiments.standing import why_kept_back
 from draftmill.lookup import Lookup
 from draftmill.recipe import DatasetSettings, reaches
 from draftmill.stages.graph import nodes_to_run
 from draftmill.stages.validate import enforce_thresholds
-from draftmill.store.latest import move_latest, pointer_part
-from draftmill.tasks.results import StageResult
+from draftmill.store.latest import DATA, Part, move_latest, pointer_part
+from draftmill.tasks.results import StageResult, open_all
 from draftmill.tasks.stages import task_options
 from draftmill.workspace import Workspace
 
@@ -34,13 +35,22 @@ def find_stored_task(workspace: Workspace, dataset: DatasetSettings) -> Any:
 
 @task(**task_options("latest"))
 def move_latest_task(workspace: Workspace, stages: list[StageResult]) -> None:
-    """Points at the datasets' results, after validation; or at the drafters', at the end. Each drafter has a slot."""
+    """Points at the datasets' results, or at the drafters'. Each drafter has a part of the pointer."""
     target = workspace.target
-    parts: dict[str, dict[str, Any]] = defaultdict(lambda: {"model": target.model, "revision": target.revision})
+    parts: dict[str, Part] = defaultdict(lambda: Part(model=target.model, revision=target.revision))
     for stage in stages:
         if stage.drafter:
-            parts[pointer_part(stage.drafter)].setdefault("stages", {})[stage.stage] = stage.path
+            parts[pointer_part(stage.drafter)].stages[stage.stage] = stage.path
         else:
-            parts["data"].setdefault("datasets", {}).setdefault(stage.dataset, {})[stage.stage] = stage.path
-    for part, value in parts.items():
-        move_latest(workspace.store.files, workspace.recipe.name, part, value)
+            parts[DATA].datasets.setdefault(str(stage.dataset), {})[stage.stage] = stage.path
+    move_latest(workspace.store.files, workspace.name, parts)
+
+
+@task(**task_options("compare with the latest"))
+def keep_back_task(
+    workspace: Workspace, stages: list[StageResult], drafters: list[str], only_if_better: bool
+) -> dict[str, str]:
+    """Gives those of the run's `drafters` that are not to become the latest, each with the reason."""
+    made = open_all(workspace.store, stages)
+    reasons = {name: why_kept_back(workspace, name, made, only_if_better=only_if_better) for name in drafters}
+    return {name: reason for name, reason in reasons.items() if reason}

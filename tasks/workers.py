@@ -31,7 +31,7 @@ def run_on_worker_task(workspace: Workspace, dataset: DatasetSettings, until: Li
     # The commit, so that a push to the hub meanwhile can't give two workers two models.
     target = workspace.recipe.target.model_copy(update={"revision": workspace.target.hub_revision})
     recipe = workspace.recipe.model_copy(
-        update={"target": target, "datasets": (dataset.model_copy(update={"weight": 1}),)}
+        update={"name": workspace.name, "target": target, "datasets": (dataset.model_copy(update={"weight": 1}),)}
     )
     # Defaults stay out, since one of them is this machine's Python.
     parameters = {"recipe": recipe.model_dump(mode="json", exclude_unset=True), "until": until}

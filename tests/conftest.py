@@ -91,11 +91,11 @@ def finished(prebuilt, tmp_path):
 @pytest.fixture(scope="session")
 def prefect_url(tmp_path_factory, private_homes):
     """One real server for all tests."""
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+    from draftmill.flows.server import embedded_server, flush_reports, password_in
 
-    from draftmill.flows.server import embedded_server, flush_reports
-
-    with embedded_server(tmp_path_factory.mktemp("prefect")) as url, temporary_settings({PREFECT_API_URL: url}):
+    home = tmp_path_factory.getbasetemp() / "prefect"
+    with embedded_server(home) as url, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFECT_API_AUTH_STRING", password_in(home))  # For the commands that tests start.
         yield url
         flush_reports()
 

@@ -33,6 +33,10 @@ class NewerFormatError(StoreError):
     """A later release of draftmill wrote this."""
 
 
+class DamagedRecordError(StoreError):
+    """A recipe's pointer, or another of its records, can't be read."""
+
+
 class DamagedShardError(StoreError):
     """A shard is not what its manifest says."""
 
@@ -47,6 +51,10 @@ class IntegrityError(DataError):
 
 class EngineError(DraftmillError):
     """The target model could not be run."""
+
+
+class HubUnreachableError(EngineError, ConnectionError):
+    """A download of the target failed in a way that may pass, so the task is retried."""
 
 
 class TrainingError(DraftmillError):

@@ -1,5 +1,14 @@
 """Long text and large numbers, shortened for a person to read."""
 
+import re
+
+_QUOTED = re.compile(r"""(?<=\s)(['"])(?:\\.|(?!\1).)*(?:\1|$)""")
+
+
+def without_quotes(message: str) -> str:
+    """Takes out the users' text that a message quotes with `repr`. Logs and errors also go to Prefect's database."""
+    return _QUOTED.sub("[text left out]", message)
+
 
 def shortened(text: str, most: int) -> str:
     """Keeps both ends, since the end of a prompt or an answer is where faults show."""

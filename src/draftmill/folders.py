@@ -1,4 +1,4 @@
-"""Where draftmill keeps what belongs to a machine and not to a store."""
+"""Folders and files on this machine. They hold users' text or states, so none is open to other users."""
 
 import os
 import shutil
@@ -14,6 +14,23 @@ _SCRATCH_PREFIX, _IN_USE = "draftmill-scratch-", "in-use"
 
 def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "draftmill", name)
+
+
+def make_folder(folder: Path) -> None:
+    """Makes the folder and its missing parents, closed to others. The umask decides what the group may do."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(0o770, exist_ok=True)
+
+
+def closed_to_others(path: str, flags: int) -> int:
+    """An `opener` for `open`, with which a new file gets the same access as those folders."""
+    return os.open(path, flags, 0o660)
+
+
+def write_file(path: Path, data: bytes | memoryview) -> None:
+    with open(path, "wb", opener=closed_to_others) as file:
+        file.write(data)
 
 
 def free_bytes(folder: Path) -> int:

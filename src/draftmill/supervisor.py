@@ -31,7 +31,7 @@ class SupervisedProcess:
     ) -> None:
         self._log = log
         supervised = [sys.executable, "-I", __file__, *command]
-        with log.open("ab") as output:
+        with open(log, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as output:
             self._supervisor = subprocess.Popen(
                 [*remote_shell, shlex.join(supervised)] if remote_shell else supervised,
                 stdin=subprocess.PIPE,

@@ -3,13 +3,15 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 
 from draftmill.data.corpus import Corpus, typical_of
 from draftmill.data.dataset import DatasetChain
 from draftmill.data.one_pass import OnePass
 from draftmill.data.online import OnlineStates
 from draftmill.data.prechecks import Precheck
+from draftmill.data.recipe_names import name_in
 from draftmill.data.revisions import under_stored_name
 from draftmill.data.sources import StateSource, StoredStates
 from draftmill.drafters.planned import PlannedDrafter
@@ -28,6 +30,7 @@ from draftmill.recipe.drafters import fill_in
 from draftmill.registry import DEFAULT_FAMILY
 from draftmill.store import Store
 from draftmill.target import Target, defaults
+from draftmill.target.files import fetch
 from draftmill.target.resolve import resolve_target
 from draftmill.training.slurm import on_allocation
 
@@ -52,6 +55,22 @@ class Workspace:
         self._engine: Engine | None = None
         self._one_pass: OnePass | None = None
         self._servers: Servers | None = None
+
+    @cached_property
+    def name(self) -> str:
+        """The recipe's name in the store."""
+        return name_in(self.store, self.recipe)
+
+    @property
+    def held_out_share(self) -> float:
+        return defaults.held_out(self.recipe.training, self.target.shape)
+
+    @property
+    def stored_starts(self) -> list[str]:
+        """The paths of the store's own exports that a `training.init` names."""
+        exports = Path(self.store.files.uri("export")).resolve()
+        folders = (Path(start.model).resolve() for start in self.starts.values())
+        return [f"export/{folder.name}" for folder in folders if folder.parent == exports]
 
     @cached_property
     def drafters(self) -> dict[str, PlannedDrafter]:
@@ -96,8 +115,8 @@ class Workspace:
         """Checks states as they are stored, if the run goes on to validate them."""
         return Precheck(self.checker, self.recipe.validation) if reaches(self.until, "validate") else None
 
-    def corpus_of(self, datasets: Sequence[DatasetChain], drafter: PlannedDrafter | None = None) -> Corpus:
-        return Corpus.of_recipe(self.recipe, datasets, self.benchmarks, drafter.layers if drafter else None)
+    def corpus_of(self, datasets: Sequence[DatasetChain], layers: Sequence[int] | None = None) -> Corpus:
+        return Corpus.of_recipe(self.recipe, datasets, self.benchmarks, layers)
 
     def servers(
         self, datasets: Sequence[DatasetChain], loads: Sequence[int] = (), engine: EngineSettings | None = None
@@ -107,19 +126,26 @@ class Workspace:
             recipe, shape = self.recipe, self.target.shape
             workload = make_workload(
                 [dataset.prompts for dataset in datasets],
-                defaults.held_out(recipe.training, shape),
+                self.held_out_share,
                 self.target,
                 defaults.max_new_tokens(recipe.generation, shape),
-                self._served_sampling(datasets),
+                self.served_sampling(datasets),
                 recipe.evaluation,
                 loads,
             )
             self._servers = Servers(self.target, engine or recipe.engine, workload)
         return self._servers
 
-    def _served_sampling(self, datasets: Sequence[DatasetChain]) -> Sampling:
+    def sampling_of(self, data: DatasetChain) -> Sampling:
+        """Gives how the dataset's answers were drawn. For imported rows that don't say, the recipe does."""
+        if not data.is_imported or data.prompts.manifest.stats["answers"].get("sampling"):
+            return data.generated_with.sampling
+        temperature = self.recipe.answer_temperature(data.name)
+        return Sampling(temperature, self.recipe.generation.top_p) if temperature else Sampling()
+
+    def served_sampling(self, datasets: Sequence[DatasetChain]) -> Sampling:
         if all(dataset.find("generate") for dataset in datasets):
-            return served_sampling(self.recipe.evaluation, typical_of(datasets).generated_with.sampling)
+            return served_sampling(self.recipe.evaluation, self.sampling_of(typical_of(datasets)))
         generation = self.recipe.generation
         return served_sampling(self.recipe.evaluation, Sampling(generation.temperature, generation.top_p))
 
@@ -138,7 +164,9 @@ def open_workspace(recipe: Recipe, until: StageName = "evaluate") -> Workspace:
         for drafter in recipe.trained_drafters
         if drafter.training.init
     }
-    template = ChatTemplate(tokenizer, target.profile)
+    template = ChatTemplate(
+        tokenizer, target.profile, partial(fetch, target.model, target.hub_revision, "tokenizer.json")
+    )
     return Workspace(recipe, store, target, template, benchmarks, starts, until)
 
 

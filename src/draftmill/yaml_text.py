@@ -34,6 +34,22 @@ class _BoundedLoader(yaml.SafeLoader):
         return super().construct_document(node)
 
 
+def _number_or_text(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> Any:
+    """Keeps as text what a number or a date would spell otherwise, such as 1.10 or 0123456.
+
+    A key that takes a number still reads that text as one.
+    """
+    if node.tag.endswith("timestamp"):
+        return node.value
+    value = yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+    has_letters = any(char.isalpha() for char in node.value)  # As in 1.0e+3, 0x10 and .inf.
+    return value if has_letters or str(value) == node.value else node.value
+
+
+for _kind in ("int", "float", "timestamp"):
+    _BoundedLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", _number_or_text)
+
+
 class _NoRepeatsLoader(_BoundedLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         """PyYAML lets a repeated key win silently, which would drop a whole section."""

@@ -11,6 +11,7 @@ from huggingface_hub import ModelCard
 
 from draftmill.drafters.warm_start import warm_start
 from draftmill.errors import DataError
+from draftmill.experiments.standing import promote
 from draftmill.flows import deployed
 from draftmill.flows.build import build_drafter
 from tests.support.models import target_of
@@ -24,7 +25,10 @@ WEAK = "training.epochs=1", "training.learning_rate=1e-6", "training.initialisat
 @pytest.fixture(scope="module")
 def two_runs(prebuilt, tmp_path_factory, prefect_url):
     project = prebuilt.finished(tmp_path_factory.mktemp("two-runs"))
-    build_drafter(project.recipe(*WEAK))
+    weak = build_drafter(project.recipe(*WEAK))
+    promote(
+        project.recipe(), next(stage.path for stage in weak.stages if stage.stage == "train").removeprefix("train/")
+    )
     return project
 
 
@@ -90,22 +94,6 @@ def test_a_mistake_gets_one_line(command, project, arguments, cause):
     assert code == 2
     assert re.search(cause, errors.splitlines()[-1])
     assert "\x1b" not in errors.splitlines()[-1]
-
-
-def test_a_pin_keeps_a_drafter_from_gc_when_nothing_else_reaches_it(ask, project):
-    good, _ = ids(ask)
-    elsewhere = "--set", "generation.max_new_tokens=8"
-    shutil.rmtree(project.store / "latest")
-    ask("pin", good[:8])
-    ask("gc", "--delete", *elsewhere)
-    (kept,) = ask("runs")
-    assert (kept["id"], kept["pinned"], kept["tau_interval"] is None) == (good, True, False)
-    assert not list((project.store / "extract").rglob("*.pt"))
-    assert ask("publish", project.folder / "out", "--id", good)["id"] == good
-
-    ask("unpin", good)
-    ask("gc", "--delete", *elsewhere)
-    assert ask("runs") == []
 
 
 def test_evaluate_says_what_it_took_and_leaves_latest_alone(ask, project, caplog):
@@ -193,12 +181,6 @@ def test_a_published_folder_loads_and_names_nothing_of_this_machine(ask, command
 def test_a_card_names_the_sources_of_the_training_and_not_those_of_todays_recipe(ask, project):
     folder = Path(ask("publish", project.folder / "out", "--set", "datasets.sums.source=hf://someone/other")["uri"])
     assert "| sums | Not public |" in (folder / "README.md").read_text()
-
-
-def test_publishing_the_latest_says_if_the_store_has_a_newer_drafter(ask, command, project):
-    assert "newer drafter" not in command("publish", project.recipe_file, project.folder / "first")[2]
-    build_drafter(project.recipe(*WEAK, "training.seed=5"), "train")
-    assert "The store has a newer drafter" in command("publish", project.recipe_file, project.folder / "second")[2]
 
 
 def test_an_upload_is_private_and_can_be_started_from(ask, command, project, hub, tiny_model):

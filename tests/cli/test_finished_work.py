@@ -28,7 +28,8 @@ def rebuilt(project):
 
 @pytest.mark.parametrize("stage", ["tokenize", "generate", "validate", "train"])
 def test_gc_deletes_nothing_behind_a_truncated_or_lost_manifest(finished, command, stage):
-    shutil.rmtree(finished.store / "latest")  # Or the pointer would protect it all.
+    for records in ("latest", "recipes"):  # Or those would protect it all.
+        shutil.rmtree(finished.store / records)
     manifest = manifest_of(finished, stage)
     manifest.write_bytes(manifest.read_bytes()[:100])
     before = write_times(finished.store)

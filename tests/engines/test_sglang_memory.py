@@ -42,6 +42,19 @@ def test_what_the_recipe_sets_stands():
 
 
 @pytest.mark.parametrize(
+    ("args", "growth"), [("--dtype bfloat16", 1), ("--kv-cache-dtype fp8_e4m3", 2), ("--dcp-size 4", 4), ("--dp 2", 1)]
+)
+def test_a_flag_that_changes_the_bytes_of_a_token_keeps_the_fit(args, growth):
+    usual, chosen = (fit(RTX_PRO_6000, args=f"--mem-fraction-static 0.9 {each}") for each in ("", args))
+    assert chosen.cache_tokens == pytest.approx(growth * usual.cache_tokens, rel=0.001)
+    assert "--mem-fraction-static" in fit(RTX_PRO_6000, args=args).flags
+
+
+def test_data_parallel_attention_copies_the_attentions_weights():
+    assert fit(H200, args="--enable-dp-attention --dp-size 8").weight_bytes - fit(H200).weight_bytes > 10e9
+
+
+@pytest.mark.parametrize(
     ("keys", "remedy"),
     [
         ({"args": "--mem-fraction-static 0.7"}, "take --mem-fraction-static out"),

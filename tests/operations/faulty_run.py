@@ -5,7 +5,7 @@ import signal
 import threading
 
 import torch
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
 from draftmill.flows.build import build_drafter
 from draftmill.progress import watching
@@ -20,5 +20,10 @@ def run(recipe, until, env, kill_in):
         if kill_in and meter.label == kill_in[0] and meter.advanced >= kill_in[1]:
             threading.Timer(kill_in[2], os.kill, (os.getpid(), signal.SIGKILL)).start()
 
-    with temporary_settings({PREFECT_API_URL: env["PREFECT_API_URL"]}), watching(watch):
+    with (
+        temporary_settings(
+            {PREFECT_API_URL: env["PREFECT_API_URL"], PREFECT_API_AUTH_STRING: os.environ["PREFECT_API_AUTH_STRING"]}
+        ),
+        watching(watch),
+    ):
         build_drafter(recipe, until)

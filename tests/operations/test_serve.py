@@ -4,12 +4,14 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
+from playwright.sync_api import TimeoutError as PlaywrightTimeoutError
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.filters import LogFilter
 
 from tests.operations.support import browser_page, ended, eventually
@@ -20,8 +22,8 @@ pytestmark = pytest.mark.operations
 
 
 @contextmanager
-def serving(project, *options):
-    """Yields the server's address, its client and its processes."""
+def serving(project, page, *options):
+    """Logs the browser in, as the command says to. Yields the server's address, its client and its processes."""
     (port,) = free_ports(1)
     command = [Path(sys.executable).with_name("draftmill"), "serve", project.recipe_file, f"--port={port}", *options]
     env = os.environ | {"PREFECT_HOME": str(project.folder / "home"), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
@@ -30,7 +32,13 @@ def serving(project, *options):
         try:
             assert address in server.stdout.readline()
             family = psutil.Process(server.pid).children(recursive=True)
-            with SyncPrefectClient(f"{address}/api") as client:
+            password = subprocess.check_output(server.stdout.readline(), shell=True, text=True).strip()
+            with SyncPrefectClient(f"{address}/api", auth_string=password) as client:
+                page.goto(address)
+                with suppress(PlaywrightTimeoutError):  # The browser remembers it after a restart.
+                    page.locator("input[type=password]").fill(password, timeout=15_000)
+                    page.keyboard.press("Enter")
+                page.get_by_role("link", name="Deployments").first.wait_for()
                 yield address, client, family
         finally:
             server.send_signal(signal.SIGTERM)
@@ -55,7 +63,7 @@ def logs_of(client, run):
 
 def test_one_command_brings_up_the_ui_and_a_schedule_made_there_survives_a_restart(project):
     with browser_page() as page:
-        with serving(project, "--cron=0 3 1 1 *") as (address, client, family):
+        with serving(project, page, "--cron=0 3 1 1 *") as (address, client, family):
             listening = [c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"]
             assert (listening, len(client.read_deployments())) == (["127.0.0.1"], 7)
             nightly = deployment(client, "re-extract")
@@ -65,16 +73,20 @@ def test_one_command_brings_up_the_ui_and_a_schedule_made_there_survives_a_resta
             page.get_by_role("button", name="Schedule", exact=True).click()
             page.get_by_role("button", name="Save").click()
             eventually(lambda: len(deployment(client, "re-extract").schedules) == 2)
+            saved = {"recipe": "demo", "retrain": True}
+            client.update_deployment(nightly.id, DeploymentUpdate(parameters=saved))
 
-        with serving(project) as (address, client, _):
+        with serving(project, page) as (address, client, _):
             (kept,) = deployment(client, "re-extract").schedules
+            assert deployment(client, "re-extract").parameters == saved
+            assert deployment(client, "build").parameters == {"recipe": str(project.recipe_file)}
             assert (kept.active, deployment(client, "re-extract").paused) == (True, False)
             page.goto(f"{address}/v2/deployments/deployment/{nightly.id}")
             page.get_by_text("Every 1 hour").first.wait_for()
 
 
 def test_a_runs_page_has_one_line_for_a_mistake_and_counts_and_the_result_for_a_build(finished):
-    with browser_page() as page, serving(finished) as (address, client, _):
+    with browser_page() as page, serving(finished, page) as (address, client, _):
         mistaken = run_of(client, "build", overrides=["training.epoch=3"])
         logs = logs_of(client, mistaken)
         assert mistaken.state.name == "Failed"

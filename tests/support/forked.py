@@ -36,12 +36,14 @@ class ForkedRun:
 
 
 def _run(words, environment, prefect_url, files):
-    from prefect.settings import PREFECT_API_URL, temporary_settings
+    from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
     from draftmill.cli import main
 
     os.environ.update(environment, PREFECT_API_URL=prefect_url)
     for descriptor, file in enumerate(files, start=1):
         os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
-    with temporary_settings({PREFECT_API_URL: prefect_url}):
+    with temporary_settings(
+        {PREFECT_API_URL: prefect_url, PREFECT_API_AUTH_STRING: environment.get("PREFECT_API_AUTH_STRING")}
+    ):
         sys.exit(main(words))

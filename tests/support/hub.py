@@ -17,7 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.bytes_sent, self.requests = {}, 0
         self.failure = None
-        self.private = {}
+        self.private, self.failing_downloads = {}, []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def files(self, repo):
@@ -38,6 +38,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self.model_file(*model.groups())
         if re.match(r"/api/models/[^/]+/[^/]+/tree/", path):  # transformers looks for more chat templates.
             return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
+        if (model := re.fullmatch(r"/api/models/([^/]+/[^/]+)", path)) and model[1] in hub.private and not hub.failure:
+            siblings = [{"rfilename": name} for name in hub.files(model[1])]
+            body = {"id": model[1], "sha": hub.commit(model[1]), "private": hub.private[model[1]], "siblings": siblings}
+            return self.reply(200, json.dumps(body).encode(), {})
         info = re.fullmatch(r"/api/datasets/([^/]+/[^/]+)(?:/revision/(.+))?", path)
         route = info or re.fullmatch(r"/datasets/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if hub.failure:
@@ -91,6 +95,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         if name not in files:
             return self.reply(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if self.command == "GET" and self.server.failing_downloads:
+            return self.reply(self.server.failing_downloads.pop(), b"", {})
         data = files[name].read_bytes()
         return self.reply(200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()})
 

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import yaml
@@ -112,6 +111,7 @@ class Stages:
         return [DatasetChain(name, [self.tokenize(name), self.generate(name)]) for name in self.recipe.weights]
 
     def ngram(self):
+        self.workspace._engine = self.engine
         return build_baseline(self.workspace, self.answered())
 
     def extract(self, name="sums"):
@@ -128,7 +128,7 @@ class Stages:
         return DatasetChain(name, [*data.artifacts, verdicts])
 
     def corpus(self):
-        return self.workspace.corpus_of([self.chain(name) for name in self.recipe.weights], self.drafter)
+        return self.workspace.corpus_of([self.chain(name) for name in self.recipe.weights], self.drafter.layers)
 
     def source(self, corpus):
         checker = Checker(self.target, self.template)
@@ -145,11 +145,8 @@ class Stages:
         """Gives the drafter's results."""
         corpus, trained = self.corpus(), self.train()
         exported = export(self.store, self.target, trained, self.recipe.export)
-        arguments = self.target, engine or self.engine, corpus, self.source(corpus), trained, exported
-        servers = partial(self.workspace.servers, corpus.datasets, engine=getattr(engine, "settings", None))
-        return evaluate_export(self.store, self.recipe.evaluation, *arguments, servers, None).manifest.stats[
-            self.drafter.family_name
-        ]
+        self.workspace._engine = engine or self.engine
+        return evaluate_export(self.workspace, corpus, trained, exported, None).manifest.stats[self.drafter.family_name]
 
 
 def write_times(folder, pattern="*"):

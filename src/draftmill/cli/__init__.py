@@ -3,8 +3,10 @@
 import argparse
 import io
 import os
+import select
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from draftmill import __version__
 from draftmill.cli.text import printable
@@ -103,13 +105,18 @@ def build_parser() -> argparse.ArgumentParser:
     for name, summary in (("pin", "keep a drafter from gc"), ("unpin", "let gc take a drafter again")):
         recipe_command(name, summary).add_argument("id", metavar="ID", help="as `runs` lists it, or latest")
 
+    promote = recipe_command("promote", "make a stored drafter the recipe's latest, whatever its acceptance length")
+    promote.add_argument("id", metavar="ID", help="as `runs` lists it, or the name of an n-gram drafter's folder")
+    promote.add_argument("--as", dest="slot", metavar="NAME", help="its name, if the recipe has several of its family")
+
     publish = recipe_command("publish", "write a drafter and its model card to a folder, or upload them to the hub")
     publish.add_argument("destination", metavar="DESTINATION", type=_not_empty, help="a new folder, or hf://OWNER/NAME")
     publish.add_argument("--id", default="latest", help="the drafter; by default the recipe's latest")
     publish.add_argument(
         "--base-model", metavar="OWNER/NAME", help="the target's name on the hub, if it is a folder here"
     )
-    publish.add_argument("--public", action="store_true", help="a new repository is private without this")
+    publish.add_argument("--public", action="store_true", help="allow a public repository; a new one is made so")
+    publish.add_argument("--replace", action="store_true", help="overwrite a drafter that the destination has")
 
     recipe_command("plan", "list what is cached and what would run, with tokens, bytes and hours; loads no weights")
 
@@ -140,9 +147,19 @@ def build_parser() -> argparse.ArgumentParser:
         help_text = f"{meaning} (N is {default} if left out)"
         which.add_argument(f"--{name}", type=_count, nargs="?", const=default, metavar="N", help=help_text)
 
-    gc = command("gc", "list what the store holds that these recipes no longer reach", "store=s3://bucket/prefix")
-    gc.add_argument("recipes", metavar="RECIPE", nargs="+", help="every recipe whose artifacts should stay")
+    gc = command(
+        "gc", "list what nothing in the store needs, and what else could be given up", "store=s3://bucket/prefix"
+    )
+    gc.add_argument(
+        "recipes", metavar="RECIPE", nargs="+", help="any recipe of the store; its present settings count too"
+    )
     gc.add_argument("--delete", action="store_true", help="delete what is listed")
+    for flag, name, meaning in (
+        ("--forget", "NAME", "give up this recipe, with its latest drafters and its data"),
+        ("--drop-states", "ID", "give up this drafter's hidden states, which `evaluate --id` needs"),
+    ):
+        gc.add_argument(flag, action="append", default=[], metavar=name, help=f"{meaning}; may be repeated")
+    gc.add_argument("--forget-unclaimed", action="store_true", help="give up answers whose recipe is not known")
 
     summary = "start Prefect's server, its UI and the deployments, on loopback"
     serve = commands.add_parser("serve", help=summary, description=f"S{summary[1:]}.", allow_abbrev=False)
@@ -201,7 +218,15 @@ def _dispatch(arguments: argparse.Namespace) -> None:
         case "gc":
             from draftmill.cli.gc import collect
 
-            collect(arguments.recipes, arguments.overrides, delete=arguments.delete, as_json=arguments.json)
+            collect(
+                arguments.recipes,
+                arguments.overrides,
+                arguments.forget,
+                arguments.drop_states,
+                forget_unclaimed=arguments.forget_unclaimed,
+                delete=arguments.delete,
+                as_json=arguments.json,
+            )
         case "serve":
             from draftmill.cli.serve import serve
 
@@ -220,6 +245,7 @@ def _dispatch_experiment(arguments: argparse.Namespace) -> None:
     recipe, as_json = load_recipe(arguments.recipe, arguments.overrides), arguments.json
 
     from draftmill.cli import bench, experiments, run
+    from draftmill.experiments.destinations import Destination
 
     match arguments.command:
         case "bench":
@@ -236,8 +262,19 @@ def _dispatch_experiment(arguments: argparse.Namespace) -> None:
         case "pin" | "unpin":
             experiments.set_pin(recipe, arguments.id, pinned=arguments.command == "pin", as_json=as_json)
         case "publish":
-            where, wanted = arguments.destination, arguments.id
-            experiments.publish(recipe, where, wanted, arguments.base_model, public=arguments.public, as_json=as_json)
+            where = Destination.of(arguments.destination, public=arguments.public, replace=arguments.replace)
+            experiments.publish(recipe, where, arguments.id, arguments.base_model, as_json=as_json)
+        case "promote":
+            experiments.promote(recipe, arguments.id, arguments.slot, as_json=as_json)
+
+
+def _has_lost_its_reader(stream: TextIO) -> bool:
+    try:
+        poll = select.poll()
+        poll.register(stream, 0)
+    except (OSError, ValueError):  # It is no file.
+        return False
+    return bool(poll.poll(0))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -249,7 +286,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _dispatch(arguments)
         sys.stdout.flush()
-    except BrokenPipeError:  # As under `| head`.
+    except BrokenPipeError as error:
+        if not _has_lost_its_reader(sys.stdout):  # Under `| head` it has, and nothing is wrong.
+            print(f"draftmill: a connection was cut: {printable(str(error))}", file=sys.stderr)
+            return EXIT_FAILED
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except DraftmillError as error:
         print(f"draftmill: {printable(str(error))}", file=sys.stderr)

@@ -10,9 +10,10 @@ from draftmill import api
 from draftmill.cli.display import display
 from draftmill.cli.text import print_table, printable
 from draftmill.evaluation.counts import Difference
-from draftmill.experiments import publishing
+from draftmill.experiments import publishing, standing
+from draftmill.experiments.destinations import Destination
 from draftmill.experiments.listing import compare_runs, list_runs, open_store
-from draftmill.experiments.stored_runs import SHORT_ID, find_run, stored_runs
+from draftmill.experiments.stored_runs import SHORT_ID, find_drafter, id_of
 from draftmill.recipe import Recipe
 from draftmill.store import pins
 
@@ -64,17 +65,22 @@ def scaling(recipe: Recipe, shares: Sequence[float], *, as_json: bool) -> None:
 
 def set_pin(recipe: Recipe, wanted: str, *, pinned: bool, as_json: bool) -> None:
     store = open_store(recipe)
-    run = find_run(stored_runs(store), store, recipe, wanted)
-    (pins.pin if pinned else pins.unpin)(store.files, run.id)
-    done = f"Pinned {run.label}: gc will keep it" if pinned else f"Unpinned {run.label}"
-    print(json.dumps({"id": run.id, "pinned": pinned}) if as_json else done)
+    drafter_id = id_of(find_drafter(store, recipe, wanted))
+    (pins.pin if pinned else pins.unpin)(store.files, drafter_id)
+    done = f"Pinned {drafter_id[:SHORT_ID]}: gc will keep it" if pinned else f"Unpinned {drafter_id[:SHORT_ID]}"
+    print(json.dumps({"id": drafter_id, "pinned": pinned}) if as_json else done)
 
 
-def publish(
-    recipe: Recipe, destination: str, wanted: str, base_model: str | None, *, public: bool, as_json: bool
-) -> None:
+def promote(recipe: Recipe, wanted: str, slot: str | None, *, as_json: bool) -> None:
     with redirect_stdout(sys.stderr), display():
-        drafter_id, uri = publishing.publish(recipe, destination, wanted, base_model, public=public)
+        drafter_id, name = standing.promote(recipe, wanted, slot)
+    done = f"{drafter_id[:SHORT_ID]} is now the recipe's latest {name} drafter"
+    print(json.dumps({"id": drafter_id, "drafter": name}) if as_json else done)
+
+
+def publish(recipe: Recipe, destination: Destination, wanted: str, base_model: str | None, *, as_json: bool) -> None:
+    with redirect_stdout(sys.stderr), display():
+        drafter_id, uri = publishing.publish(recipe, destination, wanted, base_model)
     done = printable(f"Published drafter {drafter_id[:SHORT_ID]} to {uri}")
     print(json.dumps({"id": drafter_id, "uri": uri}) if as_json else done)
 
@@ -91,11 +97,16 @@ def _print_drafters(rows: Sequence[dict[str, Any]]) -> None:
                 _number(row["tau"]),
                 f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "-",
                 f"{speed:,.0f} tokens/s, {row['speed_up']:.2f}x at {row['concurrency']}" if speed else "-",
-                ", ".join(mark for mark in ("latest", "pinned") if row[mark]),
+                ", ".join(_marks(row)),
                 " ".join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in row["settings"].items()),
             ]
         )
     print_table(lines)
+
+
+def _marks(row: dict[str, Any]) -> list[str]:
+    latest = ["latest"] if row["latest"] else [f"latest of {name}" for name in row["latest_of"]]
+    return [*latest, "pinned"] if row["pinned"] else latest
 
 
 def _number(value: float | None) -> str:

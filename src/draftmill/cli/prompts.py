@@ -2,8 +2,9 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from draftmill.cli.text import printable
 from draftmill.errors import DataError
@@ -20,16 +21,21 @@ SHOWN_PROMPTS, SHOWN_REJECTS, SHOWN_CHARACTERS = 5, 20, 300
 def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> None:
     dataset = load_dataset_settings(source, overrides)
     found_source = resolve_source(dataset)
-    reader = PromptReader(dataset, found_source, lambda prompt: None)
+    reader = PromptReader(dataset, found_source, lambda prompt: None, may_quote=True)
     notes = sys.stderr if as_json else sys.stdout
     if names := [file.name for file in found_source.files() if file.name]:
         print(printable(f"Files ({len(names):,}): {shortened(', '.join(names), 1000)}"), end="\n\n", file=notes)
     shown = 0
     split_keys: set[float] = set()
     rejects: dict[str, list[Reject]] = {"unusable": [], "duplicate": [], "filtered": []}
+    counts: Counter[str] = Counter()
     for item in reader:
         if isinstance(item, Reject):
-            rejects[item.kind].append(item)
+            counts[item.kind] += 1
+            if as_json:
+                _print_reject(item, notes)
+            elif counts[item.kind] <= (SHOWN_REJECTS if item.kind == "unusable" else 3):
+                rejects[item.kind].append(item)
             continue
         split_keys.add(item.prompt.split_key if item.prompt.messages else len(split_keys))  # Token ids need the model.
         if as_json:
@@ -39,14 +45,11 @@ def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> Non
     if shown > SHOWN_PROMPTS:
         print(f"... and {shown - SHOWN_PROMPTS:,} more prompts; --json prints all\n")
 
-    for kind, found in rejects.items():
-        listed = found if as_json else found[: SHOWN_REJECTS if kind == "unusable" else 3]
+    for kind, listed in () if as_json else rejects.items():
         for reject in listed:
-            turn = f", turn {reject.turn}" if reject.row_kept and reject.turn else ""
-            fate = "set aside" if reject.turn else "left out"
-            print(printable(f"{fate}: {reject.place}{turn}: {reject.reason}"), file=notes)
-        if len(found) > len(listed):
-            print(f"... and {len(found) - len(listed):,} more {kind}; --json lists all", file=notes)
+            _print_reject(reject, notes)
+        if counts[kind] > len(listed):
+            print(f"... and {counts[kind] - len(listed):,} more {kind}; --json lists all", file=notes)
 
     reader.check_named_columns()
     tally = reader.tally
@@ -67,6 +70,12 @@ def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> Non
         print(
             f"A run would fail: more rows can't be used than max_rejected, {dataset.max_rejected}, allows", file=notes
         )
+
+
+def _print_reject(reject: Reject, notes: TextIO) -> None:
+    turn = f", turn {reject.turn}" if reject.row_kept and reject.turn else ""
+    fate = "set aside" if reject.turn else "left out"
+    print(printable(f"{fate}: {reject.place}{turn}: {reject.reason}"), file=notes)
 
 
 def _as_json(prompt: Prompt) -> dict[str, Any]:

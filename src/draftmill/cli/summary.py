@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from draftmill.cli.text import printable, printable_command
+from draftmill.evaluation.benchmark_scores import describe_rows
 from draftmill.evaluation.comparison import ABOUT_INTERVALS, describe_lengths, describe_tau, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
 from draftmill.evaluation.serving_gate import why_inconclusive
@@ -48,7 +49,7 @@ def print_summary(result: RunResult) -> None:
             line(f"{title_of(name)}: {sentence}" if has_several else sentence)
     for benchmark in result.benchmarks:
         line()
-        line(f"{benchmark['source']}: {benchmark['rows']:,} rows scored, {len(benchmark['set_aside']):,} set aside")
+        line(describe_rows(benchmark))
         console.print(_benchmark_table(benchmark))
     for name, advice in result.learning_advice.items():
         line((f"{title_of(name)}: {advice}" if has_several else advice).replace("τ", "tau"))
@@ -68,7 +69,7 @@ def print_summary(result: RunResult) -> None:
         if folder != result.recommended_folder:
             line(f"{title_of(name)} drafter: {folder}")
     if command := result.recommended_command:
-        line(f"Drafter: {result.recommended_folder}")
+        line(f"Drafter: {result.recommended_folder or 'none'}")
         line(f"Serve:   {printable_command(command)}")
 
 

@@ -18,7 +18,7 @@ from draftmill.errors import DataError
 from draftmill.prompts.overlap import Benchmarks
 from draftmill.prompts.prompt import Prompt
 from draftmill.recipe import Recipe
-from draftmill.store import Link
+from draftmill.store import Link, Spec
 from draftmill.store.sample_refs import MIN_OUTPUT_TOKENS, SampleRef, StatesShard
 from draftmill.store.tables import read_rows
 
@@ -82,6 +82,16 @@ class Corpus:
             **({} if self._keep_cut_off else {"keep_cut_off": False}),
             **({} if set(self.weights.values()) == {1} else {"weights": list(self.weights.values())}),
         }
+
+    @staticmethod
+    def selection_in(spec: Spec) -> dict[str, Any]:
+        """Reads a `selection` back from a fingerprint's settings."""
+        return {key: spec.settings[key] for key in ("exclude", "keep_cut_off", "weights") if key in spec.settings}
+
+    @property
+    def excluded_ids(self) -> set[str]:
+        """Of the samples that overlap a benchmark of `training.exclude`."""
+        return {sample_id for dataset in self.datasets for sample_id in self._overlapping(dataset)}
 
     def links(self) -> tuple[Link, ...]:
         """Links to the generations and the verdicts. Those cover the states' fingerprint, but not their bytes.

@@ -63,5 +63,5 @@ def _sound_texts(
                 continue
             tokens_left -= trains * len(sample.output_ids)
             tokens = np.concatenate([sample.prompt_ids, sample.output_ids])
-            texts.append(Text(dataset.name, sample.split_key, tokens, len(sample.prompt_ids)))
+            texts.append(Text(dataset.name, sample.split_key, tokens, len(sample.prompt_ids), sample.sample_id))
     return texts

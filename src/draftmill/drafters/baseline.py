@@ -13,6 +13,7 @@ class Text:
     split_key: float
     tokens: TokenIds
     prompt_length: int
+    sample_id: str = ""
 
     @property
     def output(self) -> TokenIds:

@@ -14,8 +14,13 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from draftmill.drafters.registry import family_named, family_of_saved
+from draftmill.drafters.stored import CONFIG_FILE
 from draftmill.errors import DrafterFormatError, first_line
+from draftmill.hashing import file_checksum
 from draftmill.registry import DEFAULT_FAMILY
+from draftmill.store.artifact import Artifact, open_artifact
+from draftmill.store.files import Files
+from draftmill.store.manifest import MANIFEST_FILE
 from draftmill.target import Target
 from draftmill.target.files import fetch, folder_revision
 from draftmill.target.weight_files import INDEX_FILE, SINGLE_FILE
@@ -36,6 +41,8 @@ class WarmStart:
     def load(self, target: Target) -> Any:
         with _naming(self.model):
             family = family_named(self.family)
+            if Path(self.model).is_absolute():
+                _verify(Path(self.model))
             for name in family.refused_files:
                 if fetch(self.model, self.revision, name):
                     raise DrafterFormatError(f"it has a {name}, which an engine would use and draftmill can't read")
@@ -70,6 +77,23 @@ def load_start(init: str, revision: str, target: Target, family: str | None = No
     if (start := warm_start(init, target, family)).revision != revision:
         raise DrafterFormatError(f"training.init: {init} has changed since the run began; run again")
     return start.load(target)
+
+
+def export_in_folder(folder: Path) -> Artifact | None:
+    """Opens the folder as an export, if it is one of a store's, or a whole copy of one."""
+    found = open_artifact(Files(str(folder.parent.parent)), f"{folder.parent.name}/{folder.name}")
+    return found if found and found.manifest.spec.stage == "export" else None
+
+
+def _verify(folder: Path) -> None:
+    exported = export_in_folder(folder)
+    for shard in (exported.shard(CONFIG_FILE), exported.shard(SINGLE_FILE)) if exported else ():
+        file = folder / shard.file
+        if not file.is_file() or file_checksum(file) != shard.checksum:
+            raise DrafterFormatError(
+                f"{shard.file} is damaged: it fails the checksum in {MANIFEST_FILE}. `draftmill evaluate --id` writes "
+                f"a store's export again. If you changed a copy on purpose, delete its {MANIFEST_FILE}"
+            )
 
 
 @contextmanager

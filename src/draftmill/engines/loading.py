@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from draftmill.errors import EngineError, RecipeError, first_line
 from draftmill.target import Target
+from draftmill.target.weight_files import download_weights
 
 _QUANTIZATION_NEEDS = {
     "fp8": ("accelerate",),
@@ -27,6 +28,7 @@ def check_loadable(target: Target) -> None:
 def load_model(target: Target, dtype: torch.dtype, **options: Any) -> Any:
     # Kimi-K2.5's language model, like several others, comes inside a model that also sees.
     sees = target.architecture.endswith("ForConditionalGeneration")
+    download_weights(target)  # transformers would report a fault that may pass like any other.
     try:
         loaded: Any = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
             target.model, dtype=dtype, use_safetensors=True, output_loading_info=True, **target.load_options, **options

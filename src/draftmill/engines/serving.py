@@ -35,6 +35,11 @@ class Speculation:
     """The n-gram drafter's settings, and the limit of its `corpus_tokens`."""
 
     @property
+    def is_tree(self) -> bool:
+        """An n-gram draft joins several matches, so it can be one at any breadth."""
+        return self.topk > 1 or self.ngram is not None
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         return self.draft_length, self.topk, self.draft_tokens or self.draft_length + 1
 

@@ -38,6 +38,8 @@ class VllmBackend(ServingBackend):
 
     def _command_with(self, target: Target, flags: Sequence[str], launch: LaunchSettings | None) -> str:
         words = ["vllm", "serve", target.model, *flags]
+        if target.profile.name == "kimi-k2.5":
+            words += ["--reasoning-parser", "kimi_k2", "--tool-call-parser", "kimi_k2", "--enable-auto-tool-choice"]
         words += ["--revision", target.hub_revision] if target.hub_revision else []
         words += ["--trust-remote-code"] if target.trust_remote_code else []
         words += ["--tensor-parallel-size", str(launch.tp)] if launch and launch.tp > 1 else []

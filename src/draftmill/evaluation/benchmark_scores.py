@@ -1,12 +1,13 @@
 """Acceptance on every row of a benchmark file. The target answers each prompt now, and nothing is stored."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import polars as pl
 
 from draftmill.drafters import Acceptance
 from draftmill.drafters.family import ReplayingDrafter
@@ -15,6 +16,7 @@ from draftmill.errors import DataError
 from draftmill.evaluation.held_out import replayed
 from draftmill.progress import track
 from draftmill.prompts.drawing import draw_rows
+from draftmill.prompts.overlap import Benchmarks
 from draftmill.prompts.prompt import Prompt
 from draftmill.prompts.reader import Kept, PromptReader
 from draftmill.prompts.rows import column_name
@@ -37,6 +39,27 @@ class Benchmark:
     """By a prompt's id, if its row has one."""
     set_aside: list[str]
     """The place and the reason of each row that gave no prompt."""
+    overlapping: int = 0
+    """Rows that are left out, since a drafter has learnt them."""
+
+    def without(self, seen: pl.DataFrame, trained_texts: Iterable[str]) -> Self:
+        """Leaves out the prompts that are among the `seen`, or that overlap a text as `training.exclude` judges it."""
+        index = Benchmarks(text for kept in self.prompts for text in kept.prompt.texts("user"))
+        leaked = {run for text in trained_texts for run in index.shared_with(text)}
+        ids, keys = set(seen["sample_id"]), set(seen["split_key"])
+
+        def is_new(prompt: Prompt) -> bool:
+            shared = (run for text in prompt.texts("user") for run in index.shared_with(text))
+            return prompt.id not in ids and prompt.split_key not in keys and leaked.isdisjoint(shared)
+
+        new = [kept for kept in self.prompts if is_new(kept.prompt)]
+        return replace(self, prompts=new, overlapping=len(self.prompts) - len(new))
+
+
+def describe_rows(scores: Mapping[str, Any]) -> str:
+    """Says what became of the rows of a benchmark that was scored."""
+    overlap = f", {scores['overlapping']:,} left out since they overlap the training data" * bool(scores["overlapping"])
+    return f"{scores['source']}: {scores['rows']:,} rows scored, {len(scores['set_aside']):,} set aside{overlap}"
 
 
 def read_benchmark(dataset: DatasetSettings, encode: Callable[[Prompt], TokenIds]) -> Benchmark:
@@ -44,7 +67,7 @@ def read_benchmark(dataset: DatasetSettings, encode: Callable[[Prompt], TokenIds
     source = resolve_source(dataset)
     items = list(PromptReader(dataset, source, encode))
     prompts = [item for item in items if isinstance(item, Kept)]
-    set_aside = [f"{item.place}: {item.reason}" for item in items if not isinstance(item, Kept) and not item.row_kept]
+    set_aside = [item.for_logs for item in items if not isinstance(item, Kept) and not item.row_kept]
     if not prompts:
         raise DataError(f"{dataset.source} has no prompts" + "".join(f"; {reason}" for reason in set_aside[:1]))
     if set_aside:
@@ -94,7 +117,13 @@ class Scorer:
             name: own[None].summary() | {"by_category": {key: own[key].summary() for key in categories}}
             for name, own in totals.items()
         }
-        return {"source": benchmark.source, "rows": scored, "set_aside": refused, "drafters": drafters}
+        return {
+            "source": benchmark.source,
+            "rows": scored,
+            "set_aside": refused,
+            "overlapping": benchmark.overlapping,
+            "drafters": drafters,
+        }
 
     def _answered(self, group: list[Kept[TokenIds]]) -> list[SampleStates | Refusal]:
         prompts = {kept.prompt.id: kept.prepared for kept in group}

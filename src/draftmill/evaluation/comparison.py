@@ -4,16 +4,13 @@ An evaluation maps each drafter's name to its held-out results. Those give its `
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import polars as pl
 
-from draftmill.data.frames import decode_frame
 from draftmill.drafters.family import AnyFamily
 from draftmill.drafters.registry import family_named
-from draftmill.errors import DamagedShardError
-from draftmill.evaluation.counts import COUNTS, SCHEMA, tau_interval
+from draftmill.evaluation.counts import SCHEMA, stored_counts, tau_interval
 from draftmill.registry import DRAFTER_FAMILIES, NGRAM
 from draftmill.store import Artifact
 
@@ -33,9 +30,8 @@ def collect_results(measured: Mapping[str, Artifact]) -> dict[str, Any]:
 
 def _with_intervals(results: dict[str, Any], measured: Artifact) -> dict[str, Any]:
     """Adds a `tau_interval` beside each held-out τ. It is None for too few conversations, or without stored counts."""
-    counts = pl.DataFrame(schema=SCHEMA)
-    with suppress(DamagedShardError):  # The next run makes them again.
-        counts = next((decode_frame(measured.read(shard)) for shard in measured.shards(COUNTS)), counts)
+    if (counts := stored_counts(measured)) is None:
+        counts = pl.DataFrame(schema=SCHEMA)
     by_dataset = {
         name: each | {"tau_interval": tau_interval(counts.filter(pl.col("dataset") == name))}
         for name, each in results["by_dataset"].items()

@@ -1,5 +1,6 @@
 """Acceptance prompt by prompt, and how much of a τ, or of a difference between two, may be chance."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -7,13 +8,17 @@ import numpy as np
 import polars as pl
 
 from draftmill.data.dataset import DatasetChain
-from draftmill.data.frames import read_frame
+from draftmill.data.frames import decode_frame, read_frame
 from draftmill.data.sources import StateSource
 from draftmill.data.verdicts import VERDICTS
 from draftmill.drafters import Acceptance
 from draftmill.drafters.family import ReplayingDrafter
+from draftmill.errors import DamagedShardError
 from draftmill.progress import track
+from draftmill.store import Artifact
 from draftmill.store.sample_refs import SampleRef
+
+logger = logging.getLogger(__name__)
 
 COUNTS, INITIAL_COUNTS = "counts", "initial-counts"
 """The evaluate artifact's shards: of the drafter, and of the one that its training started from."""
@@ -46,6 +51,15 @@ def count_table(replayed: Replayed, datasets: Iterable[DatasetChain]) -> pl.Data
     keys = dict(verdicts.iter_rows())
     rows = sorted((s.sample_id, s.dataset, keys[s.sample_id], each.tokens, each.steps) for s, each in replayed)
     return pl.DataFrame(rows, SCHEMA, orient="row")
+
+
+def stored_counts(measured: Artifact, shard: str = COUNTS) -> pl.DataFrame | None:
+    """Reads an evaluation's table. One of format 1 has none, and a damaged one is made again by the next run."""
+    try:
+        return next((decode_frame(measured.read(each)) for each in measured.shards(shard)), None)
+    except DamagedShardError as error:
+        logger.warning("%s", error)
+        return None
 
 
 def tau_of(counts: pl.DataFrame) -> float | None:

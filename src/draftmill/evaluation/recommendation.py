@@ -65,6 +65,8 @@ class Advisor:
     settings: EvaluationSettings
     speeds: Speeds | None = None
     """Of these drafters, under the same names."""
+    takes_trees: bool = True
+    """Whether a server can verify a tree for this target. If not, it can't serve the n-gram drafter either."""
 
     @property
     def basis(self) -> Basis:
@@ -77,6 +79,7 @@ class Advisor:
             return []
         sweep = self.evaluation[name].get("sweep") or {"shapes": []}
         options = [self._estimated(name, Option(**shape)) for shape in sweep["shapes"]]
+        options = [option for option in options if self.takes_trees or option.topk == 1]
         options += [self._measured(shape) for shape in self.served(name)]
         # A shape that was served takes the place of its replay.
         by_shape = {(o.steps, o.topk, o.draft_tokens, o.sampled, o.adaptive): o for o in options}
@@ -113,7 +116,7 @@ class Advisor:
 
     def choose(self) -> Choice | None:
         engines = {SERVING_BACKENDS[results["engine"]] for results in trained_only(self.evaluation).values()}
-        names = [name for name in self.evaluation if name != NGRAM or engines <= {SGLANG}]
+        names = [name for name in self.evaluation if name != NGRAM or (engines <= {SGLANG} and self.takes_trees)]
         found = [(name, option) for name in names if (option := self.best_option(name))]
         if not found:
             return None

@@ -10,7 +10,15 @@ from draftmill.drafters.warm_start import warm_start
 from draftmill.engines.registry import DEFAULT_BACKEND
 from draftmill.engines.serving import CORPUS_FILE, ngram_speculation
 from draftmill.errors import DataError, DrafterFormatError, RecipeError, first_line
-from draftmill.experiments.stored_runs import LATEST, SHORT_ID, StoredRun, find_run, latest_stages, stored_runs
+from draftmill.experiments.stored_runs import (
+    LATEST,
+    SHORT_ID,
+    StoredRun,
+    find_drafter,
+    find_run,
+    latest_stages,
+    stored_runs,
+)
 from draftmill.hashing import file_checksum
 from draftmill.lookup import Lookup
 from draftmill.recipe import ExportSettings
@@ -19,7 +27,6 @@ from draftmill.stages.bench import Contender, worth_serving
 from draftmill.stages.export import export
 from draftmill.stages.graph import Node
 from draftmill.store.artifact import RESULTS_FILE
-from draftmill.store.latest import pointer_part, read_latest
 from draftmill.target.files import fetch
 from draftmill.workspace import Workspace
 
@@ -29,7 +36,7 @@ def find_contenders(lookup: Lookup, ids: Sequence[str], saved: Sequence[str]) ->
     workspace = lookup.workspace
     runs = stored_runs(workspace.store)
     if ids or saved:
-        named = [*(_by_id(workspace, runs, each) for each in ids), *(_saved(workspace, each) for each in saved)]
+        named = [*(_by_id(workspace, each) for each in ids), *(_saved(workspace, each) for each in saved)]
         return list({contender.source: contender for contender in named}.values())
     recipe, found = workspace.recipe, []
     for name in (entry.name for entry in recipe.trained_drafters):
@@ -40,8 +47,8 @@ def find_contenders(lookup: Lookup, ids: Sequence[str], saved: Sequence[str]) ->
     if NGRAM in recipe.drafters:
         if made := lookup.find(Node("ngram", drafter=NGRAM)):
             found.append(Contender.of_ngram(made))
-        elif _latest_ngram(workspace):
-            found.append(_by_id(workspace, runs, f"{LATEST}:{NGRAM}"))
+        elif latest_stages(workspace.store, recipe, NGRAM):
+            found.append(_by_id(workspace, f"{LATEST}:{NGRAM}"))
     if not found:
         raise DataError(
             f"recipe {recipe.name} has no drafter in {workspace.store.files.uri()}; "
@@ -50,21 +57,11 @@ def find_contenders(lookup: Lookup, ids: Sequence[str], saved: Sequence[str]) ->
     return found
 
 
-def _by_id(workspace: Workspace, runs: Sequence[StoredRun], wanted: str) -> Contender:
-    start = _latest_ngram(workspace) if wanted == f"{LATEST}:{NGRAM}" else wanted
-    ngrams = [
-        made for made in workspace.store.of_stage("ngram") if start and made.manifest.spec.fingerprint.startswith(start)
-    ]
-    if len(ngrams) == 1 and not any(run.id.startswith(start) for run in runs):
-        return Contender.of_ngram(ngrams[0])
-    run = find_run(runs, workspace.store, workspace.recipe, wanted)
-    return _of_run(workspace, f"{run.family_name}-{run.id[:SHORT_ID]}", run)
-
-
-def _latest_ngram(workspace: Workspace) -> str:
-    """Gives the id of the recipe's latest n-gram drafter, which is empty if it has none."""
-    part = read_latest(workspace.store.files, workspace.recipe.name).get(pointer_part(NGRAM), {})
-    return str(part.get("stages", {}).get("ngram", "")).rpartition("/")[2]
+def _by_id(workspace: Workspace, wanted: str) -> Contender:
+    found = find_drafter(workspace.store, workspace.recipe, wanted)
+    if isinstance(found, StoredRun):
+        return _of_run(workspace, f"{found.family_name}-{found.id[:SHORT_ID]}", found)
+    return Contender.of_ngram(found)
 
 
 def _of_run(workspace: Workspace, name: str, run: StoredRun) -> Contender:

@@ -1,48 +1,75 @@
 """Training on from a recipe's latest drafters, as its data grows."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 
-from draftmill.data.frames import decode_frame
+from draftmill.data.corpus import Corpus
+from draftmill.data.dataset import DatasetChain
+from draftmill.data.lineage import seen_by
+from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.stored import TrainedWith
-from draftmill.evaluation.counts import COUNTS, INITIAL_COUNTS, difference
-from draftmill.experiments.listing import open_store
+from draftmill.errors import DataError
+from draftmill.experiments.standing import sound_export
 from draftmill.experiments.stored_runs import LATEST, StoredRun, find_run, latest_stages, stored_runs
 from draftmill.folders import cache_folder
 from draftmill.recipe import Recipe
 from draftmill.recipe.drafters import DrafterSettings
 from draftmill.store import Artifact
 from draftmill.store.files import S3_SCHEME
-from draftmill.target import Target
+from draftmill.store.latest import read_latest, recipe_names
+from draftmill.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
 
-def latest_runs(recipe: Recipe) -> dict[str, StoredRun]:
-    """By the drafter's name in the recipe, for those that have one."""
-    store = open_store(recipe)
+def latest_runs(workspace: Workspace) -> dict[str, StoredRun]:
+    """Gives the recipe's latest drafters by their names in it, for those that have one."""
+    store, recipe = workspace.store, workspace.recipe
     runs, names = stored_runs(store), [each.name for each in recipe.trained_drafters]
     pointed_at = (name for name in names if latest_stages(store, recipe, name))
     return {name: find_run(runs, store, recipe, f"{LATEST}:{name}") for name in pointed_at}
 
 
-def came_from(run: StoredRun, target: Target, generations: Iterable[str]) -> bool:
-    """Tells whether the drafter was trained for these weights, on the generations at these paths and on no others."""
+def check_no_latest_is_lost(workspace: Workspace) -> None:
+    """An earlier release kept no copy of a pointer. Without the pointer, `follow` would start from nothing."""
+    files, recipe = workspace.store.files, workspace.recipe
+    if read_latest(files, workspace.name) or set(recipe_names(files)) - {workspace.name}:
+        return
+    for run in stored_runs(workspace.store):
+        if run.evaluation and not run.is_copy and any(data.name in recipe.weights for data in run.datasets):
+            raise DataError(
+                f"recipe {workspace.name} has no latest drafter, but the store has {run.label}, of its datasets. "
+                "Name the one to train on from with `draftmill promote`, or start afresh with `draftmill run`"
+            )
+
+
+def is_up_to_date(run: StoredRun, workspace: Workspace, datasets: Sequence[DatasetChain]) -> bool:
+    """Tells whether the drafter was trained for these weights, on the very samples that the recipe now selects."""
     spec = run.trained.manifest.spec
-    has_seen_all = {link.path for link in spec.upstream[::2]} == set(generations)
-    return has_seen_all and TrainedWith.of(spec).revision == target.revision
+    return (
+        {link.path for link in spec.upstream[::2]} == {data.generations.path for data in datasets}
+        and TrainedWith.of(spec).revision == workspace.target.revision
+        and Hyperparameters.of(spec).held_out == workspace.held_out_share
+        and Corpus.selection_in(spec) == workspace.corpus_of(datasets).selection
+    )
 
 
-def starting_from(recipe: Recipe, runs: dict[str, StoredRun]) -> Recipe:
+def starting_from(workspace: Workspace, runs: Mapping[str, StoredRun], datasets: Sequence[DatasetChain]) -> Recipe:
+    """Gives the recipe in which each drafter trains on from its run. What has learnt a benchmark starts afresh."""
+    excluded = workspace.corpus_of(datasets).excluded_ids
     entries: list[str | DrafterSettings] = []
-    for entry in recipe.drafters:
+    for entry in workspace.recipe.drafters:
         own = DrafterSettings(name=entry) if isinstance(entry, str) else entry
-        if (run := runs.get(own.name)) and run.export:
-            logger.info("%s trains on from drafter %s", own.name, run.label)
-            entries.append(own.model_copy(update={"training": own.training | {"init": _local_folder(run.export)}}))
-        else:
+        if not (run := runs.get(own.name)):
             entries.append(entry)
-    return recipe.model_copy(update={"drafters": tuple(entries)})
+        elif excluded and not excluded.isdisjoint(seen_by(run.trained)["sample_id"]):
+            logger.info("%s starts afresh: drafter %s was trained on prompts of training.exclude", own.name, run.label)
+            entries.append(entry)
+        else:
+            logger.info("%s trains on from drafter %s", own.name, run.label)
+            exported = sound_export(workspace.store, workspace.target, run.trained, run.export)
+            entries.append(own.model_copy(update={"training": own.training | {"init": _local_folder(exported)}}))
+    return workspace.recipe.model_copy(update={"drafters": tuple(entries)})
 
 
 def _local_folder(exported: Artifact) -> str:
@@ -51,14 +78,3 @@ def _local_folder(exported: Artifact) -> str:
     folder = cache_folder("drafters") / exported.manifest.spec.fingerprint
     exported.copy_to(folder)
     return str(folder)
-
-
-def beats_its_start(evaluation: Artifact, name: str) -> bool:
-    """Compares as `draftmill compare` does, on the new held-out samples. A drafter that started from nothing passes."""
-    if not evaluation.shards(INITIAL_COUNTS):
-        return True
-    own, initial = (decode_frame(evaluation.read(evaluation.shard(shard))) for shard in (COUNTS, INITIAL_COUNTS))
-    lead = difference(own, initial)
-    outcome = "moves" if lead.verdict == "better" else "stays"
-    logger.info("%s against the drafter that it started from: τ %s. The latest %s", name, lead.describe(), outcome)
-    return lead.verdict == "better"

@@ -1,22 +1,28 @@
 """The tables of `draftmill runs` and `draftmill compare`."""
 
+import logging
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, reduce
 from typing import Any
 
 import polars as pl
 
+from draftmill.data.recipe_names import name_in
 from draftmill.data.revisions import under_stored_name
-from draftmill.errors import DataError, RecipeError
+from draftmill.errors import DamagedRecordError, DataError, NewerFormatError, RecipeError
 from draftmill.evaluation.counts import difference, tau_interval, tau_of
 from draftmill.evaluation.speeds import Speeds, stored_speeds
 from draftmill.experiments.stored_runs import StoredRun, differing_settings, find_run, stored_runs
 from draftmill.recipe import Recipe
 from draftmill.store import Store
-from draftmill.store.latest import pointed_at
+from draftmill.store.latest import read_latest, recipe_names
 from draftmill.store.pins import pinned_ids
 from draftmill.target import Target
+
+logger = logging.getLogger(__name__)
 
 
 def open_store(recipe: Recipe) -> Store:
@@ -66,7 +72,10 @@ def counts_of(runs: Sequence[StoredRun], recipe: Recipe) -> list[pl.DataFrame]:
 def _rows(
     store: Store, recipe: Recipe, runs: Sequence[StoredRun], tables: Sequence[pl.DataFrame | None]
 ) -> list[dict[str, Any]]:
-    pins, latest, rows = pinned_ids(store.files), set(pointed_at(store.files)), []
+    pins, latest, rows = pinned_ids(store.files), _latest_of(store), []
+    own = None
+    with suppress(RecipeError):  # A list of the store's drafters needs no name.
+        own = name_in(store, recipe)
     measured = stored_speeds(store)
     for run, counts, settings in zip(runs, tables, differing_settings(runs), strict=True):
         rows.append(
@@ -80,11 +89,24 @@ def _rows(
                 **_served_speed(run, run.speeds_among(measured), recipe.evaluation.served_concurrency),
                 "uri": run.export and run.export.uri,
                 "pinned": run.id in pins,
-                "latest": run.trained.path in latest,
+                "latest": own in latest[run.trained.path],
+                "latest_of": latest[run.trained.path],
                 "settings": settings,
             }
         )
     return rows
+
+
+def _latest_of(store: Store) -> dict[str, list[str]]:
+    """Gives the recipes whose pointers name each path."""
+    recipes = defaultdict(list)
+    for name in recipe_names(store.files):
+        try:
+            for path in {path for part in read_latest(store.files, name).values() for path in part.stages.values()}:
+                recipes[path].append(name)
+        except (DamagedRecordError, NewerFormatError) as error:
+            logger.warning("%s", error)
+    return recipes
 
 
 def _served_speed(run: StoredRun, speeds: Speeds | None, load: int) -> dict[str, Any]:

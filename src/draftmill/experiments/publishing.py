@@ -2,58 +2,102 @@
 
 import json
 import logging
-import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, ModelCardData
+import polars as pl
+from huggingface_hub import ModelCardData
 
 from draftmill.data.dataset import DatasetChain
 from draftmill.drafters.stored import CARD_FILE, CONFIG_FILE, engine_of, family_and_config
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
-from draftmill.engines.serving import BLOCK_ALGORITHMS
-from draftmill.errors import DataError, DraftmillError, RecipeError, first_line
-from draftmill.evaluation.counts import tau_interval
-from draftmill.evaluation.speeds import Speeds, stored_speeds
+from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, ngram_speculation
+from draftmill.errors import RecipeError
+from draftmill.evaluation.comparison import collect_results
+from draftmill.evaluation.counts import stored_counts, tau_interval
+from draftmill.evaluation.recommendation import Advisor
+from draftmill.evaluation.speeds import Speeds, speeds_of, stored_speeds
+from draftmill.experiments.destinations import HUB_ID, Destination
 from draftmill.experiments.listing import open_store, target_in
-from draftmill.experiments.stored_runs import LATEST, StoredRun, find_run, stored_runs
+from draftmill.experiments.standing import sound_export
+from draftmill.experiments.stored_runs import LATEST, StoredRun, find_drafter, id_of, latest_stages
 from draftmill.recipe import LaunchSettings, Recipe
-from draftmill.recipe.datasets import HUB_SCHEME
+from draftmill.registry import NGRAM
+from draftmill.store.artifact import RESULTS_FILE, Artifact, open_artifact
 from draftmill.target import Target
 
 logger = logging.getLogger(__name__)
 
-_HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 _UNNAMED_TARGET = "TARGET_MODEL"
 
 
-def publish(recipe: Recipe, destination: str, wanted: str, base_model: str | None, *, public: bool) -> tuple[str, str]:
+def publish(recipe: Recipe, destination: Destination, wanted: str, base_model: str | None) -> tuple[str, str]:
     """Gives the drafter's id, and where it now is."""
-    repository = destination.removeprefix(HUB_SCHEME) if "://" in destination else None
-    for key, name in (("DESTINATION", repository), ("--base-model", base_model)):
-        if name is not None and not _HUB_ID.fullmatch(name):
-            form = f"a folder or {HUB_SCHEME}OWNER/NAME" if name is repository else "OWNER/NAME"
-            raise RecipeError(f"{key}: {name!r:.100} is not {form}")
+    if base_model is not None and not HUB_ID.fullmatch(base_model):
+        raise RecipeError(f"--base-model: {base_model!r:.100} is not OWNER/NAME")
     if wanted == LATEST and len(recipe.trained_drafters) > 1:
         choices = " or ".join(f"{LATEST}:{each.name}" for each in recipe.trained_drafters)
         raise RecipeError(f"--id: the recipe has several drafters; give {choices}")
     store = open_store(recipe)
-    runs = stored_runs(store)
-    run, target = find_run(runs, store, recipe, wanted), target_in(store, recipe)
-    run.check_is_for(target)
-    if not (exported := run.export):
-        raise DataError(f"drafter {run.label} has no export; run `draftmill evaluate --id` on it")
+    found, target = find_drafter(store, recipe, wanted), target_in(store, recipe)
+    named = target
     if target.is_local or base_model:
-        target = replace(target, model=base_model or _UNNAMED_TARGET, revision="", commit=None)
+        named = replace(target, model=base_model or _UNNAMED_TARGET, revision="", commit=None)
+    launch = LaunchSettings(tp=recipe.engine.launch.tp) if recipe.engine.launch else None  # Its args may hold paths.
+    if not isinstance(found, StoredRun):
+        if not SGLANG.verifies_trees(target):
+            raise RecipeError(f"--id: SGLang can't verify an n-gram drafter's trees for {target.family.title}")
+        logger.warning("An n-gram drafter's corpus is your model's answers, in plain text")
+        return id_of(found), destination.receive(_ngram_files(found, named, launch))
 
-    if wanted == LATEST and (newest := next((each for each in runs if not each.is_copy), run)).id != run.id:
-        logger.warning("The store has a newer drafter, %s. Give its id with --id to publish that one", newest.label)
-    logger.info("Publishing drafter %s", run.label)
+    found.check_is_for(target)
+    if wanted == LATEST:
+        _check_ngram_is_not_faster(found, recipe, target)
+    logger.info("Publishing drafter %s", found.label)
+    exported = sound_export(store, target, found.trained, found.export)
     files = {shard.file: exported.read(shard) for shard in exported.shards()}
-    files[CONFIG_FILE] = _naming(files[CONFIG_FILE], target.model)
-    files[CARD_FILE] = _model_card(run, recipe, target, repository or ".").encode()
-    return run.id, _upload(files, repository, public=public) if repository else _write(files, Path(destination))
+    files[CONFIG_FILE] = _naming(files[CONFIG_FILE], named.model)
+    files[CARD_FILE] = _model_card(found, engine_of(exported), named, launch, destination.repository or ".").encode()
+    return found.id, destination.receive(files)
+
+
+def _check_ngram_is_not_faster(run: StoredRun, recipe: Recipe, target: Target) -> None:
+    """Its corpus is users' text, so it is never published unasked. Nor is a slower drafter published in its place."""
+    path = latest_stages(run.store, recipe, NGRAM).get("ngram") if NGRAM in recipe.drafters else None
+    ngram = open_artifact(run.store.files, path) if path else None
+    if not (ngram and run.evaluation and run.export):
+        return
+    name = recipe.trained_drafters[0].name
+    speeds = speeds_of(stored_speeds(run.store), target.revision, {run.export.path: name, ngram.path: NGRAM})
+    choice = Advisor(collect_results({name: run.evaluation, NGRAM: ngram}), recipe.evaluation, speeds).choose()
+    if choice and choice.drafter == NGRAM:
+        raise RecipeError(
+            f"--id: the n-gram drafter is the one to serve, and its corpus is your model's answers in plain text. "
+            f"Give {LATEST}:{NGRAM} to publish it, or {LATEST}:{name} for the slower, trained one"
+        )
+
+
+def _ngram_files(made: Artifact, target: Target, launch: LaunchSettings | None) -> dict[str, bytes]:
+    results, corpus_tokens = made.manifest.stats[NGRAM], made.manifest.spec.settings["corpus_tokens"]
+    command = SGLANG.command(target, ngram_speculation(results["settings"], ".", corpus_tokens), launch)
+    is_named = target.model != _UNNAMED_TARGET
+    front = ModelCardData(
+        base_model=target.model if is_named else None, tags=[NGRAM, "speculative-decoding", "draftmill"]
+    )
+    card = f"""---
+{front.to_yaml()}
+---
+
+# n-gram drafter{f" for {target.model}" if is_named else ""}
+
+A corpus for SGLang's NGRAM algorithm, built with draftmill. `{CORPUS_FILE}` holds the target's answers, in plain text.
+Serve it from this folder:
+
+    {command}
+
+{_describe_results(stored_counts(made), results)}
+"""
+    return {name: made.read(made.shard(name)) for name in (CORPUS_FILE, RESULTS_FILE)} | {CARD_FILE: card.encode()}
 
 
 def _naming(config: bytes, model: str) -> bytes:
@@ -64,35 +108,9 @@ def _naming(config: bytes, model: str) -> bytes:
     return json.dumps(fields, indent=2).encode()
 
 
-def _write(files: dict[str, bytes], folder: Path) -> str:
-    try:
-        if folder.exists() and any(folder.iterdir()):
-            raise RecipeError(f"DESTINATION: {folder} is not empty")
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, data in files.items():
-            (folder / name).write_bytes(data)
-    except OSError as error:
-        raise DraftmillError(f"can't write to {folder}: {error.strerror}") from None
-    return str(folder.absolute())
-
-
-def _upload(files: dict[str, bytes], repository: str, *, public: bool) -> str:
-    hub = HfApi()
-    try:
-        url = hub.create_repo(repository, private=not public, exist_ok=True)
-        additions = [CommitOperationAdd(name, data) for name, data in files.items()]
-        hub.create_commit(repository, additions, commit_message="Add the drafter")
-    except Exception as error:  # Those of the hub's HTTP client share no base class with its own.
-        raise DraftmillError(
-            f"can't upload to {repository}: {first_line(error)}. HF_TOKEN must allow writing"
-        ) from None
-    return str(url)
-
-
-def _model_card(run: StoredRun, recipe: Recipe, target: Target, path: str) -> str:
+def _model_card(run: StoredRun, engine: str, target: Target, launch: LaunchSettings | None, path: str) -> str:
     (family, config), results = family_and_config(run.trained), run.results
-    assert run.export
-    engine, is_named = engine_of(run.export), target.model != _UNNAMED_TARGET
+    is_named = target.model != _UNNAMED_TARGET
     sources = {data.name: _hub_set_of(data) for data in run.datasets}
     front = ModelCardData(
         base_model=target.model if is_named else None,
@@ -100,7 +118,6 @@ def _model_card(run: StoredRun, recipe: Recipe, target: Target, path: str) -> st
         tags=[run.family_name, "speculative-decoding", engine, "draftmill"],
     )
     speculation = family.speculation(config, path, results.get("draft_length") or family.draft_length(config))
-    launch = LaunchSettings(tp=recipe.engine.launch.tp) if recipe.engine.launch else None  # Its args may hold paths.
     backends = [b for name, b in SERVING_BACKENDS.items() if name == engine or _serves_as_it_is(run, target, name)]
     commands = "".join(f"With {b.title}:\n\n    {b.command(target, speculation, launch)}\n\n" for b in backends)
     speeds = run.speeds_among(stored_speeds(run.store))
@@ -122,7 +139,7 @@ transformers numbers them, and fits only the weights that it was trained on.
 
 {commands}## Results
 
-{_describe_results(run, results)} {_describe_speed(speeds, results)}
+{_describe_results(run.stored_counts(), results)} {_describe_speed(speeds, results)}
 
 | Dataset | Source | Samples | Acceptance length |
 |---|---|---|---|
@@ -142,10 +159,9 @@ def _serves_as_it_is(run: StoredRun, target: Target, engine: str) -> bool:
     return family.algorithm in BLOCK_ALGORITHMS and has_hook and not family.ignored_options(config, engine)
 
 
-def _describe_results(run: StoredRun, results: dict[str, Any]) -> str:
+def _describe_results(counts: pl.DataFrame | None, results: dict[str, Any]) -> str:
     if not results:
         return "It has not been evaluated."
-    counts = run.stored_counts()
     interval = None if counts is None else tau_interval(counts)
     within = f" (95% interval {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
     return (

@@ -9,19 +9,19 @@ import polars as pl
 
 from draftmill.data.corpus import Corpus
 from draftmill.data.dataset import DatasetChain
-from draftmill.data.frames import decode_frame
-from draftmill.data.settings import ExtractedWith
+from draftmill.data.lineage import chain_behind
+from draftmill.data.recipe_names import name_in
 from draftmill.data.sources import StoredStates
 from draftmill.devices import default_device
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.stored import TrainedWith, engine_of, family_and_config, load_trained
 from draftmill.engines.registry import DEFAULT_BACKEND
 from draftmill.errors import DataError, RecipeError
-from draftmill.evaluation.counts import COUNTS, count_table, replay_each
+from draftmill.evaluation.counts import count_table, replay_each, stored_counts
 from draftmill.evaluation.speeds import Speeds, speeds_of
 from draftmill.recipe import Recipe
+from draftmill.registry import DRAFTER_FAMILIES, NGRAM
 from draftmill.store import Artifact, Store
-from draftmill.store.artifact import read_manifest
 from draftmill.store.latest import pointer_part, read_latest
 from draftmill.target import Target
 
@@ -91,14 +91,13 @@ class StoredRun:
     @cached_property
     def datasets(self) -> list[DatasetChain]:
         """What the store still has of its data."""
-        links = self.evaluation.manifest.spec.upstream[1:] if self.evaluation else self.trained.manifest.spec.upstream
+        newest = self.evaluations[0].manifest.spec if self.evaluations else None  # Whose states `gc` keeps.
+        links = newest.upstream[1:] if newest else self.trained.manifest.spec.upstream
         pairs = zip(links[::2], links[1::2], strict=True)
         layers = tuple(TrainedWith.of(self.trained.manifest.spec).drafter["layers"])
         chains = [self.find_chain(generations.path, verdicts.path, layers) for generations, verdicts in pairs]
         # A renamed dataset stays in its old folder.
-        names = (
-            self.evaluation.manifest.spec.settings["datasets"] if self.evaluation else [each.name for each in chains]
-        )
+        names = newest.settings["datasets"] if newest else [each.name for each in chains]
         return [DatasetChain(name, chain.artifacts) for name, chain in zip(names, chains, strict=True)]
 
     @cached_property
@@ -109,7 +108,9 @@ class StoredRun:
         training["keep_cut_off"] = spec.settings.get("keep_cut_off", True)
         settings: dict[str, Any] = {"target.revision": TrainedWith.of(spec).revision}
         settings |= {f"training.{key}": value for key, value in training.items()}
-        settings |= {f"drafter.{key}": value for key, value in asdict(family_and_config(self.trained)[1]).items()}
+        is_known = self.family_name in DRAFTER_FAMILIES  # Another program may have registered its family.
+        config = asdict(family_and_config(self.trained)[1]) if is_known else TrainedWith.of(spec).drafter
+        settings |= {f"drafter.{key}": value for key, value in config.items()}
         for data in self.datasets:
             if generations := data.find("generate"):
                 settings[f"datasets.{data.name}.samples"] = generations.manifest.rows
@@ -127,10 +128,9 @@ class StoredRun:
         revision = TrainedWith.of(self.trained.manifest.spec).revision
         return speeds_of(measured, revision, dict.fromkeys(sources, self.family_name))
 
-    def stored_counts(self, shard: str = COUNTS) -> pl.DataFrame | None:
+    def stored_counts(self) -> pl.DataFrame | None:
         """Gives its acceptance on each held-out prompt. An evaluation of format 1 has only the totals."""
-        shards = self.evaluation.shards(shard) if self.evaluation else []
-        return decode_frame(self.evaluation.read(shards[0])) if self.evaluation and shards else None
+        return stored_counts(self.evaluation) if self.evaluation else None
 
     def replayed_counts(self, target: Target) -> pl.DataFrame:
         self.check_is_for(target)
@@ -162,33 +162,6 @@ def is_complete(data: DatasetChain) -> bool:
     return len(data.artifacts) == 4 and all(artifact.is_whole() for artifact in data.artifacts)
 
 
-def chain_behind(store: Store, generations_path: str, verdicts_path: str, layers: tuple[int, ...] = ()) -> DatasetChain:
-    """Follows the links back to the prompts, and leaves out what `gc` has taken."""
-
-    def opened(path: str) -> Artifact | None:
-        manifest = read_manifest(store.files, path)
-        return Artifact(store.files, path, manifest, cached=True) if manifest else None
-
-    generations, verdicts = opened(generations_path), opened(verdicts_path)
-    states = verdicts and opened(verdicts.manifest.spec.upstream[1].path)
-    if not states:  # The drafter stays cached when its data is validated again, or extracted with more layers.
-        for other in store.of_dataset("validate", verdicts_path.split("/")[1]):
-            answers, extracted = other.manifest.spec.upstream
-            found_states = opened(extracted.path) if answers.path == generations_path else None
-            if found_states and set(layers) <= set(ExtractedWith.of(found_states.manifest.spec).header.layers):
-                verdicts, states = other, found_states
-                break
-    prompts = None
-    if generations:
-        link = generations.manifest.spec.upstream[0]
-        # A source that was only saved again gives the same prompts under another path.
-        prompts = opened(link.path) or next(
-            (each for each in store.of_stage("tokenize") if each.manifest.content == link.content), None
-        )
-    found = [each for each in (prompts, generations, states, verdicts) if each]
-    return DatasetChain(verdicts_path.split("/")[1], found)
-
-
 def stored_runs(store: Store) -> list[StoredRun]:
     """Lists them, the newest first."""
 
@@ -205,11 +178,27 @@ def stored_runs(store: Store) -> list[StoredRun]:
 
 
 def latest_stages(store: Store, recipe: Recipe, name: str | None = None) -> dict[str, str]:
-    """Follows the recipe's pointer for the drafter of that name, or else for the first of its drafters that has one."""
-    pointer = read_latest(store.files, recipe.name)
+    """Follows the recipe's pointer for the drafter of that name, or else for its first trained drafter that has one."""
+    pointer = read_latest(store.files, name_in(store, recipe))
     names = [name] if name else [each.name for each in recipe.trained_drafters]
-    found = (pointer.get(pointer_part(each), {}).get("stages", {}) for each in names)
-    return next((stages for stages in found if "export" in stages), {})
+    return next((pointer[part].stages for part in map(pointer_part, names) if part in pointer), {})
+
+
+def find_drafter(store: Store, recipe: Recipe, wanted: str) -> StoredRun | Artifact:
+    """Finds a trained drafter as `find_run` does, or an n-gram drafter by `latest:ngram` or its folder's name."""
+    runs = stored_runs(store)
+    if wanted == f"{LATEST}:{NGRAM}" or (wanted == LATEST and not recipe.trained_drafters):
+        if stages := latest_stages(store, recipe, NGRAM):
+            return store.open(stages["ngram"])
+    elif wanted and not any(run.id.startswith(wanted) for run in runs):
+        found = [made for made in store.of_stage("ngram") if made.manifest.spec.fingerprint.startswith(wanted)]
+        if len(found) == 1:
+            return found[0]
+    return find_run(runs, store, recipe, wanted)
+
+
+def id_of(drafter: StoredRun | Artifact) -> str:
+    return drafter.id if isinstance(drafter, StoredRun) else drafter.manifest.spec.fingerprint
 
 
 def find_run(runs: Sequence[StoredRun], store: Store, recipe: Recipe, wanted: str) -> StoredRun:
@@ -218,7 +207,9 @@ def find_run(runs: Sequence[StoredRun], store: Store, recipe: Recipe, wanted: st
     Of several exports, it keeps the one that is named, or else those for the recipe's engine.
     """
     word, _, name = wanted.partition(":")
-    if word == LATEST and not (stages := latest_stages(store, recipe, name or None)):
+    if word == LATEST and "export" not in (stages := latest_stages(store, recipe, name or None)):
+        if stages:
+            raise RecipeError(f"{wanted:.80}: this command takes a trained drafter")
         raise RecipeError(f"{wanted:.80}: recipe {recipe.name} has finished no such drafter in {store.files.uri()}")
     start = stages["export"].rpartition("/")[2] if word == LATEST else wanted
 

@@ -4,16 +4,18 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from draftmill.data.dataset import DatasetChain
+from draftmill.data.lineage import chain_behind
+from draftmill.data.recipe_names import name_in
 from draftmill.drafters.stored import engine_of, family_and_config
 from draftmill.errors import DataError, RecipeError
 from draftmill.experiments.listing import open_store, target_in
-from draftmill.experiments.stored_runs import LATEST, chain_behind, find_run, is_complete, stored_runs
+from draftmill.experiments.stored_runs import LATEST, find_run, is_complete, stored_runs
 from draftmill.recipe import ExportSettings, Recipe
 from draftmill.recipe.drafters import DrafterSettings
 from draftmill.registry import NGRAM
 from draftmill.stages.graph import GRAPH, Node
 from draftmill.store import Artifact, Store
-from draftmill.store.latest import read_latest
+from draftmill.store.latest import DATA, read_latest
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +48,13 @@ def take_data(recipe: Recipe, wanted: str) -> Taken:
         run.check_is_for(target_in(store, recipe))
         run.check_has_its_data()
         return _on_data(recipe, run.datasets)
-    if not (pointer := read_latest(store.files, recipe.name).get("data")):
+    if not (pointer := read_latest(store.files, name_in(store, recipe)).get(DATA)):
         raise DataError(f"recipe {recipe.name} has validated no data in {store.files.uri()}; run build-data first")
-    if pointer["revision"] != (revision := target_in(store, recipe).revision):
-        raise RecipeError(f"target.model: the latest data is of revision {pointer['revision']}, and not {revision}")
+    if pointer.revision != (revision := target_in(store, recipe).revision):
+        raise RecipeError(f"target.model: the latest data is of revision {pointer.revision}, and not {revision}")
     datasets = [
         DatasetChain(name, chain_behind(store, paths["generate"], paths["validate"]).artifacts)
-        for name, paths in pointer["datasets"].items()
+        for name, paths in pointer.datasets.items()
     ]
     if lacking := [data.name for data in datasets if not is_complete(data)]:
         raise DataError(f"the latest states of {lacking[0]} are no longer whole; run build-data again")

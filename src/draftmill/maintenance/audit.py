@@ -57,7 +57,7 @@ def audit_store(lookup: Lookup) -> Audit:
     for uri in lookup.damaged_manifests:
         result.faults.append(Fault("damaged_manifest", f"{uri} is damaged; run again to rebuild it"))
     try:
-        read_latest(lookup.workspace.store.files, lookup.workspace.recipe.name)
+        read_latest(lookup.workspace.store.files, lookup.workspace.name)
     except StoreUnreachableError:
         raise
     except StoreError as error:

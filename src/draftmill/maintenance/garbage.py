@@ -1,28 +1,33 @@
-"""What a store holds that no given recipe reaches."""
+"""What nothing in a store needs, and what giving up a recipe or a drafter's states would free."""
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
-from draftmill.errors import NewerFormatError, StoreError
+from draftmill.data.lineage import chain_behind
+from draftmill.drafters.stored import TrainedWith
+from draftmill.errors import NewerFormatError, RecipeError, StoreError
 from draftmill.evaluation.speeds import STAGE as BENCH
 from draftmill.lookup import Lookup
 from draftmill.stages.graph import GRAPH, Node
+from draftmill.stages.own_answers import STAGE as OWN_ANSWERS
 from draftmill.store import Store
 from draftmill.store.artifact import read_manifest
-from draftmill.store.latest import pointed_at
+from draftmill.store.latest import forget_recipe, read_latest, recipe_names
 from draftmill.store.live import read_runs
 from draftmill.store.manifest import COMMITS_FOLDER, MANIFEST_FILE, Manifest, parse_commit
 from draftmill.store.pins import pinned_ids
+from draftmill.store.recipes import read_work
 from draftmill.store.writer import is_own_file
 
 logger = logging.getLogger(__name__)
 
 _REPORT = "report"
-_DESCRIPTIONS = (*(stage.name for stage in GRAPH.values() if stage.only_describes), _REPORT)
+_DESCRIPTIONS = (*(stage.name for stage in GRAPH.values() if stage.only_describes), OWN_ANSWERS, _REPORT)
 _FINGERPRINT = re.compile(r"[0-9a-f]{20}")
 
 
@@ -34,43 +39,146 @@ class Garbage:
     size: int
 
 
-def list_garbage(store: Store, lookups: Sequence[Lookup]) -> list[Garbage]:
-    """Lists what can be proved to be garbage. Raises a StoreError if damage hides what the recipes reach."""
-    kept = {*pointed_at(store.files), *read_runs(store.files)[0]}
-    manifests = _read_manifests(store)
-    kept |= _pinned(store, manifests)
-    for lookup in lookups:
+@dataclass(frozen=True)
+class GivenUp:
+    """What the user lets go of, although something in the store needs it."""
+
+    recipes: frozenset[str] = frozenset()
+    states_of: frozenset[str] = frozenset()
+    """Drafters' ids."""
+    unclaimed: bool = False
+    """Answers that were never validated, and whose recipe the store doesn't know, since an earlier release ran it."""
+
+
+class Collector:
+    """Raises a StoreError if damage hides what is needed. `lookups` are of recipes whose present settings count too."""
+
+    def __init__(self, store: Store, lookups: Sequence[Lookup]) -> None:
+        self._store = store
+        self._manifests = _read_manifests(store)
+        self._made_from: dict[str, list[str]] = defaultdict(list)
+        for path in self._manifests:
+            for source in self._sources(path):
+                self._made_from[source].append(path)
+        self._live = read_runs(store.files)[0]
+        self._pinned = {f"{stage}/{each}" for each in pinned_ids(store.files) for stage in ("train", "ngram")}
+        self._recipes: dict[str, set[str]] = defaultdict(set)
+        claimed: set[str] = set()
+        for name in recipe_names(store.files):
+            work, pointer = read_work(store.files, name), read_latest(store.files, name)
+            self._recipes[name].update(*(each.paths for each in work), *(part.paths for part in pointer.values()))
+            claimed.update(*(each.paths + each.superseded for each in work))
+        for lookup in lookups:
+            self._recipes[lookup.workspace.name] |= self._reached(lookup)
+        claimed.update(*self._recipes.values())
+        self._unclaimed = {
+            path
+            for path in self._manifests.keys() - claimed
+            if _stage_of(path) == "generate" and "validate" not in map(_stage_of, self._made_from[path])
+        }
+        self._states_of = cache(self._find_states)
+        self._files_of = cache(lambda path: _own_files(store, path, self._manifests[path]))
+
+    def garbage(self, given_up: GivenUp) -> list[Garbage]:
+        if unknown := sorted(given_up.recipes - self._recipes.keys()):
+            raise RecipeError(f"--forget: the store has no recipe {unknown[0]:.80}, only {', '.join(self._recipes)}")
+        kept = self._needed(given_up)
+        return [found for path in self._manifests if path not in kept and (found := self._files_of(path))]
+
+    def offers(self, given_up: GivenUp) -> list[tuple[GivenUp, int]]:
+        """Lists what else could be given up, each with the bytes that this would free, the most first."""
+        sharing: dict[frozenset[str], set[str]] = defaultdict(set)
+        for drafter in self._drafters_among(self._pinned.union(*self._recipes.values())):
+            sharing[self._states_of(drafter)].add(drafter.removeprefix("train/"))
+        choices = [
+            *(GivenUp(recipes=frozenset([name])) for name in self._recipes),
+            *(GivenUp(states_of=frozenset(ids)) for ids in sharing.values()),
+            GivenUp(unclaimed=True),
+        ]
+        freed, found = sum(each.size for each in self.garbage(given_up)), []
+        for choice in choices:
+            both = replace(given_up, unclaimed=given_up.unclaimed or choice.unclaimed)
+            both = replace(both, recipes=both.recipes | choice.recipes, states_of=both.states_of | choice.states_of)
+            if more := sum(each.size for each in self.garbage(both)) - freed:
+                found.append((choice, more))
+        return sorted(found, key=lambda offer: -offer[1])
+
+    def delete(self, given_up: GivenUp) -> list[Garbage]:
+        """Deletes the garbage that no run has claimed since the listing, and returns that."""
+        files, found, deleted = self._store.files, self.garbage(given_up), []
+        for name in given_up.recipes:
+            forget_recipe(files, name)
+        for garbage in found:
+            if garbage.path not in read_runs(files)[0]:
+                for file in garbage.files:
+                    files.remove(f"{garbage.path}/{file}")
+                files.remove_empty_folders(garbage.path)
+                deleted.append(garbage)
+        for stale in read_runs(files)[1]:
+            files.remove(stale)
+        return deleted
+
+    def _needed(self, given_up: GivenUp) -> set[str]:
+        kept = self._live | (set() if given_up.unclaimed else self._unclaimed)
+        stateless = {f"train/{each}" for each in given_up.states_of}
+        for paths in (self._pinned, *(own for name, own in self._recipes.items() if name not in given_up.recipes)):
+            drafters = self._drafters_among(paths)
+            kept |= paths.difference(*map(self._states_of, drafters & stateless))
+            kept.update(*map(self._states_of, drafters - stateless), *map(self._results_of, drafters))
+        kept = self._with_sources(kept)
+        for path in self._manifests:  # Evaluations come first, so that reports see them.
+            sources = self._sources(path)
+            if _stage_of(path) in _DESCRIPTIONS and sources and kept.issuperset(sources):
+                kept.add(path)
+            # A measurement of several drafters stays with any of them. One of saved drafters has no links.
+            if _stage_of(path) == BENCH and self._manifests[path] and not (sources and kept.isdisjoint(sources)):
+                kept.add(path)
+        return kept
+
+    def _with_sources(self, paths: Iterable[str]) -> set[str]:
+        """Adds all that they were made from, but for states. Those are large, and need a reason of their own."""
+        found, waiting = set(), list(paths)
+        while waiting:
+            if (path := waiting.pop()) not in found:
+                found.add(path)
+                if _stage_of(path) not in (_REPORT, BENCH):
+                    waiting += (source for source in self._sources(path) if _stage_of(source) != "extract")
+        return found
+
+    def _sources(self, path: str) -> list[str]:
+        manifest = self._manifests.get(path)
+        return [link.path for link in manifest.spec.upstream] if manifest else []
+
+    def _drafters_among(self, paths: Collection[str]) -> set[str]:
+        return {path for path in paths if _stage_of(path) == "train" and self._manifests.get(path)}
+
+    def _results_of(self, drafter: str) -> set[str]:
+        """Finds its exports, their evaluations, the data that it is read with, and the reports on it."""
+        exports = [path for path in self._made_from[drafter] if _stage_of(path) == "export"]
+        evaluations = [path for each in exports for path in self._made_from[each] if _stage_of(path) == "evaluate"]
+        data = (path for path in self._data_of(drafter, evaluations) if _stage_of(path) != "extract")
+        return {*self._made_from[drafter], *evaluations, *data}
+
+    def _find_states(self, drafter: str) -> frozenset[str]:
+        evaluations = [path for path in self._results_of(drafter) if _stage_of(path) == "evaluate"]
+        return frozenset(path for path in self._data_of(drafter, evaluations) if _stage_of(path) == "extract")
+
+    def _data_of(self, drafter: str, evaluations: Sequence[str]) -> list[str]:
+        """One set of states will do, so it takes the newest on which the drafter was evaluated."""
+        manifests: Mapping[str, Any] = self._manifests
+        newest = max(evaluations, key=lambda path: manifests[path].created, default=None)
+        links = self._sources(newest)[1:] if newest else self._sources(drafter)
+        layers = tuple(TrainedWith.of(manifests[drafter].spec).drafter["layers"])
+        chains = (chain_behind(self._store, *pair, layers) for pair in zip(links[::2], links[1::2], strict=True))
+        return [artifact.path for chain in chains for artifact in chain.artifacts]
+
+    def _reached(self, lookup: Lookup) -> set[str]:
         lookup.everything()
         if lookup.blocked:
             raise StoreError(f"{lookup.blocked[0]}. Until then, gc can't tell which drafters the recipe reaches")
-        kept |= lookup.visited  # With the first artifact that is missing, whose shards a killed run may have left.
-        for node, path in lookup.missing.items():
-            kept |= _behind_missing(store, node, path, manifests)
-        for start in lookup.workspace.starts.values():
-            kept |= {path for path in manifests if _same_folder(store.files.uri(path), start.model)}
-    for path, manifest in manifests.items():  # Evaluations come first, so that reports see them.
-        if _stage_of(path) in _DESCRIPTIONS and manifest and all(link.path in kept for link in manifest.spec.upstream):
-            kept.add(path)
-        # A measurement of several drafters stays with any of them. One of saved drafters has no links.
-        links = manifest.spec.upstream if manifest and _stage_of(path) == BENCH else None
-        if links is not None and (not links or any(link.path in kept for link in links)):
-            kept.add(path)
-    found = (_own_files(store, path, manifest) for path, manifest in manifests.items() if path not in kept)
-    return [garbage for garbage in found if garbage]
-
-
-def delete_garbage(store: Store, found: Sequence[Garbage]) -> list[Garbage]:
-    """Deletes the artifacts that no run has claimed since, and returns those."""
-    deleted = []
-    for garbage in found:
-        if garbage.path not in read_runs(store.files)[0]:  # A run may have started since the listing.
-            for file in garbage.files:
-                store.files.remove(f"{garbage.path}/{file}")
-            store.files.remove_empty_folders(garbage.path)
-            deleted.append(garbage)
-    for stale in read_runs(store.files)[1]:
-        store.files.remove(stale)
-    return deleted
+        # The lookup has also visited the first artifact that is missing, whose shards a killed run may have left.
+        behind = (_behind_missing(self._store, node, path, self._manifests) for node, path in lookup.missing.items())
+        return lookup.visited.union(lookup.workspace.stored_starts, *behind)
 
 
 def _read_manifests(store: Store) -> dict[str, Manifest | None]:
@@ -91,17 +199,6 @@ def _read_manifests(store: Store) -> dict[str, Manifest | None]:
             )
         manifests[path] = manifest
     return manifests
-
-
-def _pinned(store: Store, manifests: Mapping[str, Manifest | None]) -> set[str]:
-    """Finds the pinned drafters, their exports, and the small artifacts that describe their data. Not their states."""
-    upstream = {path: {link.path for link in each.spec.upstream} for path, each in manifests.items() if each}
-    trained = {f"train/{drafter_id}" for drafter_id in pinned_ids(store.files)}
-    exports = {path for path, sources in upstream.items() if sources & trained}
-    evaluations = {path for path, sources in upstream.items() if sources & exports and _stage_of(path) == "evaluate"}
-    data = {source for path in trained | evaluations for source in upstream.get(path, ())}
-    prompts = {source for path in data if _stage_of(path) == "generate" for source in upstream.get(path, ())}
-    return trained | {path for path in exports if _stage_of(path) == "export"} | data | prompts
 
 
 def _behind_missing(store: Store, node: Node, path: str | None, manifests: Mapping[str, Manifest | None]) -> set[str]:
@@ -135,13 +232,9 @@ def _stage_of(path: str) -> Any:
 
 
 def _artifact_paths(store: Store) -> Iterator[str]:
-    for stage in (*GRAPH, BENCH, _REPORT):
+    for stage in (*GRAPH, OWN_ANSWERS, BENCH, _REPORT):
         for folder in store.folders_of(stage):
             yield from (f"{folder}/{name}" for name in store.files.children(folder) if _FINGERPRINT.fullmatch(name))
-
-
-def _same_folder(one: str, other: str) -> bool:
-    return Path(one).resolve() == Path(other).resolve()
 
 
 def _own_files(store: Store, path: str, manifest: Manifest | None) -> Garbage | None:

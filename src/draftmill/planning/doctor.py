@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from typing import Literal
 
 import psutil
-import torch
 
 from draftmill.data.state_shards import layout_of
 from draftmill.data.workers import SHARD_WORKERS, map_in_order
@@ -155,6 +154,8 @@ class _Doctor:
             ):
                 return "failed", f"the weights, {in_bytes(weights)}, don't fit on {cards}; use SGLang, with a larger tp"
             found = f"{cards}, for {in_bytes(weights)} of weights"
+            if launch:
+                return "warning", f"{found}. What engine.launch.args leaves on each card is not known, so rehearse"
         else:
             found = (
                 f"{cards}, with {in_bytes(fit.weight_bytes)} of weights each; a memory fraction of {fit.fraction:g} "
@@ -177,20 +178,18 @@ class _Doctor:
         )
 
     def training(self, *, has_plan: bool) -> Outcome:
-        check_training_can_start(self.workspace)
         settings, gpus = [drafter.settings for drafter in self.workspace.drafters.values()], list_gpus()
         processes, ranks = max(each.processes for each in settings), max(each.ranks for each in settings)
+        if 0 < len(gpus) < processes:
+            return "failed", f"training.processes is {processes}, and this host has {len(gpus)} GPUs; lower it"
+        check_training_can_start(self.workspace)
         if not gpus:
             if processes > 1:
                 return "warning", f"training.processes is {processes}, and this host has no GPU, so they share its CPU"
             return "ok", f"{ranks} process(es), on the CPU"
-        if processes > len(gpus):
-            return "failed", f"training.processes is {processes}, and this host has {len(gpus)} GPUs; lower it"
         needed = self.plan.peak_training_gpu_bytes if has_plan else 0
         if 0 < gpus[0].total_bytes < needed:
             return "warning", f"it takes about {in_bytes(needed)} of each {gpus[0].name}; lower training.batch_tokens"
-        if not torch.cuda.is_available():
-            return "failed", f"torch {torch.__version__} sees none of this host's GPUs; install its CUDA build"
         return "ok", f"{ranks} process(es), each on a {gpus[0].name}"
 
     def room_for_spool(self) -> Outcome:

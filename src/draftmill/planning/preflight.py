@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from draftmill.engines.registry import check_capturable, check_runnable
 from draftmill.errors import DataError, RecipeError, SourceUnreachableError, StoreError
+from draftmill.gpus import list_gpus
 from draftmill.progress import announce_slow_imports
 from draftmill.prompts.reader import PromptReader, Reject
 from draftmill.prompts.sources.resolve import resolve_source
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 SAMPLED_ROWS = 100
+_TOO_WIDE_FOR_A_CPU = 4096
 
 
 def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
@@ -53,7 +55,7 @@ def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
         workspace.store.check_writable()
     except StoreError as error:
         raise RecipeError(f"store: {error}") from None
-    read_latest(workspace.store.files, recipe.name)  # A damaged pointer must not wait for the end of the run.
+    read_latest(workspace.store.files, workspace.name)  # A doubtful name or a damaged pointer must not wait.
     remember_revision(workspace.store, workspace.target)
     return workspace
 
@@ -93,6 +95,8 @@ def check_training_can_start(workspace: "Workspace") -> None:
     for drafter in workspace.drafters.values():
         with _naming(drafter.name, workspace):
             _check_training(drafter.settings)
+            if drafter.settings.epochs != 0:
+                _check_has_a_gpu(workspace.target.shape.hidden_size)
             if drafter.start:  # A wrong tensor must not wait for days of extraction.
                 drafter.start.load(workspace.target)
     _check_online(workspace.recipe)
@@ -131,6 +135,24 @@ def _check_training(settings: TrainingSettings) -> None:
         raise RecipeError("training.wandb_project: the wandb package is not installed")
 
 
+def _check_has_a_gpu(hidden_size: int) -> None:
+    """torch falls back on the CPU without a word. An empty CUDA_VISIBLE_DEVICES asks for it."""
+    import torch
+
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return
+    on_purpose = "To train on the CPU all the same, set CUDA_VISIBLE_DEVICES to nothing"
+    if list_gpus():
+        raise RecipeError(
+            f"training: torch {torch.__version__} sees none of this host's GPUs; install its CUDA build. {on_purpose}"
+        )
+    if hidden_size >= _TOO_WIDE_FOR_A_CPU:
+        raise RecipeError(
+            f"training: this host has no GPU, and a drafter of width {hidden_size:,} would take weeks on its CPU. "
+            f"Run --until validate here, and train elsewhere. {on_purpose}"
+        )
+
+
 def _check_online(recipe: Recipe) -> None:
     extraction, launch = recipe.extraction, recipe.engine.launch
     if not extraction.is_online:
@@ -162,7 +184,7 @@ def check_source(dataset: DatasetSettings) -> None:
         if not reader.tally.rows_read:
             raise DataError(f"{dataset.source} is empty")
         if first and reader.tally.rows_set_aside["unusable"] == reader.tally.rows_read and dataset.max_rejected < 1:
-            raise DataError(f"{dataset.source} does not start with prompts; {first.place}: {first.reason}")
+            raise DataError(f"{dataset.source} does not start with prompts; {first.for_logs}")
     except SourceUnreachableError:
         raise
     except DataError as error:

@@ -67,7 +67,7 @@ def _shrunk(recipe: Recipe, store: Store) -> Recipe:
     fields.setdefault("evaluation", {}).update(
         {key: min(SERVED_SAMPLES, getattr(recipe.evaluation, key)) for key in checks}
     )
-    return parse_recipe(fields)
+    return parse_recipe(fields).model_copy(update={"engine": recipe.engine})  # With its secrets, which no dump has.
 
 
 def _start(engine: ServerEngine) -> Outcome:

@@ -32,7 +32,7 @@ class AnswerEncoder:
     def __init__(self, target: Target, template: ChatTemplate) -> None:
         self._template, self._stop_ids = template, target.stop_token_ids
         self._asked = template.render(Prompt([_QUESTION])).text
-        self._asked_ids = template.encode(self._asked)
+        self._asked_ids = template.encode_as_written(self._asked)
         self._markers = target.profile.think or _PLAIN_MARKERS
         ends = [template.control_tokens[token] for token in self._stop_ids if token in template.control_tokens]
         self._end = re.compile("|".join(map(re.escape, ends)) or "(?!)")
@@ -53,9 +53,9 @@ class AnswerEncoder:
             said = (message["content"], content) if content else (reasoning, reasoning.strip())
             text = next((text[: text.rindex(words) + len(words)] for words in said if words in text), text)
         # After the prompt, so that a tokenizer doesn't take the answer for the start of a text, and add a space.
-        ids = self._template.encode(self._asked + text)
+        ids = self._template.encode_as_written(self._asked + text)
         start = len(self._asked_ids)
-        ids = ids[start:] if ids[:start] == self._asked_ids else self._template.encode(text)
+        ids = ids[start:] if ids[:start] == self._asked_ids else self._template.encode_as_written(text)
         return ids if end or answer.was_cut_off else [*ids, self._stop_ids[0]]
 
     def _parted(self, message: Message) -> tuple[Message, str]:

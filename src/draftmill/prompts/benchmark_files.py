@@ -23,7 +23,7 @@ def read_benchmarks(sources: Sequence[str]) -> Benchmarks:
             if not isinstance(item, Reject):
                 texts += item.prepared
             elif item.kind == "unusable":  # Going on would leave that problem in the training data without a word.
-                raise DataError(f"{source}, {item.place}: {item.reason}")
+                raise DataError(f"{source}, {item.for_logs}")
         if len(texts) == before:
             raise DataError(f"{source} is empty")
     return Benchmarks(texts)

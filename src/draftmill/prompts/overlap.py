@@ -29,8 +29,14 @@ class Benchmarks:
         self.fingerprint = digest(sorted(self._whole))
 
     def overlap(self, text: str) -> bool:
-        words = _words(text)
-        return words in self._whole or any(not runs.isdisjoint(_runs(words, n)) for n, runs in self._runs.items())
+        return any(True for _ in self.shared_with(text))
+
+    def shared_with(self, text: str) -> Iterator[Words]:
+        """Yields each whole prompt, and each run of words, that both the text and a benchmark have."""
+        if (words := _words(text)) in self._whole:
+            yield words
+        for length, runs in self._runs.items():
+            yield from runs.intersection(_runs(words, length))
 
 
 def _words(text: str) -> Words:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
 from draftmill.errors import DataError
+from draftmill.excerpts import without_quotes
 from draftmill.hashing import digest
 from draftmill.prompts.batches import draw_joined_rows
 from draftmill.prompts.drawing import draw_rows
@@ -28,6 +29,7 @@ from draftmill.prompts.sources.files import Source
 from draftmill.recipe import DatasetSettings
 
 _ROWS_WITH_ANSWERS = 20
+MOST_JUNK_ROWS = 10_000
 
 Prepared = TypeVar("Prepared")
 
@@ -49,6 +51,10 @@ class Reject:
     reason: str
     row_kept: bool = False
     """Only this turn is set aside: another of its row became a prompt. Turn 0 is what precedes the first question."""
+
+    @property
+    def for_logs(self) -> str:
+        return f"{self.place}: {without_quotes(self.reason)}"
 
 
 @dataclass(frozen=True)
@@ -92,9 +98,20 @@ class Tally:
 
 
 class PromptReader(Generic[Prepared]):
-    """`prepare` sees each new prompt, and raises `UnusableRowError` to set it aside."""
+    """`prepare` sees each new prompt, and raises `UnusableRowError` to set it aside.
 
-    def __init__(self, dataset: DatasetSettings, source: Source, prepare: Callable[[Prompt], Prepared]) -> None:
+    An error quotes the file only if it `may_quote`, since most errors are logged.
+    """
+
+    def __init__(
+        self,
+        dataset: DatasetSettings,
+        source: Source,
+        prepare: Callable[[Prompt], Prepared],
+        *,
+        may_quote: bool = False,
+    ) -> None:
+        self._may_quote = may_quote
         self._dataset, self._source, self._prepare = dataset, source, prepare
         self._format = row_format_of(dataset)
         self._where = {column_name(name): {*map(_plain, values)} for name, values in dataset.where.items()}
@@ -106,12 +123,27 @@ class PromptReader(Generic[Prepared]):
         """Rows whose last turn awaits an answer, and is left out though the recipe chose no turn."""
 
     def __iter__(self) -> Iterator[Kept[Prepared] | Reject]:
-        draw = draw_joined_rows if self._dataset.imports_answers else draw_rows
+        try:
+            yield from self._read()
+        except DataError as error:
+            if self._may_quote or (message := without_quotes(str(error))) == str(error):
+                raise
+            raise type(error)(f"{message}. `draftmill prompts` shows the text") from None
+
+    def _read(self) -> Iterator[Kept[Prepared] | Reject]:
+        draw, tally = draw_joined_rows if self._dataset.imports_answers else draw_rows, self.tally
         with closing(draw(self._source, self._dataset)) as rows:
             for row in self._shots.reading_ahead(map(self._parse, rows), self._questions):
-                yield from self._account(row.place, list(self._outcomes(row)))
-                if self.tally.prompts == self._quota:
+                yield from (items := list(self._account(row.place, list(self._outcomes(row)))))
+                if tally.prompts == self._quota:
                     return
+                unusable, last = tally.rows_set_aside["unusable"], items[-1] if items else None
+                is_junk = unusable >= MOST_JUNK_ROWS and tally.unusable_share > max(0.5, self._dataset.max_rejected)
+                if is_junk and isinstance(last, Reject):
+                    raise DataError(
+                        f"{unusable:,} of the first {tally.rows_read:,} rows can't be used, so the rest of "
+                        f"{self._dataset.source} is not read, unless max_rejected is 1; {last.place}: {last.reason}"
+                    )
 
     def check_named_columns(self) -> None:
         """After reading. A row may lack an optional column, but if all do, its name is misspelt."""
@@ -174,7 +206,7 @@ class PromptReader(Generic[Prepared]):
         for name, values in self._where.items():
             if name not in columns:
                 raise UnusableRowError(f"the row has no column {name}, which `where` names")
-            if _plain(columns[name]) not in values:
+            if _plain(columns[name]) not in values and not _is_number_among(columns[name], values):
                 raise FilteredError(f"{name} is {str(columns[name])[:40]!r}")
 
     def _group(self, columns: dict[str, Any]) -> str | None:
@@ -225,6 +257,11 @@ def holds_ignored_answers(dataset: DatasetSettings, source: Source) -> bool:
     except DataError:  # It lies in a part that this dataset doesn't read.
         return False
     return any(isinstance(item, Kept) for item in items)
+
+
+def _is_number_among(value: Any, wanted: set[str]) -> bool:
+    """A number in a file has lost how it was written, so 3.10 and 007 find it by their value."""
+    return type(value) in (int, float) and any(re.fullmatch(r"-?\d+(\.\d+)?", w) and float(w) == value for w in wanted)
 
 
 def _plain(value: Any) -> str:

@@ -4,10 +4,13 @@ import json
 import logging
 import re
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from draftmill.errors import RecipeError, first_line
 from draftmill.hashing import digest
@@ -55,8 +58,11 @@ class Rendering:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, profile: Profile) -> None:
+    def __init__(
+        self, tokenizer: Any, profile: Profile, find_tokenizer_file: Callable[[], Path | None] = lambda: None
+    ) -> None:
         self._tokenizer = tokenizer
+        self._find_tokenizer_file = find_tokenizer_file
         self.profile = profile
         self.bos_token_id: int | None = tokenizer.bos_token_id
         # A fast tokenizer changes its own settings as it encodes, so threads take turns.
@@ -122,6 +128,33 @@ class ChatTemplate:
     def encode(self, text: str) -> list[int]:
         with self._lock:
             return encode_text(self._tokenizer, text)
+
+    @cached_property
+    def own_splitting(self) -> dict[str, Any] | None:
+        """How the model's `tokenizer.json` splits text before it is merged, if transformers splits it otherwise.
+
+        transformers rebuilds that part from the tokenizer's class, and so drops SmolLM2's splitting of digits. Engines
+        read prompts through transformers, but the model still writes the tokens that it was trained on.
+        """
+        if not (self._tokenizer.is_fast and (file := self._find_tokenizer_file())):
+            return None
+        with self._lock:
+            used = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        saved = json.loads(Tokenizer.from_file(str(file)).to_str())
+        parts = {part: saved[part] for part in ("normalizer", "pre_tokenizer")}
+        return None if all(used[part] == value for part, value in parts.items()) else parts
+
+    @cached_property
+    def _writer(self) -> Tokenizer | None:
+        if (parts := self.own_splitting) is None:
+            return None
+        with self._lock:
+            used = json.loads(self._tokenizer.backend_tokenizer.to_str())
+        return Tokenizer.from_str(json.dumps(used | parts | {"truncation": None, "padding": None}))
+
+    def encode_as_written(self, text: str) -> list[int]:
+        """Gives the tokens with which the model itself would write the text."""
+        return list(self._writer.encode(text, add_special_tokens=False).ids) if self._writer else self.encode(text)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """A model's vocabulary can have rows that its tokenizer lacks, and those give no text."""

@@ -13,12 +13,13 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from draftmill.errors import RecipeError, first_line
+from draftmill.hashing import digest
 from draftmill.recipe.base import as_list
 from draftmill.recipe.catalog import CATALOG
 from draftmill.recipe.datasets import HUB_SCHEME, DatasetSettings
 from draftmill.recipe.drafters import DrafterSettings
 from draftmill.recipe.overrides import apply_override
-from draftmill.recipe.schema import LaunchSettings, Recipe
+from draftmill.recipe.schema import LaunchSettings, Origin, Recipe
 from draftmill.recipe.training import TrainingSettings
 from draftmill.yaml_text import parse_yaml
 
@@ -40,16 +41,23 @@ def load_recipe(
         raise RecipeError(f"{path}: not readable as YAML: {first_line(error)}") from None
     fields = _parse_yaml(data, str(path))
     _anchor_paths(fields, path.absolute().parent)
-    return _finish(fields, path.stem, overrides, store_may_default_to_here)
+    if path.parent == _bundled_folder():  # Its place differs from one install to the next.
+        fields["name"] = path.stem
+    return _finish(fields, path.stem, str(path.resolve()), overrides, store_may_default_to_here)
 
 
 def recipe_from_text(
-    text: bytes, name: str, overrides: Sequence[str] = (), *, store_may_default_to_here: bool = True
+    text: bytes, url: str | None = None, overrides: Sequence[str] = (), *, store_may_default_to_here: bool = True
 ) -> Recipe:
-    return _finish(_parse_yaml(text, name), name, overrides, store_may_default_to_here)
+    """Reads YAML that was fetched from `url`, or else pasted."""
+    name = Path(url).stem if url else "recipe"
+    return _finish(_parse_yaml(text, name), name, url, overrides, store_may_default_to_here)
 
 
-def _finish(fields: dict[str, Any], name: str, overrides: Sequence[str], store_may_default_to_here: bool) -> Recipe:
+def _finish(
+    fields: dict[str, Any], name: str, file: str | None, overrides: Sequence[str], store_may_default_to_here: bool
+) -> Recipe:
+    keys = digest(yaml.safe_dump({key: value for key, value in fields.items() if key != "store"}))
     if isinstance(datasets := fields.get("datasets"), list):  # So that an override finds a bare name.
         fields["datasets"] = [{"name": entry} if isinstance(entry, str) else entry for entry in datasets]
     for override in overrides:
@@ -57,13 +65,15 @@ def _finish(fields: dict[str, Any], name: str, overrides: Sequence[str], store_m
             listed = as_list(fields.get("drafters") or Recipe.model_fields["drafters"].default)
             fields["drafters"] = [{"name": entry} if isinstance(entry, str) else entry for entry in listed]
         apply_override(fields, override)
-    fields.setdefault("name", re.sub(r"[^\w.-]|^\W", "_", name)[:64])
+    origin = Origin(file, keys, is_named=fields.get("name") is not None)
+    if not origin.is_named:
+        fields["name"] = re.sub(r"[^\w.-]|^\W", "_", name)[:64]
     if fields.get("store") is None:
         if not (shared := os.environ.get(STORE_VARIABLE)) and not store_may_default_to_here:
             raise RecipeError(f"store: give one in the recipe or the parameters, or set {STORE_VARIABLE} on the worker")
         fields["store"] = shared or Recipe.model_fields["store"].default
     _anchor_paths(fields, Path.cwd())
-    return parse_recipe(fields)
+    return parse_recipe(fields, origin)
 
 
 def load_dataset_settings(source_or_name: str, overrides: Sequence[str] = ()) -> DatasetSettings:
@@ -82,28 +92,35 @@ def load_dataset_settings(source_or_name: str, overrides: Sequence[str] = ()) ->
 
 def launch_with(recipe: Recipe, overrides: Sequence[str]) -> LaunchSettings:
     """Gives the recipe's `engine.launch`, or the default one, with these of its keys changed."""
-    launch = recipe.engine.launch.model_dump(exclude_unset=True) if recipe.engine.launch else {}
+    own = recipe.engine.launch or LaunchSettings()
+    launch = own.model_dump(exclude_unset=True)
     for override in overrides:
         apply_override(launch, override)
     fields = recipe.model_dump(include={"target", "datasets"}, exclude_unset=True)
     changed = parse_recipe(fields | {"engine": {"kind": "sglang", "launch": launch}}).engine.launch
     assert changed
+    changed.secrets.update(own.secrets | changed.secrets)
     return changed
 
 
-def parse_recipe(fields: Mapping[str, Any]) -> Recipe:
+def parse_recipe(fields: Mapping[str, Any], origin: Origin | None = None) -> Recipe:
     try:
         # A section whose keys are all commented out reads as null.
-        return Recipe.model_validate({key: value for key, value in fields.items() if value is not None})
+        given = {key: value for key, value in fields.items() if value is not None}
+        return Recipe.model_validate(given, context={"origin": origin})
     except ValidationError as error:
         # A misspelt key is also a missing one, and the misspelling is the cause.
         problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise RecipeError(_describe(problem, fields)) from None
 
 
+def _bundled_folder() -> Path:
+    return Path(str(resources.files("draftmill.recipes")))
+
+
 def _find(name_or_path: str) -> Path:
     path = Path(name_or_path).expanduser()
-    bundled = {file.stem: file for file in Path(str(resources.files("draftmill.recipes"))).glob("*.yaml")}
+    bundled = {file.stem: file for file in _bundled_folder().glob("*.yaml")}
     if path.exists() and not path.is_dir():
         return path
     if name_or_path in bundled:

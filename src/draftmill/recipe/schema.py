@@ -3,14 +3,17 @@
 import re
 import shlex
 import sys
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from draftmill.errors import RecipeError
+from draftmill.hashing import digest
 from draftmill.recipe.base import MAX_SEED, Settings, as_list
 from draftmill.recipe.datasets import DatasetSettings
 from draftmill.recipe.drafters import DrafterSettings, Layers, TrainedDrafter, fill_in, parse_entries
+from draftmill.recipe.flags import hide_secrets, reserved_flag
 from draftmill.recipe.stage_names import StageName, reaches
 from draftmill.recipe.training import TrainingSettings
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
@@ -48,26 +51,32 @@ class TargetSettings(Settings):
     """More variables for the chat template."""
 
 
-# The launcher sets these itself. A key would also end up in the process list and in Prefect's parameters.
-_RESERVED_FLAGS = re.compile(
-    r"--(host|port|model|model-path|revision|tp|tp-size|tensor-parallel-size|trust-remote-code|(admin-)?api-key"
-    r"|speculative-(algorithm|draft-model(-path)?|num-steps|eagle-topk|num-draft-tokens)|.*aux-hidden-state.*)"
-)
-
-
 class LaunchSettings(Settings):
     """An SGLang server that the run starts and stops."""
 
     tp: int = Field(1, ge=1)
     """The tensor-parallel size: how many GPUs it takes."""
     args: tuple[str, ...] = ()
-    """More flags for SGLang, as a list of words or as one line. Those that draftmill sets are refused."""
+    """More flags for SGLang, as a list of words or as one line. Those that draftmill sets are refused.
+
+    A value such as `${NAME}` is read from the environment at the launch. A secret one is shown in that form.
+    """
     python: str = Field(default_factory=lambda: sys.executable, min_length=1)
     """The Python of SGLang's environment. By default it is draftmill's own."""
     startup_minutes: float = Field(45, gt=0)
     """How long the weights may take to load."""
     restarts: int = Field(10, ge=0)
     """How many crashes in a row the server is started again after. Two hours of running reset the count."""
+    _secrets: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def model_post_init(self, context: Any) -> None:
+        """Takes the secrets out at once, so that no record, page or log can be given one."""
+        self.__dict__["args"], self._secrets = hide_secrets(self.args)
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """The value of each variable that stands in `args` for a secret that the recipe gave."""
+        return self._secrets
 
     @field_validator("args", mode="before")
     @classmethod
@@ -77,9 +86,8 @@ class LaunchSettings(Settings):
     @field_validator("args")
     @classmethod
     def _not_reserved(cls, args: tuple[str, ...]) -> tuple[str, ...]:
-        for word in args:
-            if _RESERVED_FLAGS.fullmatch(flag := re.split(r"[= ]", word)[0]):
-                raise ValueError(f"leave out {flag}; draftmill sets it, or has no use for it")
+        if flag := reserved_flag(args):
+            raise ValueError(f"leave out {flag}; draftmill sets it, or has no use for it")
         return args
 
 
@@ -89,11 +97,11 @@ class EngineSettings(Settings):
     kind: Literal["transformers", "sglang"] = "transformers"
     """Runs the target in this process, or on SGLang, which takes either `urls` or `launch`."""
     batch_size: int = Field(64, ge=1)
-    """The most samples in one batch of the transformers engine. On a GPU the default is 512."""
+    """The most samples in one batch of the transformers engine. By default they are 64 on a CPU, and 512 on a GPU."""
     batch_tokens: int = Field(32_768, ge=1)
     """The most tokens in one batch of the transformers engine, padding and new tokens included.
 
-    On a GPU, the default grows to a quarter of the free memory.
+    By default they are 32,768, or on a GPU what takes a quarter of the free memory.
     """
     urls: tuple[str, ...] = ()
     """SGLang servers that are already running."""
@@ -101,13 +109,13 @@ class EngineSettings(Settings):
     spool: str | None = Field(None, min_length=1)
     """The folder where the servers' capture plugin writes, as this machine sees it."""
     concurrency: int = Field(256, ge=1, le=MOST_CONCURRENCY)
-    """Requests in flight on each server. For a launched server, the default falls to what its cache holds."""
+    """Requests in flight on each server. By default they are 256, or fewer if a launched server's cache holds fewer."""
     timeout_minutes: float = Field(120, gt=0)
     """How long one answer may take, its wait in the server's queue included."""
     outage_minutes: float = Field(30, ge=0)
     """How long to wait when every server is down or busy."""
     api_key_variable: str = Field("SGLANG_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
-    """The name of the environment variable that holds the servers' API key."""
+    """The name of the environment variable that holds the API key of `urls`. A launched server gets a new one."""
     served_model: str | None = None
     """The servers' path for the target, where that is not `target.model`."""
     allow_untested_version: bool = False
@@ -240,7 +248,7 @@ class EvaluationSettings(Settings):
     """How acceptance is measured."""
 
     draft_length: int = Field(3, ge=1, le=16)
-    """Tokens drafted for each verification step. If it is left out, a block drafter drafts its whole block."""
+    """Tokens drafted for each verification step. By default they are 3, or a block drafter's whole block."""
     live_samples: int = Field(8, ge=0)
     """Held-out prompts that also go through a real draft-and-verify loop, on the transformers engine."""
     served_samples: int = Field(32, ge=0)
@@ -275,13 +283,23 @@ class EvaluationSettings(Settings):
         return self if "draft_length" in self.model_fields_set else self.model_copy(update={"draft_length": own_length})
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a recipe came from, by which a store tells it from others. It changes no result."""
+
+    file: str | None = field(compare=False)
+    digest: str = field(compare=False)
+    """Of its keys, without any overrides."""
+    is_named: bool = field(compare=False)
+
+
 class Recipe(Settings):
     """All that a run needs to know."""
 
     target: TargetSettings
     datasets: tuple[DatasetSettings, ...]
     name: str = Field("recipe", pattern=r"^\w[\w.-]{0,63}$")
-    """Names the store's pointer to this recipe's newest results. By default it is the file's name."""
+    """Names the store's pointer to this recipe's latest results. By default it comes from the file's name."""
     store: str = Field("./store", min_length=1)
     """A folder, or s3://bucket/prefix.
 
@@ -300,6 +318,15 @@ class Recipe(Settings):
     ngram: NgramSettings = NgramSettings()
     export: ExportSettings = ExportSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    _origin: Origin = PrivateAttr(Origin(None, "", False))
+
+    def model_post_init(self, context: Any) -> None:
+        keys = self.model_dump(mode="json", exclude_unset=True, exclude={"store"})
+        self._origin = (context or {}).get("origin") or Origin(None, digest(keys), "name" in self.model_fields_set)
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
 
     @property
     def weights(self) -> dict[str, float]:

@@ -17,7 +17,7 @@ from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.target import defaults
 from draftmill.workspace import Workspace
 
-STAGE_VERSION = 3
+STAGE_VERSION = 4
 PAGE_FILE, UI_FILE = "report.html", "artifacts.json"
 
 

@@ -25,17 +25,11 @@ def to_html(content: Content) -> str:
 
 
 def to_ui_artifacts(content: Content) -> list[dict[str, Any]]:
-    """Lists the UI's artifacts. Tables have only counts and names. What can quote a dataset goes in a code block."""
+    """Lists the UI's artifacts. They have only counts and names, since users' text stays in the store."""
     tables = [*content.overview, _all_findings(content), *content.drafter_tables, *content.costs]
     charts = [*(section.chart for section in content.datasets if section.chart), *content.drafter_charts]
     blocks = [("The run failed", content.failure), ("Which drafter", content.advice)]
     blocks += [(f"Serve the {name} drafter", command) for name, command in content.serve_commands.items()]
-    for section in content.datasets:
-        for why, sample in dict(reversed(section.samples)).items():
-            sides = (("prompt", sample.prompt), ("output", sample.output))
-            lines = [f"{section.name}, sample {sample.sample_id}: {sample.verdict}"]
-            lines += [f"[{name}, {p.label}, {p.tokens}] {shortened(p.text, 300)}" for name, s in sides for p in s.parts]
-            blocks.append((f"{why} sample", "\n".join(lines)))
     markdown = "\n\n".join(f"### {title}\n\n{as_code(text)}" for title, text in blocks if text)
     return [
         *(
@@ -47,7 +41,7 @@ def to_ui_artifacts(content: Content) -> list[dict[str, Any]]:
             {"type": "image", "key": artifact_key(c.key), "description": as_inline(c.title), "data": c.image}
             for c in charts
         ),
-        {"type": "markdown", "key": artifact_key("summary"), "description": "Summary and samples", "data": markdown},
+        {"type": "markdown", "key": artifact_key("summary"), "description": "Summary", "data": markdown},
     ]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from draftmill.drafters.stored import family_and_config
+from draftmill.engines.registry import SGLANG
 from draftmill.engines.serving import BLOCK_ALGORITHMS, Speculation, ngram_speculation
 from draftmill.engines.timing import Served
 from draftmill.errors import EngineError, first_line
@@ -77,7 +78,7 @@ def advisor_for(workspace: Workspace, made: Mapping[Node, Artifact]) -> Advisor:
     names = {each.path: str(node.drafter) for node, each in made.items() if node.stage in ("export", "ngram")}
     names = {path: name for path, name in names.items() if name in evaluation}
     speeds = speeds_of(stored_speeds(workspace.store), workspace.target.revision, names) if names else None
-    return Advisor(evaluation, workspace.recipe.evaluation, speeds)
+    return Advisor(evaluation, workspace.recipe.evaluation, speeds, SGLANG.verifies_trees(workspace.target))
 
 
 def _evaluation_in(made: Mapping[Node, Artifact]) -> dict[str, Any]:
@@ -148,6 +149,8 @@ def _serve(servers: Servers, contender: Contender, speculation: Speculation, pla
     flags = _flags(servers, drafter)
     shape = ServedShape(drafter=contender.name, source=contender.source, speculation=speculation, flags=flags)
     try:
+        if speculation.is_tree and not SGLANG.verifies_trees(servers.target):
+            raise EngineError("SGLang can't verify a tree for this target")
         served = servers.serve(drafter, shape.title)
     except EngineError as error:
         shape.fault = first_line(error)

@@ -1,12 +1,12 @@
 """Held-out acceptance of a trained drafter, as it was exported."""
 
 import json
-from collections.abc import Callable
+import logging
 from dataclasses import asdict
 
 from draftmill.data.corpus import Corpus
 from draftmill.data.frames import encode_frame
-from draftmill.data.sources import StateSource
+from draftmill.data.lineage import seen_by, unseen
 from draftmill.devices import claim_device, default_device
 from draftmill.drafters.acceptance import summary_by_dataset
 from draftmill.drafters.hyperparameters import Hyperparameters
@@ -15,17 +15,21 @@ from draftmill.drafters.warm_start import load_start
 from draftmill.engines import Engine
 from draftmill.engines.registry import SERVING_BACKENDS
 from draftmill.engines.serving import ServerEngine
+from draftmill.errors import DataError
 from draftmill.evaluation.counts import COUNTS, INITIAL_COUNTS, count_table, replay_each
 from draftmill.evaluation.held_out import choose_prompts
 from draftmill.evaluation.live_check import VerifyingEngine, live_check, live_sampling, warn_of_disagreement
-from draftmill.evaluation.servers import Servers
 from draftmill.evaluation.serving_gate import enforce_gate, measure_serving, warn_of_doubts
-from draftmill.evaluation.shape_sweep import answers_at, served_sampling, sweep_shapes
+from draftmill.evaluation.shape_sweep import answers_at, sweep_shapes
 from draftmill.recipe import EngineSettings, EvaluationSettings
-from draftmill.store import Artifact, ArtifactWriter, Spec, Store
+from draftmill.stages.own_answers import held_out_source, own_answers_identity
+from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.artifact import RESULTS_FILE
+from draftmill.store.sample_refs import SampleRef
 from draftmill.store.tables import PARQUET
-from draftmill.target import Target
+from draftmill.workspace import Workspace
+
+logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 2
 
@@ -36,7 +40,17 @@ def settings_for(settings: EvaluationSettings, trained: Artifact) -> EvaluationS
     return settings.for_drafter(family.draft_length(config))
 
 
-def evaluate_spec(settings: EvaluationSettings, engine: Engine, corpus: Corpus, exported: Artifact) -> Spec:
+def held_out_of(corpus: Corpus, trained: Artifact) -> tuple[list[SampleRef], int]:
+    """Gives the held-out samples that no ancestor of the drafter was trained on, and the number of the others."""
+    training = Hyperparameters.of(trained.manifest.spec)
+    held_out = corpus.split(training.held_out)[1]
+    kept = unseen(held_out, corpus.datasets, seen_by(trained)) if training.init else held_out
+    return kept, len(held_out) - len(kept)
+
+
+def evaluate_spec(workspace: Workspace, corpus: Corpus, trained: Artifact, exported: Artifact) -> Spec:
+    settings, engine = settings_for(workspace.recipe.evaluation, trained), workspace.engine
+    seen = Hyperparameters.of(trained.manifest.spec).init and held_out_of(corpus, trained)[1]
     served_on = _gate_engine_settings(settings, engine, exported)
     # The gate vouches for one way of serving, so other flags measure again.
     flags = served_on.launch.model_dump(mode="json", include={"tp", "args"}) if served_on and served_on.launch else {}
@@ -49,51 +63,53 @@ def evaluate_spec(settings: EvaluationSettings, engine: Engine, corpus: Corpus, 
             "live_samples": settings.live_samples if isinstance(engine, VerifyingEngine) else 0,
             "served": gate if served_on else None,
             "sweep_samples": settings.sweep_samples,
-            "sampling": asdict(served_sampling(settings, corpus.typical.generated_with.sampling)),
+            "sampling": asdict(workspace.served_sampling(corpus.datasets)),
             "datasets": [dataset.name for dataset in corpus.datasets],
+            **({"seen": seen} if seen else {}),
+            **own_answers_identity(workspace, corpus.datasets),
         },
         upstream=(exported.link(), *corpus.links()),
     )
 
 
 def evaluate_export(
-    store: Store,
-    settings: EvaluationSettings,
-    target: Target,
-    engine: Engine,
-    corpus: Corpus,
-    source: StateSource,
-    trained: Artifact,
-    exported: Artifact,
-    servers: Callable[[], Servers],
-    init: str | None,
+    workspace: Workspace, corpus: Corpus, trained: Artifact, exported: Artifact, init: str | None
 ) -> Artifact:
     """Measures the export. With `init`, the drafter that the training started from is measured too."""
-    settings = settings_for(settings, trained)
-    spec, family_name = evaluate_spec(settings, engine, corpus, exported), TrainedWith.of(trained.manifest.spec).family
+    settings, target, engine = settings_for(workspace.recipe.evaluation, trained), workspace.target, workspace.engine
+    spec, family_name = (
+        evaluate_spec(workspace, corpus, trained, exported),
+        TrainedWith.of(trained.manifest.spec).family,
+    )
 
     def build(writer: ArtifactWriter) -> Artifact:
         claim_device()
-        training, sampling = (
-            Hyperparameters.of(trained.manifest.spec),
-            served_sampling(settings, corpus.typical.generated_with.sampling),
-        )
-        _, held_out = corpus.split(training.held_out)
+        training, sampling = Hyperparameters.of(trained.manifest.spec), workspace.served_sampling(corpus.datasets)
+        held_out, seen = held_out_of(corpus, trained)
+        if seen:
+            logger.info("%d held-out samples are left out, since an ancestor of the drafter was trained on them", seen)
+        if not held_out:
+            raise DataError(
+                "an ancestor of the drafter was trained on every held-out prompt, so no honest τ can be given; "
+                "add new prompts, or give the training.held_out and group_by that it had"
+            )
+        source = held_out_source(workspace, corpus.datasets, workspace.state_source(corpus), corpus.layers)
         served = live = None
         # The engine's work comes first, while no drafter of ours is on the GPU.
         prompts = choose_prompts(corpus, held_out, target, settings.sweep_samples, source)
         answers = answers_at(sampling, prompts, corpus, target, engine) if prompts else []
-        if _gate_engine_settings(settings, engine, exported):
-            checked = {request.sample_id for request in servers().workload.checked}
+        if served_on := _gate_engine_settings(settings, engine, exported):
+            servers = workspace.servers(corpus.datasets, engine=served_on)
+            checked = {request.sample_id for request in servers.workload.checked}
             gated = choose_prompts(
                 corpus, [s for s in held_out if s.sample_id in checked], target, len(checked), source
             )
-            served = measure_serving(settings, servers(), engine, gated, trained, exported)
+            served = measure_serving(settings, servers, engine, gated, trained, exported)
             # Before the commit, so that the next run measures again.
             enforce_gate(served, settings.max_served_gap, exported)
         if isinstance(engine, ServerEngine):
             # A launched server must start before a drafter is on the GPU: it refuses GPUs that are unevenly full.
-            if corpus.is_online:
+            if corpus.is_online or "own_answers" in spec.settings:
                 engine.connect()
             else:
                 engine.release()
@@ -104,6 +120,8 @@ def evaluate_export(
             models.append(load_start(init, training.init, target, family_name))
         drafters = [family.drafter(model, target, default_device()) for model in models]
         replayed = replay_each(drafters, held_out, source, settings.draft_length)
+        if not replayed[0]:
+            raise DataError("none of the target's answers to the held-out prompts is sound; raise training.held_out")
         replay, *initial = (
             summary_by_dataset(
                 ((sample.dataset, counts) for sample, counts in own), corpus.names, settings.draft_length
@@ -118,15 +136,15 @@ def evaluate_export(
                 live["sampled"] = live_sampling(drafters[0], engine, target, prompts, settings.draft_length, sampling)
         checks = {"live": live, "served": served, "sweep": sweep, "initial": initial[0] if initial else None}
         online = {"online": source.stats} if source.stats else {}
-        results = {family_name: {**replay, **checks, "engine": engine_of(exported), **online}}
+        results = {family_name: {**replay, **checks, "engine": engine_of(exported), "seen": seen, **online}}
         data = json.dumps(results, indent=2).encode()
-        shards = [writer.commit(RESULTS_FILE, spec.upstream_content, data, suffix=None, rows=len(held_out))]
+        shards = [writer.commit(RESULTS_FILE, spec.upstream_content, data, suffix=None, rows=len(replayed[0]))]
         for name, own in zip((COUNTS, INITIAL_COUNTS), replayed, strict=False):
             table = encode_frame(count_table(own, corpus.datasets))
             shards.append(writer.commit(name, spec.upstream_content, table, suffix=PARQUET, rows=len(own)))
-        return writer.finish(shards, rows=len(held_out), stats=results)
+        return writer.finish(shards, rows=len(replayed[0]), stats=results)
 
-    evaluation = store.obtain(spec, build)
+    evaluation = workspace.store.obtain(spec, build)
     report = evaluation.manifest.stats[family_name]
     if report["live"]:
         warn_of_disagreement(report["live"])

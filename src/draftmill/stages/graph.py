@@ -15,7 +15,7 @@ from draftmill.drafters.planned import PlannedDrafter
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, Recipe, StageName, builds_ngram, reaches
 from draftmill.registry import NGRAM
-from draftmill.stages.evaluate import evaluate_export, evaluate_spec, settings_for
+from draftmill.stages.evaluate import evaluate_export, evaluate_spec
 from draftmill.stages.export import export, export_spec
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate, generate_spec, spec_to_use
@@ -25,7 +25,6 @@ from draftmill.stages.tokenize import tokenize, tokenize_spec, warn_if_one_sided
 from draftmill.stages.train import train_drafter, training_spec
 from draftmill.stages.validate import report_likeness, validate, validate_spec
 from draftmill.store import Artifact, Spec
-from draftmill.target import defaults
 from draftmill.workspace import Workspace
 
 
@@ -65,7 +64,7 @@ class Step:
 
     @cached_property
     def corpus(self) -> Corpus:
-        return self.workspace.corpus_of(self.datasets, self.drafter)
+        return self.workspace.corpus_of(self.datasets, self.drafter.layers)
 
     def input(self, stage: StageName) -> Artifact:
         """Gives the artifact that an earlier stage made for the same drafter."""
@@ -95,7 +94,7 @@ def _tokenize_spec(step: Step) -> Spec:
 
 def _tokenize(step: Step) -> Artifact:
     prompts = tokenize(step.store, step.dataset_settings, step.target, step.workspace.template)
-    warn_if_one_sided(prompts, step.dataset_settings.name, defaults.held_out(step.recipe.training, step.target.shape))
+    warn_if_one_sided(prompts, step.dataset_settings.name, step.workspace.held_out_share)
     return prompts
 
 
@@ -151,24 +150,12 @@ def _train(step: Step) -> Artifact:
 
 
 def _evaluate_spec(step: Step) -> Spec:
-    settings = settings_for(step.recipe.evaluation, step.input("train"))
-    return evaluate_spec(settings, step.workspace.engine, step.corpus, step.input("export"))
+    return evaluate_spec(step.workspace, step.corpus, step.input("train"), step.input("export"))
 
 
 def _evaluate(step: Step) -> Artifact:
-    workspace, corpus = step.workspace, step.corpus
-    return evaluate_export(
-        step.store,
-        step.recipe.evaluation,
-        step.target,
-        workspace.engine,
-        corpus,
-        workspace.state_source(corpus),
-        step.input("train"),
-        step.input("export"),
-        lambda: workspace.servers(step.datasets),
-        step.drafter.settings.init,
-    )
+    init = step.drafter.settings.init
+    return evaluate_export(step.workspace, step.corpus, step.input("train"), step.input("export"), init)
 
 
 _STAGES = (

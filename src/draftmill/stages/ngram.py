@@ -1,17 +1,19 @@
-"""The n-gram drafter: its external corpus, its best settings, and its held-out acceptance. No model runs."""
+"""The n-gram drafter: its external corpus, its best settings, and its held-out acceptance."""
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from draftmill.data.corpus import by_claim
 from draftmill.data.dataset import DatasetChain
 from draftmill.data.frames import encode_frame
 from draftmill.data.ngram_samples import split_texts
+from draftmill.drafters.baseline import Text
 from draftmill.drafters.registry import tune_ngram
 from draftmill.engines.registry import SGLANG
 from draftmill.engines.serving import CORPUS_FILE
@@ -20,10 +22,10 @@ from draftmill.evaluation.counts import COUNTS, SCHEMA
 from draftmill.recipe import parse_recipe
 from draftmill.registry import NGRAM
 from draftmill.side_process import run_aside, serve
+from draftmill.stages.own_answers import Answers, own_answers, own_answers_identity
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.artifact import RESULTS_FILE
 from draftmill.store.tables import PARQUET
-from draftmill.target import defaults
 from draftmill.workspace import Workspace, open_workspace
 
 logger = logging.getLogger(__name__)
@@ -43,13 +45,14 @@ def baseline_spec(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Spe
         settings={
             **recipe.ngram.model_dump(mode="json"),
             "draft_length": recipe.evaluation.draft_length,
-            "held_out": defaults.held_out(recipe.training, workspace.target.shape),
+            "held_out": workspace.held_out_share,
             "keep_cut_off": recipe.training.keep_cut_off,
             "exclude": workspace.benchmarks.fingerprint if workspace.benchmarks else None,
             "tokenizer": workspace.template.fingerprint,
             "profile": workspace.target.profile.name,
             "datasets": [dataset.name for dataset in datasets],
             "not_learnt": sorted(dataset.name for dataset in recipe.datasets if not dataset.weight),
+            **own_answers_identity(workspace, datasets),
         },
         upstream=tuple(dataset.generations.link() for dataset in datasets),
     )
@@ -64,6 +67,7 @@ def build_baseline(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Ar
 
 
 def _build_aside(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:
+    own_answers(workspace, datasets)  # That process has no engine, and finds them in the store.
     # The commit, so that a push to the hub meanwhile can't give the process another tokenizer.
     target = workspace.recipe.target.model_copy(update={"revision": workspace.target.hub_revision})
     recipe = workspace.recipe.model_copy(update={"target": target, "drafters": (NGRAM,)})
@@ -83,6 +87,7 @@ def _build_for_parent(request: dict[str, Any]) -> None:
 def _build(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:
     recipe = workspace.recipe
     sides = split_texts(recipe, workspace.checker, workspace.benchmarks, by_claim(datasets, recipe.weights))
+    sides = replace(sides, held_out=_with_own_answers(sides.held_out, own_answers(workspace, datasets)))
     equal_budget = recipe.evaluation.draft_length + 1
     budgets, names = sorted({equal_budget, *recipe.ngram.draft_tokens}), sorted(recipe.weights)
     tuned = tune_ngram(recipe.ngram, budgets, sides, names, workspace.template)
@@ -106,10 +111,22 @@ def _build(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[Data
     }
     inputs = writer.spec.upstream_content
     shards = [writer.commit(name, inputs, data, suffix=None, rows=0) for name, data in files.items()]
-    rows = [(None, t.dataset, t.split_key, each.tokens, each.steps) for t, each in tuned.counts[equal_budget]]
+    rows = [(t.sample_id, t.dataset, t.split_key, each.tokens, each.steps) for t, each in tuned.counts[equal_budget]]
     counts = encode_frame(pl.DataFrame(rows, SCHEMA, orient="row"))
     shards.append(writer.commit(COUNTS, inputs, counts, suffix=PARQUET, rows=len(rows)))
     return writer.finish(shards, rows=len(sides.held_out), stats={NGRAM: results})
+
+
+def _with_own_answers(held_out: Sequence[Text], answers: Mapping[str, Answers]) -> list[Text]:
+    texts = []
+    for text in held_out:
+        if text.dataset not in answers:
+            texts.append(text)
+        elif answer := answers[text.dataset].get(text.sample_id):
+            texts.append(replace(text, tokens=np.concatenate(answer)))
+    if not texts:
+        raise DataError("none of the target's answers to the held-out prompts is sound; raise training.held_out")
+    return texts
 
 
 if __name__ == "__main__":

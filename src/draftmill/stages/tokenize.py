@@ -15,6 +15,7 @@ from draftmill.data.prompt_table import IMPORTED_SCHEMA, PROMPTS, PROMPTS_SCHEMA
 from draftmill.data.shards import ids_checksum
 from draftmill.engines import TokenIds
 from draftmill.errors import DataError
+from draftmill.excerpts import without_quotes
 from draftmill.hashing import digest
 from draftmill.progress import track
 from draftmill.prompts.adapting import NOTICES
@@ -34,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 1
 SHARD_ROWS = 4096
+_REJECTS_IN_A_SHARD = 65_536
 MIN_ROOM_FOR_OUTPUT = 16
 
 # The source's identity stands for where it is.
@@ -65,6 +67,7 @@ def tokenize_spec(dataset: DatasetSettings, source_identity: Any, target: Target
             "context_length": target.shape.context_length,
             "vocab_size": target.shape.vocab_size,
             **({"import": [list(target.stop_token_ids), target.profile.name]} if dataset.imports_answers else {}),
+            **({"splitting": digest(own)} if dataset.imports_answers and (own := template.own_splitting) else {}),
         },
     )
 
@@ -88,6 +91,8 @@ def _build(
     shards: list[Shard] = []
     rows: list[dict[str, Any]] = []
     rejects: list[Reject] = []
+    reject_shards: list[Shard] = []
+    first: Reject | None = None
     adaptations: Counter[str] = Counter()
     split_keys: set[float] = set()
     encode, importer = encoding_of(dataset, target, template)
@@ -98,12 +103,21 @@ def _build(
         shards.append(writer.commit(name, content, data, suffix=PARQUET, rows=len(rows), content=content))
         rows.clear()
 
+    def commit_rejects() -> None:
+        table = [{**asdict(reject), **asdict(reject.place)} for reject in rejects]
+        name, data = REJECTS + f"-{len(reject_shards):05d}" * bool(reject_shards), encode_rows(table, REJECTS_SCHEMA)
+        reject_shards.append(writer.commit(name, digest(table), data, suffix=PARQUET, rows=len(table)))
+        rejects.clear()
+
     reader = PromptReader(dataset, source, encode)
     with track(f"tokenize {dataset.name}", "prompts", dataset.limit if dataset.is_sampled else None) as meter:
         for item in reader:
             meter.advance(isinstance(item, Kept))
             if isinstance(item, Reject):
                 rejects.append(item)
+                first = min(first or item, item, key=lambda reject: (reject.kind != "unusable", reject.row_kept))
+                if len(rejects) == _REJECTS_IN_A_SHARD:
+                    commit_rejects()
                 continue
             rows.append(_row(item))
             split_keys.add(rows[-1]["split_key"])
@@ -121,10 +135,7 @@ def _build(
     # Only the prompts count as content, so a file that was merely saved again keeps its generations.
     content = digest([shard.content for shard in shards])
     if rejects:
-        table = [{**asdict(reject), **asdict(reject.place)} for reject in rejects]
-        data = encode_rows(table, REJECTS_SCHEMA)
-        shards.append(writer.commit(REJECTS, digest(table), data, suffix=PARQUET, rows=len(table)))
-    first = min(rejects, key=lambda reject: (reject.kind != "unusable", reject.row_kept), default=None)
+        commit_rejects()
     stats = {
         **vars(reader.tally),
         "first_reject": f"{first.place}: {first.reason}" if first else None,
@@ -132,7 +143,7 @@ def _build(
         "split": _summarise_split(split_keys),
         **({"answers": importer.stats} if importer else {}),
     }
-    return writer.finish(shards, rows=reader.tally.prompts, content=content, stats=stats)
+    return writer.finish([*shards, *reject_shards], rows=reader.tally.prompts, content=content, stats=stats)
 
 
 def encode_prompt(template: ChatTemplate, shape: Shape, prompt: Prompt) -> TokenIds:
@@ -197,7 +208,9 @@ def _enforce_max_rejected(prompts: Artifact, dataset: DatasetSettings) -> None:
         raise DataError(f"{dataset.source} is empty")
     if not stats["first_reject"]:
         return
-    where = f"{stats['first_reject']}. All are in {prompts.shard_uri(prompts.shard(REJECTS))}"
+    files = prompts.shard_uri(prompts.shard(REJECTS))
+    files = files.rpartition("/")[0] if prompts.shards(REJECTS)[1:] else files
+    where = f"{without_quotes(stats['first_reject'])}. All are in {files}"
     found = f"{tally.rows_set_aside['unusable']} of {tally.rows_read} rows can't be used"
     if not tally.prompts:
         raise DataError(f"none of {tally.rows_read} rows gave a prompt; {where}")

@@ -5,7 +5,11 @@ import math
 from dataclasses import replace
 from functools import partial
 
+import polars as pl
+
 from draftmill.data.corpus import Corpus
+from draftmill.data.frames import encode_frame
+from draftmill.data.lineage import SEEN, keys_of, seen_by_start
 from draftmill.data.sources import StateSource, read_copies
 from draftmill.devices import claim_device, default_device
 from draftmill.drafters.family import INITIAL_WEIGHTS, TrainingSetup
@@ -13,9 +17,11 @@ from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.stored import HISTORY, WEIGHTS, TrainedWith
 from draftmill.drafters.training_defaults import describe_chosen
 from draftmill.errors import WorkerLostError
+from draftmill.hashing import digest
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.sample_refs import SampleRef
 from draftmill.store.states import StatesLayout
+from draftmill.store.tables import PARQUET
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
 from draftmill.training.fits import add_fits_and_validation
 from draftmill.training.inputs import TrainingInputs
@@ -60,10 +66,15 @@ def train_drafter(store: Store, drafter: PlannedDrafter, corpus: Corpus, source:
             # A copy, so that a report need not fetch gigabytes for its curves.
             curves = encode_tensors(decode_tensors(writer.read(weights))["history"])
             history = writer.commit(HISTORY, inputs, curves, suffix=PT, rows=0)
+        seen = (
+            pl.concat([keys_of(samples, corpus.datasets), seen_by_start(store, drafter.start)]).unique().sort(pl.all())
+        )
+        lineage = writer.commit(SEEN, inputs, encode_frame(seen), suffix=PARQUET, rows=0)
         stats = {**weights.stats, "training_samples": len(samples), "held_out_samples": len(held_out)}
         stats["chosen"] = {"output_tokens": drafter.tokens, "settings": drafter.chosen}
         stats |= {"online": source.stats} if source.stats else {}
-        return writer.finish([weights, history], rows=len(samples), stats=stats)
+        content = digest([weights.content, history.content])
+        return writer.finish([weights, history, lineage], rows=len(samples), content=content, stats=stats)
 
     return store.obtain(training_spec(drafter, corpus), build)
 

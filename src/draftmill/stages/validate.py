@@ -29,6 +29,7 @@ from draftmill.data.verdicts import (
 from draftmill.data.workers import map_in_order
 from draftmill.engines import Engine
 from draftmill.errors import DamagedShardError, IntegrityError
+from draftmill.excerpts import without_quotes
 from draftmill.hashing import digest
 from draftmill.integrity import likeness
 from draftmill.integrity.checker import Checker, Outcome
@@ -238,5 +239,6 @@ def _enforce_probes(probes: Mapping[str, Outcome], drawn: int, settings: Validat
     if len(errors) > defaults.quarantine_ceilings(settings, target.shape)[0] * len(probes):
         raise IntegrityError(
             f"the states of {len(errors)} of the {len(probes)} samples that were tried failed their checks, a larger "
-            f"share than validation.max_quarantined allows. Such as {errors[0].code}: {errors[0].message}"
+            f"share than validation.max_quarantined allows. Such as {errors[0].code}: "
+            f"{without_quotes(errors[0].message)}"
         )

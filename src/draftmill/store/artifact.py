@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from draftmill.errors import DamagedShardError, StoreError
+from draftmill.folders import make_folder, write_file
 from draftmill.hashing import checksum
 from draftmill.store.files import Data, Files
 from draftmill.store.manifest import MANIFEST_FILE, Link, Manifest, Shard, parse_manifest
@@ -48,9 +49,9 @@ class Artifact:
 
     def copy_to(self, folder: Path) -> None:
         """Writes each shard, verified, for a reader that needs local files."""
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         for shard in self.shards():
-            (folder / shard.file).write_bytes(self.read(shard))
+            write_file(folder / shard.file, self.read(shard))
 
     def whole_shards(self) -> list[Shard]:
         """By a listing, so without their checksums."""
@@ -85,6 +86,12 @@ class Artifact:
     def link_by_content(self) -> Link:
         """For a reader that depends on what this artifact holds, and not on how it came about."""
         return Link(path=self.path, identity=self.manifest.content, content=self.manifest.content)
+
+
+def open_artifact(files: Files, path: str) -> Artifact | None:
+    """Gives None if its manifest is missing or damaged."""
+    manifest = read_manifest(files, path)
+    return Artifact(files, path, manifest, cached=True) if manifest else None
 
 
 def read_manifest(files: Files, folder: str) -> Manifest | None:

@@ -1,7 +1,6 @@
 """The one wrapper over fsspec. A reader sees a whole file or none."""
 
 import base64
-import ctypes
 import errno
 import hashlib
 import logging
@@ -10,6 +9,7 @@ import posixpath
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ import numpy as np
 
 from draftmill import hashing
 from draftmill.errors import StoreError, StoreUnreachableError, first_line
-from draftmill.folders import free_bytes
+from draftmill.folders import closed_to_others, free_bytes, make_folder
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +30,16 @@ S3_CONNECTIONS = 64
 """Several shards move at once, each in ten parts at a time. botocore would allow ten connections in all."""
 _REREAD_SECONDS = (0, 0.5, 2, 8)
 """The waits before each new try of a download that was cut."""
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PASSING_CODES = (
+    "ConditionalRequestConflict",
+    "OperationAborted",
+    "RequestTimeout",
+    "ExpiredToken",
+    "TokenRefreshRequired",
+)
+"""Keys that come from a profile or a role are renewed, so an expired token may pass too."""
+_RANGES_AT_ONCE = 10
 
 Data = bytes | memoryview
 
@@ -37,13 +47,6 @@ Data = bytes | memoryview
 def read_large_file(path: str | Path) -> memoryview:
     """NumPy asks for huge pages, which take a fraction of the time to fill and to free."""
     return np.fromfile(path, np.uint8).data
-
-
-def _taken_over(data: bytes) -> memoryview:
-    """A writable view of bytes that nothing else holds. A copy would cost a fifth of a download's rate."""
-    alias: Any = (ctypes.c_uint8 * len(data)).from_address(np.frombuffer(data, np.uint8).ctypes.data)
-    alias.owner = data
-    return np.frombuffer(alias, np.uint8).data
 
 
 class _Parts:
@@ -73,6 +76,10 @@ def is_transient(error: Exception, *, on_s3: bool = True) -> bool:
     import aiohttp  # These come with s3fs, which a GPU host may lack.
     from botocore import exceptions
 
+    if isinstance(reply := error.__cause__ or error, exceptions.ClientError):
+        status, code = reply.response.get("ResponseMetadata", {}).get("HTTPStatusCode"), reply.response.get("Error", {})
+        if status in _PASSING_STATUSES or code.get("Code") in _PASSING_CODES:
+            return True
     # s3fs gives S3's "slow down" and "internal error" these numbers.
     overloaded = getattr(error, "errno", None) in (errno.EBUSY, errno.EREMOTEIO)
     was_cut = isinstance(
@@ -107,7 +114,7 @@ class Files:
         self._local = not location.startswith(S3_SCHEME)
         if self._local:
             self._root = str(Path(location).absolute())
-            self._fs = fsspec.filesystem("file", auto_mkdir=True)
+            self._fs = fsspec.filesystem("file")
         else:
             self._root = location.removeprefix(S3_SCHEME).rstrip("/")
             self._fs = s3_filesystem()
@@ -122,17 +129,15 @@ class Files:
 
     def read_large(self, path: str) -> memoryview | None:
         """Writable, so that tensors can be views of it."""
-        if not self._local:
-            return None if (data := self.read(path)) is None else _taken_over(data)
         with self._explained("read", path), suppress(FileNotFoundError):
-            return read_large_file(self._full(path))
+            return read_large_file(self._full(path)) if self._local else self._download_large(self._full(path))
         return None
 
     def checksum(self, path: str) -> str | None:
         with self._explained("read", path), suppress(FileNotFoundError):
             if self._local:
                 return hashing.file_checksum(Path(self._full(path)))
-            return hashing.checksum(download(self._fs, self._full(path)))
+            return hashing.checksum(self._download_large(self._full(path)))
         return None
 
     def read_range(self, path: str, start: int, end: int) -> memoryview | None:
@@ -140,7 +145,7 @@ class Files:
         with self._explained("read", path), suppress(FileNotFoundError):
             if self._local:
                 return np.fromfile(self._full(path), np.uint8, end - start, offset=start).data
-            return _taken_over(download(self._fs, self._full(path), start, end))
+            return memoryview(bytearray(download(self._fs, self._full(path), start, end)))
         return None
 
     def drop_from_memory(self, path: str) -> None:
@@ -196,7 +201,7 @@ class Files:
             if not self._local:
                 self._fs.cp_file(self._full(source), self._full(path))
                 return
-            self._fs.makedirs(posixpath.dirname(self._full(path)), exist_ok=True)
+            make_folder(Path(self._full(path)).parent)
             try:
                 self._fs.link(self._full(source), self._full(path))
             except OSError:  # The mount has no hard links, or a killed run has left the file.
@@ -230,6 +235,18 @@ class Files:
     def _full(self, path: str) -> str:
         return posixpath.join(self._root, path) if path else self._root
 
+    def _download_large(self, key: str) -> memoryview:
+        """Reads ranges into one buffer. s3fs would join its own, which takes nearly three times the memory."""
+        buffer = np.empty(self._fs.size(key), np.uint8)
+
+        def fill(start: int) -> None:
+            part = np.frombuffer(download(self._fs, key, start, min(start + PART_BYTES, len(buffer))), np.uint8)
+            buffer[start : start + len(part)] = part
+
+        with ThreadPoolExecutor(_RANGES_AT_ONCE) as threads:
+            list(threads.map(fill, range(0, len(buffer), PART_BYTES)))
+        return buffer.data
+
     def _upload(self, path: str, data: Data, mode: str) -> None:
         # Without the digest, SeaweedFS stores an empty object when a connection ends between the headers and the body.
         proof = {}
@@ -252,7 +269,8 @@ class Files:
     def _staged(self, path: str, data: Data) -> Iterator[str]:
         staged = posixpath.join(posixpath.dirname(self._full(path)), f".{uuid.uuid4().hex}.partial")
         try:
-            with self._fs.open(staged, "wb") as file:
+            make_folder(Path(staged).parent)
+            with open(staged, "wb", opener=closed_to_others) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

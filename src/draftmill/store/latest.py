@@ -1,65 +1,87 @@
-"""For each recipe, a pointer to its newest data that passed validation, and to each of its newest drafters."""
+"""For each recipe, a pointer to its newest data that passed validation, and to each drafter that it should serve."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
-from draftmill.errors import StoreError
+from draftmill.errors import DamagedRecordError, NewerFormatError
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
 from draftmill.store.files import Files
 from draftmill.store.manifest import FORMAT_VERSION
+from draftmill.store.recipes import RECIPES_FOLDER
 from draftmill.store.sealing import seal, unseal
 
 LATEST_FOLDER = "latest"
+DATA = "data"
 _PARTS = {DEFAULT_FAMILY: "drafter", NGRAM: "ngram"}
 
 
-class _Part(BaseModel, extra="forbid"):
+class Part(BaseModel, extra="forbid"):
+    """The data, or one drafter. Each has a `revision`, since new data can come without a new drafter."""
+
     model: str
     revision: str
     stages: dict[str, str] = {}
     datasets: dict[str, dict[str, str]] = {}
+
+    @property
+    def paths(self) -> set[str]:
+        return {path for stages in (self.stages, *self.datasets.values()) for path in stages.values()}
 
 
 def pointer_part(drafter: str) -> str:
     return _PARTS.get(drafter, f"drafter:{drafter}")
 
 
-def read_latest(files: Files, name: str) -> dict[str, Any]:
-    path = f"{LATEST_FOLDER}/{name}.json"
-    if (data := files.read(path)) is None:
-        return {}
+def read_latest(files: Files, name: str) -> dict[str, Part]:
+    """Reads the recipe's pointer, or the copy of it if that has been deleted."""
+    path, copy = _files_of(name)
+    if (data := files.read(path)) is not None:
+        has_copy = files.size(copy) is not None
+        return _parse(data, files.uri(path), "its copy takes over" if has_copy else "run `draftmill promote`")
+    data = files.read(copy)
+    return {} if data is None else _parse(data, files.uri(copy), "run `draftmill promote`")
+
+
+def move_latest(files: Files, name: str, moved: Mapping[str, Part]) -> None:
+    """Moves these parts of the pointer, and leaves the others."""
+    earlier = read_latest(files, name)
+    pointer = earlier | dict(moved)
+    if pointer != earlier or (pointer and any(files.size(path) is None for path in _files_of(name))):
+        fields = {key: part.model_dump(exclude_defaults=True) for key, part in pointer.items()}
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        for path in _files_of(name):
+            files.write(path, seal({"format_version": FORMAT_VERSION, "moved": now, **fields}, indent=1))
+
+
+def recipe_names(files: Files) -> list[str]:
+    """Lists the recipes that have run on the store."""
+    pointers = (file.removesuffix(".json") for file in files.sizes(LATEST_FOLDER) if file.endswith(".json"))
+    return sorted({*pointers, *files.children(RECIPES_FOLDER)})
+
+
+def forget_recipe(files: Files, name: str) -> None:
+    folder = f"{RECIPES_FOLDER}/{name}"
+    for file in files.sizes(folder):
+        files.remove(f"{folder}/{file}")
+    files.remove_empty_folders(folder)
+    files.remove(_files_of(name)[0])
+
+
+def _files_of(name: str) -> tuple[str, str]:
+    return f"{LATEST_FOLDER}/{name}.json", f"{RECIPES_FOLDER}/{name}/latest.json"
+
+
+def _parse(data: bytes, uri: str, remedy: str) -> dict[str, Part]:
     try:
         fields = json.loads(data)
         if (version := fields["format_version"]) > FORMAT_VERSION:
-            raise StoreError(f"{files.uri(path)} has a newer format than this draftmill reads: upgrade it")
-        pointer = unseal(fields, is_required=version != 1)
-        _parts(pointer)
+            raise NewerFormatError(f"{uri} has a newer format than this draftmill reads: upgrade it")
+        parts = unseal(fields, is_required=version != 1)
+        del parts["format_version"]
+        parts.pop("moved", None)
+        return TypeAdapter(dict[str, Part]).validate_python(parts)
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise StoreError(f"{files.uri(path)} is damaged; delete it, and the next run writes it again") from None
-    return pointer
-
-
-def _parts(pointer: dict[str, Any]) -> list[_Part]:
-    parts = [part for key, part in pointer.items() if key not in ("format_version", "moved")]
-    return TypeAdapter(list[_Part]).validate_python(parts)
-
-
-def move_latest(files: Files, name: str, part: str, value: dict[str, Any]) -> None:
-    """Moves one part of the pointer. Each has a `revision`, since new data can come without a new drafter."""
-    pointer = read_latest(files, name)
-    if pointer.get(part) != value:
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        pointer |= {"format_version": FORMAT_VERSION, "moved": now, part: value}
-        files.write(f"{LATEST_FOLDER}/{name}.json", seal(pointer, indent=1))
-
-
-def pointed_at(files: Files) -> Iterator[str]:
-    for file in files.sizes(LATEST_FOLDER):
-        if file.endswith(".json"):
-            for part in _parts(read_latest(files, file.removesuffix(".json"))):
-                for stages in (part.stages, *part.datasets.values()):
-                    yield from stages.values()
+        raise DamagedRecordError(f"{uri} is damaged; delete it, and {remedy}") from None

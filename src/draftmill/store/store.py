@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from draftmill.errors import StoreError, StoreUnreachableError
+from draftmill.errors import StoreError, StoreUnreachableError, first_line
 from draftmill.store.artifact import Artifact, read_manifest
 from draftmill.store.files import Files
 from draftmill.store.live import LiveRun
@@ -26,11 +26,25 @@ class Store:
         probe = f".probe-{uuid.uuid4().hex}"
         try:
             self.files.write(probe, b"probe")
-            self.files.remove(probe)
+            try:
+                self._check_conditional_write(probe)
+            finally:
+                self.files.remove(probe)
         except StoreError as error:
             if not isinstance(error, StoreUnreachableError) and self.files.lacks_bucket():
                 raise StoreError(f"can't write to {self.files.uri()}: the bucket does not exist") from error
             raise StoreError(str(error).replace(f" {self.files.uri(probe)}", f" to {self.files.uri()}")) from error
+
+    def _check_conditional_write(self, existing: str) -> None:
+        try:
+            if not self.files.create(existing, b"again"):
+                return
+            fault = "it ignores that"
+        except StoreUnreachableError:
+            raise
+        except StoreError as error:
+            fault = f"it answers: {first_line(error.__cause__ or error)}"
+        raise StoreError(f"every commit to {self.files.uri()} needs a write with If-None-Match, and {fault}")
 
     def open(self, path: str) -> Artifact:
         manifest = self._manifest(path)
@@ -86,7 +100,7 @@ class Store:
         return self.files.uri(file) if self.files.size(file) is not None and not self._manifest(path) else None
 
     def writer(self, spec: Spec) -> ArtifactWriter:
-        self._claim(path := self.locate(spec))
+        self.claim(path := self.locate(spec))
         return ArtifactWriter(self.files, path, spec)
 
     def obtain(self, spec: Spec, build: Callable[[ArtifactWriter], Artifact]) -> Artifact:
@@ -100,12 +114,13 @@ class Store:
             logger.warning("%s is damaged, and is made again", found.uri)
         return build(self.writer(spec))
 
-    def _claim(self, path: str) -> None:
+    def claim(self, path: str) -> None:
+        """Keeps it from `gc` until the end of the block of `in_use`."""
         if self._live:
             self._live.claim(path)
 
     def _manifest(self, path: str) -> Manifest | None:
-        self._claim(path)
+        self.claim(path)
         return read_manifest(self.files, path)
 
     def locate(self, spec: Spec) -> str:

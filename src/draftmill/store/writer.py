@@ -38,8 +38,8 @@ def is_own_file(file: str) -> bool:
 
 class ArtifactWriter:
     def __init__(self, files: Files, path: str, spec: Spec) -> None:
-        self._files = files
-        self._path = path
+        self.files = files
+        self.path = path
         self.spec = spec
         self._started = self._last_commit = time.monotonic()
         self._own: set[str] = set()
@@ -51,11 +51,11 @@ class ArtifactWriter:
         record = commit_file(name, inputs)
         if (shard := self._recorded(record)) or self._finished is None:
             return shard
-        return self._listed_in_manifest(self._files.sizes(self._path)).get(record)
+        return self._listed_in_manifest(self.files.sizes(self.path)).get(record)
 
     def all_committed(self) -> list[Shard]:
         """Lists the shards that are there. It takes one listing, and reads the records side by side."""
-        sizes = self._files.sizes(self._path)
+        sizes = self.files.sizes(self.path)
         records = [file for file in sizes if file.startswith(f"{COMMITS_FOLDER}/") and file.endswith(".json")]
         with ThreadPoolExecutor(_RECORD_READERS) as readers:
             shards = list(readers.map(self._read_record, records))
@@ -65,17 +65,17 @@ class ArtifactWriter:
     @cached_property
     def _finished(self) -> Manifest | None:
         """The manifest from an earlier time that this artifact was finished."""
-        return read_manifest(self._files, self._path)
+        return read_manifest(self.files, self.path)
 
     def _listed_in_manifest(self, sizes: Mapping[str, int]) -> dict[str, Shard]:
         """Gives the shards that the manifest vouches for, by their commit records, which may have been lost."""
         return {shard.commit_file: shard for shard in whole_among(self._finished, sizes)} if self._finished else {}
 
     def read(self, shard: Shard) -> bytes:
-        return read_verified(self._files, self._path, shard)
+        return read_verified(self.files, self.path, shard)
 
     def read_large(self, shard: Shard) -> Data:
-        return read_large_verified(self._files, self._path, shard)
+        return read_large_verified(self.files, self.path, shard)
 
     def commit(
         self,
@@ -112,10 +112,10 @@ class ArtifactWriter:
             seconds=round(self._last_commit - before, 3) if timed else 0,
         )
         if meanwhile is None:
-            self._files.write(f"{self._path}/{shard.file}", data)
+            self.files.write(f"{self.path}/{shard.file}", data)
         else:
             with ThreadPoolExecutor(1, thread_name_prefix="shard-writer") as thread:
-                written = thread.submit(self._files.write, f"{self._path}/{shard.file}", data)
+                written = thread.submit(self.files.write, f"{self.path}/{shard.file}", data)
                 shard.stats.update(meanwhile(data_checksum))
             written.result()
         return self._record(shard)
@@ -123,23 +123,23 @@ class ArtifactWriter:
     def adopt(self, name: str, donor: Artifact, shard: Shard) -> Shard:
         """Take over another artifact's shard as it is."""
         adopted = shard.model_copy(update={"name": name, "file": name + shard.file.removeprefix(shard.name)})
-        self._files.copy(f"{donor.path}/{shard.file}", f"{self._path}/{adopted.file}")
+        self.files.copy(f"{donor.path}/{shard.file}", f"{self.path}/{adopted.file}")
         return self._record(adopted)
 
     def _record(self, shard: Shard) -> Shard:
-        record_path, record = f"{self._path}/{shard.commit_file}", shard.encode()
-        if self._files.create(record_path, record):
+        record_path, record = f"{self.path}/{shard.commit_file}", shard.encode()
+        if self.files.create(record_path, record):
             return shard
         earlier = self._recorded(shard.commit_file)
         if earlier and earlier.file != shard.file:
-            self._files.remove(f"{self._path}/{shard.file}")
+            self.files.remove(f"{self.path}/{shard.file}")
             return earlier
-        self._files.write(record_path, record)
+        self.files.write(record_path, record)
         return shard
 
     def discard(self, shard: Shard) -> None:
-        self._files.remove(f"{self._path}/{shard.commit_file}")
-        self._files.remove(f"{self._path}/{shard.file}")
+        self.files.remove(f"{self.path}/{shard.commit_file}")
+        self.files.remove(f"{self.path}/{shard.file}")
 
     def finish(
         self, shards: Sequence[Shard], *, rows: int, content: str | None = None, stats: Mapping[str, Any] | None = None
@@ -157,21 +157,21 @@ class ArtifactWriter:
             work=Work(samples=self.computed, seconds=round(time.monotonic() - self._started, 3)),
             draftmill_version=__version__,
         )
-        self._files.write(f"{self._path}/{MANIFEST_FILE}", manifest.encode(indent=1))
+        self.files.write(f"{self.path}/{MANIFEST_FILE}", manifest.encode(indent=1))
         self._sweep(shards)
-        return Artifact(self._files, self._path, manifest, cached=False)
+        return Artifact(self.files, self.path, manifest, cached=False)
 
     def _sweep(self, shards: Sequence[Shard]) -> None:
         """Delete checkpoints and superseded shards: someone who reads `*.parquet` must not get a row twice."""
         kept = {file for shard in shards for file in (shard.file, shard.commit_file)}
-        for file in self._files.sizes(self._path):
+        for file in self.files.sizes(self.path):
             if file not in kept and _OWN_FILE.fullmatch(file):
-                self._files.remove(f"{self._path}/{file}")
+                self.files.remove(f"{self.path}/{file}")
 
     def _recorded(self, record: str) -> Shard | None:
         shard = self._read_record(record)
-        return shard if shard and self._files.size(f"{self._path}/{shard.file}") == shard.size else None
+        return shard if shard and self.files.size(f"{self.path}/{shard.file}") == shard.size else None
 
     def _read_record(self, record: str) -> Shard | None:
-        data = self._files.read(f"{self._path}/{record}")
+        data = self.files.read(f"{self.path}/{record}")
         return None if data is None else parse_commit(data)

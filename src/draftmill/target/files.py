@@ -1,13 +1,14 @@
 """The target's files, on the hub or in a folder."""
 
+import errno
 from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
-from draftmill.errors import EngineError, first_line
-from draftmill.folders import cache_folder
+from draftmill.errors import EngineError, HubUnreachableError, first_line
+from draftmill.folders import cache_folder, make_folder, write_file
 from draftmill.hashing import digest, file_checksum
 from draftmill.progress import track
 
@@ -26,13 +27,22 @@ def fetch(model: str, revision: str | None, name: str) -> Path | None:
         # Not cached, and the hub didn't answer. Taking that for "no such file" could drop stop tokens silently.
         if constants.HF_HUB_OFFLINE or try_to_load_from_cache(model, name, revision=revision) is _CACHED_NO_EXIST:
             return None
-        raise EngineError(
+        raise HubUnreachableError(
             f"can't reach the hub for {name} of {model}; set HF_HUB_OFFLINE=1 to trust the cache"
         ) from error
     except EntryNotFoundError:
         return None
-    except OSError as error:
-        raise EngineError(f"can't download {name} of {model}: {first_line(error)}") from error
+    except Exception as error:  # Those of the hub's HTTP client share no base class with its own.
+        raise hub_failure(f"can't download {name} of {model}", error) from error
+
+
+def hub_failure(what: str, error: Exception) -> EngineError:
+    """A refusal lasts, and so does a fault of this machine's disk. Anything else may pass."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    is_refusal = status is not None and status < 500 and status not in (408, 429)
+    is_local = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+    lasts = is_refusal or is_local or isinstance(error, ValueError) or constants.HF_HUB_OFFLINE
+    return (EngineError if lasts else HubUnreachableError)(f"{what}: {first_line(error)}")
 
 
 def is_at_hand(model: str, revision: str | None, name: str) -> bool:
@@ -61,7 +71,7 @@ def _remembered_checksums(files: list[Path]) -> list[str]:
             for file in unknown:
                 known[file] = file_checksum(file)
                 with suppress(OSError):  # A read-only home only costs time.
-                    cache.mkdir(parents=True, exist_ok=True)
-                    notes[file].write_text(known[file])
+                    make_folder(cache)
+                    write_file(notes[file], known[file].encode())
                 meter.advance()
     return [known[file] for file in files]

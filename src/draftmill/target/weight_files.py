@@ -14,7 +14,7 @@ from draftmill.folders import free_bytes
 from draftmill.hashing import digest
 from draftmill.progress import track
 from draftmill.target.description import Target
-from draftmill.target.files import fetch, is_at_hand
+from draftmill.target.files import fetch, hub_failure, is_at_hand
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _REQUESTS_AT_ONCE = 8
@@ -93,7 +93,7 @@ def _hub_files(model: str, commit: str, names: tuple[str, ...]) -> dict[str, _Hu
         try:
             metadata = get_hf_file_metadata(hf_hub_url(model, name, revision=commit))
         except Exception as error:  # Those of the hub's HTTP client share no base class with its own.
-            raise EngineError(f"can't ask the hub about {name} of {model}: {first_line(error)}") from error
+            raise hub_failure(f"can't ask the hub about {name} of {model}", error) from error
         if not metadata.etag:
             raise EngineError(f"the hub gives no hash for {name} of {model}")
         return _HubFile(metadata.etag, metadata.size or 0)

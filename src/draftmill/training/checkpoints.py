@@ -7,6 +7,7 @@ from draftmill.errors import DamagedShardError
 from draftmill.store import ArtifactWriter, Shard
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
 from draftmill.training.selection import BestEpoch
+from draftmill.training.shared_reads import read_shared
 from draftmill.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Checkpoints:
     def resume(self) -> None:
         for shard in reversed(self._stored()):
             try:
-                state = decode_tensors(self._writer.read_large(shard))
+                state = decode_tensors(read_shared(self._writer.files, self._writer.path, shard))
             except DamagedShardError:
                 logger.warning("Skipping %s, which is damaged", shard.file)
             else:

@@ -23,7 +23,7 @@ from draftmill.store import ArtifactWriter, Shard, Store
 from draftmill.store.tensors import PT
 from draftmill.supervisor import SupervisedProcess
 from draftmill.training.inputs import TrainingInputs
-from draftmill.training.rank import MARK
+from draftmill.training.rank import MARK, PATIENCE
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def _rendezvous(address: str) -> Iterator[int]:
         raise TrainingError(f"training.address: can't listen on {address}: {error.strerror}") from None
     port = listener.getsockname()[1]
     server = distributed.TCPStore(  # type: ignore[attr-defined]
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        address, port, is_master=True, timeout=PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     try:
         yield port

@@ -24,6 +24,7 @@ from draftmill.training.inputs import TrainingInputs
 from draftmill.training.loader import pack_ahead, stream
 from draftmill.training.metrics import Metrics
 from draftmill.training.selection import BestEpoch
+from draftmill.training.shared_reads import delete_shared
 from draftmill.training.state_buffer import StateBuffer
 from draftmill.training.trainer import Schedule, Trainer
 
@@ -53,6 +54,7 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
     checkpoints = Checkpoints(writer, trainer, selection, _order_of(job))
     checkpoints.resume()
     _check_ranks_agree(trainer.steps_done, device)
+    delete_shared()
 
     resumed = trainer.steps_done
     last_step = _settle_the_end(trainer, selection, plan)
@@ -89,6 +91,7 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
             if job.buffer:  # Or a rank would wait for states that it has asked for ahead, and that don't fit.
                 StateBuffer(job.buffer).close()
 
+    trainer.check_has_not_diverged()
     timing = {
         "tokens": sum(step.tokens for step in plan[resumed : trainer.steps_done]),
         "seconds": time.monotonic() - began,

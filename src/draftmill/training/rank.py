@@ -17,9 +17,9 @@ from draftmill.errors import DraftmillError, TrainingError
 from draftmill.progress import Meter, watching
 from draftmill.registry import register_family
 from draftmill.store import Shard, Store
-from draftmill.store.artifact import read_large_verified
 from draftmill.training.inputs import TrainingInputs
 from draftmill.training.loop import run_training
+from draftmill.training.shared_reads import read_shared
 
 MARK = "draftmill-rank: "
 PATIENCE = timedelta(hours=1)
@@ -60,15 +60,14 @@ def _train(arguments: argparse.Namespace) -> None:
     shard = Shard.model_validate_json(arguments.job)
     if store.files.size(f"{arguments.artifact}/{shard.file}") is None:
         raise TrainingError(f"training.hosts: a host does not see this run's files in {store.files.uri()}")
-    job = TrainingInputs.decode(read_large_verified(store.files, arguments.artifact, shard), store)
     distributed.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=distributed.TCPStore(arguments.address, arguments.port),  # type: ignore[attr-defined]
+        store=distributed.TCPStore(arguments.address, arguments.port, timeout=PATIENCE),  # type: ignore[attr-defined]
         rank=arguments.first_rank + local_rank,
         world_size=arguments.ranks,
         timeout=PATIENCE,
     )
-    run_training(job, store, device)
+    run_training(TrainingInputs.decode(read_shared(store.files, arguments.artifact, shard), store), store, device)
     distributed.destroy_process_group()
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from draftmill.folders import closed_to_others, make_folder
 from draftmill.hashing import checksum
 from draftmill.store import Artifact, Shard
 from draftmill.store.files import Data, read_large_file
@@ -48,7 +49,7 @@ class ShardCache:
         return fetched
 
     def _reserve(self, path: Path, size: int) -> bool:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        make_folder(self._folder)
         with FileLock(self._folder / ".lock"):
             held = {f: f.stat() for f in self._folder.iterdir() if _OWN_FILE.fullmatch(f.name) and f != path}
             used = sum(status.st_size for status in held.values())
@@ -59,6 +60,6 @@ class ShardCache:
                     used -= held[file].st_size
             if used + size > limit:
                 return False
-            with path.open("ab") as reserved:
+            with open(path, "ab", opener=closed_to_others) as reserved:
                 reserved.truncate(size)
             return True

@@ -17,6 +17,8 @@ MUON_RATE = 4
 """Times the learning rate. The head starts out right, and wants smaller steps than the layer."""
 MAX_GRADIENT_NORM = 1.0
 MAX_SKIPPED_IN_A_ROW = 10
+MAX_SKIPPED_SHARE = 0.25
+MAX_LOSS_GROWTH = 100
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,20 @@ class Trainer:
                 f"the loss or its gradient was not finite in {limit} steps in a row, up to step {self.steps_done}; "
                 "lower training.learning_rate"
             )
+
+    def check_has_not_diverged(self) -> None:
+        """Judges a training that has ended. Its weights would export and serve like any others."""
+        losses = [loss for loss in self.history["loss"] if not math.isnan(loss)]
+        ending = losses[-max(1, len(losses) // 10) :]
+        if self.steps_skipped > max(1, MAX_SKIPPED_SHARE * self.steps_done):
+            sign = f"the loss or its gradient was not finite in {self.steps_skipped} of {self.steps_done} steps"
+        elif not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+            sign = "its weights are not finite"
+        elif losses and min(ending) > MAX_LOSS_GROWTH * max(1, losses[0]):
+            sign = f"its loss rose from {losses[0]:.3g} to {ending[-1]:.3g}"
+        else:
+            return
+        raise TrainingError(f"training diverged: {sign}; lower training.learning_rate")
 
     def state_dict(self) -> dict[str, Any]:
         optimizers = {name: optimizer.state_dict() for name, optimizer in self._optimizers.items()}

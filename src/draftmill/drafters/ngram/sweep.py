@@ -46,7 +46,9 @@ def tune(
     corpus, automaton = corpus_of([*sides.learnt, *sides.tuning])
     by_budget, counts = {}, {}
     for budget in budgets:
-        best, _ = max((tried for tried in taus if tried[0].draft_tokens == budget), key=lambda tried: tried[1])
+        # Only some of SGLang's attention back ends verify a draft of breadth 1 rightly, so any other is preferred.
+        fitting = (tried for tried in taus if tried[0].draft_tokens == budget)
+        best, _ = max(fitting, key=lambda tried: (tried[0].max_breadth > 1, tried[1]))
         counts[budget] = replay(best, automaton, sides.held_out)
         by_budget[budget] = {**summary(best, counts[budget]), "settings": asdict(best)}
     sweep = [{"settings": asdict(config), "tau": tau} for config, tau in taus]

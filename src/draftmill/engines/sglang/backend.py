@@ -7,17 +7,19 @@ from typing import Any
 
 from draftmill.engines.protocol import MemoryFit
 from draftmill.engines.serving import BLOCK_ALGORITHMS, ServerEngine, ServingBackend, Speculation
+from draftmill.engines.sglang.attention import verifies_trees
 from draftmill.engines.sglang.command import (
     SAMPLING_FLAG,
     draft_flags,
     launch_command,
     ngram_flags,
     shape_flags,
-    speculative_flags,
 )
 from draftmill.engines.sglang.layers import layers_of_sglang_ids, sglang_layer_ids
 from draftmill.errors import EngineError
+from draftmill.gpus import list_gpus
 from draftmill.recipe import EngineSettings, LaunchSettings
+from draftmill.recipe.flags import value_of
 from draftmill.target import Target
 
 
@@ -32,10 +34,10 @@ class SGLangBackend(ServingBackend):
         return layers_of_sglang_ids(target.architecture, ids, algorithm, target.family)
 
     def command(self, target: Target, speculation: Speculation, launch: LaunchSettings | None = None) -> str:
-        return launch_command(target, speculative_flags(target, speculation), launch)
+        return launch_command(target, speculation, launch)
 
     def plain_command(self, target: Target, launch: LaunchSettings | None = None) -> str:
-        return launch_command(target, [], launch)
+        return launch_command(target, None, launch)
 
     def serving_launch(self, settings: EngineSettings, target: Target, drafter_bytes: int) -> LaunchSettings | None:
         if settings.launch is None:
@@ -46,7 +48,13 @@ class SGLangBackend(ServingBackend):
         args = (*settings.launch.args, *(fit.flags if fit else ()))
         if not any(word.startswith("--max-running-requests") for word in args):  # With a drafter, SGLang's own is 48.
             args += ("--max-running-requests", str(fit.concurrency if fit else settings.concurrency))
+        is_on_hopper = fit and all(gpu.compute_capability == "9.0" for gpu in list_gpus())
+        if is_on_hopper and target.shape.mla and verifies_trees(target) and not value_of(args, "--attention-backend"):
+            args += ("--attention-backend", "fa3")  # SGLang's own choice there, named so that a tree may keep it.
         return settings.launch.model_copy(update={"args": args})
+
+    def verifies_trees(self, target: Target) -> bool:
+        return verifies_trees(target)
 
     # These import torch, which checking a recipe should not wait for.
 
@@ -66,7 +74,8 @@ class SGLangBackend(ServingBackend):
         return spool_place(settings)
 
     def ngram_flags(self, settings: Mapping[str, Any], corpus_path: str, corpus_tokens: int) -> list[str]:
-        return ngram_flags(settings, corpus_path, corpus_tokens)
+        """Gives flags that are safe with SGLang's own choice of back end, for a target without MLA."""
+        return ngram_flags({**settings, "max_breadth": max(2, settings["max_breadth"])}, corpus_path, corpus_tokens)
 
     def draft_flags(self, speculation: Speculation) -> list[str]:
         return draft_flags(speculation)

@@ -113,6 +113,17 @@ class _Unfinished:
     touched: float = 0.0
 
 
+def share_with_folder(file: Path) -> None:
+    """Opens a file of the spool to the folder's owner and group, and to nobody else.
+
+    The server and the worker are often two users, as when one is root in a container.
+    """
+    folder = file.parent.stat()
+    with suppress(PermissionError):
+        os.chown(file, folder.st_uid if os.geteuid() == 0 else -1, folder.st_gid)
+    file.chmod(0o660)
+
+
 class SpoolWriter:
     """Sorts rows by request on a thread of its own, and writes files on others.
 
@@ -299,11 +310,11 @@ class SpoolWriter:
             self._count(-size)
 
     def _publish(self, name: str, write: Callable[[Path], object]) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder.mkdir(0o770, parents=True, exist_ok=True)
         partial = self._folder / f"{name}.partial"
         try:
             write(partial)
-            partial.chmod(0o644)  # The worker is often another user. The folder's mode decides who may read.
+            share_with_folder(partial)
             partial.replace(self._folder / name)
         finally:
             partial.unlink(missing_ok=True)

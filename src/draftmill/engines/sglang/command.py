@@ -5,11 +5,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, Speculation
+from draftmill.engines.sglang.attention import made_safe
 from draftmill.engines.sglang.layers import DEEPSEEK_CLASSES
 from draftmill.recipe import LaunchSettings
+from draftmill.recipe.flags import VARIABLE, value_of
 from draftmill.target import Target
 
 SAMPLING_FLAG = "--speculative-use-rejection-sampling"
+_PARSERS = {
+    "kimi-k2.5": ("kimi_k2", "kimi_k2"),
+    "gpt-oss": ("gpt-oss", "gpt-oss"),
+    "minimax-m2": ("minimax-append-think", "minimax-m2"),
+    "gemma4": ("gemma4", "gemma4"),
+    "glm": ("glm45",),
+    "qwen3": ("qwen3",),
+}
+"""For each profile, of reasoning and of tool calls. GLM's and Qwen's calls differ from one release to the next."""
 
 
 def speculative_flags(target: Target, speculation: Speculation) -> list[str]:
@@ -77,6 +88,21 @@ def model_flags(target: Target) -> list[str]:
     return [*flags, "--trust-remote-code"] if target.trust_remote_code else flags
 
 
-def launch_command(target: Target, flags: Sequence[str], launch: LaunchSettings | None) -> str:
-    own = ["--tp-size", str(launch.tp), *launch.args] if launch else []
-    return shlex.join(["python", "-m", "sglang.launch_server", *model_flags(target), *flags, *own])
+def launch_flags(launch: LaunchSettings) -> list[str]:
+    return ["--tp-size", str(launch.tp), *launch.args]
+
+
+def serving_flags(target: Target, speculation: Speculation | None, launch: LaunchSettings | None) -> list[str]:
+    """Gives all flags but the model's and the address, both for a server that we launch and for the printed command."""
+    args, drafting = launch_flags(launch) if launch else [], []
+    if speculation:
+        speculation, args = made_safe(target, speculation, args)
+        drafting = speculative_flags(target, speculation)
+    parsers = zip(("--reasoning-parser", "--tool-call-parser"), _PARSERS.get(target.profile.name, ()), strict=False)
+    return [*drafting, *(word for pair in parsers if not value_of(args, pair[0]) for word in pair), *args]
+
+
+def launch_command(target: Target, speculation: Speculation | None, launch: LaunchSettings | None) -> str:
+    words = ["python", "-m", "sglang.launch_server", *model_flags(target), *serving_flags(target, speculation, launch)]
+    own = launch.args if launch else ()
+    return " ".join(f'"{word}"' if word in own and VARIABLE.fullmatch(word) else shlex.quote(word) for word in words)

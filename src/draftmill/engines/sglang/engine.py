@@ -20,7 +20,7 @@ from draftmill.engines.protocol import Completion, ExtractionRequest, Generation
 from draftmill.engines.serving import Speculation
 from draftmill.engines.sglang.capture import ABANDONED_SECONDS
 from draftmill.engines.sglang.checks import Capture, ServerLimits, SilentSpoolError, check_server
-from draftmill.engines.sglang.command import capture_flags, speculative_flags
+from draftmill.engines.sglang.command import capture_flags, launch_flags, serving_flags
 from draftmill.engines.sglang.host import fit_here, fitted
 from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, TransientError, blocking_client
 from draftmill.engines.sglang.launcher import LaunchedServer
@@ -31,9 +31,10 @@ from draftmill.engines.sglang.spool import MAX_BYTES_PER_SERVER, POLL_SECONDS, B
 from draftmill.errors import EngineError, first_line
 from draftmill.excerpts import in_bytes
 from draftmill.progress import raise_if_stopped
-from draftmill.recipe import EngineSettings
+from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.store.states import SampleStates, with_layers
 from draftmill.target import Target
+from draftmill.target.weight_files import download_weights
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class _Connection:
     pool: ServerPool
     capture: Capture | None
     budget: ByteBudget
+    credentials: Credentials
 
 
 @dataclass(frozen=True)
@@ -154,9 +156,10 @@ class SGLangEngine:
                 yield result if isinstance(result, Refusal) else result.completion
 
     def forget(self) -> None:
-        (url,) = self._connected().urls
+        connection = self._connected()
+        (url,) = connection.urls
         try:
-            with blocking_client(url, Credentials(self.settings.api_key_variable), 2 * _IDLE_SECONDS) as client:
+            with blocking_client(url, connection.credentials, 2 * _IDLE_SECONDS) as client:
                 client.post("/flush_cache", params={"timeout": _IDLE_SECONDS}).raise_for_status()
         except httpx.HTTPError as error:
             raise EngineError(f"SGLang did not empty its cache: {first_line(error)}") from None
@@ -254,6 +257,8 @@ class SGLangEngine:
                 try:
                     self._connection = self._open()
                 except EngineError as error:
+                    if isinstance(error, ConnectionError):  # The task is tried again, and so is this.
+                        raise
                     self._connection = error  # Or each dataset would wait through a launch of its own.
                 finally:
                     if not isinstance(self._connection, _Connection):
@@ -268,19 +273,20 @@ class SGLangEngine:
         if settings.launch is not None:
             claim_device()
             release_memory()
+            download_weights(self._target)  # Half a terabyte must not count against engine.launch.startup_minutes.
             fit = fit_here(settings, self._target)
             if fit and (fit.flags or fit.concurrency != settings.concurrency):
                 chosen = " ".join(fit.flags) or "its own memory settings"
                 logger.info("To fit the GPUs, SGLang gets %s, and %d requests at a time", chosen, fit.concurrency)
             settings = fitted(settings, fit)
             assert settings.launch
-            launched = LaunchedServer(self._target, settings.launch, self._flags(), folder)
+            launched = LaunchedServer(self._target, settings.launch, self._flags(settings.launch), folder)
             self._resources.callback(launched.stop)
             urls, folder = (launched.url,), launched.spool
         capture = Capture(self._layers, Spool(folder, len(self._layers))) if self._layers and folder else None
         if capture:
             capture.spool.remove_stale()
-        credentials = Credentials(settings.api_key_variable)
+        credentials = Credentials(settings.api_key_variable, launched.api_key if launched else None)
         admitted: set[str] = set()
 
         def admit(url: str) -> ServerLimits:
@@ -298,12 +304,12 @@ class SGLangEngine:
         pool = ServerPool(urls, settings, credentials, admit)
         self._resources.callback(pool.close)
         max_bytes = min(MAX_BYTES_PER_SERVER * len(urls), capture.spool.free_bytes() // 2) if capture else 0
-        return _Connection(urls, pool, capture, ByteBudget(max_bytes))
+        return _Connection(urls, pool, capture, ByteBudget(max_bytes), credentials)
 
-    def _flags(self) -> list[str]:
-        if self._speculation:
-            return speculative_flags(self._target, self._speculation)
-        return capture_flags(capture_ids(self._target, self._layers)) if self._layers else []
+    def _flags(self, launch: LaunchSettings) -> list[str]:
+        if self._layers:
+            return [*capture_flags(capture_ids(self._target, self._layers)), *launch_flags(launch)]
+        return serving_flags(self._target, self._speculation, launch)
 
 
 async def _states_arrive(spool: Spool, rid: str, server: Server, limits: ServerLimits) -> bool:

@@ -38,11 +38,11 @@ class ServerFaultError(TransientError):
 
 
 class Credentials:
-    """The API key, which comes from the environment and goes nowhere but into a header."""
+    """The API key: a launched server's, or else the environment's. It goes nowhere but into a header."""
 
-    def __init__(self, variable: str) -> None:
+    def __init__(self, variable: str, key: str | None = None) -> None:
         self.variable = variable
-        self._key = os.environ.get(variable, "").strip()
+        self._key = key or os.environ.get(variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise EngineError(f"the API key in {variable} holds characters that a header can't")
 

@@ -1,9 +1,11 @@
 """Starting SGLang, and starting it again after a crash."""
 
+import json
 import logging
 import os
 import random
 import re
+import secrets
 import shutil
 import socket
 import threading
@@ -11,20 +13,23 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import httpx
+import yaml
 
 from draftmill import __version__
 from draftmill.engines.sglang import capture
 from draftmill.engines.sglang.command import model_flags
 from draftmill.engines.sglang.spool import MAX_BYTES_PER_SERVER
 from draftmill.errors import EngineError, StoppedError
-from draftmill.folders import cache_folder, free_bytes, scratch_folder
+from draftmill.folders import cache_folder, free_bytes, make_folder, scratch_folder, write_file
 from draftmill.progress import raise_if_stopped
 from draftmill.recipe import LaunchSettings
+from draftmill.recipe.flags import VARIABLE
 from draftmill.supervisor import SupervisedProcess
 from draftmill.target import Target
-from draftmill.target.weight_files import download_weights
+from draftmill.yaml_text import parse_yaml
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +63,13 @@ class LaunchedServer:
         port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._command = [settings.python, "-m", "sglang.launch_server", *model_flags(target)]
-        self._command += ["--host", "127.0.0.1", "--port", str(port), "--tp-size", str(settings.tp)]
-        self._command += [*flags, *settings.args]
+        self.api_key = secrets.token_urlsafe(24)
+        words, self._hidden = _set_apart(flags, settings)
+        config = self._scratch / "secrets.yaml"  # Other users can read a command line.
+        write_file(config, json.dumps(self._hidden | {"api-key": self.api_key}).encode())
+        self._command += ["--host", "127.0.0.1", "--port", str(port), *words, "--config", str(config)]
         logs = cache_folder("logs")
-        logs.mkdir(parents=True, exist_ok=True)
+        make_folder(logs)
         self.log = logs / f"sglang-{time.strftime('%Y%m%d-%H%M%S')}-{port}.log"
         self._process: SupervisedProcess | None = None
         self._recent_starts: list[float] = []
@@ -70,8 +78,6 @@ class LaunchedServer:
 
     def ensure_running(self) -> None:
         """Start it if it has not been started, or has died, and wait until it is healthy."""
-        if not self._recent_starts:  # Half a terabyte must not count against engine.launch.startup_minutes.
-            download_weights(self._target)
         with self._lock:
             if self._stopped:
                 raise StoppedError("SGLang was stopped")
@@ -95,7 +101,18 @@ class LaunchedServer:
             self._stopped = True
             if self._process:
                 self._process.stop()
+                self._blot_out_secrets()
             self._cleanup.close()
+
+    def _blot_out_secrets(self) -> None:
+        """SGLang logs its flags, and hides only some of those that are secret."""
+        if values := [value for value in self._hidden.values() if isinstance(value, str) and len(value) > 3]:
+            with suppress(OSError), self.log.open("r+b") as log:
+                text = log.read()
+                for value in values:
+                    text = text.replace(value.encode(), b"*" * len(value.encode()))
+                log.seek(0)
+                log.write(text)
 
     def _wait_until_healthy(self, process: SupervisedProcess) -> None:
         deadline = time.monotonic() + 60 * self._settings.startup_minutes
@@ -106,11 +123,13 @@ class LaunchedServer:
                     raise self._failure(process, "was not ready within engine.launch.startup_minutes")
                 with suppress(httpx.RequestError):
                     if client.get(f"{self.url}/health").is_success:
+                        self._blot_out_secrets()
                         return
                 time.sleep(0.5)
         raise self._failure(process, f"ended with exit code {process.exit_code} before it was ready")
 
     def _failure(self, process: SupervisedProcess, what: str) -> EngineError:
+        self._blot_out_secrets()
         ending = process.log_tail(_SEARCHED_LINES)
         remedy = next((f" {found.expand(text)}." for sign, text in _REMEDIES if (found := re.search(sign, ending))), "")
         return EngineError(f"SGLang {what}.{remedy} {self.log} ends:\n{process.log_tail()}")
@@ -127,6 +146,29 @@ class LaunchedServer:
             "SGLANG_RETURN_ORIGINAL_LOGPROB": "1",
             capture.SPOOL_VARIABLE: str(self.spool),
         }
+
+
+def _set_apart(flags: Sequence[str], settings: LaunchSettings) -> tuple[list[str], dict[str, Any]]:
+    """Gives the words for the command line, and the keys for a config file: each variable's flag, with its value."""
+    words: list[str] = []
+    keys: dict[str, Any] = {}
+    for word in (part for each in flags for part in (each.split("=", 1) if each.startswith("--config=") else [each])):
+        if words[-1:] == ["--config"]:  # SGLang takes only one such file.
+            try:
+                keys = dict(parse_yaml(Path(word).read_bytes()) or {}) | keys
+            except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
+                raise EngineError(f"engine.launch.args: --config {word} is no readable YAML mapping") from error
+            words.pop()
+        elif word in settings.args and (variable := VARIABLE.fullmatch(word)):
+            if (value := settings.secrets.get(variable[1], os.environ.get(variable[1]))) is None:
+                raise EngineError(f"engine.launch.args: set {variable[1]} in the environment of this host's run")
+            if words[-1].startswith("--"):
+                keys[words.pop().removeprefix("--")] = value
+            else:
+                raise EngineError(f"engine.launch.args: {word} must be the only value of its flag")
+        else:
+            words.append(word)
+    return words, keys
 
 
 def shared_memory() -> Path | None:

@@ -27,11 +27,8 @@ _CAPTURE_BYTES = 1024 * _MIB
 _SMALL_CHUNK = 2048
 TYPICAL_TOKENS = 2048
 """What a running request holds of the cache, on average."""
-# With one of these, the weights or the cache don't take what the files and the config say.
-_BEYOND_THE_ARITHMETIC = (
-    *("--quantization", "--cpu-offload-gb", "--offload-", "--nnodes", "--device", "--dtype", "--kv-cache-dtype"),
-    *("--pp", "--pipeline-parallel-size", "--dp", "--data-parallel-size", "--enable-dp-attention", "--attn-dp"),
-)
+# With one of these, the weights don't take what the files say.
+_BEYOND_THE_ARITHMETIC = ("--cpu-offload-gb", "--offload-", "--nnodes", "--device", "--pp", "--pipeline-parallel-size")
 
 
 @dataclass(frozen=True)
@@ -58,13 +55,15 @@ def fit_to_gpus(settings: EngineSettings, target: Target, weight_bytes: int, gpu
     if launch is None or not gpus or any(word.startswith(_BEYOND_THE_ARITHMETIC) for word in launch.args):
         return None
     given = _given_flags(launch)
+    if given.quantization and not target.quantization:
+        return None
     cards = gpus[given.base_gpu_id :: given.gpu_id_step][: launch.tp]
     if len(cards) < launch.tp:
         raise EngineError(f"engine.launch.tp is {launch.tp}, and SGLang can use {len(cards)} GPUs here; lower it")
     if not (total := min(card.total_bytes for card in cards)):
         return None
-    share = weight_bytes / (2 if target.dtype == "float32" else 1) / launch.tp  # SGLang loads fp32 in 16 bits.
-    budget = _Budget(total, _LOADED_SIZE * share, _cache_bytes_per_token(target.shape, launch.tp))
+    share = _weight_bytes_on_a_card(target, weight_bytes, launch.tp, given)
+    budget = _Budget(total, _LOADED_SIZE * share, _cache_bytes_per_token(target.shape, launch.tp, given))
     tokens_each = min(TYPICAL_TOKENS, target.shape.context_length)
     wanted = budget.fraction_for(settings.concurrency * tokens_each)
 
@@ -115,10 +114,31 @@ def _usual_sizes(total: int, tp: int) -> tuple[int, int]:
     return (8192, 256 if tp < 4 else 512) if gibibytes < 160 else (16384, 512)
 
 
-def _cache_bytes_per_token(shape: Shape, tp: int) -> int:
-    if shape.mla:  # Every card holds all of the latent.
-        return 2 * shape.num_layers * (shape.mla["kv_lora_rank"] + shape.mla["qk_rope_head_dim"])
-    return 2 * shape.num_layers * 2 * max(1, shape.num_kv_heads // tp) * shape.head_dim
+def _attention_copies(given: argparse.Namespace) -> int:
+    """Counts the groups of cards that each hold all of the attention's weights, and their own requests' cache."""
+    return max(1, given.attn_dp_size or (given.dp_size if given.enable_dp_attention else 1))
+
+
+def _value_bytes(given: argparse.Namespace) -> int:
+    return 4 if given.dtype in ("float32", "float") else 2
+
+
+def _weight_bytes_on_a_card(target: Target, weight_bytes: int, tp: int, given: argparse.Namespace) -> float:
+    shape, stored = target.shape, 4 if target.dtype == "float32" else 2
+    loaded = weight_bytes if target.quantization else weight_bytes * _value_bytes(given) / stored
+    attention = _value_bytes(given) * shape.num_layers * 2 * shape.hidden_size * shape.num_heads * shape.head_dim
+    return float(loaded + (_attention_copies(given) - 1) * attention) / tp
+
+
+def _cache_bytes_per_token(shape: Shape, tp: int, given: argparse.Namespace) -> int:
+    """Gives a card's share of each running token."""
+    size = 1 if "fp8" in (kind := given.kv_cache_dtype or "") or "fp4" in kind else _value_bytes(given)
+    copies = _attention_copies(given)
+    if shape.mla:  # Every card of a group holds all of the latent.
+        values = shape.mla["kv_lora_rank"] + shape.mla["qk_rope_head_dim"]
+    else:
+        values = 2 * max(1, shape.num_kv_heads * copies // tp) * shape.head_dim
+    return max(1, int(size * shape.num_layers * values // (copies * max(1, given.dcp_size))))
 
 
 def _given_flags(launch: LaunchSettings) -> argparse.Namespace:
@@ -126,7 +146,12 @@ def _given_flags(launch: LaunchSettings) -> argparse.Namespace:
     parser.add_argument("--mem-fraction-static", type=float)
     parser.add_argument("--chunked-prefill-size", type=int)
     parser.add_argument("--max-running-requests", type=int)
-    parser.add_argument("--attention-backend")
+    for flag in ("--attention-backend", "--quantization", "--dtype", "--kv-cache-dtype"):
+        parser.add_argument(flag)
+    parser.add_argument("--dp-size", "--dp", "--data-parallel-size", type=int, default=1)
+    parser.add_argument("--enable-dp-attention", action="store_true")
+    parser.add_argument("--attn-dp-size", type=int)
+    parser.add_argument("--dcp-size", "--decode-context-parallel-size", type=int, default=1)
     parser.add_argument("--base-gpu-id", type=int, default=0)
     parser.add_argument("--gpu-id-step", type=int, default=1)
     try:

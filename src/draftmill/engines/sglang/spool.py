@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 
 from draftmill.engines.protocol import ExtractionRequest
-from draftmill.engines.sglang.capture import ERROR_SUFFIX, REQUEST_ID, ROWS_SUFFIX, STATES_SUFFIX
+from draftmill.engines.sglang.capture import ERROR_SUFFIX, REQUEST_ID, ROWS_SUFFIX, STATES_SUFFIX, share_with_folder
 from draftmill.errors import EngineError
 from draftmill.folders import free_bytes
 from draftmill.store.states import SampleStates
@@ -75,7 +75,7 @@ class Spool:
         partial = self.folder / f"{request_id}{ROWS_SUFFIX}.partial"
         try:
             partial.write_text(str(rows))
-            partial.chmod(0o644)
+            share_with_folder(partial)
             partial.replace(partial.with_suffix(""))
         except OSError as error:
             raise EngineError(f"engine.spool: can't write to {self.folder}: {error.strerror}") from error

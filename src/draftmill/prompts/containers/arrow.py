@@ -29,7 +29,9 @@ def read_arrow(
 def _checked_slices(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         batch.validate(full=True)  # The reader trusts a file's offsets, and a wrong one would crash the process.
-        yield from (batch.slice(start, BATCH_ROWS) for start in range(0, batch.num_rows, BATCH_ROWS))
+        # Every row of a dictionary's column may stand for one long value.
+        rows = 1 if any(pa.types.is_dictionary(column.type) for column in batch.columns) else BATCH_ROWS
+        yield from (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
 
 
 def columns_to_read(names: Sequence[str], main_columns: Collection[str], all_columns: Collection[str]) -> list[str]:

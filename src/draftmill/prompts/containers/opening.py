@@ -2,7 +2,6 @@
 
 import io
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -29,6 +28,7 @@ Block = Callable[[], Iterator[Row]]
 """The least that can be read on its own: a row group of Parquet, or all of any other file."""
 
 _HEAD_BYTES = 1 << 18
+_MOST_GROWTH, _ALWAYS_UNPACKED_BYTES = 200, 64 << 20
 _BY_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".txt": "text"}
 _JSON_START = re.compile(r'\{\s*["}]|\[\s*[\[\]{"]')
 # An Arrow file is these bytes, and then a stream.
@@ -54,8 +54,8 @@ def open_blocks(file: SourceFile, dataset: DatasetSettings) -> Iterator[list[Blo
                 from draftmill.prompts.containers.parquet import ParquetRows
 
                 if stream is not stored:  # Parquet is read from its end.
-                    stored = stack.enter_context(tempfile.TemporaryFile())
-                    shutil.copyfileobj(streams.Rewound(magic, stream), stored)
+                    packed, stored = stored, stack.enter_context(tempfile.TemporaryFile())
+                    _unpack(streams.Rewound(magic, stream), packed, stored)
                 table = ParquetRows(stored, row_format.main_columns, row_format.all_columns)
 
         def of_group(group: int) -> Iterator[Row]:
@@ -81,6 +81,13 @@ def open_blocks(file: SourceFile, dataset: DatasetSettings) -> Iterator[list[Blo
             yield [partial(of_group, group) for group in range(table.groups)]
         else:
             yield [of_arrow if magic.startswith((_ARROW_FILE, _ARROW_STREAM)) else of_text]
+
+
+def _unpack(content: io.RawIOBase, packed: IO[bytes], copy: IO[bytes]) -> None:
+    while block := content.read(1 << 20):
+        copy.write(block)
+        if copy.tell() > max(_ALWAYS_UNPACKED_BYTES, _MOST_GROWTH * packed.tell()):
+            raise DataError(f"it unpacks to over {_MOST_GROWTH} times its size; if it is sound, unpack it yourself")
 
 
 @contextmanager

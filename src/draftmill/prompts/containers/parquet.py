@@ -9,6 +9,11 @@ import pyarrow.parquet as pq
 
 from draftmill.errors import DataError, first_line
 from draftmill.prompts.containers.arrow import BATCH_ROWS, columns_to_read, numbered_rows
+from draftmill.prompts.rows import MAX_ROW_CHARACTERS, TOO_LONG
+
+_MOST_ROW_BYTES = 8 * MAX_ROW_CHARACTERS
+_LONG_VALUE_BYTES = 1 << 20
+_USUAL_GROWTH = 16
 
 
 class ParquetRows:
@@ -24,8 +29,23 @@ class ParquetRows:
 
     def read(self, group: int) -> Iterator[tuple[int, Any, str | None]]:
         """Each row's number in the file, its value, and its fault."""
-        batches = self._file.iter_batches(BATCH_ROWS, [group], self._columns, use_threads=False)
+        batches = self._file.iter_batches(self._batch_rows(group), [group], self._columns, use_threads=False)
         try:
             yield from numbered_rows(batches, self._first_rows[group])
         except (pa.ArrowException, ValueError, OverflowError) as error:
             raise DataError(f"row group {group} is damaged: {first_line(error)}") from error
+
+    def _batch_rows(self, group: int) -> int:
+        """A few bytes can stand for a long value in every row, so what may hold one is read a row at a time."""
+        metadata = self._file.metadata.row_group(group)
+        chunks = (metadata.column(index) for index in range(metadata.num_columns))
+        rows = BATCH_ROWS
+        for chunk in (each for each in chunks if each.path_in_schema.split(".")[0] in self._columns):
+            size = chunk.total_uncompressed_size
+            if max(size, chunk.num_values) > _MOST_ROW_BYTES * max(1, metadata.num_rows):
+                raise DataError(f"in row group {group}, {TOO_LONG}")
+            is_dense = size > _USUAL_GROWTH * chunk.total_compressed_size
+            dictionary = chunk.data_page_offset - chunk.dictionary_page_offset if chunk.has_dictionary_page else 0
+            if size > _LONG_VALUE_BYTES and (is_dense or dictionary > 2 * _LONG_VALUE_BYTES):
+                rows = 1
+        return rows

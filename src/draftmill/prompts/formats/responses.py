@@ -25,7 +25,7 @@ def check_succeeded(fields: dict[str, Any]) -> None:
     if str(status) not in ("200", "200.0"):
         raise FilteredError(f"the request failed with status {str(status)[:20]}")
     if fields.get("error") or column_name(first_of(fields, "type", "status")) in ("errored", "expired", "failed"):
-        raise FilteredError(f"the request failed: {str(first_of(fields, 'error', 'type', 'status'))[:100]}")
+        raise FilteredError(f"the request failed: {str(first_of(fields, 'error', 'type', 'status'))[:100]!r}")
 
 
 def replies_in(response: Any) -> list[Reply]:

@@ -261,7 +261,7 @@ class RowFormat:
 
 
 def _listed(keys: list[str]) -> str:
-    return ", ".join(keys)[:200] or "(none)"
+    return ", ".join(key if re.fullmatch(r"[\w.-]{1,40}", key) else repr(key) for key in keys)[:200] or "(none)"
 
 
 def _lacking(names: list[str], keys: list[str]) -> UnusableRowError:

@@ -1,0 +1,60 @@
+"""Reading `engine.launch.args`: the flags that draftmill sets itself, and the values that are secret."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+
+_RESERVED = (
+    *("--host", "--port", "--model-path", "--revision", "--tp-size", "--tensor-parallel-size", "--trust-remote-code"),
+    *("--api-key", "--admin-api-key", "--enable-return-aux-hidden-states", "--return-aux-hidden-state-layer-ids"),
+    *("--speculative-algorithm", "--speculative-draft-model-path", "--speculative-num-steps"),
+    *("--speculative-eagle-topk", "--speculative-num-draft-tokens"),
+)
+_SECRET_NAME = re.compile(
+    r"pass(w|$)|secret|credential|auth(?!or-)|header|(?<!per-)(?<!first-)token$|key(s|-b|-id)?$|keyfile-|-extra|-linker-c"
+)
+_SECRET_VALUE = re.compile(r"://[^/\s]*@|://\S*\?\S*=|\"[^\"]*(pass|secret|credential|auth|token|key)\w?\"\s*:", re.I)
+VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+"""A whole value of this form stands for an environment variable, on the host that launches the server."""
+
+
+def reserved_flag(args: Sequence[str]) -> str | None:
+    """Finds a flag that draftmill sets. SGLang takes any start of a flag's name for the flag."""
+    for flag in (re.split(r"[= ]", word)[0] for word in args if word.startswith("--")):
+        name = flag.replace("_", "-")
+        if "aux-hidden-state" in name or any(reserved.startswith(name) for reserved in _RESERVED):
+            return flag
+    return None
+
+
+def hide_secrets(args: Sequence[str]) -> tuple[tuple[str, ...], dict[str, str]]:
+    """Puts a variable in the place of each secret value. Gives the words, and each variable's value."""
+    words: list[str] = []
+    secrets: dict[str, str] = {}
+    flag = "argument"
+    for word in args:
+        own: list[str] = []
+        value = word
+        if word.startswith("--"):
+            flag, *values = re.split(r"[= ]", word, maxsplit=1)
+            own, value = [flag], "".join(values)
+        name = flag.lstrip("-").replace("_", "-").lower()
+        is_secret = value and (_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
+        if VARIABLE.fullmatch(value):
+            words += [*own, value]
+        elif is_secret:
+            variable = "SGLANG_ARG_" + re.sub(r"\W", "_", name, flags=re.ASCII).upper()
+            while variable in secrets:
+                variable += "_"
+            secrets[variable] = value
+            words += [*own, f"${{{variable}}}"]
+        else:
+            words.append(word)
+    return tuple(words), secrets
+
+
+def value_of(args: Sequence[str], *flags: str) -> str | None:
+    """Gives the value of the last of these flags, which is the one that counts."""
+    words = [part for word in args for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    values = [value for flag, value in pairwise(words) if flag in flags]
+    return values[-1] if values else None
