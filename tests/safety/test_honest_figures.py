@@ -58,7 +58,7 @@ def test_a_benchmarks_overlap_with_training_is_left_out_and_counted(finished, as
 
 
 def test_after_new_weights_the_held_out_prompts_are_answered_afresh(finished, ask, tiny_model):
-    keys = ["evaluation.live_samples=0", f"target.model={fine_tuned(tiny_model, finished.folder / 'tuned', 1)}"]
+    keys = ["evaluation.live_samples=0", f"target.model={fine_tuned(tiny_model, finished.folder / 'tuned')}"]
     kept = ask("run", finished.recipe_file, keys=[*keys, "generation.keep_answers=true"])
     own = ask("evaluate", finished.recipe_file, "--drafter", kept["drafter"], keys=keys)
     assert own["stages"][1]["path"] != kept["stages"][1]["path"]

@@ -7,6 +7,8 @@ import pytest
 
 from draftmill.errors import TrainingError
 from draftmill.flows.build import build_drafter, follow_traffic
+from draftmill.maintenance.garbage import Collector, GivenUp
+from draftmill.store import Store
 from draftmill.training.checkpoints import Checkpoints
 from tests.support.history import QUICK, latest_id, other_recipe
 from tests.support.project import write_times
@@ -73,9 +75,6 @@ def test_a_run_keeps_the_export_that_it_starts_from(finished, ask, monkeypatch):
     def collect_and_save(checkpoints):
         collected.append(Collector(Store(str(finished.store)), []).delete(GivenUp(frozenset(["recipe"]))))
         save(checkpoints)
-
-    from draftmill.maintenance.garbage import Collector, GivenUp
-    from draftmill.store import Store
 
     save, collected = Checkpoints.save, []
     monkeypatch.setattr(Checkpoints, "save", collect_and_save)
