@@ -100,7 +100,10 @@ class Workspace:
         with self._lock:
             if self._engine is None:
                 layers = self.extraction.layers if reaches(self.until, "extract") else None
-                self._engine = make_engine(self.target, self.recipe.engine, layers)
+                is_shared = self.recipe.extraction.is_online and reaches(self.until, "train")
+                trainings = (each.training for each in self.recipe.trained_drafters if is_shared)
+                trainer_gpus = max((each.processes for each in trainings if each.epochs != 0), default=0)
+                self._engine = make_engine(self.target, self.recipe.engine, layers, trainer_gpus)
             return self._engine
 
     @property

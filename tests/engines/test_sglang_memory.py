@@ -2,6 +2,7 @@
 
 import pytest
 
+from draftmill.engines.sglang.host import beside_trainer
 from draftmill.engines.sglang.memory import fit_to_gpus
 from draftmill.errors import EngineError
 from draftmill.gpus import Gpu, list_gpus
@@ -65,6 +66,18 @@ def test_data_parallel_attention_copies_the_attentions_weights():
 def test_what_could_not_start_is_refused_before_the_weights_load(keys, remedy):
     with pytest.raises(EngineError, match=remedy):
         fit(RTX_PRO_6000, **keys)
+
+
+def test_online_the_server_makes_room_for_the_trainer(monkeypatch, tmp_path):
+    def placed(weights, tp, trainer_gpus):
+        monkeypatch.setattr("draftmill.engines.sglang.host.weight_sizes", lambda _: {"all": weights})
+        return beside_trainer(EngineSettings(kind="sglang", launch={"tp": tp}), KIMI, trainer_gpus).launch.args
+
+    pretend_gpus(monkeypatch, tmp_path, H200, 8)
+    assert (placed(KIMI_BYTES, 8, 0), placed(16 << 30, 4, 4)) == ((), ("--base-gpu-id", "4"))
+    assert placed(16 << 30, 1, 8) == ("--mem-fraction-static", "0.5")
+    with pytest.raises(EngineError, match="no room for both"):
+        placed(KIMI_BYTES, 8, 8)
 
 
 def test_only_visible_gpus_count(monkeypatch, tmp_path):

@@ -54,19 +54,18 @@ def test_a_marker_stays_in_the_store_and_all_that_is_made_is_closed_to_others(pr
         return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
 
     rows = [conversation(f"{MARKER} asks about {i * 37}", f"{MARKER} hears {i} things") for i in range(40)]
-    source = write_jsonl(
-        project.folder / "logs.jsonl", [*rows, {"messages": [{"role": f"{MARKER} x", "content": "?"}]}]
-    )
+    rows.append({"messages": [{"role": f"{MARKER} x", "content": "?"}]})
+    source = write_jsonl(project.folder / "logs.jsonl", rows)
     source.write_text(f'{{"prompt": {MARKER}}}\n{source.read_text()}')
     home, cache, spool = (project.folder / name for name in ("home", "cache", "spool"))
-    args = f"--ssl-keyfile-password {MARKER} --model-loader-extra-config " + shlex.quote(json.dumps({"num_threads": 2}))
+    launch = {"python": str(PYTHON), "args": f"--ssl-keyfile-password {MARKER} --served-model-name ${{SERVED_AS}}"}
     keys = [
         f"datasets=[{{name: logs, source: {source}, answers: import}}]",
-        f"engine={json.dumps({'kind': 'sglang', 'spool': str(spool), 'launch': {'python': str(PYTHON), 'args': args}})}",
+        f"engine={json.dumps({'kind': 'sglang', 'spool': str(spool), 'launch': launch})}",
         "evaluation={served_samples: 0, sweep_samples: 0}",
     ]
     settings = [word for key in keys for word in ("--set", key)]
-    environment = {"PREFECT_HOME": str(home), "XDG_CACHE_HOME": str(cache)}
+    environment = {"PREFECT_HOME": str(home), "XDG_CACHE_HOME": str(cache), "SERVED_AS": f"{MARKER}-model"}
     process = project.start("--json", *settings, env=environment, umask=0o002)
     output, errors = process.communicate()
     assert process.returncode == 0, errors

@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+import httpx
 import pytest
 
 from draftmill.engines.sglang.launcher import LaunchedServer
@@ -30,14 +31,20 @@ def built(tmp_path_factory, tiny_model):
 
 @pytest.fixture
 def launched(monkeypatch):
-    """The flags of each server that is started."""
-    started, real = [], LaunchedServer.__init__
+    """The flags of each server that is started. Each must refuse a caller that has only what other users can see."""
+    started, real, wait = [], LaunchedServer.__init__, LaunchedServer._wait_until_healthy
+
+    def trying_the_door(self, process):
+        wait(self, process)
+        assert httpx.get(f"{self.url}/server_info", trust_env=False).status_code == 401
+        assert self.api_key not in " ".join(self._command) + self.log.read_text()
 
     def recording(self, target, settings, flags, spool):
-        started.append([*flags, "--tp-size", str(settings.tp), *settings.args])
+        started.append(list(flags))
         real(self, target, settings, flags, spool)
 
     monkeypatch.setattr(LaunchedServer, "__init__", recording)
+    monkeypatch.setattr(LaunchedServer, "_wait_until_healthy", trying_the_door)
     return started
 
 

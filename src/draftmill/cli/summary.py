@@ -68,6 +68,8 @@ def print_summary(result: RunResult) -> None:
     for name, folder in result.drafters.items():
         if folder != result.recommended_folder:
             line(f"{title_of(name)} drafter: {folder}")
+    if NGRAM in result.drafters:
+        line("The n-gram drafter's folder has your model's answers in plain text.")
     if command := result.recommended_command:
         line(f"Drafter: {result.recommended_folder or 'none'}")
         line(f"Serve:   {printable_command(command)}")

@@ -17,12 +17,17 @@ SERVING_BACKENDS: dict[str, ServingBackend] = {"sglang": SGLANG, "vllm": VllmBac
 DEFAULT_BACKEND = "sglang"
 
 
-def make_engine(target: Target, settings: EngineSettings, layers: Sequence[int] | None) -> Engine:
-    """Makes the recipe's engine. A server must know at its start which `layers` will be extracted, if any will."""
+def make_engine(
+    target: Target, settings: EngineSettings, layers: Sequence[int] | None, trainer_gpus: int = 0
+) -> Engine:
+    """Makes the recipe's engine.
+
+    A server must know at its start which `layers` will be extracted, and on how many GPUs a trainer will run beside it.
+    """
     if settings.kind == "sglang":
         from draftmill.engines.sglang.engine import SGLangEngine
 
-        return SGLangEngine(target, settings, layers)
+        return SGLangEngine(target, settings, layers, trainer_gpus=trainer_gpus)
 
     from draftmill.engines.embedded import TransformersEngine
 

@@ -154,17 +154,12 @@ def _check_has_a_gpu(hidden_size: int) -> None:
 
 
 def _check_online(recipe: Recipe) -> None:
-    extraction, launch = recipe.extraction, recipe.engine.launch
+    extraction = recipe.extraction
     if not extraction.is_online:
         return
     if any(drafter.training.hosts for drafter in recipe.trained_drafters) and not extraction.buffer:
         raise RecipeError(
             "extraction.buffer: with training.hosts, name a folder or an s3:// prefix that all of them see"
-        )
-    if launch and not any(word.startswith(("--base-gpu-id", "--mem-fraction-static")) for word in launch.args):
-        logger.warning(
-            "Online, SGLang runs while the trainer does, and both start from the first GPU. Give engine.launch.args a "
-            "--base-gpu-id past the trainer's, or a lower --mem-fraction-static"
         )
     try:
         if extraction.buffer:

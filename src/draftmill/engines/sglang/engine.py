@@ -21,7 +21,7 @@ from draftmill.engines.serving import Speculation
 from draftmill.engines.sglang.capture import ABANDONED_SECONDS
 from draftmill.engines.sglang.checks import Capture, ServerLimits, SilentSpoolError, check_server
 from draftmill.engines.sglang.command import capture_flags, launch_flags, serving_flags
-from draftmill.engines.sglang.host import fit_here, fitted
+from draftmill.engines.sglang.host import beside_trainer, fit_here, fitted
 from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, TransientError, blocking_client
 from draftmill.engines.sglang.launcher import LaunchedServer
 from draftmill.engines.sglang.layers import capture_ids
@@ -73,7 +73,9 @@ class SGLangEngine:
         settings: EngineSettings,
         layers: Sequence[int] | None = None,
         speculation: Speculation | None = None,
+        trainer_gpus: int = 0,
     ) -> None:
+        self._trainer_gpus = trainer_gpus
         self._target = target
         self.settings = settings
         self._layers = layers
@@ -274,6 +276,7 @@ class SGLangEngine:
             claim_device()
             release_memory()
             download_weights(self._target)  # Half a terabyte must not count against engine.launch.startup_minutes.
+            settings = beside_trainer(settings, self._target, self._trainer_gpus)
             fit = fit_here(settings, self._target)
             if fit and (fit.flags or fit.concurrency != settings.concurrency):
                 chosen = " ".join(fit.flags) or "its own memory settings"

@@ -11,9 +11,11 @@ from draftmill.engines.sglang.memory import fit_to_gpus
 from draftmill.errors import EngineError
 from draftmill.gpus import list_gpus
 from draftmill.recipe import EngineSettings
+from draftmill.recipe.flags import value_of
 from draftmill.target import Target
 from draftmill.target.weight_files import weight_sizes
 
+_MOST_SHARED_WEIGHTS = 0.35
 _PRINT_VERSION = "import importlib.metadata as m; print(m.version('sglang'))"
 
 
@@ -27,6 +29,23 @@ def fitted(settings: EngineSettings, fit: MemoryFit | None) -> EngineSettings:
         return settings
     launch = settings.launch.model_copy(update={"args": (*settings.launch.args, *fit.flags)})
     return settings.model_copy(update={"launch": launch, "concurrency": fit.concurrency})
+
+
+def beside_trainer(settings: EngineSettings, target: Target, trainer_gpus: int) -> EngineSettings:
+    """Places a server that runs while the trainer does: on later GPUs if there are enough, or else on half of each."""
+    launch, gpus = settings.launch, list_gpus() if trainer_gpus else []
+    if not (launch and gpus) or value_of(launch.args, "--base-gpu-id", "--mem-fraction-static"):
+        return settings
+    if trainer_gpus + launch.tp <= len(gpus):
+        flags = "--base-gpu-id", str(trainer_gpus)
+    elif sum(weight_sizes(target).values()) / launch.tp < _MOST_SHARED_WEIGHTS * gpus[0].total_bytes:
+        flags = "--mem-fraction-static", "0.5"
+    else:
+        raise EngineError(
+            f"online, SGLang runs beside the trainer, and this host's {len(gpus)} GPUs have no room for both; "
+            "use engine.urls on another host, fewer training.processes, or stored states"
+        )
+    return settings.model_copy(update={"launch": launch.model_copy(update={"args": (*launch.args, *flags)})})
 
 
 def installed_version(settings: EngineSettings) -> str:
