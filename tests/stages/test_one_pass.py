@@ -6,7 +6,7 @@ import torch
 
 from draftmill.errors import EngineError
 from draftmill.lookup import Lookup
-from draftmill.maintenance.garbage import list_garbage
+from draftmill.maintenance.garbage import Collector, GivenUp
 from draftmill.store.states import read_states
 from tests.support.project import with_fault
 
@@ -67,7 +67,7 @@ def test_states_of_answers_that_a_failed_run_never_committed_are_not_used(projec
     assert list(project.store.rglob("captured-*"))
 
     stages = project.stages(ONE_PASS)
-    assert list_garbage(stages.store, [Lookup(stages.workspace)]) == []
+    assert Collector(stages.store, [Lookup(stages.workspace)]).garbage(GivenUp()) == []
     states, asked = extracted_ids(stages)
     assert asked == []
     assert stages.validate().manifest.stats["damaged"] == 0
