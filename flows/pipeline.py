@@ -30,7 +30,6 @@ from draftmill.stages.bench import contenders_among
 from draftmill.stages.graph import GRAPH, Node, chain_of, inputs_of, nodes_to_run
 from draftmill.stages.tokenize import encode_prompt
 from draftmill.store import Artifact
-from draftmill.store.recipes import retire_work
 from draftmill.tasks.bench import Contest, bench_task
 from draftmill.tasks.benchmarks import score_benchmarks_task
 from draftmill.tasks.gpu_slot import GpuSlot
@@ -206,7 +205,6 @@ class _Run:
         self._stages += [self._results[node] for node in self._nodes_per("dataset")]
         if builds_data and reaches(scope.until, "validate") and scope.moves_latest and not scope.is_part:
             move_latest_task.submit(workspace, list(self._stages)).result()
-            self._retire_other_datasets()
         self._stages += [future.result() for future in baseline]
         if baseline:
             self._move_latest([NGRAM])
@@ -215,7 +213,11 @@ class _Run:
         self._build_drafters()
         self._move_latest([str(stage.drafter) for stage in self._stages if stage.stage == "evaluate"])
         self._raise_first_failure("drafter")
-        if scope.until == self._recipe.last_stage("evaluate") and scope.measures_speed and not self.kept_back:
+        if (
+            scope.until == self._recipe.last_stage("evaluate")
+            and scope.measures_speed
+            and self.kept_back.keys() <= {NGRAM}
+        ):
             self._measure_speed()
 
     def _measure_speed(self) -> None:
@@ -236,14 +238,6 @@ class _Run:
             self.kept_back |= judged.result()
             moving = set(drafters) - self.kept_back.keys()
             move_latest_task.submit(self._workspace, [each for each in self._stages if each.drafter in moving]).result()
-
-    def _retire_other_datasets(self) -> None:
-        per_dataset = {stage.name for stage in GRAPH.values() if stage.per == "dataset"}
-        retire_work(
-            self._workspace.store.files,
-            self._workspace.name,
-            lambda stage, label: stage in per_dataset and label not in self._recipe.weights,
-        )
 
     def _nodes_per(self, kind: str) -> list[Node]:
         return [node for node in self._nodes if GRAPH[node.stage].per == kind]

@@ -95,9 +95,13 @@ def name_the_standing(
     if first := next((name for name in names if name in result.drafters), None):
         result.drafter, result.serve_command = result.drafters[first], result.serve_commands.get(first)
     if kept_back:
-        result.no_better, result.recommended, result.recommendation = sorted(kept_back), None, None
+        result.no_better = sorted(kept_back)
         reasons = " ".join(f"The new {title_of(name)} drafter stays back: {why}." for name, why in kept_back.items())
-        result.advice = f"Keep serving the latest. {reasons} `draftmill promote` overrules that."
+        if result.recommendation and set(kept_back) == {NGRAM} and result.recommendation.drafter != NGRAM:
+            result.recommendation.commands.pop(NGRAM, None)
+        else:
+            result.recommended, result.recommendation, result.advice = None, None, "Keep serving the latest."
+        result.advice = f"{result.advice} {reasons} `draftmill promote` overrules that."
 
 
 def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:

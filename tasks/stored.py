@@ -10,9 +10,10 @@ from draftmill.errors import DataError
 from draftmill.experiments.standing import why_kept_back
 from draftmill.lookup import Lookup
 from draftmill.recipe import DatasetSettings, reaches
-from draftmill.stages.graph import nodes_to_run
+from draftmill.stages.graph import GRAPH, nodes_to_run
 from draftmill.stages.validate import enforce_thresholds
 from draftmill.store.latest import DATA, Part, move_latest, pointer_part
+from draftmill.store.recipes import retire_work
 from draftmill.tasks.results import StageResult, open_all
 from draftmill.tasks.stages import task_options
 from draftmill.workspace import Workspace
@@ -43,7 +44,11 @@ def move_latest_task(workspace: Workspace, stages: list[StageResult]) -> None:
             parts[pointer_part(stage.drafter)].stages[stage.stage] = stage.path
         else:
             parts[DATA].datasets.setdefault(str(stage.dataset), {})[stage.stage] = stage.path
-    move_latest(workspace.store.files, workspace.name, parts)
+    files, name = workspace.store.files, workspace.name
+    move_latest(files, name, parts)
+    if DATA in parts:
+        per_dataset = {stage.name for stage in GRAPH.values() if stage.per == "dataset"}
+        retire_work(files, name, lambda stage, label: stage in per_dataset and label not in workspace.recipe.weights)
 
 
 @task(**task_options("compare with the latest"))

@@ -55,6 +55,15 @@ def test_a_recipe_that_is_not_named_keeps_its_answers_even_from_an_earlier_relea
     assert (listed(), listed("--forget-unclaimed")) == (set(), answers)
 
 
+def test_a_drafter_that_the_recipe_no_longer_lists_can_be_given_up(finished, ask):
+    keys = ["drafters=eagle3", "ngram.depths=[6]"]
+    assert ["--forget", "recipe:ngram"] in [
+        each["flags"] for each in ask("gc", finished.recipe_file, keys=keys)["could_free"]
+    ]
+    ask("gc", finished.recipe_file, "--delete", "--forget", "recipe:ngram", keys=keys)
+    assert (list(finished.store.glob("ngram/*")), len(ask("runs", finished.recipe_file))) == ([], 1)
+
+
 def test_a_killed_follow_keeps_its_checkpoint(finished, ask, monkeypatch, caplog):
     def save_and_die(checkpoints):
         save(checkpoints)

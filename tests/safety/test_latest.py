@@ -67,6 +67,12 @@ def test_a_damaged_export_is_never_started_from(finished, ask, command):
     assert (result["no_better"], weights_in(result["drafter"])) == (["eagle3"], sound)
 
 
+def test_a_latest_with_damaged_weights_is_judged_by_its_counts(finished, ask):
+    flip(next(finished.store.glob("train/*/weights-*.pt")))
+    finished.write_prompts("sums", 30)
+    assert ask("run", finished.recipe_file, keys=[*WEAK, *QUICK])["drafter"] == finished.result.drafter
+
+
 def test_a_deleted_pointer_loses_nothing(finished, ask, command):
     good = latest_id(ask, finished.recipe_file)
     (finished.store / "latest/recipe.json").unlink()

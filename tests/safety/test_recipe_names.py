@@ -68,6 +68,20 @@ def test_a_file_that_holds_a_wholly_other_recipe_is_asked_for_a_name(run):
     assert (run("a/recipe.yaml", text(), "name=trial"), run("a/recipe.yaml")) == ("trial", "recipe")
 
 
+def test_a_recipe_that_was_renamed_and_edited_is_asked_for_a_name(run, tmp_path):
+    run("a/support.yaml", text())
+    assert run("a/trial.yaml", text(epochs=3)) == "trial"
+    (tmp_path / "a/support.yaml").unlink()
+    with pytest.raises(RecipeError, match="`name: support`"):
+        run("a/helpdesk.yaml", text(epochs=4))
+
+
+def test_one_text_for_two_targets_is_two_recipes_and_a_bundled_one_takes_no_files_name(run, tmp_path):
+    assert run("a/demo.yaml", text()) == run("b/demo.yaml", text()) == "demo"
+    assert run("b/demo.yaml", None, "target.model=owner/other") != "demo"
+    assert name_in(Store(str(tmp_path / "store")), load_recipe("demo")) != "demo"
+
+
 def test_an_earlier_releases_pointer_goes_to_the_recipe_with_its_datasets(run, tmp_path):
     data = Part(model="owner/model", revision="1", datasets={"logs": {}})
     move_latest(Store(str(tmp_path / "store")).files, "recipe", {"data": data})

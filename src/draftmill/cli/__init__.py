@@ -155,7 +155,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     gc.add_argument("--delete", action="store_true", help="delete what is listed")
     for flag, name, meaning in (
-        ("--forget", "NAME", "give up this recipe, with its latest drafters and its data"),
+        ("--forget", "NAME", "give up this recipe, or with NAME:DRAFTER one of its drafters"),
         ("--drop-states", "ID", "give up this drafter's hidden states, which `evaluate --id` needs"),
     ):
         gc.add_argument(flag, action="append", default=[], metavar=name, help=f"{meaning}; may be repeated")

@@ -30,8 +30,12 @@ def name_in(store: Store, recipe: Recipe) -> str:
                 raise _ask_for_a_name(store, name)
             return name
     for name, other in known.items():
-        if other.digest == own.digest and (name == usual or not _are_two_files(own, other)):
+        is_a_checkout = name == usual and (other.model, other.datasets) == (own.model, own.datasets)
+        if other.digest == own.digest and (is_a_checkout or not _are_two_files(own, other)):
             return name
+    for name, other in known.items() if usual not in names else ():  # It may have been renamed, and then edited.
+        if other.places and not _still_has_its_file(other) and other.model == own.model and _share_data(own, other):
+            raise _ask_for_a_name(store, name)
     if usual not in names or (usual not in known and _fits_pointer(store, usual, own)):
         return usual
     for name, other in known.items():
@@ -51,7 +55,7 @@ def register(store: Store, name: str, recipe: Recipe) -> None:
 def _identity_of(store: Store, recipe: Recipe) -> Identity:
     origin, folder = recipe.origin, store.files.uri()
     places = [origin.file] if origin.file else []
-    if origin.file and not origin.file.startswith(S3_SCHEME) and not folder.startswith(S3_SCHEME):
+    if origin.file and "://" not in origin.file and not folder.startswith(S3_SCHEME):
         places.append(os.path.relpath(origin.file, Path(folder).resolve()))
     datasets = [key for dataset in recipe.datasets for key in (dataset.name, digest(dataset.source))]
     return Identity(
@@ -80,7 +84,7 @@ def _are_two_files(own: Identity, other: Identity) -> bool:
 
 
 def _still_has_its_file(identity: Identity) -> bool:
-    return any(place.startswith(S3_SCHEME) or os.path.isfile(place) for place in identity.places[:1])  # noqa: PTH113
+    return any("://" in place or os.path.isfile(place) for place in identity.places[:1])  # noqa: PTH113
 
 
 def _ask_for_a_name(store: Store, name: str) -> RecipeError:

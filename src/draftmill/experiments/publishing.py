@@ -9,6 +9,7 @@ import polars as pl
 from huggingface_hub import ModelCardData
 
 from draftmill.data.dataset import DatasetChain
+from draftmill.data.recipe_names import name_in
 from draftmill.drafters.stored import CARD_FILE, CONFIG_FILE, engine_of, family_and_config
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
 from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, ngram_speculation
@@ -20,10 +21,11 @@ from draftmill.evaluation.speeds import Speeds, speeds_of, stored_speeds
 from draftmill.experiments.destinations import HUB_ID, Destination
 from draftmill.experiments.listing import open_store, target_in
 from draftmill.experiments.standing import sound_export
-from draftmill.experiments.stored_runs import LATEST, StoredRun, find_drafter, id_of, latest_stages
+from draftmill.experiments.stored_runs import LATEST, StoredRun, find_drafter, id_of
 from draftmill.recipe import LaunchSettings, Recipe
 from draftmill.registry import NGRAM
 from draftmill.store.artifact import RESULTS_FILE, Artifact, open_artifact
+from draftmill.store.latest import pointer_part, read_latest
 from draftmill.target import Target
 
 logger = logging.getLogger(__name__)
@@ -63,8 +65,10 @@ def publish(recipe: Recipe, destination: Destination, wanted: str, base_model: s
 
 def _check_ngram_is_not_faster(run: StoredRun, recipe: Recipe, target: Target) -> None:
     """Its corpus is users' text, so it is never published unasked. Nor is a slower drafter published in its place."""
-    path = latest_stages(run.store, recipe, NGRAM).get("ngram") if NGRAM in recipe.drafters else None
-    ngram = open_artifact(run.store.files, path) if path else None
+    part = read_latest(run.store.files, name_in(run.store, recipe)).get(pointer_part(NGRAM))
+    if not (part and part.revision == target.revision and NGRAM in recipe.drafters and SGLANG.verifies_trees(target)):
+        return
+    ngram = open_artifact(run.store.files, part.stages["ngram"])
     if not (ngram and run.evaluation and run.export):
         return
     name = recipe.trained_drafters[0].name

@@ -41,7 +41,8 @@ def standing(workspace: Workspace, name: str) -> dict[str, Artifact]:
         return {}
     found = {stage: made for stage, path in part.stages.items() if (made := open_artifact(files, path))}
     weights = found.get("ngram" if name == NGRAM else "train")
-    return found if weights and weights.is_whole() else {}
+    is_servable = weights and (weights.is_whole() or ("export" in found and found["export"].is_intact()))
+    return found if is_servable else {}
 
 
 def sound_export(store: Store, target: Target, trained: Artifact, exported: Artifact | None) -> Artifact:
@@ -90,21 +91,21 @@ def _lead(
 
     family, config = family_and_config(earlier["train"])
     captured = chain_of(workspace.recipe.datasets[0].name, made).layers
-    if set(config.layers) <= set(captured):
+    if set(config.layers) <= set(captured) and earlier["train"].is_intact():
         length = min(settings["draft_length"], family.draft_length(config))
         own = own if length == settings["draft_length"] else _replayed(workspace, made, trained, length)
         return _difference(own, _replayed(workspace, made, earlier["train"], length))
-    # It reads layers that this run has not captured, so its own counts are all that there is.
+    # It is damaged, or reads layers that this run has not captured, so its own counts are all that there is.
     if measured and (length := measured.manifest.spec.settings["draft_length"]) != settings["draft_length"]:
         family, config = family_and_config(trained)
         own = _replayed(workspace, made, trained, length) if length <= family.draft_length(config) else None
     return _difference(own, theirs)
 
 
-def _conditions(evaluation: Spec) -> object:
-    """Identifies the draft's length and the answers of an evaluation."""
-    answers = sorted(link.content for link in evaluation.upstream[1::2])
-    return evaluation.settings["draft_length"], evaluation.settings.get("own_answers"), answers
+def _conditions(measured: Spec) -> object:
+    """Identifies the draft's length and the answers of a measurement."""
+    answers = sorted(link.content for link in measured.upstream if link.path.startswith("generate/"))
+    return measured.settings["draft_length"], measured.settings.get("own_answers"), answers
 
 
 def _replayed(
@@ -124,7 +125,7 @@ def _replayed(
 
 def _ngram_lead(own: Artifact, other: Artifact) -> Difference | None:
     """Whole conversations are paired, since an earlier release's counts have no ids."""
-    if own.manifest.spec.settings["draft_length"] != other.manifest.spec.settings["draft_length"]:
+    if _conditions(own.manifest.spec) != _conditions(other.manifest.spec):  # Other answers are easier, or harder.
         return None
 
     def by_conversation(made: Artifact) -> pl.DataFrame | None:

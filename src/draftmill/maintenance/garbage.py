@@ -17,11 +17,11 @@ from draftmill.stages.graph import GRAPH, Node
 from draftmill.stages.own_answers import STAGE as OWN_ANSWERS
 from draftmill.store import Store
 from draftmill.store.artifact import read_manifest
-from draftmill.store.latest import forget_recipe, read_latest, recipe_names
+from draftmill.store.latest import drafter_of, forget_recipe, move_latest, pointer_part, read_latest, recipe_names
 from draftmill.store.live import read_runs
 from draftmill.store.manifest import COMMITS_FOLDER, MANIFEST_FILE, Manifest, parse_commit
 from draftmill.store.pins import pinned_ids
-from draftmill.store.recipes import read_work
+from draftmill.store.recipes import read_work, retire_work
 from draftmill.store.writer import is_own_file
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ class GivenUp:
     """What the user lets go of, although something in the store needs it."""
 
     recipes: frozenset[str] = frozenset()
+    """Each is a name, or NAME:DRAFTER for one of its drafters."""
     states_of: frozenset[str] = frozenset()
     """Drafters' ids."""
     unclaimed: bool = False
@@ -62,15 +63,25 @@ class Collector:
                 self._made_from[source].append(path)
         self._live = read_runs(store.files)[0]
         self._pinned = {f"{stage}/{each}" for each in pinned_ids(store.files) for stage in ("train", "ngram")}
-        self._recipes: dict[str, set[str]] = defaultdict(set)
+        self._held: dict[str, set[str]] = defaultdict(set)
+        """By a recipe's name; and what only one of its drafters needs, by NAME:DRAFTER."""
         claimed: set[str] = set()
         for name in recipe_names(store.files):
-            work, pointer = read_work(store.files, name), read_latest(store.files, name)
-            self._recipes[name].update(*(each.paths for each in work), *(part.paths for part in pointer.values()))
-            claimed.update(*(each.paths + each.superseded for each in work))
+            self._held[name] = set()
+            for part, pointed_at in read_latest(store.files, name).items():
+                self._held[_holder(name, drafter_of(part))] |= pointed_at.paths
+            for (stage, label), work in read_work(store.files, name).items():
+                self._held[_holder(name, None if _is_per_dataset(stage) else label)].update(work.paths)
+                claimed.update(work.superseded)
+        self._retired: list[str] = []
+        """The drafters that a recipe has had, and no longer lists."""
         for lookup in lookups:
-            self._recipes[lookup.workspace.name] |= self._reached(lookup)
-        claimed.update(*self._recipes.values())
+            name, recipe = lookup.workspace.name, lookup.workspace.recipe
+            self._held[name] |= self._reached(lookup)
+            listed = {_holder(name, entry if isinstance(entry, str) else entry.name) for entry in recipe.drafters}
+            self._retired += (each for each in self._held if each.startswith(f"{name}:") and each not in listed)
+        self._recipes = [name for name in self._held if ":" not in name]
+        claimed.update(*self._held.values())
         self._unclaimed = {
             path
             for path in self._manifests.keys() - claimed
@@ -80,18 +91,18 @@ class Collector:
         self._files_of = cache(lambda path: _own_files(store, path, self._manifests[path]))
 
     def garbage(self, given_up: GivenUp) -> list[Garbage]:
-        if unknown := sorted(given_up.recipes - self._recipes.keys()):
-            raise RecipeError(f"--forget: the store has no recipe {unknown[0]:.80}, only {', '.join(self._recipes)}")
+        if unknown := sorted(given_up.recipes - self._held.keys()):
+            raise RecipeError(f"--forget: the store has no recipe {unknown[0]:.80}, only {', '.join(self._held)}")
         kept = self._needed(given_up)
         return [found for path in self._manifests if path not in kept and (found := self._files_of(path))]
 
     def offers(self, given_up: GivenUp) -> list[tuple[GivenUp, int]]:
         """Lists what else could be given up, each with the bytes that this would free, the most first."""
         sharing: dict[frozenset[str], set[str]] = defaultdict(set)
-        for drafter in self._drafters_among(self._pinned.union(*self._recipes.values())):
+        for drafter in self._drafters_among(self._pinned.union(*self._held.values())):
             sharing[self._states_of(drafter)].add(drafter.removeprefix("train/"))
         choices = [
-            *(GivenUp(recipes=frozenset([name])) for name in self._recipes),
+            *(GivenUp(recipes=frozenset([name])) for name in (*self._recipes, *self._retired)),
             *(GivenUp(states_of=frozenset(ids)) for ids in sharing.values()),
             GivenUp(unclaimed=True),
         ]
@@ -106,8 +117,8 @@ class Collector:
     def delete(self, given_up: GivenUp) -> list[Garbage]:
         """Deletes the garbage that no run has claimed since the listing, and returns that."""
         files, found, deleted = self._store.files, self.garbage(given_up), []
-        for name in given_up.recipes:
-            forget_recipe(files, name)
+        for holder in sorted(given_up.recipes, reverse=True):
+            self._forget(*holder.split(":"))
         for garbage in found:
             if garbage.path not in read_runs(files)[0]:
                 for file in garbage.files:
@@ -118,10 +129,22 @@ class Collector:
             files.remove(stale)
         return deleted
 
+    def _forget(self, name: str, drafter: str | None = None) -> None:
+        files = self._store.files
+        if drafter:
+            move_latest(files, name, {pointer_part(drafter): None})
+            retire_work(files, name, lambda stage, label: label == drafter and not _is_per_dataset(stage))
+        else:
+            forget_recipe(files, name)
+
     def _needed(self, given_up: GivenUp) -> set[str]:
         kept = self._live | (set() if given_up.unclaimed else self._unclaimed)
         stateless = {f"train/{each}" for each in given_up.states_of}
-        for paths in (self._pinned, *(own for name, own in self._recipes.items() if name not in given_up.recipes)):
+        by_recipe: dict[str, set[str]] = defaultdict(set)
+        for holder, paths in self._held.items():
+            if given_up.recipes.isdisjoint([holder, name := holder.partition(":")[0]]):
+                by_recipe[name] |= paths
+        for paths in (self._pinned, *by_recipe.values()):
             drafters = self._drafters_among(paths)
             kept |= paths.difference(*map(self._states_of, drafters & stateless))
             kept.update(*map(self._states_of, drafters - stateless), *map(self._results_of, drafters))
@@ -179,6 +202,14 @@ class Collector:
         # The lookup has also visited the first artifact that is missing, whose shards a killed run may have left.
         behind = (_behind_missing(self._store, node, path, self._manifests) for node, path in lookup.missing.items())
         return lookup.visited.union(lookup.workspace.stored_starts, *behind)
+
+
+def _holder(recipe: str, drafter: str | None) -> str:
+    return f"{recipe}:{drafter}" if drafter else recipe
+
+
+def _is_per_dataset(stage: str) -> bool:
+    return any(each.name == stage and each.per == "dataset" for each in GRAPH.values())
 
 
 def _read_manifests(store: Store) -> dict[str, Manifest | None]:

@@ -41,9 +41,9 @@ def load_recipe(
         raise RecipeError(f"{path}: not readable as YAML: {first_line(error)}") from None
     fields = _parse_yaml(data, str(path))
     _anchor_paths(fields, path.absolute().parent)
-    if path.parent == _bundled_folder():  # Its place differs from one install to the next.
-        fields["name"] = path.stem
-    return _finish(fields, path.stem, str(path.resolve()), overrides, store_may_default_to_here)
+    # A bundled recipe's folder differs from one install to the next.
+    place = f"bundled://{path.stem}" if path.parent == _bundled_folder() else str(path.resolve())
+    return _finish(fields, path.stem, place, overrides, store_may_default_to_here)
 
 
 def recipe_from_text(

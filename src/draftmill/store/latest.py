@@ -35,6 +35,12 @@ def pointer_part(drafter: str) -> str:
     return _PARTS.get(drafter, f"drafter:{drafter}")
 
 
+def drafter_of(part: str) -> str | None:
+    """Undoes `pointer_part`. The data's part has no drafter."""
+    known = {own: drafter for drafter, own in _PARTS.items()}
+    return None if part == DATA else known.get(part, part.removeprefix("drafter:"))
+
+
 def read_latest(files: Files, name: str) -> dict[str, Part]:
     """Reads the recipe's pointer, or the copy of it if that has been deleted."""
     path, copy = _files_of(name)
@@ -45,10 +51,10 @@ def read_latest(files: Files, name: str) -> dict[str, Part]:
     return {} if data is None else _parse(data, files.uri(copy), "run `draftmill promote`")
 
 
-def move_latest(files: Files, name: str, moved: Mapping[str, Part]) -> None:
-    """Moves these parts of the pointer, and leaves the others."""
+def move_latest(files: Files, name: str, moved: Mapping[str, Part | None]) -> None:
+    """Moves these parts of the pointer, or removes those that are None, and leaves the others."""
     earlier = read_latest(files, name)
-    pointer = earlier | dict(moved)
+    pointer = {key: part for key, part in {**earlier, **moved}.items() if part}
     if pointer != earlier or (pointer and any(files.size(path) is None for path in _files_of(name))):
         fields = {key: part.model_dump(exclude_defaults=True) for key, part in pointer.items()}
         now = datetime.now(UTC).isoformat(timespec="seconds")

@@ -77,9 +77,10 @@ def note_work(files: Files, name: str, stage: str, label: str, paths: Iterable[s
         work.write(files, file)
 
 
-def read_work(files: Files, name: str) -> list[Work]:
-    found = (Work.read(files, f"{_work_folder(name)}/{stage}/{label}.json") for stage, label in _nodes(files, name))
-    return [work for work in found if work]
+def read_work(files: Files, name: str) -> dict[tuple[str, str], Work]:
+    """Gives it by stage and label."""
+    found = {node: Work.read(files, f"{_work_folder(name)}/{node[0]}/{node[1]}.json") for node in _nodes(files, name)}
+    return {node: work for node, work in found.items() if work}
 
 
 def retire_work(files: Files, name: str, is_obsolete: Callable[[str, str], bool]) -> None:

@@ -46,7 +46,7 @@ class SGLangBackend(ServingBackend):
         with suppress(EngineError):  # A cached run prints the command on any host.
             fit = self.fit_here(settings, target, drafter_bytes)
         args = (*settings.launch.args, *(fit.flags if fit else ()))
-        if not any(word.startswith("--max-running-requests") for word in args):  # With a drafter, SGLang's own is 48.
+        if not value_of(args, "--max-running-requests"):
             args += ("--max-running-requests", str(fit.concurrency if fit else settings.concurrency))
         is_on_hopper = fit and all(gpu.compute_capability == "9.0" for gpu in list_gpus())
         if is_on_hopper and target.shape.mla and verifies_trees(target) and not value_of(args, "--attention-backend"):

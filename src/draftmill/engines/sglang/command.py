@@ -7,20 +7,15 @@ from typing import Any
 from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, Speculation
 from draftmill.engines.sglang.attention import made_safe
 from draftmill.engines.sglang.layers import DEEPSEEK_CLASSES
-from draftmill.recipe import LaunchSettings
+from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.recipe.flags import VARIABLE, value_of
 from draftmill.target import Target
+from draftmill.target.profiles import KIMI
 
 SAMPLING_FLAG = "--speculative-use-rejection-sampling"
-_PARSERS = {
-    "kimi-k2.5": ("kimi_k2", "kimi_k2"),
-    "gpt-oss": ("gpt-oss", "gpt-oss"),
-    "minimax-m2": ("minimax-append-think", "minimax-m2"),
-    "gemma4": ("gemma4", "gemma4"),
-    "glm": ("glm45",),
-    "qwen3": ("qwen3",),
-}
-"""For each profile, of reasoning and of tool calls. GLM's and Qwen's calls differ from one release to the next."""
+_KIMI_PARSERS = ("--reasoning-parser", "--tool-call-parser")
+"""Other families' parsers differ between releases of one profile, and a wrong one can empty every answer."""
+_USUAL_CONCURRENCY = str(EngineSettings().concurrency)
 
 
 def speculative_flags(target: Target, speculation: Speculation) -> list[str]:
@@ -98,8 +93,10 @@ def serving_flags(target: Target, speculation: Speculation | None, launch: Launc
     if speculation:
         speculation, args = made_safe(target, speculation, args)
         drafting = speculative_flags(target, speculation)
-    parsers = zip(("--reasoning-parser", "--tool-call-parser"), _PARSERS.get(target.profile.name, ()), strict=False)
-    return [*drafting, *(word for pair in parsers if not value_of(args, pair[0]) for word in pair), *args]
+        if not value_of(args, "--max-running-requests"):  # With a drafter, SGLang's own is 48.
+            args += ["--max-running-requests", _USUAL_CONCURRENCY]
+    parsers = (flag for flag in _KIMI_PARSERS if target.profile.name == KIMI.name and not value_of(args, flag))
+    return [*drafting, *(word for flag in parsers for word in (flag, "kimi_k2")), *args]
 
 
 def launch_command(target: Target, speculation: Speculation | None, launch: LaunchSettings | None) -> str:

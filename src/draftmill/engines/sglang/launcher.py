@@ -63,7 +63,7 @@ class LaunchedServer:
         port = _free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._command = [settings.python, "-m", "sglang.launch_server", *model_flags(target)]
-        self.api_key = secrets.token_urlsafe(24)
+        self.api_key = secrets.token_hex(24)  # One that began with a dash would be taken for a flag.
         words, self._hidden = _set_apart(flags, settings)
         config = self._scratch / "secrets.yaml"  # Other users can read a command line.
         write_file(config, json.dumps(self._hidden | {"api-key": self.api_key}).encode())
