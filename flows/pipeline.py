@@ -15,6 +15,7 @@ from draftmill.devices import guarded_by
 from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
 from draftmill.errors import DataError, DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
 from draftmill.evaluation.benchmark_scores import Benchmark, read_benchmark
+from draftmill.evaluation.comparison import MEASURING_STAGES
 from draftmill.experiments.following import check_no_latest_is_lost, is_up_to_date, latest_runs, starting_from
 from draftmill.experiments.taking import say_what_was_taken, take_data, take_drafter
 from draftmill.flows.announcing import announce_failure, announce_result
@@ -37,7 +38,7 @@ from draftmill.tasks.progress import ProgressBars
 from draftmill.tasks.results import StageResult, open_all
 from draftmill.tasks.run_log import hide_repeated_errors
 from draftmill.tasks.stages import disk_budget_task, submit_node
-from draftmill.tasks.stored import find_stored_task, keep_back_task, move_latest_task
+from draftmill.tasks.stored import find_stored_task, move_latest_data_task, move_latest_drafters_task
 from draftmill.tasks.workers import run_on_worker_task
 from draftmill.workspace import Workspace, open_workspace
 
@@ -204,14 +205,13 @@ class _Run:
 
         self._stages += [self._results[node] for node in self._nodes_per("dataset")]
         if builds_data and reaches(scope.until, "validate") and scope.moves_latest and not scope.is_part:
-            move_latest_task.submit(workspace, list(self._stages)).result()
+            move_latest_data_task.submit(workspace, list(self._stages)).result()
         self._stages += [future.result() for future in baseline]
-        if baseline:
-            self._move_latest([NGRAM])
         if scope.since == "train":
             say_what_was_taken(workspace.store, open_all(workspace.store, self._stages))
         self._build_drafters()
-        self._move_latest([str(stage.drafter) for stage in self._stages if stage.stage == "evaluate"])
+        if scope.moves_latest and scope.until in MEASURING_STAGES:
+            self.kept_back = move_latest_drafters_task.submit(workspace, self._stages, scope.only_if_better).result()
         self._raise_first_failure("drafter")
         if (
             scope.until == self._recipe.last_stage("evaluate")
@@ -231,13 +231,6 @@ class _Run:
         contenders = contenders_among(workspace.store, made, recipe.evaluation)
         servers = workspace.servers([chain_of(name, made) for name in recipe.weights])
         bench_task.submit(workspace, Contest(servers, contenders)).result()
-
-    def _move_latest(self, drafters: list[str]) -> None:
-        if drafters and self._scope.moves_latest:
-            judged = keep_back_task.submit(self._workspace, list(self._stages), drafters, self._scope.only_if_better)
-            self.kept_back |= judged.result()
-            moving = set(drafters) - self.kept_back.keys()
-            move_latest_task.submit(self._workspace, [each for each in self._stages if each.drafter in moving]).result()
 
     def _nodes_per(self, kind: str) -> list[Node]:
         return [node for node in self._nodes if GRAPH[node.stage].per == kind]

@@ -1,16 +1,16 @@
 """Tasks that only look at the store: for what must be there already, and for the `latest` pointer."""
 
-from collections import defaultdict
 from typing import Any
 
 from prefect import task
 from prefect.states import Completed
 
 from draftmill.errors import DataError
+from draftmill.evaluation.comparison import MEASURING_STAGES
 from draftmill.experiments.standing import why_kept_back
 from draftmill.lookup import Lookup
 from draftmill.recipe import DatasetSettings, reaches
-from draftmill.stages.graph import GRAPH, nodes_to_run
+from draftmill.stages.graph import nodes_to_run
 from draftmill.stages.validate import enforce_thresholds
 from draftmill.store.latest import DATA, Part, move_latest, pointer_part
 from draftmill.store.recipes import retire_work
@@ -35,27 +35,27 @@ def find_stored_task(workspace: Workspace, dataset: DatasetSettings) -> Any:
 
 
 @task(**task_options("latest"))
-def move_latest_task(workspace: Workspace, stages: list[StageResult]) -> None:
-    """Points at the datasets' results, or at the drafters'. Each drafter has a part of the pointer."""
-    target = workspace.target
-    parts: dict[str, Part] = defaultdict(lambda: Part(model=target.model, revision=target.revision))
+def move_latest_data_task(workspace: Workspace, stages: list[StageResult]) -> None:
+    """Points at the datasets' results, and lets go of datasets that the recipe no longer has."""
+    files, name, target = workspace.store.files, workspace.name, workspace.target
+    part = Part(model=target.model, revision=target.revision)
     for stage in stages:
-        if stage.drafter:
-            parts[pointer_part(stage.drafter)].stages[stage.stage] = stage.path
+        part.datasets.setdefault(str(stage.dataset), {})[stage.stage] = stage.path
+    move_latest(files, name, {DATA: part})
+    per_dataset = {stage.stage for stage in stages}
+    retire_work(files, name, lambda stage, label: stage in per_dataset and label not in part.datasets)
+
+
+@task(**task_options("latest"))
+def move_latest_drafters_task(workspace: Workspace, stages: list[StageResult], only_if_better: bool) -> dict[str, str]:
+    """Points at each drafter that was measured, unless it is to stay back. Gives those that are, with the reasons."""
+    made, target = open_all(workspace.store, stages), workspace.target
+    moved, kept_back = {}, {}
+    for name in (str(stage.drafter) for stage in stages if stage.stage in MEASURING_STAGES):
+        if reason := why_kept_back(workspace, name, made, only_if_better=only_if_better):
+            kept_back[name] = reason
         else:
-            parts[DATA].datasets.setdefault(str(stage.dataset), {})[stage.stage] = stage.path
-    files, name = workspace.store.files, workspace.name
-    move_latest(files, name, parts)
-    if DATA in parts:
-        per_dataset = {stage.name for stage in GRAPH.values() if stage.per == "dataset"}
-        retire_work(files, name, lambda stage, label: stage in per_dataset and label not in workspace.recipe.weights)
-
-
-@task(**task_options("compare with the latest"))
-def keep_back_task(
-    workspace: Workspace, stages: list[StageResult], drafters: list[str], only_if_better: bool
-) -> dict[str, str]:
-    """Gives those of the run's `drafters` that are not to become the latest, each with the reason."""
-    made = open_all(workspace.store, stages)
-    reasons = {name: why_kept_back(workspace, name, made, only_if_better=only_if_better) for name in drafters}
-    return {name: reason for name, reason in reasons.items() if reason}
+            paths = {stage.stage: stage.path for stage in stages if stage.drafter == name}
+            moved[pointer_part(name)] = Part(model=target.model, revision=target.revision, stages=paths)
+    move_latest(workspace.store.files, workspace.name, moved)
+    return kept_back

@@ -108,11 +108,12 @@ def test_validate_and_gc_reach_both_and_each_has_a_latest(both, command, tmp_pat
 
     toys = {stage.stage: stage.path for stage in both.result.stages if stage.drafter == "toy"}
     pointer = read_latest(draftmill.Store(str(store)).files, "recipe")
-    assert (pointer["drafter:toy"]["stages"], pointer["drafter"]["stages"]["export"]) == (
+    assert (pointer["drafter:toy"].stages, pointer["drafter"].stages["export"]) == (
         toys,
         both.result.stages[10].path,
     )
-    shutil.rmtree(store / "latest")
+    for records in ("latest", "recipes"):
+        shutil.rmtree(store / records)
     assert set(toys.values()) <= garbage()
     assert {path.split("/")[0] for path in garbage("--set", BOTH, "--delete")} == {"extract", "validate", "report"}
     assert built(draftmill.run(both.recipe(BOTH, f"store={store}"))) == []

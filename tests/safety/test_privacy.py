@@ -58,14 +58,18 @@ def test_a_marker_stays_in_the_store_and_all_that_is_made_is_closed_to_others(pr
     source = write_jsonl(project.folder / "logs.jsonl", rows)
     source.write_text(f'{{"prompt": {MARKER}}}\n{source.read_text()}')
     home, cache, spool = (project.folder / name for name in ("home", "cache", "spool"))
-    launch = {"python": str(PYTHON), "args": f"--ssl-keyfile-password {MARKER} --served-model-name ${{SERVED_AS}}"}
+    # SGLang logs both values, and sends no traces unless it is asked to.
+    launch = {
+        "python": str(PYTHON),
+        "args": f"--otlp-traces-endpoint http://{MARKER}@127.0.0.1 --served-model-name ${{NAME}}",
+    }
     keys = [
         f"datasets=[{{name: logs, source: {source}, answers: import}}]",
         f"engine={json.dumps({'kind': 'sglang', 'spool': str(spool), 'launch': launch})}",
         "evaluation={served_samples: 0, sweep_samples: 0}",
     ]
     settings = [word for key in keys for word in ("--set", key)]
-    environment = {"PREFECT_HOME": str(home), "XDG_CACHE_HOME": str(cache), "SERVED_AS": f"{MARKER}-model"}
+    environment = {"PREFECT_HOME": str(home), "XDG_CACHE_HOME": str(cache), "NAME": f"{MARKER}-model"}
     process = project.start("--json", *settings, env=environment, umask=0o002)
     output, errors = process.communicate()
     assert process.returncode == 0, errors
@@ -74,7 +78,7 @@ def test_a_marker_stays_in_the_store_and_all_that_is_made_is_closed_to_others(pr
 
     result = json.loads(output)
     assert MARKER not in output + errors
-    assert '--ssl-keyfile-password "${SGLANG_ARG_SSL_KEYFILE_PASSWORD}"' in result["serve_command"]
+    assert '--otlp-traces-endpoint "${SGLANG_ARG_OTLP_TRACES_ENDPOINT}"' in result["serve_command"]
     assert MARKER in Path(result["report"]).read_text()
     everything = files_under(home, cache, published)
     assert {"prefect.db", "model.safetensors"} <= {path.name for path in everything}

@@ -83,7 +83,7 @@ def test_bench_times_each_drafter_once_and_runs_the_report_and_the_card_show_it(
     assert after["report"] == result["report"]
     assert f"{speed_up:.2f}x" in Path(result["report"]).read_text()
     assert command("gc", built.recipe_file, "--delete", *keys)[0] == 0
-    assert command("publish", built.recipe_file, built.folder / "published")[0] == 0
+    assert command("publish", built.recipe_file, built.folder / "published", "--id", "latest:eagle3")[0] == 0
     assert f"| {speed_up:.2f} | `--speculative-num-steps 3" in (built.folder / "published/README.md").read_text()
     assert len(launched) == 3
 

@@ -34,11 +34,11 @@ def importing(project, rows, *keys):
 
 
 def run(stages, until):
-    """Through the graph, with an engine that fails if it is asked to generate before the evaluation."""
+    """Through the graph, with an engine that fails if it is asked to generate before a measurement."""
     workspace, made = stages.workspace, {}
     for node in nodes_to_run(stages.recipe, until):
         with pytest.MonkeyPatch.context() as patch:
-            if node.stage != "evaluate":
+            if node.stage not in ("ngram", "evaluate"):
                 patch.setattr(type(workspace.engine), "generate", None)
             made[node] = GRAPH[node.stage].build(
                 Step(workspace, node, {n: made[n] for n in inputs_of(stages.recipe, node)})

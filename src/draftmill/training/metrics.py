@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from draftmill.errors import StoreError, first_line
-from draftmill.folders import closed_to_others, make_folder
+from draftmill.folders import make_folder
 from draftmill.store.files import S3_SCHEME, Files
 from draftmill.training.inputs import TrainingInputs
 
@@ -66,7 +66,8 @@ class Metrics:
 
     def _append(self, path: Path) -> None:
         make_folder(path.parent)
-        with open(path, "ab", buffering=0, opener=closed_to_others) as file:
+        path.touch(0o660)
+        with path.open("ab", buffering=0) as file:
             self._stored_bytes += file.write(self._events.getvalue()[self._stored_bytes :])
 
 

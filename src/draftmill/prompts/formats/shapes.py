@@ -260,8 +260,12 @@ class RowFormat:
         return conversation
 
 
+_LONGEST_NAME = 32
+
+
 def _listed(keys: list[str]) -> str:
-    return ", ".join(key if re.fullmatch(r"[\w.-]{1,40}", key) else repr(key) for key in keys)[:200] or "(none)"
+    """A longer key is likelier to be text than a name, and is quoted so that logs leave it out."""
+    return ", ".join(key if len(key) <= _LONGEST_NAME else repr(key) for key in keys)[:200] or "(none)"
 
 
 def _lacking(names: list[str], keys: list[str]) -> UnusableRowError:
