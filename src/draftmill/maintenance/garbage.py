@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from draftmill.data.lineage import chain_behind
+from draftmill.data.settings import ExtractedWith
 from draftmill.drafters.stored import TrainedWith
 from draftmill.errors import NewerFormatError, RecipeError, StoreError
 from draftmill.evaluation.speeds import STAGE as BENCH
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _REPORT = "report"
 _DESCRIPTIONS = (*(stage.name for stage in GRAPH.values() if stage.only_describes), OWN_ANSWERS, _REPORT)
+_OF_STATES = ("extract", "validate")
 _FINGERPRINT = re.compile(r"[0-9a-f]{20}")
 
 
@@ -57,6 +59,7 @@ class Collector:
     def __init__(self, store: Store, lookups: Sequence[Lookup]) -> None:
         self._store = store
         self._manifests = _read_manifests(store)
+        self._finished = {path: manifest for path, manifest in self._manifests.items() if manifest}
         self._made_from: dict[str, list[str]] = defaultdict(list)
         for path in self._manifests:
             for source in self._sources(path):
@@ -87,7 +90,7 @@ class Collector:
             for path in self._manifests.keys() - claimed
             if _stage_of(path) == "generate" and "validate" not in map(_stage_of, self._made_from[path])
         }
-        self._states_of = cache(self._find_states)
+        self._data_of = cache(self._find_data)
         self._files_of = cache(lambda path: _own_files(store, path, self._manifests[path]))
 
     def garbage(self, given_up: GivenUp) -> list[Garbage]:
@@ -159,13 +162,13 @@ class Collector:
         return kept
 
     def _with_sources(self, paths: Iterable[str]) -> set[str]:
-        """Adds all that they were made from, but for states. Those are large, and need a reason of their own."""
+        """Adds all that they were made from, but for states and their verdicts, which need a reason of their own."""
         found, waiting = set(), list(paths)
         while waiting:
             if (path := waiting.pop()) not in found:
                 found.add(path)
                 if _stage_of(path) not in (_REPORT, BENCH):
-                    waiting += (source for source in self._sources(path) if _stage_of(source) != "extract")
+                    waiting += (source for source in self._sources(path) if _stage_of(source) not in _OF_STATES)
         return found
 
     def _sources(self, path: str) -> list[str]:
@@ -176,24 +179,46 @@ class Collector:
         return {path for path in paths if _stage_of(path) == "train" and self._manifests.get(path)}
 
     def _results_of(self, drafter: str) -> set[str]:
-        """Finds its exports, their evaluations, the data that it is read with, and the reports on it."""
-        exports = [path for path in self._made_from[drafter] if _stage_of(path) == "export"]
-        evaluations = [path for each in exports for path in self._made_from[each] if _stage_of(path) == "evaluate"]
-        data = (path for path in self._data_of(drafter, evaluations) if _stage_of(path) != "extract")
-        return {*self._made_from[drafter], *evaluations, *data}
+        """Finds its exports, their evaluations, all but the states of its data, and its reports on that data."""
+        data = [path for path in self._data_of(drafter) if _stage_of(path) != "extract"]
+        reports = self._made_of([drafter], _REPORT)
+        current = set(reports) & set(self._made_of((path for path in data if _stage_of(path) == "validate"), _REPORT))
+        current = current or set(filter(None, [self._newest(reports)]))
+        return {*self._made_of([drafter], "export"), *self._evaluations_of(drafter), *current, *data}
 
-    def _find_states(self, drafter: str) -> frozenset[str]:
-        evaluations = [path for path in self._results_of(drafter) if _stage_of(path) == "evaluate"]
-        return frozenset(path for path in self._data_of(drafter, evaluations) if _stage_of(path) == "extract")
+    def _states_of(self, drafter: str) -> frozenset[str]:
+        return frozenset(path for path in self._data_of(drafter) if _stage_of(path) == "extract")
 
-    def _data_of(self, drafter: str, evaluations: Sequence[str]) -> list[str]:
-        """One set of states will do, so it takes the newest on which the drafter was evaluated."""
-        manifests: Mapping[str, Any] = self._manifests
-        newest = max(evaluations, key=lambda path: manifests[path].created, default=None)
-        links = self._sources(newest)[1:] if newest else self._sources(drafter)
-        layers = tuple(TrainedWith.of(manifests[drafter].spec).drafter["layers"])
-        chains = (chain_behind(self._store, *pair, layers) for pair in zip(links[::2], links[1::2], strict=True))
-        return [artifact.path for chain in chains for artifact in chain.artifacts]
+    def _evaluations_of(self, drafter: str) -> list[str]:
+        return self._made_of(self._made_of([drafter], "export"), "evaluate")
+
+    def _made_of(self, sources: Iterable[str], stage: str) -> list[str]:
+        return [path for source in sources for path in self._made_from[source] if _stage_of(path) == stage]
+
+    def _newest(self, paths: Iterable[str]) -> str | None:
+        return max(paths, key=lambda path: self._finished[path].created, default=None)
+
+    def _find_data(self, drafter: str) -> list[str]:
+        """One set of states will do: the newest that are extracted as its own were, and have at least its layers."""
+        evaluation = self._newest(self._evaluations_of(drafter))
+        links = self._sources(evaluation)[1:] if evaluation else self._sources(drafter)
+        layers = tuple(TrainedWith.of(self._finished[drafter].spec).drafter["layers"])
+        paths: list[str] = []
+        for answers, verdicts in zip(links[::2], links[1::2], strict=True):
+            alike = [each for each in self._made_of([answers], "validate") if self._stands_in(each, verdicts, layers)]
+            chain = chain_behind(self._store, answers, self._newest(alike) or verdicts, layers)
+            paths += (artifact.path for artifact in chain.artifacts)
+        return paths
+
+    def _stands_in(self, verdicts: str, own_verdicts: str, layers: Sequence[int]) -> bool:
+        states = [
+            self._finished.get(self._sources(each)[1]) for each in (verdicts, own_verdicts) if self._sources(each)
+        ]
+        if len(states) < 2 or not (states[0] and states[1]):
+            return False
+        other, own = ExtractedWith.of(states[0].spec), ExtractedWith.of(states[1].spec)
+        has_layers = set(layers) <= set(other.header.layers)
+        return has_layers and replace(other, header=replace(other.header, layers=own.header.layers)) == own
 
     def _reached(self, lookup: Lookup) -> set[str]:
         lookup.everything()
