@@ -54,7 +54,7 @@ def test_re_extraction_follows_the_weights_and_moves_latest_only_after_validatio
     assert latest()["data"]["revision"] != latest()["drafter"]["revision"] == first["data"]["revision"]
     retrained = deployed.re_extract(**run, retrain=True)
     assert (built(retrained), retrained.evaluation["eagle3"]["live"]["identical_outputs"]) == (
-        ["evaluate", "export", "train"],
+        ["evaluate", "export", "ngram", "train"],
         3,
     )
     assert retrained.drafter.endswith(latest()["drafter"]["stages"]["export"])

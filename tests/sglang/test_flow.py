@@ -28,7 +28,13 @@ from tests.test_supervisor import is_running, wait_for
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("prefect_url")]
 
 LAUNCH = f"engine={{kind: sglang, concurrency: 16, launch: {{python: {PYTHON}}}}}"
-GOOD_DRAFTER = [LAUNCH, "training.epochs=8", "extraction.shard_mb=1", "evaluation.max_served_gap=0.02"]
+GOOD_DRAFTER = [
+    LAUNCH,
+    "drafters=eagle3",
+    "training.epochs=8",
+    "extraction.shard_mb=1",
+    "evaluation={max_served_gap: 0.02, served_shapes: 0}",
+]
 
 
 def samples(uri):
