@@ -22,17 +22,17 @@ from torch.nn import functional as F
 from torch.nn.attention import sdpa_kernel
 from transformers import get_linear_schedule_with_warmup
 
-from draftmill.data.sources import StoredStates, read_copies
-from draftmill.devices import KERNELS_FOR_VARYING_SHAPES, compute_dtype, default_device
-from draftmill.drafters.block.fitting import choose_mask_token
-from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
+from draftmill.drafters.block.initialise import choose_mask_token
+from draftmill.drafters.eagle3.initialise import most_frequent_tokens
 from draftmill.drafters.stored import load_trained
 from draftmill.drafters.warm_start import warm_start
-from draftmill.evaluation.held_out import replayed
-from draftmill.grouping import group_within
+from draftmill.evaluation.replay import replayed
+from draftmill.runtime.devices import KERNELS_FOR_VARYING_SHAPES, compute_dtype, default_device
+from draftmill.runtime.grouping import group_within
+from draftmill.samples.sources import StoredStates, read_copies
 from draftmill.stages.train import training_spec
-from draftmill.store.codecs import dequantized
 from draftmill.store.states import SampleStates
+from draftmill.store.states.codecs import dequantized
 from draftmill.target.weights import read_embedding
 from draftmill.training.muon import orthogonalized
 

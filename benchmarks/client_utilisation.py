@@ -16,9 +16,9 @@ import httpx
 import numpy as np
 import uvicorn
 
-from draftmill.data.prompt_table import PROMPTS, PROMPTS_SCHEMA
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.recipe import EngineSettings, GenerationSettings
+from draftmill.samples.tables import PROMPTS, PROMPTS_SCHEMA
 from draftmill.stages.generate import generate
 from draftmill.store import Artifact, Spec, Store
 from draftmill.store.tables import PARQUET, encode_rows

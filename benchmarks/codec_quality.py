@@ -7,14 +7,14 @@ from pathlib import Path
 
 from quality_store import LARGE_RECIPE, StoredRun, parser_with_overrides
 
-from draftmill.data.sources import StoredStates
-from draftmill.devices import default_device
 from draftmill.drafters.acceptance import summary_by_dataset
 from draftmill.drafters.stored import family_and_config, load_trained
 from draftmill.recipe import StageName, load_recipe
+from draftmill.runtime.devices import default_device
+from draftmill.samples.sources import StoredStates
 from draftmill.stages.graph import GRAPH, Node, Step, nodes_to_run
+from draftmill.stages.workspace import open_workspace
 from draftmill.store import Artifact
-from draftmill.workspace import open_workspace
 
 
 def build(file: Path, overrides: list[str], dataset: str, until: StageName) -> None:

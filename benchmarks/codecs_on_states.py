@@ -6,12 +6,12 @@ from collections import Counter
 import torch
 
 from draftmill.integrity.tensors import row_errors
-from draftmill.lookup import Lookup
 from draftmill.recipe import load_recipe
-from draftmill.store.codecs import BYTES_PER_VALUE
+from draftmill.stages.lookup import Lookup
+from draftmill.stages.workspace import open_workspace
 from draftmill.store.states import StatesHeader, decode_states, encode_states, read_states
+from draftmill.store.states.codecs import BYTES_PER_VALUE
 from draftmill.target.weights import read_head
-from draftmill.workspace import open_workspace
 
 
 def main() -> None:

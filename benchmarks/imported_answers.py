@@ -18,9 +18,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from prompt_reading import MODEL, conversations
 
-from draftmill.data.prompt_table import PROMPTS
 from draftmill.planning.preflight import check_recipe
 from draftmill.recipe import StageName, parse_recipe
+from draftmill.samples.tables import PROMPTS
 from draftmill.stages.graph import GRAPH, Node, Step, inputs_of, nodes_to_run
 from draftmill.store import Artifact
 from draftmill.store.tables import read_rows

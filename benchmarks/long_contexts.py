@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from draftmill.data.prompt_table import PROMPTS, stored_prompt
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
-from draftmill.evaluation.held_out import answer_all
+from draftmill.evaluation.replay import answer_all
 from draftmill.prompts.prompt import Prompt
+from draftmill.samples.tables import PROMPTS, stored_prompt
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
 from draftmill.store.states import SampleStates
 from draftmill.store.tables import read_rows
 from draftmill.target import defaults
-from draftmill.workspace import Workspace
 
 ANSWERED = Path(__file__).with_name("data") / "answered"
 FIRST_UNUSED_ROW = 1000

@@ -46,9 +46,9 @@ def write_array(file: Path, *, rows: float = float("inf"), size: float = float("
 
 def tokenize_file(file: Path) -> None:
     """The real stage, in a process of its own, so that the peak memory is its alone."""
-    from draftmill.data.prompt_table import PROMPTS
     from draftmill.planning.preflight import check_recipe
     from draftmill.recipe import parse_recipe
+    from draftmill.samples.tables import PROMPTS
     from draftmill.stages.tokenize import tokenize
     from draftmill.store.tables import read_rows
 

@@ -4,15 +4,15 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from draftmill.data.sources import StoredStates
-from draftmill.lookup import Lookup
 from draftmill.recipe import load_recipe
+from draftmill.samples.sources import StoredStates
 from draftmill.stages.graph import GRAPH, Node, Step, inputs_of
+from draftmill.stages.lookup import Lookup
 from draftmill.stages.train import split_samples, train_drafter
+from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact
-from draftmill.store.sample_refs import SampleRef
 from draftmill.store.states import StatesLayout
-from draftmill.workspace import Workspace, open_workspace
+from draftmill.store.states.index import SampleRef
 
 RECIPE, LARGE_RECIPE = (Path(__file__).with_name(name) for name in ("quality.yaml", "quality-large.yaml"))
 

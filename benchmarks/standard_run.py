@@ -17,8 +17,6 @@ from heavy_target import save_heavy
 from long_contexts import ask_in_long_contexts
 from quality_store import StoredRun, build, parser_with_overrides
 
-from draftmill.data.sources import StoredStates, read_copies
-from draftmill.devices import default_device, release_memory
 from draftmill.drafters.stored import load_exported
 from draftmill.engines import Engine, Sampling
 from draftmill.engines.registry import SGLANG, make_engine
@@ -26,12 +24,14 @@ from draftmill.engines.serving import ServerEngine
 from draftmill.engines.timing import served_tau, time_server
 from draftmill.errors import EngineError
 from draftmill.evaluation.divergence import compare_with_plain, describe_outputs
-from draftmill.evaluation.held_out import choose_prompts, replayed, states_of
+from draftmill.evaluation.replay import choose_prompts, replayed, states_of
 from draftmill.evaluation.servers import ServedDrafter, Servers
 from draftmill.evaluation.serving_gate import replayed_sampling
 from draftmill.evaluation.speeds import describe_shape, requests
 from draftmill.planning.preflight import check_recipe
 from draftmill.recipe import EngineSettings, LaunchSettings, load_recipe
+from draftmill.runtime.devices import default_device, release_memory
+from draftmill.samples.sources import StoredStates, read_copies
 from draftmill.stages.bench import Contender
 from draftmill.stages.graph import Node, chain_of
 from draftmill.store import Artifact

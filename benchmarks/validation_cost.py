@@ -10,11 +10,11 @@ from contextlib import contextmanager
 
 import psutil
 
-from draftmill.data.dataset import DatasetChain
 from draftmill.engines.registry import make_engine
 from draftmill.integrity.checker import Checker
 from draftmill.planning.preflight import check_recipe
 from draftmill.recipe import load_recipe
+from draftmill.samples.dataset import DatasetChain
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
 from draftmill.stages.tokenize import tokenize

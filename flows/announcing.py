@@ -19,13 +19,13 @@ from prefect.client.schemas.filters import ArtifactFilter
 from draftmill.errors import RecipeError, StoreError, first_line
 from draftmill.evaluation.benchmark_scores import describe_rows
 from draftmill.evaluation.comparison import describe_tau, title_of
-from draftmill.experiments.stored_runs import SHORT_ID, differing_settings, stored_runs
 from draftmill.flows.result import RunResult
+from draftmill.history.stored_runs import SHORT_ID, differing_settings, stored_runs
 from draftmill.report.build import PAGE_FILE
 from draftmill.report.rendering import artifact_key, as_code, as_inline
+from draftmill.stages.workspace import Workspace
 from draftmill.tasks.report import write_report_task
-from draftmill.tasks.results import StageResult
-from draftmill.workspace import Workspace
+from draftmill.tasks.stages import StageResult
 
 logger = logging.getLogger(__name__)
 

@@ -6,28 +6,28 @@ from datetime import UTC, datetime
 from prefect import flow
 from pydantic import BaseModel
 
-from draftmill.data.dataset import DatasetChain
-from draftmill.devices import default_device
 from draftmill.engines.registry import SGLANG
 from draftmill.engines.timing import Timing
 from draftmill.errors import EngineError, RecipeError
 from draftmill.evaluation.commands import serve_command
 from draftmill.evaluation.speeds import Gain, ServedShape, Speeds, describe_shape
-from draftmill.experiments.benching import find_contenders
 from draftmill.flows.announcing import announce_result
 from draftmill.flows.build import FLOW_OPTIONS
 from draftmill.flows.pipeline import running
 from draftmill.flows.result import summarise_run
-from draftmill.lookup import Lookup
+from draftmill.history.benching import find_contenders
 from draftmill.recipe import EngineSettings, LaunchSettings, Recipe
+from draftmill.runtime.devices import default_device
+from draftmill.samples.dataset import DatasetChain
 from draftmill.stages.bench import Contender
 from draftmill.stages.graph import Node, nodes_to_run
+from draftmill.stages.lookup import Lookup
 from draftmill.stages.tokenize import tokenize
+from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact
-from draftmill.tasks.bench import Contest, bench_task
-from draftmill.tasks.results import StageResult
-from draftmill.tasks.run_log import hide_repeated_errors
-from draftmill.workspace import Workspace, open_workspace
+from draftmill.tasks.measuring import Contest, bench_task
+from draftmill.tasks.progress import hide_repeated_errors
+from draftmill.tasks.stages import StageResult
 
 
 class BenchRow(BaseModel):

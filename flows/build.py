@@ -6,11 +6,11 @@ from typing import Any
 from prefect import flow
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from draftmill.devices import default_device
-from draftmill.experiments.scaling import on_share
 from draftmill.flows.pipeline import Scope, run_evaluation, run_following, run_pipeline
 from draftmill.flows.result import RunResult
+from draftmill.history.scaling import on_share
 from draftmill.recipe import Recipe, StageName
+from draftmill.runtime.devices import default_device
 
 # Threads, because all datasets share one engine.
 FLOW_OPTIONS: dict[str, Any] = {"task_runner": ThreadPoolTaskRunner(), "persist_result": False}

@@ -10,37 +10,34 @@ from typing import Any, Literal
 
 from prefect.futures import PrefectFuture, as_completed
 
-from draftmill.data.recipe_names import register
-from draftmill.devices import guarded_by
 from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
 from draftmill.errors import DataError, DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
 from draftmill.evaluation.benchmark_scores import Benchmark, read_benchmark
 from draftmill.evaluation.comparison import MEASURING_STAGES
-from draftmill.experiments.following import check_no_latest_is_lost, is_up_to_date, latest_runs, starting_from
-from draftmill.experiments.taking import say_what_was_taken, take_data, take_drafter
 from draftmill.flows.announcing import announce_failure, announce_result
 from draftmill.flows.result import RunResult, name_the_standing, summarise_run
+from draftmill.history.by_id import say_what_was_taken, take_data, take_drafter
+from draftmill.history.following import check_no_latest_is_lost, is_up_to_date, latest_runs, starting_from
 from draftmill.planning.hardware import idle_hardware
 from draftmill.planning.preflight import check_recipe
 from draftmill.planning.saved_drafter import recipe_for_saved_drafter
-from draftmill.progress import stop_on_exit, watching
 from draftmill.recipe import DatasetSettings, Recipe, StageName, load_dataset_settings, reaches
 from draftmill.recipe.base import as_list
 from draftmill.registry import NGRAM
+from draftmill.runtime.devices import guarded_by
+from draftmill.runtime.progress import stop_on_exit, watching
 from draftmill.stages.bench import contenders_among
 from draftmill.stages.graph import GRAPH, Node, chain_of, inputs_of, nodes_to_run
+from draftmill.stages.recipe_names import register
 from draftmill.stages.tokenize import encode_prompt
+from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact
-from draftmill.tasks.bench import Contest, bench_task
-from draftmill.tasks.benchmarks import score_benchmarks_task
 from draftmill.tasks.gpu_slot import GpuSlot
-from draftmill.tasks.progress import ProgressBars
-from draftmill.tasks.results import StageResult, open_all
-from draftmill.tasks.run_log import hide_repeated_errors
-from draftmill.tasks.stages import disk_budget_task, submit_node
+from draftmill.tasks.measuring import Contest, bench_task, score_benchmarks_task
+from draftmill.tasks.progress import ProgressBars, hide_repeated_errors
+from draftmill.tasks.stages import StageResult, disk_budget_task, open_all, submit_node
 from draftmill.tasks.stored import find_stored_task, move_latest_data_task, move_latest_drafters_task
 from draftmill.tasks.workers import run_on_worker_task
-from draftmill.workspace import Workspace, open_workspace
 
 logger = logging.getLogger(__name__)
 

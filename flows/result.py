@@ -14,12 +14,12 @@ from draftmill.evaluation.learning import learning_advice
 from draftmill.evaluation.recommendation import Advisor, Basis, Choice, Option
 from draftmill.evaluation.servers import ServedDrafter
 from draftmill.evaluation.speeds import Speeds
-from draftmill.experiments.standing import sound_export, standing
+from draftmill.history.standing import sound_export, standing
 from draftmill.registry import NGRAM
 from draftmill.stages.bench import advisor_for
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
-from draftmill.tasks.results import StageResult, open_all
-from draftmill.workspace import Workspace
+from draftmill.tasks.stages import StageResult, open_all
 
 
 class Recommendation(BaseModel):

@@ -19,8 +19,8 @@ from filelock import FileLock
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, get_current_settings, temporary_settings
 
 from draftmill.errors import DraftmillError, first_line
-from draftmill.folders import make_folder, scratch_folder
-from draftmill.supervisor import SupervisedProcess
+from draftmill.runtime.folders import make_folder, scratch_folder
+from draftmill.runtime.supervisor import SupervisedProcess
 
 logger = logging.getLogger(__name__)
 

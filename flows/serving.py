@@ -18,7 +18,7 @@ from prefect.types.entrypoint import EntrypointType
 from draftmill.errors import DraftmillError, RecipeError
 from draftmill.flows import deployed
 from draftmill.flows.server import PASSWORD_FILE, embedded_server, flush_reports, given_password, password_in
-from draftmill.hashing import DIGEST_LENGTH, digest
+from draftmill.runtime.hashing import DIGEST_LENGTH, digest
 
 _DIGEST = re.compile(f"[0-9a-f]{{{DIGEST_LENGTH}}}")
 DEPLOYMENT_NAME = "draftmill"

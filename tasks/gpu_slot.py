@@ -21,9 +21,9 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound, PrefectHTTPS
 from prefect.settings import get_current_settings
 
 from draftmill.errors import DraftmillError
-from draftmill.folders import scratch_folder
-from draftmill.progress import raise_if_stopped
-from draftmill.supervisor import SupervisedProcess
+from draftmill.runtime.folders import scratch_folder
+from draftmill.runtime.progress import raise_if_stopped
+from draftmill.runtime.supervisor import SupervisedProcess
 
 logger = logging.getLogger(__name__)
 

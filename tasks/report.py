@@ -10,12 +10,11 @@ from prefect.client.schemas.actions import ArtifactCreate
 from prefect.runtime import task_run
 
 from draftmill.errors import first_line
-from draftmill.lookup import Lookup
 from draftmill.report.build import ui_artifacts, write_report
 from draftmill.stages.graph import all_nodes
-from draftmill.tasks.results import StageResult, open_all
-from draftmill.tasks.stages import finished, task_options
-from draftmill.workspace import Workspace
+from draftmill.stages.lookup import Lookup
+from draftmill.stages.workspace import Workspace
+from draftmill.tasks.stages import StageResult, finished, open_all, task_options
 
 logger = logging.getLogger(__name__)
 

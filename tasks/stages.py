@@ -1,21 +1,97 @@
-"""The task that runs one node of the graph, and the one that checks the disk budget."""
+"""The task that runs one node of the graph and retries it after a passing fault, and the results that tasks hand on.
 
-from typing import Any
+Prefect's own count of retries never goes down, so five outages would end a run of days that lost nothing to them.
+"""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar, cast
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.states import Cancelled, Completed
+from pydantic import BaseModel
 
-from draftmill.errors import StoppedError, TrainingError
+from draftmill.errors import StoppedError, TrainingError, first_line
 from draftmill.planning.disk_budget import bytes_for_training, check_disk_budget
-from draftmill.recipe import reaches
+from draftmill.recipe import StageName, reaches
+from draftmill.runtime.progress import Meter, raise_if_stopped, watching
 from draftmill.stages.graph import GRAPH, Node, Step
-from draftmill.store import Artifact
-from draftmill.store.recipes import note_work
-from draftmill.tasks.results import StageResult, open_all
-from draftmill.tasks.retries import RETRY_SECONDS, TRANSIENT_ERRORS, with_retries
-from draftmill.workspace import Workspace
+from draftmill.stages.workspace import Workspace
+from draftmill.store import Artifact, Store
+from draftmill.store.pointers import note_work
+
+logger = logging.getLogger(__name__)
+
+
+Result = TypeVar("Result")
+
+TRANSIENT_ERRORS = (ConnectionError, TimeoutError)
+RETRY_SECONDS = (2, 10, 30, 120, 300)
+
+
+class StageResult(BaseModel):
+    """A reference to an artifact. Tasks pass these, never data."""
+
+    stage: str
+    dataset: str | None
+    cached: bool
+    uri: str
+    rows: int
+    path: str
+    """Within the store."""
+    drafter: str | None = None
+    new: int | None = None
+    """Of the rows of `generate` and `extract`, those that this run computed. The rest were reused."""
+
+    @classmethod
+    def of(cls, artifact: Artifact, dataset: str | None = None, drafter: str | None = None) -> Self:
+        counts = artifact.manifest.new_and_reused
+        return cls(
+            stage=artifact.manifest.spec.stage,
+            dataset=dataset,
+            cached=artifact.cached,
+            uri=artifact.uri,
+            rows=artifact.manifest.rows,
+            path=artifact.path,
+            drafter=drafter,
+            new=counts and (0 if artifact.cached else counts[0]),
+        )
+
+    @property
+    def node(self) -> Node:
+        return Node(cast(StageName, self.stage), self.dataset, self.drafter)
+
+
+def open_all(store: Store, results: Iterable[StageResult]) -> dict[Node, Artifact]:
+    return {result.node: store.open(result.path) for result in results}
+
+
+def with_retries(label: str, attempt: Callable[[], Result]) -> Result:
+    """Gives up once the waits are used up. An attempt that finds more work stored than the last starts them anew."""
+    stored: Counter[str] = Counter()
+    failures = 0
+
+    def note_progress(meter: Meter) -> None:
+        nonlocal failures
+        if meter.resumed > stored[meter.label]:
+            stored[meter.label], failures = meter.resumed, 0
+
+    while True:
+        try:
+            with watching(note_progress):
+                return attempt()
+        except TRANSIENT_ERRORS as error:
+            if failures == len(RETRY_SECONDS):
+                raise
+            logger.warning("%s is tried again in %g s, after: %s", label, RETRY_SECONDS[failures], first_line(error))
+        until, failures = time.monotonic() + RETRY_SECONDS[failures], failures + 1
+        while time.monotonic() < until:
+            raise_if_stopped()
+            time.sleep(0.1)
 
 
 def _is_transient(task: object, task_run: object, state: State[Any]) -> bool:

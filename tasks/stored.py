@@ -7,16 +7,14 @@ from prefect.states import Completed
 
 from draftmill.errors import DataError
 from draftmill.evaluation.comparison import MEASURING_STAGES
-from draftmill.experiments.standing import why_kept_back
-from draftmill.lookup import Lookup
+from draftmill.history.standing import why_kept_back
 from draftmill.recipe import DatasetSettings, reaches
 from draftmill.stages.graph import nodes_to_run
+from draftmill.stages.lookup import Lookup
 from draftmill.stages.validate import enforce_thresholds
-from draftmill.store.latest import DATA, Part, move_latest, pointer_part
-from draftmill.store.recipes import retire_work
-from draftmill.tasks.results import StageResult, open_all
-from draftmill.tasks.stages import task_options
-from draftmill.workspace import Workspace
+from draftmill.stages.workspace import Workspace
+from draftmill.store.pointers import DATA, Part, move_latest, pointer_part, retire_work
+from draftmill.tasks.stages import StageResult, open_all, task_options
 
 
 @task(**task_options("find", "{dataset.name}"))

@@ -11,12 +11,12 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelling, Completed
 
 from draftmill.errors import DraftmillError, WorkerLostError
-from draftmill.lookup import Lookup
-from draftmill.progress import raise_if_stopped
 from draftmill.recipe import DatasetSettings
+from draftmill.runtime.progress import raise_if_stopped
 from draftmill.stages.graph import Node, inputs_of
+from draftmill.stages.lookup import Lookup
+from draftmill.stages.workspace import Workspace
 from draftmill.tasks.stages import task_options
-from draftmill.workspace import Workspace
 
 DATASET_DEPLOYMENT = "build-dataset/draftmill"
 POLL_SECONDS = 2

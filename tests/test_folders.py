@@ -1,6 +1,6 @@
 import tempfile
 
-from draftmill.folders import scratch_folder
+from draftmill.runtime.folders import scratch_folder
 
 
 def test_a_killed_runs_scratch_is_cleared_and_a_live_ones_is_not(tmp_path, monkeypatch):

@@ -4,11 +4,11 @@ import time
 
 import psutil
 
-from draftmill.supervisor import SupervisedProcess
+from draftmill.runtime.supervisor import SupervisedProcess
 
 OWNER = """
 import pathlib, sys, time
-from draftmill.supervisor import SupervisedProcess
+from draftmill.runtime.supervisor import SupervisedProcess
 process = SupervisedProcess(["sh", "-c", "sleep 300 & sleep 300"], pathlib.Path(sys.argv[1]))
 time.sleep(300)
 """

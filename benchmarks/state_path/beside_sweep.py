@@ -7,14 +7,14 @@ from typing import Any
 
 from release import Timing, run_timed
 
-from draftmill.progress import Meter, stop_on_exit, watching
 from draftmill.recipe import parse_recipe
+from draftmill.runtime.progress import Meter, stop_on_exit, watching
 
 
 def run_beside_sweep(values: dict[str, Any], sweep_store: str) -> Timing:
-    from draftmill.lookup import Lookup  # Here, since the process of an earlier release imports this file too.
+    from draftmill.stages.lookup import Lookup  # Here, since the process of an earlier release imports this file too.
     from draftmill.stages.ngram import build_baseline
-    from draftmill.workspace import open_workspace
+    from draftmill.stages.workspace import open_workspace
 
     workspace = open_workspace(parse_recipe(values | {"store": sweep_store}))
     datasets = [Lookup(workspace).dataset(dataset.name) for dataset in workspace.recipe.datasets]

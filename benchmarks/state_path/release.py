@@ -12,13 +12,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from draftmill.engines.sglang.command import capture_flags
+from draftmill.engines.sglang.command import capture_flags, sglang_layer_ids
 from draftmill.engines.sglang.launcher import LaunchedServer
-from draftmill.engines.sglang.layers import sglang_layer_ids
 from draftmill.flows.build import build_drafter
 from draftmill.flows.server import prefect_api
-from draftmill.progress import Meter, watching
 from draftmill.recipe import parse_recipe
+from draftmill.runtime.progress import Meter, watching
 from draftmill.store import Store
 from draftmill.target.resolve import resolve_target
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from draftmill.devices import default_device, release_memory
+from draftmill.runtime.devices import default_device, release_memory
 
 KIMI = {"hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 64, "vocab_size": 163_840}
 REHEARSAL = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 49_280}

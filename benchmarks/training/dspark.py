@@ -10,13 +10,13 @@ from shapes import DEVICE, SHAPES, Lengths, normal, random_sample
 from torch import Tensor, nn
 from transformers import Qwen3Config
 
-from draftmill.devices import compute_dtype
 from draftmill.drafters.block.config import BlockConfig
 from draftmill.drafters.block.family import DSparkFamily
-from draftmill.drafters.block.layout import encode_config
+from draftmill.drafters.block.formats import encode_config
 from draftmill.drafters.family import TrainingSetup
-from draftmill.drafters.training_defaults import TOKENS, shared_defaults
+from draftmill.drafters.hyperparameters import TOKENS, shared_defaults
 from draftmill.recipe import SettledTraining, TrainingSettings
+from draftmill.runtime.devices import compute_dtype
 from draftmill.target import Shape
 from draftmill.training.trainer import Schedule, Trainer
 

@@ -19,11 +19,11 @@ from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.family import TrainingSetup
 from draftmill.drafters.hyperparameters import Hyperparameters
-from draftmill.progress import Meter, watching
 from draftmill.recipe import TrainingSettings
+from draftmill.runtime.progress import Meter, watching
 from draftmill.store import Artifact, Spec, Store
-from draftmill.store.sample_refs import SampleRef, StatesShard
 from draftmill.store.states import Fetch, SampleStates
+from draftmill.store.states.index import SampleRef, StatesShard
 from draftmill.training.inputs import TrainingInputs
 from draftmill.training.loop import run_training
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from draftmill.drafters.block.config import BlockConfig
 from draftmill.drafters.eagle3.config import Eagle3Config
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.trainable import Eagle3Trainable
+from draftmill.drafters.eagle3.training import Eagle3Trainable
 from draftmill.store.states import SampleStates
 from draftmill.training.trainer import Schedule, Trainer
 

@@ -7,10 +7,10 @@ from itertools import cycle, islice
 from shapes import random_sample
 
 from draftmill.drafters.eagle3.config import Eagle3Config
-from draftmill.grouping import group_within
+from draftmill.runtime.grouping import group_within
 from draftmill.store import Artifact, Shard, Spec, Store
-from draftmill.store.sample_refs import SampleRef, StatesShard
 from draftmill.store.states import SampleStates, StatesHeader, StatesLayout, encode_states
+from draftmill.store.states.index import SampleRef, StatesShard
 
 
 def write_shards(

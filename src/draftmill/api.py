@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from draftmill.errors import RecipeError
-from draftmill.progress import announce_slow_imports
 from draftmill.recipe import STAGES, LaunchSettings, Recipe, StageName
 from draftmill.recipe.schema import MOST_CONCURRENCY
+from draftmill.runtime.progress import announce_slow_imports
 
 if TYPE_CHECKING:  # Each function imports what it needs, so that a mistake in a recipe shows before torch has loaded.
     from draftmill.flows.bench import BenchResult
@@ -19,9 +19,9 @@ def plan(recipe: Recipe) -> "Plan":
     """Lists what a run would do and what is cached, with tokens, bytes and hours. It writes nothing."""
     announce_slow_imports()
 
-    from draftmill.lookup import Lookup
     from draftmill.planning.plan import make_plan
-    from draftmill.workspace import open_workspace
+    from draftmill.stages.lookup import Lookup
+    from draftmill.stages.workspace import open_workspace
 
     return make_plan(Lookup(open_workspace(recipe), as_a_run_would=True))
 
@@ -103,11 +103,11 @@ def scaling(recipe: Recipe, shares: Sequence[float]) -> dict[str, Any]:
             "scaling takes shares between 0 and 1, and a recipe with a trained drafter and no training.share"
         )
 
-    from draftmill.experiments.listing import counts_of, open_store
-    from draftmill.experiments.scaling import describe_scaling
-    from draftmill.experiments.stored_runs import stored_runs
     from draftmill.flows.build import train_on_shares
     from draftmill.flows.server import prefect_api
+    from draftmill.history.listing import counts_of, open_store
+    from draftmill.history.scaling import describe_scaling
+    from draftmill.history.stored_runs import stored_runs
 
     with prefect_api():
         results = train_on_shares(recipe, [*sorted(set(shares)), 1])

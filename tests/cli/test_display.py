@@ -1,7 +1,7 @@
 import time
 
 from draftmill.cli.display import describe
-from draftmill.progress import Meter
+from draftmill.runtime.progress import Meter
 
 
 def test_rate_and_time_left_leave_out_what_an_earlier_run_did():

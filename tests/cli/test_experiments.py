@@ -11,9 +11,9 @@ from huggingface_hub import ModelCard
 
 from draftmill.drafters.warm_start import warm_start
 from draftmill.errors import DataError
-from draftmill.experiments.standing import promote
 from draftmill.flows import deployed
 from draftmill.flows.build import build_drafter
+from draftmill.history.standing import promote
 from tests.support.models import target_of
 from tests.support.project import Project, write_jsonl
 
@@ -73,7 +73,7 @@ def test_compare_tells_a_real_difference_also_for_an_evaluation_without_counts(a
     assert second["difference"]["tau"] == pytest.approx(second["tau"] - first["tau"])
     assert f"{weak[:8]} against {good[:8]}: tau -" in command("compare", project.recipe_file, good, weak)[1]
 
-    monkeypatch.setattr("draftmill.experiments.stored_runs.StoredRun.stored_counts", lambda run: None)
+    monkeypatch.setattr("draftmill.history.stored_runs.StoredRun.stored_counts", lambda run: None)
     assert ask("compare", weak, good) == result
 
 

@@ -9,9 +9,9 @@ import pytest
 
 from draftmill.errors import StoreError, StoreUnreachableError
 from draftmill.flows.build import build_drafter
-from draftmill.progress import track
-from draftmill.tasks.retries import with_retries
-from draftmill.workspace import open_workspace
+from draftmill.runtime.progress import track
+from draftmill.stages.workspace import open_workspace
+from draftmill.tasks.stages import with_retries
 from tests.cli.test_validate import flip
 from tests.support.project import write_times
 
@@ -110,7 +110,7 @@ def test_a_disk_that_fills_in_training_gets_one_error_and_the_run_resumes(valida
 
 @pytest.mark.parametrize(("keeps_work", "attempts"), [(True, 20), (False, 6)])
 def test_retries_start_anew_once_work_has_been_stored(monkeypatch, keeps_work, attempts):
-    monkeypatch.setattr("draftmill.tasks.retries.RETRY_SECONDS", (0,) * 5)
+    monkeypatch.setattr("draftmill.tasks.stages.RETRY_SECONDS", (0,) * 5)
     tried = []
 
     def attempt():

@@ -53,7 +53,7 @@ def test_it_spares_a_live_runs_work_and_what_a_killed_run_can_resume(project, co
         before = write_times(project.store)
         assert (collected(command, project, "--delete"), write_times(project.store)) == ([], before)
 
-        monkeypatch.setattr("draftmill.store.live.STALE_SECONDS", 0)
+        monkeypatch.setattr("draftmill.store.store.STALE_SECONDS", 0)
         assert len(collected(command, project, "--delete")) == 1
         assert not any((project.store / "train").iterdir())
         assert any(project.store.glob("extract/sums/*/*.pt"))

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from draftmill.hashing import checksum
+from draftmill.runtime.hashing import checksum
 from draftmill.stages.export import export
-from draftmill.store.sealing import seal, unseal
+from draftmill.store.manifest import seal, unseal
 from draftmill.store.states import decode_states, encode_states
 from tests.support.project import write_times
 

@@ -41,7 +41,7 @@ def small_pieces(monkeypatch):
     """So that short samples cross the edges of groups, tiles and chunks."""
     monkeypatch.setattr("draftmill.drafters.block.batch.GROUP_ROWS", 120)
     monkeypatch.setattr("draftmill.drafters.block.attention.TILE_BLOCKS", 5)
-    monkeypatch.setattr("draftmill.drafters.block.weights.WorkingWeights.chunk_rows", 50)
+    monkeypatch.setattr("draftmill.drafters.block.model.WorkingWeights.chunk_rows", 50)
 
 
 def as_the_peers_take(sample):
@@ -175,7 +175,7 @@ def test_dflash2s_gradients_are_speculators(tmp_path, target, monkeypatch):
     peer(*as_speculators_takes(sample, target), max_anchors=anchors, **losses)[1].backward()
 
     monkeypatch.setattr(
-        "draftmill.drafters.block.trainable._draw_anchors", lambda *_: (torch.arange(anchors), torch.ones(29))
+        "draftmill.drafters.block.training._draw_anchors", lambda *_: (torch.arange(anchors), torch.ones(29))
     )
     _, gradients = loss_and_gradients(trainable_of(model, target, draft_weights="decay"), [[sample]])
     assert_same_gradients(gradients, peer, 29 * DECAY.sum() / (anchors * 7))  # It divides by the number of drafts.

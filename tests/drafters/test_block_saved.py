@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftmill.drafters.block.saved_config import decode_config
+from draftmill.drafters.block.formats import decode_config
 from draftmill.drafters.registry import family_named
 from draftmill.drafters.warm_start import warm_start
 from draftmill.errors import DrafterFormatError

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from draftmill.data.sources import StoredStates, read_copies
-from draftmill.devices import default_device
 from draftmill.drafters.block.attention import tiles_of
 from draftmill.drafters.block.batch import Blocks, pack
-from draftmill.drafters.block.fitting import choose_mask_token
+from draftmill.drafters.block.initialise import choose_mask_token
 from draftmill.drafters.family import TrainingSetup
 from draftmill.drafters.registry import family_named
 from draftmill.nn.projection import Fp8BackwardHead
+from draftmill.runtime.devices import default_device
+from draftmill.samples.sources import StoredStates, read_copies
 from draftmill.store.states import SampleStates
 from draftmill.target.weights import read_embedding, read_head
 from tests.support.block import (
@@ -140,7 +140,7 @@ def test_dspark_takes_other_losses_a_capped_teacher_and_a_state_loss(target, los
 
 @pytest.mark.parametrize("kind", ["dspark", "dflash"])
 def test_by_default_a_draft_weighs_what_it_and_the_rest_of_its_block_are_expected_to_add(target, kind, monkeypatch):
-    monkeypatch.setattr("draftmill.drafters.block.weights.WorkingWeights.chunk_rows", 20)
+    monkeypatch.setattr("draftmill.drafters.block.model.WorkingWeights.chunk_rows", 20)
     model = random_model(kind, target, confidence_inputs=0)
     sample, head = random_sample(model.config, 4, 12), read_head(target)
     plain = trainable_of(copy.deepcopy(model), target).weights

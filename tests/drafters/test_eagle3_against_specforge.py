@@ -5,10 +5,9 @@ import safetensors.torch
 import torch
 from transformers import LlamaConfig
 
-from draftmill.drafters.eagle3 import sglang_format
+from draftmill.drafters.eagle3 import formats as sglang_format
 from draftmill.drafters.eagle3.batch import pack
-from draftmill.drafters.eagle3.unroll import unroll
-from draftmill.drafters.eagle3.weights import WorkingWeights
+from draftmill.drafters.eagle3.model import WorkingWeights, unroll
 from tests.support import peers
 from tests.support.eagle3 import random_drafter, random_sample
 
@@ -21,10 +20,10 @@ LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0
 def specforge_logits(model, embedding, sample):
     from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3
 
-    fields = sglang_format.encode_config(model.config, [0, 1, 2], "float32")
+    fields = sglang_format.sglang_config(model.config, [0, 1, 2], "float32")
     # SpecForge's `norm_output` only switches the norm before the head, which SGLang always applies.
     peer = LlamaForCausalLMEagle3(LlamaConfig.from_dict(fields | {"norm_output": True}), attention_backend="sdpa")
-    weights = safetensors.torch.load(sglang_format.encode_weights(model.state_dict(), "float32"))
+    weights = safetensors.torch.load(sglang_format.sglang_weights(model.state_dict(), "float32"))
     peer.load_state_dict(weights | {"embed_tokens.weight": embedding}, strict=True)
 
     return peers.specforge_logits(peer, sample, STEPS, norm_output=model.config.norm_output)

@@ -9,15 +9,14 @@ from transformers import DeepseekV3Config, LlamaConfig
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention, DeepseekV3RotaryEmbedding
 
 from draftmill.drafters import Acceptance, speculate
-from draftmill.drafters.eagle3 import sglang_format
+from draftmill.drafters.eagle3 import formats as sglang_format
 from draftmill.drafters.eagle3.batch import pack
-from draftmill.drafters.eagle3.drafter import Eagle3Drafter
-from draftmill.drafters.eagle3.sweep import CHAINS, TREES, replay_rejection, replay_shapes
-from draftmill.drafters.protocol import DraftShape
+from draftmill.drafters.eagle3.drafting import CHAINS, TREES, Eagle3Drafter, replay_rejection, replay_shapes
+from draftmill.drafters.speculate import DraftShape
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sampling import distribution
-from draftmill.evaluation.shape_sweep import sampler_of
+from draftmill.evaluation.replay import sampler_of
 from draftmill.recipe import EngineSettings
 from draftmill.target.weights import read_embedding, read_head
 from draftmill.training.trainer import Schedule
@@ -74,7 +73,7 @@ def test_live_trees_give_greedy_output_in_the_steps_that_the_sweep_counts(engine
 
 @pytest.mark.parametrize("changes", [{}, {"mla": MLA}, AS_SPECULATORS], ids=["llama", "mla", "speculators' options"])
 def test_a_beam_of_one_is_the_unrolls_chain(changes, monkeypatch):
-    monkeypatch.setattr("draftmill.drafters.eagle3.sweep._ROWS_AT_ONCE", 50)
+    monkeypatch.setattr("draftmill.drafters.eagle3.drafting._ROWS_AT_ONCE", 50)
     model, embedding, _ = random_drafter(vocab_size=3, draft_vocab_size=2, **changes)
     drafter, sample = Eagle3Drafter(model, embedding, CPU), random_sample(model.config, 9, 300)
     for shape, counts in replay_shapes(drafter, sample, CHAINS).items():
@@ -129,7 +128,7 @@ def p_value(outputs, chances):
 def test_speculative_sampling_keeps_the_targets_distribution(engine, target, how, monkeypatch):
     if how == "a wrong rule":  # So that the test is seen to have the power to fail.
         monkeypatch.setattr(
-            "draftmill.drafters.verify._by_rejection",
+            "draftmill.drafters.speculate._by_rejection",
             lambda p, drafted, q, sampler: [
                 *(t if p[i, t] > 0 else int(sampler.draw(p[i : i + 1])) for i, t in enumerate(drafted)),
                 int(sampler.draw(p[-1:])),

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftmill.drafters.eagle3.batch import pack
-from draftmill.store.sample_refs import SampleRef, StatesShard, by_shard
+from draftmill.store.states.index import SampleRef, StatesShard, by_shard
 from draftmill.training.batching import cost, plan_epoch
 from draftmill.training.loader import pack_ahead, stream
 

@@ -5,13 +5,13 @@ import copy
 import pytest
 import torch
 
-from draftmill.devices import default_device
 from draftmill.drafters.eagle3.batch import at_step, pack
-from draftmill.drafters.eagle3.noise import with_noise
-from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
+from draftmill.drafters.eagle3.initialise import most_frequent_tokens
+from draftmill.drafters.eagle3.training import with_noise
 from draftmill.errors import TrainingError
 from draftmill.nn import fp8
 from draftmill.nn.losses import LOSSES, Objective, StateLoss
+from draftmill.runtime.devices import default_device
 from draftmill.store.states import SampleStates
 from draftmill.training.muon import Muon, by_eigenvalues, by_gram_matrices, by_products
 from draftmill.training.trainer import Schedule
@@ -80,7 +80,7 @@ def test_so_they_do_for_a_target_that_caps_its_logits():
 
 
 def test_so_they_do_with_the_state_loss(monkeypatch):
-    monkeypatch.setattr("draftmill.drafters.eagle3.loss.CHUNK_ROWS", 100)
+    monkeypatch.setattr("draftmill.drafters.eagle3.training.CHUNK_ROWS", 100)
     root = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)) / 32
     assert_same_loss_and_gradients({}, 3, CPU, tolerance=2e-5, state_loss=StateLoss(root @ root.T, 1 + 9 * root[0]))
 
@@ -127,7 +127,7 @@ def test_the_cpus_and_the_gpus_ways_to_orthogonalize_agree(rank, monkeypatch):
 
 
 def test_so_they_do_with_the_head_in_chunks(monkeypatch):
-    monkeypatch.setattr("draftmill.drafters.eagle3.loss.CHUNK_ROWS", 100)
+    monkeypatch.setattr("draftmill.drafters.eagle3.training.CHUNK_ROWS", 100)
     assert_same_loss_and_gradients({}, 4, CPU, tolerance=2e-5)
 
 

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftmill.drafters.block.batch import pack as pack_blocks
-from draftmill.drafters.block.weights import WorkingWeights as BlockWeights
+from draftmill.drafters.block.model import WorkingWeights as BlockWeights
+from draftmill.drafters.eagle3.attention import choose_kernel
 from draftmill.drafters.eagle3.batch import as_one_conversation
 from draftmill.drafters.eagle3.batch import pack as pack_rows
-from draftmill.drafters.eagle3.kernels import choose_kernel
-from draftmill.drafters.long_context import stretched_positions
+from draftmill.nn.long_context import stretched_positions
 from draftmill.store.states import SampleStates
 from tests.support.block import random_model
 from tests.support.models import target_of

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from draftmill.drafters.eagle3.drafter import Eagle3Drafter
-from draftmill.drafters.eagle3.lookup_heads import start_lookup_heads
+from draftmill.drafters.eagle3.drafting import Eagle3Drafter
+from draftmill.drafters.eagle3.initialise import start_lookup_heads
 from draftmill.store.states import SampleStates
 from tests.support.eagle3 import random_drafter
 

@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from draftmill.drafters.ngram.automaton import SuffixAutomaton
+from draftmill.drafters.ngram.compiling import pack
 from draftmill.drafters.ngram.corpus import NgramCorpus
 from draftmill.drafters.ngram.matching import Matcher
-from draftmill.drafters.ngram.packing import pack
 from draftmill.drafters.ngram.sglang_format import ExternalCorpus, external_corpus
 from draftmill.drafters.ngram.trees import TOKEN
 from draftmill.drafters.ngram.trie import Trie

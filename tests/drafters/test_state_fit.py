@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from draftmill.drafters.eagle3.layer import Layer
-from draftmill.drafters.eagle3.state_fit import aux_spread, start_fusion, state_metric
-from draftmill.drafters.eagle3.weights import WorkingWeights
+from draftmill.drafters.eagle3.initialise import aux_spread, start_fusion, state_metric
+from draftmill.drafters.eagle3.model import Layer, WorkingWeights
 from draftmill.store.states import SampleStates
 from tests.support.eagle3 import random_drafter, random_sample
 

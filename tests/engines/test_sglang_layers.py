@@ -1,6 +1,6 @@
 import pytest
 
-from draftmill.engines.sglang.layers import sglang_layer_ids
+from draftmill.engines.sglang.command import sglang_layer_ids
 from draftmill.errors import RecipeError
 
 

@@ -5,8 +5,8 @@ import pytest
 from draftmill.engines.sglang.host import beside_trainer
 from draftmill.engines.sglang.memory import fit_to_gpus
 from draftmill.errors import EngineError
-from draftmill.gpus import Gpu, list_gpus
 from draftmill.recipe import EngineSettings
+from draftmill.runtime.gpus import Gpu, list_gpus
 from draftmill.target import Shape, Target
 from tests.support.gpus import H200, RTX_PRO_6000, pretend_gpus
 

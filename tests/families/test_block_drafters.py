@@ -9,7 +9,7 @@ import torch
 
 import draftmill
 from draftmill.drafters.stored import load_trained
-from draftmill.progress import watching
+from draftmill.runtime.progress import watching
 from tests.support.block import KINDS
 from tests.support.training import STEADY, assert_same_training, contents
 

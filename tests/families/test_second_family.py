@@ -14,7 +14,7 @@ from draftmill.evaluation.recommendation import Advisor
 from draftmill.flows.build import build_drafter
 from draftmill.recipe import parse_recipe
 from draftmill.registry import DRAFTER_FAMILIES, register_family
-from draftmill.store.latest import read_latest
+from draftmill.store.pointers import read_latest
 from draftmill.store.states import read_states
 from tests.families.toy import LAYERS, ToyFamily
 from tests.support.project import with_fault

@@ -12,9 +12,9 @@ from draftmill.drafters import Draft
 from draftmill.drafters.acceptance import walk
 from draftmill.drafters.family import INITIAL_WEIGHTS, DrafterFamily, Export, ReplayingDrafter
 from draftmill.engines.serving import Speculation
-from draftmill.nn.gradients import allocate_flat_gradients
-from draftmill.store.codecs import dequantized
-from draftmill.store.stage_settings import StageSettings
+from draftmill.nn.projection import allocate_flat_gradients
+from draftmill.store.manifest import StageSettings
+from draftmill.store.states.codecs import dequantized
 
 LAYERS = [1, 2, 3, 5, 6]
 BLOCK = 3

@@ -7,7 +7,7 @@ from draftmill.evaluation.commands import serve_command
 from draftmill.flows.result import summarise_run
 from draftmill.planning.preflight import check_recipe
 from draftmill.store.files import Files
-from draftmill.tasks.results import StageResult
+from draftmill.tasks.stages import StageResult
 
 
 def test_the_serve_command_names_a_folder_and_keeps_the_launch_flags(validated):

@@ -10,10 +10,9 @@ import torch
 
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.embedded import TransformersEngine
-from draftmill.engines.sglang.command import capture_flags
+from draftmill.engines.sglang.command import capture_flags, sglang_layer_ids
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.engines.sglang.launcher import LaunchedServer
-from draftmill.engines.sglang.layers import sglang_layer_ids
 from draftmill.integrity.tensors import row_errors
 from draftmill.recipe import EngineSettings, LaunchSettings
 from tests.support.models import SMOLLM, target_of

@@ -6,7 +6,7 @@ import torch
 from draftmill.drafters.block.attention import attention_of
 from draftmill.drafters.block.batch import Blocks
 from draftmill.integrity.meaning import _logits
-from draftmill.store.codecs import dequantized, encode
+from draftmill.store.states.codecs import dequantized, encode
 from draftmill.training.muon import by_eigenvalues, orthogonalized
 
 pytestmark = pytest.mark.gpu

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draftmill.data.verdicts import VERDICTS
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.errors import IntegrityError
+from draftmill.samples.tables import VERDICTS
 from draftmill.store.tables import read_rows
 from tests.support.kimi import CALL, IDS
 from tests.support.project import with_fault

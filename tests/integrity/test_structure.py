@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftmill.data.listing import Entry
-from draftmill.data.verdicts import breach
 from draftmill.integrity.samples import Sample
 from draftmill.integrity.structure import check_structure
 from draftmill.prompts.prompt import Prompt
 from draftmill.prompts.templating import ChatTemplate
 from draftmill.recipe import ValidationSettings
 from draftmill.report.labelling import label_sample
+from draftmill.samples.listing import Entry
+from draftmill.samples.tables import breach
 from draftmill.target.profiles import LLAMA3, QWEN3
 from tests.prompts.test_templating import AFTER_A_CALL, ASKED, load
 from tests.support.kimi import CALL, IDS, VOCAB_SIZE

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from prefect.client.orchestration import SyncPrefectClient
 
-from draftmill.supervisor import SupervisedProcess
+from draftmill.runtime.supervisor import SupervisedProcess
 from tests.operations.support import PASSWORD, answers, eventually
 from tests.support.tools import find_program, free_ports
 

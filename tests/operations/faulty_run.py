@@ -8,7 +8,7 @@ import torch
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
 from draftmill.flows.build import build_drafter
-from draftmill.progress import watching
+from draftmill.runtime.progress import watching
 
 
 def run(recipe, until, env, kill_in):

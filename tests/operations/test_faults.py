@@ -14,7 +14,7 @@ import pytest
 from transformers import LlamaConfig
 
 from draftmill.flows.build import build_drafter
-from draftmill.hashing import checksum
+from draftmill.runtime.hashing import checksum
 from draftmill.store import Store
 from draftmill.store.states import read_states
 from draftmill.store.tables import read_rows

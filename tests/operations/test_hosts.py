@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from draftmill.supervisor import SupervisedProcess
+from draftmill.runtime.supervisor import SupervisedProcess
 from tests.operations.support import eventually
 from tests.support.tools import find_program, free_ports
 from tests.support.training import STEADY, assert_same_training, contents, trained

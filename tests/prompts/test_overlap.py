@@ -1,7 +1,6 @@
 import pytest
 
-from draftmill.prompts.benchmark_files import read_benchmarks
-from draftmill.prompts.overlap import Benchmarks
+from draftmill.prompts.benchmarks import Benchmarks, read_benchmarks
 from tests.support.project import write_jsonl
 
 PROBLEM = "A farmer has 17 sheep and all but nine of them run away during a storm. How many sheep does the farmer have?"

@@ -13,7 +13,7 @@ import yaml
 from draftmill.errors import DataError, SourceUnreachableError
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, load_recipe
-from draftmill.recipe.catalog import CATALOG
+from draftmill.recipe.datasets import CATALOG
 from draftmill.stages.tokenize import tokenize
 from tests.support.project import write_jsonl
 from tests.support.reading import read

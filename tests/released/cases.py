@@ -6,11 +6,11 @@ from pathlib import Path
 
 import yaml
 
-from draftmill.lookup import Lookup
 from draftmill.recipe import load_recipe
 from draftmill.stages.graph import GRAPH, Step
+from draftmill.stages.lookup import Lookup
 from draftmill.stages.tokenize import tokenize_spec
-from draftmill.workspace import Workspace, open_workspace
+from draftmill.stages.workspace import Workspace, open_workspace
 
 ARCHIVE = Path(__file__).with_name("format-1.tar.xz")
 CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"

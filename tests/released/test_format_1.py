@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from draftmill.flows.build import build_drafter
-from draftmill.progress import watching
 from draftmill.recipe import load_recipe
+from draftmill.runtime.progress import watching
 from tests.released.cases import ARCHIVE, FINISHED, KILLED, KILLED_AT_STEP, fingerprints, with_earlier_defaults
 from tests.support.project import Stages
 from tests.support.training import contents

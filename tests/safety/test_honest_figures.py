@@ -25,7 +25,7 @@ def test_a_saved_drafter_is_not_measured_on_what_it_was_trained_on(finished, ask
     if source == "published":
         drafter = ask("publish", finished.recipe_file, finished.folder / "out")["uri"]
     if source == "earlier release":  # Its manifests list no such shard.
-        monkeypatch.setattr("draftmill.data.lineage.SEEN", "absent")
+        monkeypatch.setattr("draftmill.samples.lineage.SEEN", "absent")
     result = ask("evaluate", finished.recipe_file, "--drafter", drafter, keys=[*QUICK, "training.held_out=0.7"])
     assert result["evaluation"]["eagle3"]["seen"] > 10
     assert result["acceptance"]["eagle3"] == finished.result.acceptance["eagle3"]

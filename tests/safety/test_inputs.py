@@ -17,8 +17,8 @@ from draftmill.prompts.prompt import Answer
 from draftmill.prompts.reader import MOST_JUNK_ROWS, Kept, PromptReader
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import load_dataset_settings
+from draftmill.stages.workspace import open_workspace
 from draftmill.target.files import fetch
-from draftmill.workspace import open_workspace
 from tests.support.models import SMOLLM
 from tests.support.project import write_jsonl
 

@@ -7,7 +7,7 @@ import pytest
 
 from draftmill.errors import TrainingError
 from draftmill.flows.build import build_drafter, follow_traffic
-from draftmill.maintenance.garbage import Collector, GivenUp
+from draftmill.history.garbage import Collector, GivenUp
 from draftmill.store import Store
 from draftmill.training.checkpoints import Checkpoints
 from tests.support.history import QUICK, latest_id, other_recipe
@@ -115,7 +115,7 @@ def test_a_folder_is_whole_or_absent(finished, command, monkeypatch, exists):
     out = finished.folder / "published" / "out"
     (out if exists else out.parent).mkdir(parents=True)
     with monkeypatch.context() as patch:
-        patch.setattr("draftmill.experiments.destinations.write_file", fill_the_disk)
+        patch.setattr("draftmill.history.destinations.write_file", fill_the_disk)
         assert "No space left" in command("publish", finished.recipe_file, out)[2]
     assert (list(out.parent.rglob("*")), command("publish", finished.recipe_file, out)[0]) == ([out] * exists, 0)
 

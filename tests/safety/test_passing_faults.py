@@ -13,7 +13,8 @@ from draftmill.errors import RecipeError, StoreError, StoreUnreachableError
 from draftmill.flows.build import build_drafter
 from draftmill.planning.preflight import check_recipe
 from draftmill.store import Spec, Store
-from draftmill.training import launch, shared_reads
+from draftmill.training import launch
+from draftmill.training import shard_cache as shared_reads
 from draftmill.training.rank import PATIENCE
 from tests.support.gpus import H200, pretend_gpus
 
@@ -90,7 +91,7 @@ def test_the_rendezvous_waits_as_long_as_the_ranks_do(monkeypatch):
 @pytest.mark.usefixtures("prefect_url")
 def test_a_download_that_fails_with_an_http_error_is_tried_again(project, hub, tiny_model, monkeypatch, caplog):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(project.folder / "hub-cache"))
-    monkeypatch.setattr("draftmill.tasks.retries.RETRY_SECONDS", (0,) * 5)
+    monkeypatch.setattr("draftmill.tasks.stages.RETRY_SECONDS", (0,) * 5)
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
     shutil.copytree(tiny_model, hub.folder / "owner/model")
     recipe = project.recipe("target.model=owner/model", "datasets.sums.limit=2", "datasets.stories.limit=2")

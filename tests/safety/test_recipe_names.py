@@ -5,12 +5,12 @@ import shutil
 import pytest
 import yaml
 
-from draftmill.data.recipe_names import name_in, register
 from draftmill.errors import RecipeError
 from draftmill.recipe import load_recipe
 from draftmill.recipe.loading import recipe_from_text
+from draftmill.stages.recipe_names import name_in, register
 from draftmill.store import Store
-from draftmill.store.latest import Part, move_latest
+from draftmill.store.pointers import Part, move_latest
 
 
 def text(model="owner/model", dataset="logs", epochs=2, **more):

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from draftmill.supervisor import SupervisedProcess
+from draftmill.runtime.supervisor import SupervisedProcess
 
 PYTHON = str(Path(__file__).parent / "rig" / "python")
 API_KEY = "dummy-key-for-tests"

@@ -9,7 +9,7 @@ import torch
 
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.embedded import TransformersEngine
-from draftmill.engines.sglang import payloads
+from draftmill.engines.sglang import http as payloads
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import EngineError
 from draftmill.recipe import EngineSettings

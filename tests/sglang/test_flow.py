@@ -10,16 +10,16 @@ import polars as pl
 import psutil
 import pytest
 
-from draftmill.data.corpus import by_claim
-from draftmill.data.ngram_samples import split_texts
-from draftmill.drafters.eagle3 import sglang_format
+from draftmill.drafters.eagle3 import formats as sglang_format
 from draftmill.engines import GenerationRequest, Sampling
 from draftmill.engines.sglang.backend import SGLangBackend
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import EngineError, ServingGateError
 from draftmill.flows.build import build_drafter
-from draftmill.progress import watching
 from draftmill.recipe import EngineSettings
+from draftmill.runtime.progress import watching
+from draftmill.samples.split import by_claim
+from draftmill.stages.ngram import split_texts
 from draftmill.store.tables import read_rows
 from tests.sglang.support import API_KEY, PYTHON, running_server, sglang_processes
 from tests.support.project import Project, write_jsonl
@@ -163,7 +163,7 @@ def shifted_layers(monkeypatch):
 
 
 def first_ids_for_d2t(monkeypatch):
-    real = sglang_format.encode_weights
+    real = sglang_format.sglang_weights
     monkeypatch.setattr(sglang_format, "encode_weights", lambda w, dtype: real(w | {"d2t": 0 * w["d2t"]}, dtype))
 
 

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, Qwen3Config
 
 from draftmill.errors import DamagedShardError, DataError
-from draftmill.progress import watching
+from draftmill.runtime.progress import watching
 from draftmill.store.tables import read_rows
 from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model
 from tests.support.training import contents, trained

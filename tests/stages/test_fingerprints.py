@@ -1,6 +1,6 @@
 """A fingerprint that moves makes every user's store run again from that stage."""
 
-from draftmill.hashing import checksum
+from draftmill.runtime.hashing import checksum
 from draftmill.stages.export import export
 from tests.support.models import SMOLLM
 from tests.support.project import write_jsonl

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from draftmill.data.corpus import by_claim
-from draftmill.data.ngram_samples import split_texts
-from draftmill.progress import watching
+from draftmill.runtime.progress import watching
+from draftmill.samples.split import by_claim
+from draftmill.stages.ngram import split_texts
 from tests.support.project import with_fault
 
 

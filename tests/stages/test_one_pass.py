@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from draftmill.errors import EngineError
-from draftmill.lookup import Lookup
-from draftmill.maintenance.garbage import Collector, GivenUp
+from draftmill.history.garbage import Collector, GivenUp
+from draftmill.stages.lookup import Lookup
 from draftmill.store.states import read_states
 from tests.support.project import with_fault
 

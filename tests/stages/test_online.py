@@ -87,7 +87,7 @@ def test_too_many_stop_the_training_and_a_wrong_set_up_stops_the_run_before_it(g
 
 
 def test_an_engine_that_goes_wrong_is_stopped_before_a_datasets_ceiling(generated, monkeypatch):
-    monkeypatch.setattr("draftmill.data.online.RECENT_SAMPLES", 4)
+    monkeypatch.setattr("draftmill.samples.online.RECENT_SAMPLES", 4)
     stages = generated.stages(ONLINE, "validation.max_quarantined=0.5")
     with pytest.raises(IntegrityError, match="of the last 4 samples"):
         trained(damaging(stages, lambda states: replace(states, aux=states.aux / 0), list))

@@ -5,13 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draftmill.data.frames import read_frame
-from draftmill.data.verdicts import VERDICTS
 from draftmill.errors import DamagedShardError
 from draftmill.integrity.checker import Checker
+from draftmill.samples.tables import VERDICTS, read_frame
 from draftmill.store.files import Files
-from draftmill.store.sample_index import INDEX
-from draftmill.store.sample_refs import StatesShard
+from draftmill.store.states.index import INDEX, StatesShard
 from draftmill.store.tables import read_rows
 from tests.support.project import with_fault
 

@@ -3,8 +3,8 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from draftmill.data.prompt_table import PROMPTS, REJECTS
 from draftmill.errors import DataError
+from draftmill.samples.tables import PROMPTS, REJECTS
 from draftmill.stages.graph import GRAPH, Node, Step
 from draftmill.store.tables import read_rows
 from tests.support.models import SMOLLM

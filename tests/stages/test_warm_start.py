@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import LlamaConfig
 
-from draftmill.drafters.eagle3 import sglang_format, vllm_format
-from draftmill.drafters.eagle3.saved_config import LAYER_IDS, decode_config, layer_ids
+from draftmill.drafters.eagle3 import formats as sglang_format
+from draftmill.drafters.eagle3 import formats as vllm_format
+from draftmill.drafters.eagle3.formats import LAYER_IDS, decode_config, layer_ids
 from draftmill.drafters.stored import load_exported, load_trained
 from draftmill.drafters.warm_start import warm_start
 from draftmill.errors import DrafterFormatError, RecipeError
@@ -216,9 +217,9 @@ JSON = st.recursive(
 def test_any_value_in_a_config_is_read_or_refused(target, data, for_vllm):
     config = drafter_of(rope=YARN).config
     saved = (
-        vllm_format.encode_config(config, target, 3)
+        vllm_format.vllm_config(config, target, 3)
         if for_vllm
-        else sglang_format.encode_config(config, [0, 1, 2], "float32")
+        else sglang_format.sglang_config(config, [0, 1, 2], "float32")
     )
     assert decode_config(saved, config.layers) == config
     saved[data.draw(st.sampled_from(sorted(saved)))] = data.draw(JSON)

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftmill.drafters.eagle3.batch import pack
-from draftmill.store.codecs import dequantized, encode, select_parts, unzipped
 from draftmill.store.states import SampleStates, StatesHeader, StatesLayout, decode_states, encode_states
+from draftmill.store.states.codecs import dequantized, encode, select_parts, unzipped
 from draftmill.store.tensors import decode_tensors, encode_tensors
 from tests.engines.test_sglang_spool import DEVICES
 

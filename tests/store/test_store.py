@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from draftmill.errors import DamagedShardError, NewerFormatError, StoreError
 from draftmill.store import FORMAT_VERSION, Link, Spec, Store
-from draftmill.store.sealing import seal, unseal
+from draftmill.store.manifest import seal, unseal
 from draftmill.store.tensors import decode_tensors
 
 NAMES = ["a", "b", "c", "d"]

@@ -7,10 +7,8 @@ from torch.nn import functional as F
 
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.config import Eagle3Config
-from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.trainable import Eagle3Trainable
-from draftmill.drafters.eagle3.unroll import unroll
-from draftmill.drafters.eagle3.weights import WorkingWeights
+from draftmill.drafters.eagle3.model import Eagle3Model, WorkingWeights, unroll
+from draftmill.drafters.eagle3.training import Eagle3Trainable
 from draftmill.nn.losses import Objective
 from draftmill.store.states import SampleStates
 from draftmill.training.trainer import Trainer

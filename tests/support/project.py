@@ -8,21 +8,20 @@ from pathlib import Path
 
 import yaml
 
-from draftmill.data.dataset import DatasetChain
-from draftmill.data.one_pass import OnePass
-from draftmill.data.online import OnlineStates
-from draftmill.data.prechecks import Precheck
-from draftmill.data.sources import StoredStates
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.integrity.checker import Checker
 from draftmill.planning.preflight import check_recipe
 from draftmill.recipe import load_recipe
+from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.online import OnlineStates
+from draftmill.samples.sources import StoredStates
 from draftmill.stages.evaluate import evaluate_export
 from draftmill.stages.export import export
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate
 from draftmill.stages.importing import import_answers
 from draftmill.stages.ngram import build_baseline
+from draftmill.stages.state_shards import OnePass, Precheck
 from draftmill.stages.tokenize import tokenize
 from draftmill.stages.train import train_drafter
 from draftmill.stages.validate import validate

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 import s3fs
 
-from draftmill.supervisor import SupervisedProcess
+from draftmill.runtime.supervisor import SupervisedProcess
 from tests.support.tools import find_program, free_ports
 
 BUCKET = "tests"

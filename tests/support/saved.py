@@ -5,8 +5,9 @@ import json
 import safetensors.torch
 import torch
 
-from draftmill.drafters.eagle3 import sglang_format, vllm_format
-from draftmill.engines.sglang.layers import sglang_layer_ids
+from draftmill.drafters.eagle3 import formats as sglang_format
+from draftmill.drafters.eagle3 import formats as vllm_format
+from draftmill.engines.sglang.command import sglang_layer_ids
 from tests.support.eagle3 import random_drafter
 
 VOCABULARY = torch.arange(10, 310, 3)
@@ -21,10 +22,10 @@ def drafter_of(**changes):
 def save_drafter(folder, model, target, engine="sglang", config=None, tensors=None):
     """`config` and `tensors` are changes. None takes a tensor out."""
     if engine == "vllm":
-        fields, encode = vllm_format.encode_config(model.config, target, 3), vllm_format.encode_weights
+        fields, encode = vllm_format.vllm_config(model.config, target, 3), vllm_format.vllm_weights
     else:
         ids = sglang_layer_ids(target.architecture, model.config.layers)
-        fields, encode = sglang_format.encode_config(model.config, ids, "float32"), sglang_format.encode_weights
+        fields, encode = sglang_format.sglang_config(model.config, ids, "float32"), sglang_format.sglang_weights
     weights = safetensors.torch.load(encode(model.state_dict(), "float32")) | (tensors or {})
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(fields | (config or {})))

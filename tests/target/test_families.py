@@ -8,10 +8,10 @@ import pytest
 import torch
 from transformers import AutoConfig, GemmaConfig
 
-from draftmill.drafters.eagle3.sizes import with_dividing_heads
+from draftmill.drafters.eagle3.config import with_dividing_heads
 from draftmill.engines import ExtractionRequest
-from draftmill.engines.loading import load_model
 from draftmill.engines.registry import SGLANG
+from draftmill.engines.transformers_model import load_model
 from draftmill.errors import RecipeError
 from draftmill.store.tables import decode_rows
 from draftmill.target import Shape

@@ -117,6 +117,6 @@ def test_a_quantized_target_runs_with_the_extra_and_names_it_without(project, mo
     stats = project.stages(f"target.model={folder}").validate().manifest.stats
     assert (stats["samples"], stats["damaged"]) == (24, 0)
 
-    monkeypatch.setattr("draftmill.engines.loading.find_spec", lambda module: None)
+    monkeypatch.setattr("draftmill.engines.transformers_model.find_spec", lambda module: None)
     with pytest.raises(RecipeError, match=rf"quantized with {method}.*'\.\[quantized\]'"):
         project.stages(f"target.model={folder}")

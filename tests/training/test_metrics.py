@@ -2,7 +2,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from draftmill.errors import StoppedError
-from draftmill.progress import watching
+from draftmill.runtime.progress import watching
 from tests.support.training import contents, trained
 
 

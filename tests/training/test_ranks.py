@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from draftmill.errors import RecipeError, StoppedError, WorkerLostError
-from draftmill.progress import watching
+from draftmill.runtime.progress import watching
 from draftmill.stages.train import training_spec
 from tests.support.training import (
     STEADY,

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from draftmill.data.sources import StoredStates, read_copies
-from draftmill.devices import default_device
-from draftmill.drafters.eagle3.drafter import Eagle3Drafter
+from draftmill.drafters.eagle3.drafting import Eagle3Drafter
 from draftmill.drafters.stored import load_trained
 from draftmill.errors import StoppedError
-from draftmill.evaluation.held_out import replayed
-from draftmill.progress import watching
+from draftmill.evaluation.replay import replayed
+from draftmill.runtime.devices import default_device
+from draftmill.runtime.progress import watching
+from draftmill.samples.sources import StoredStates, read_copies
 from draftmill.target.weights import read_embedding
 from draftmill.training.selection import BestEpoch
 from draftmill.training.trainer import Schedule

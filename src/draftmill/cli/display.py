@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from datetime import timedelta
 
 from rich.console import Console
@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from draftmill.cli.text import printable
-from draftmill.progress import Meter, watching
+from draftmill.runtime.progress import Meter, watching
 
 LOG_LINE_SECONDS = 20
 
@@ -80,11 +80,13 @@ class _Display(logging.Handler):
 
 @contextmanager
 def display() -> Iterator[None]:
+    """Shows progress and logs. What a library prints goes there too, so that it can't end up in the JSON."""
     console = Console(file=sys.stderr)
     handler, logger = _Display(console), logging.getLogger("draftmill")
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))
         stack.callback(logger.removeHandler, handler)
         stack.enter_context(watching(handler.watch))
         if console.is_interactive:

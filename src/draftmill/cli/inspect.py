@@ -1,23 +1,22 @@
 """`draftmill inspect`: stored samples, decoded. It starts no flow and no engine."""
 
 import json
-import sys
 from collections.abc import Iterator, Sequence
-from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import polars as pl
 
 from draftmill.cli.display import display
 from draftmill.cli.text import printable
-from draftmill.data.dataset import DatasetChain
-from draftmill.data.listing import BY_OUTPUT_LENGTH, load_samples, sample_table, to_entries, with_source_id
 from draftmill.errors import DataError, RecipeError
-from draftmill.excerpts import shortened
-from draftmill.lookup import Lookup
-from draftmill.recipe import load_recipe
+from draftmill.recipe import Recipe
 from draftmill.report.labelling import Labelled, Side, label_sample
-from draftmill.workspace import open_workspace
+from draftmill.runtime.excerpts import shortened
+from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.listing import BY_OUTPUT_LENGTH, load_samples, sample_table, to_entries, with_source_id
+from draftmill.stages.lookup import Lookup
+from draftmill.stages.workspace import open_workspace
 
 DEFAULT_COUNT, SHOWN_CHARACTERS = 3, 2000
 
@@ -33,13 +32,13 @@ class Selection:
     random: int | None = None
 
 
-def inspect(recipe_name: str, overrides: Sequence[str], selection: Selection, *, as_json: bool) -> None:
-    recipe = load_recipe(recipe_name, overrides)
+def inspect(recipe: Recipe, *, as_json: bool, **choices: Any) -> None:
+    selection = Selection(**choices)
     wanted = [dataset for dataset in recipe.datasets if selection.dataset in (None, dataset.name)]
     if not wanted:
         names = ", ".join(dataset.name for dataset in recipe.datasets)
         raise RecipeError(f"--dataset: the recipe has no {selection.dataset}; it has {names}")
-    with redirect_stdout(sys.stderr), display():
+    with display():
         workspace = open_workspace(recipe, until="validate")
         datasets = [Lookup(workspace).dataset(dataset.name) for dataset in wanted]
         if not (tables := [table for dataset in datasets if len(table := sample_table(dataset))]):

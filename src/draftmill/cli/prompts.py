@@ -8,17 +8,17 @@ from typing import Any, TextIO
 
 from draftmill.cli.text import printable
 from draftmill.errors import DataError
-from draftmill.excerpts import shortened
 from draftmill.prompts.notices import IGNORED_ANSWERS, describe_open_questions, describe_passed_over
 from draftmill.prompts.prompt import Prompt
 from draftmill.prompts.reader import Kept, PromptReader, Reject, holds_ignored_answers
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import load_dataset_settings
+from draftmill.runtime.excerpts import shortened
 
 SHOWN_PROMPTS, SHOWN_REJECTS, SHOWN_CHARACTERS = 5, 20, 300
 
 
-def show_prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> None:
+def prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> None:
     dataset = load_dataset_settings(source, overrides)
     found_source = resolve_source(dataset)
     reader = PromptReader(dataset, found_source, lambda prompt: None, may_quote=True)

@@ -9,8 +9,8 @@ from draftmill.recipe import load_recipe
 from draftmill.recipe.loading import STORE_VARIABLE
 
 
-def serve(recipe: str, port: int, cron: str | None) -> None:
-    load_recipe(recipe)  # A mistake shows now, and not in the first run.
+def serve(recipe_name: str, port: int, cron: str | None) -> None:
+    load_recipe(recipe_name)  # A mistake shows now, and not in the first run.
     os.environ.setdefault(STORE_VARIABLE, str(Path("store").absolute()))
 
     from draftmill.flows.serving import serve_deployments
@@ -26,4 +26,5 @@ def serve(recipe: str, port: int, cron: str | None) -> None:
         ]
         print(*map(printable_command, lines), sep="\n", flush=True)
 
-    serve_deployments(str(Path(recipe).absolute()) if Path(recipe).is_file() else recipe, port, cron, announce)
+    path = Path(recipe_name)
+    serve_deployments(str(path.absolute()) if path.is_file() else recipe_name, port, cron, announce)

@@ -14,7 +14,7 @@ from draftmill.evaluation.divergence import describe_outputs
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.flows.result import RunResult
 from draftmill.registry import NGRAM
-from draftmill.tasks.results import StageResult
+from draftmill.tasks.stages import StageResult
 
 
 def print_summary(result: RunResult) -> None:

@@ -8,9 +8,8 @@ from typing import Any, Self
 import torch
 
 from draftmill.drafters.family import AnyFamily, TrainingCost
-from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.drafters.hyperparameters import TOKENS, Hyperparameters, for_warm_start, shared_defaults
 from draftmill.drafters.registry import family_named
-from draftmill.drafters.training_defaults import TOKENS, for_warm_start, shared_defaults
 from draftmill.drafters.warm_start import WarmStart, load_start
 from draftmill.errors import RecipeError
 from draftmill.recipe import SettledTraining, TrainingSettings

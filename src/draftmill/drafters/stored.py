@@ -10,7 +10,7 @@ from draftmill.drafters.family import AnyFamily
 from draftmill.drafters.registry import family_named
 from draftmill.registry import DEFAULT_FAMILY
 from draftmill.store import Artifact
-from draftmill.store.stage_settings import StageSettings
+from draftmill.store.manifest import StageSettings
 from draftmill.store.tensors import decode_tensors
 from draftmill.target import Target
 

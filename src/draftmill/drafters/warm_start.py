@@ -16,8 +16,8 @@ from torch import Tensor
 from draftmill.drafters.registry import family_named, family_of_saved
 from draftmill.drafters.stored import CONFIG_FILE
 from draftmill.errors import DrafterFormatError, first_line
-from draftmill.hashing import file_checksum
 from draftmill.registry import DEFAULT_FAMILY
+from draftmill.runtime.hashing import file_checksum
 from draftmill.store.artifact import Artifact, open_artifact
 from draftmill.store.files import Files
 from draftmill.store.manifest import MANIFEST_FILE

@@ -12,16 +12,25 @@ import numpy as np
 import torch
 from torch.nn.attention import sdpa_kernel
 
-from draftmill.devices import KERNELS_FOR_VARYING_SHAPES, claim_device, compute_dtype, default_device, release_memory
-from draftmill.engines.caches import has_plain_attention, new_cache
-from draftmill.engines.grouped_attention import use_grouped_attention
-from draftmill.engines.loading import load_model
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.sampling import choose_tokens
-from draftmill.engines.tree_attention import tree_inputs
+from draftmill.engines.transformers_model import (
+    has_plain_attention,
+    load_model,
+    new_cache,
+    tree_inputs,
+    use_grouped_attention,
+)
 from draftmill.errors import EngineError
-from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings
+from draftmill.runtime.devices import (
+    KERNELS_FOR_VARYING_SHAPES,
+    claim_device,
+    compute_dtype,
+    default_device,
+    release_memory,
+)
+from draftmill.runtime.progress import raise_if_stopped
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
 

@@ -37,7 +37,7 @@ def make_engine(
 def check_runnable(target: Target, settings: EngineSettings) -> None:
     """Raises a RecipeError if the recipe's engine lacks a package that the target needs."""
     if settings.kind == "transformers":
-        from draftmill.engines.loading import check_loadable
+        from draftmill.engines.transformers_model import check_loadable
 
         check_loadable(target)
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from draftmill.engines.protocol import Completion, GenerationRequest, Refusal, Sampling
 from draftmill.engines.serving import ServerEngine
 from draftmill.errors import EngineError
-from draftmill.progress import track
+from draftmill.runtime.progress import track
 
 logger = logging.getLogger(__name__)
 

@@ -13,15 +13,15 @@ from draftmill.drafters import Acceptance
 from draftmill.drafters.family import ReplayingDrafter
 from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal, Sampling, TokenIds
 from draftmill.errors import DataError
-from draftmill.evaluation.held_out import replayed
-from draftmill.progress import track
+from draftmill.evaluation.replay import replayed
+from draftmill.prompts.benchmarks import Benchmarks
 from draftmill.prompts.drawing import draw_rows
-from draftmill.prompts.overlap import Benchmarks
 from draftmill.prompts.prompt import Prompt
 from draftmill.prompts.reader import Kept, PromptReader
 from draftmill.prompts.rows import column_name
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings
+from draftmill.runtime.progress import track
 from draftmill.store.states import SampleStates, with_layers
 
 logger = logging.getLogger(__name__)

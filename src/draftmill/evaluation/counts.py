@@ -7,16 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from draftmill.data.dataset import DatasetChain
-from draftmill.data.frames import decode_frame, read_frame
-from draftmill.data.sources import StateSource
-from draftmill.data.verdicts import VERDICTS
 from draftmill.drafters import Acceptance
 from draftmill.drafters.family import ReplayingDrafter
 from draftmill.errors import DamagedShardError
-from draftmill.progress import track
+from draftmill.runtime.progress import track
+from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.sources import StateSource
+from draftmill.samples.tables import VERDICTS, decode_frame, read_frame
 from draftmill.store import Artifact
-from draftmill.store.sample_refs import SampleRef
+from draftmill.store.states.index import SampleRef
 
 logger = logging.getLogger(__name__)
 

@@ -5,11 +5,10 @@ from typing import Any
 
 from draftmill.engines import Completion
 from draftmill.integrity.meaning import NEAR_TIE
-from draftmill.store.codecs import dequantized
 from draftmill.store.states import SampleStates
+from draftmill.store.states.codecs import dequantized
 from draftmill.target import Target
-from draftmill.target.logits import capped
-from draftmill.target.weights import read_head
+from draftmill.target.weights import capped, read_head
 
 MAX_UNEXPLAINED_SHARE = 0.1
 """Of the outputs. In a mixture of experts, a token that is routed otherwise can move the logits past a near tie."""

@@ -6,12 +6,11 @@ from typing import Any, Protocol, runtime_checkable
 
 from draftmill.drafters import Acceptance, speculate
 from draftmill.drafters.family import ReplayingDrafter
-from draftmill.drafters.protocol import Drafter, Sampler, Verifier
+from draftmill.drafters.speculate import Drafter, Sampler, Verifier
 from draftmill.engines import Engine, Sampling
 from draftmill.evaluation.divergence import count_unexplained, describe_outputs, find_divergences
-from draftmill.evaluation.held_out import HeldOutPrompt, answer_all, replayed, states_of
-from draftmill.evaluation.shape_sweep import sampler_of
-from draftmill.progress import track
+from draftmill.evaluation.replay import HeldOutPrompt, answer_all, replayed, sampler_of, states_of
+from draftmill.runtime.progress import track
 from draftmill.target import Target
 
 logger = logging.getLogger(__name__)

@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from draftmill.data.corpus import split_boundary
-from draftmill.data.frames import read_frame
-from draftmill.data.prompt_table import PROMPTS
 from draftmill.engines import GenerationRequest, Sampling
 from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
 from draftmill.engines.serving import ServerEngine, Speculation
 from draftmill.engines.timing import Served, Workload, time_server
-from draftmill.folders import scratch_folder
-from draftmill.hashing import digest
 from draftmill.recipe import EngineSettings, EvaluationSettings, LaunchSettings
+from draftmill.runtime.folders import scratch_folder
+from draftmill.runtime.hashing import digest
+from draftmill.samples.split import split_boundary
+from draftmill.samples.tables import PROMPTS, read_frame
 from draftmill.store import Artifact
 from draftmill.target import Target
 

@@ -9,23 +9,22 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from draftmill.devices import compute_dtype, default_device
 from draftmill.drafters import Acceptance
 from draftmill.drafters.family import ReplayingDrafter
-from draftmill.drafters.protocol import DraftShape
+from draftmill.drafters.speculate import DraftShape
 from draftmill.drafters.stored import engine_of, family_and_config, load_trained
 from draftmill.engines import Engine, Sampling
 from draftmill.engines.registry import SERVING_BACKENDS
 from draftmill.engines.timing import served_tau
 from draftmill.errors import ServingGateError
 from draftmill.evaluation.divergence import changes_output, compare_with_plain, count_unexplained, describe_outputs
-from draftmill.evaluation.held_out import HeldOutPrompt, replayed, states_of
+from draftmill.evaluation.replay import HeldOutPrompt, replayed, sampler_of, states_of
 from draftmill.evaluation.servers import ServedDrafter, Servers
-from draftmill.evaluation.shape_sweep import sampler_of
 from draftmill.recipe import EvaluationSettings
+from draftmill.runtime.devices import compute_dtype, default_device
 from draftmill.store import Artifact
-from draftmill.store.sample_refs import MIN_OUTPUT_TOKENS
 from draftmill.store.states import SampleStates
+from draftmill.store.states.index import MIN_OUTPUT_TOKENS
 from draftmill.target import Target
 from draftmill.target.weights import read_head
 

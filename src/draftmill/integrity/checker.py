@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from draftmill.integrity.findings import Finding
 from draftmill.integrity.likeness import TopChoices
 from draftmill.integrity.meaning import MeaningCheck
-from draftmill.integrity.samples import Generated, Sample
+from draftmill.integrity.samples import Finding, Generated, Sample
 from draftmill.integrity.structure import check_structure
 from draftmill.integrity.tensors import check_form, check_values
 from draftmill.prompts.decoding import DECODED

@@ -8,16 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftmill.devices import release_memory
-from draftmill.grouping import group_within
-from draftmill.integrity.arrays import as_array, in_fp32, lower_median, row_norms
-from draftmill.integrity.findings import Finding
 from draftmill.integrity.likeness import MIN_SAMPLE_GAIN, POSITIONS, TEMPERATURES, TopChoices, is_clear_gain
-from draftmill.integrity.samples import IMPORTED, Generated
+from draftmill.integrity.samples import IMPORTED, Finding, Generated
+from draftmill.integrity.tensors import as_array, in_fp32, lower_median, row_norms
+from draftmill.runtime.devices import release_memory
+from draftmill.runtime.grouping import group_within
 from draftmill.store.states import SampleStates
 from draftmill.target import Target
-from draftmill.target.logits import capped
-from draftmill.target.weights import read_final_norm, read_head
+from draftmill.target.weights import capped, read_final_norm, read_head
 
 # Generation and extraction round differently, and in a mixture of experts they can route a token differently.
 # So each position has a margin, and a few may miss it.

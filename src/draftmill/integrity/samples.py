@@ -1,4 +1,4 @@
-"""A generated sample, and the parts of its answer."""
+"""What every check reads and reports: a generated sample, the parts of its answer, and a finding."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,10 +11,35 @@ from draftmill.engines import TokenIds
 from draftmill.prompts.prompt import Prompt
 from draftmill.target import Target
 
+Severity = Literal["error", "warning"]
+
+BAD_ANSWERS = frozenset(
+    {
+        "empty_output",
+        "loop",
+        "think_not_closed",
+        "think_not_opened",
+        "think_repeated",
+        "no_response",
+        "unbalanced_tool_call",
+        "bad_tool_arguments",
+        "undeclared_tool",
+    }
+)
+"""Errors that a sound pipeline has too, because the target itself sometimes answers so."""
+
 AnswerLabel = Literal["thinking", "response", "tool call", "stop"]
 
 IMPORTED = "imported"
 """The revision of an answer that came from the source. Nobody knows which weights gave it."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    message: str
+    severity: Severity = "error"
+    """An error quarantines the sample. A warning is only counted."""
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,68 @@
-"""Whether stored states look like states at all."""
+"""Whether stored states look like states at all, and whether they equal the same sample's, extracted again.
+
+Eight threads run those checks at once. Each torch call, however small, hands the GIL to another of them, and hundreds
+of those for each sample would set the pace. A larger call also waits for all cores, some of which a server is using.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from draftmill.integrity.arrays import as_array, in_fp32, lower_median, pieces_in_fp32, row_norms
-from draftmill.integrity.findings import Finding
-from draftmill.integrity.samples import Generated
-from draftmill.store.codecs import STORED_DTYPE
+from draftmill.integrity.samples import Finding, Generated
 from draftmill.store.states import SampleStates
+from draftmill.store.states.codecs import STORED_DTYPE
 from draftmill.target import Shape
+
+_VALUES_AT_ONCE = 1 << 21
 
 MAX_SCALE_RATIO = 4
 MIN_SAMPLES_FOR_SCALE = 5
 # Neighbouring layers differ by a tenth or more, and two roundings of one layer by less than this.
 SAME_LAYER_ERROR = 0.01
 _COMPARED_ROWS = 32
+
+# A token that is routed to other experts differs by much, so a few rows may.
+MAX_DIFFERING_ROWS = 0.3
+# Layers of one sample move together from token to token, and other samples' don't.
+SAME_SAMPLE_CORRELATION = 0.5
+REPEAT_ERROR_MARGIN = 2
+MAX_MEASURED_TOLERANCE = 0.5
+"""With a wider one, distant layers would pass for each other."""
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """NumPy lacks bf16, so that is given as a view of its bits, which `in_fp32` reads."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor.float()).numpy()
+
+
+def in_fp32(values: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """`out` is uint32, of the same shape."""
+    return np.left_shift(values, 16, out, dtype=np.uint32).view(np.float32) if values.dtype == np.uint16 else values
+
+
+def pieces_in_fp32(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields some rows at a time. Each piece overwrites the last, since fresh memory would take twice as long."""
+    rows = max(1, _VALUES_AT_ONCE // math.prod(values.shape[1:]))
+    buffer = np.empty(values[:rows].shape, np.uint32)
+    for start in range(0, max(1, len(values)), rows):
+        piece = values[start : start + rows]
+        yield in_fp32(piece, buffer[: len(piece)])
+
+
+def row_norms(pieces: Iterable[np.ndarray]) -> np.ndarray:
+    norms: np.ndarray = np.sqrt(np.concatenate([np.vecdot(rows, rows) for rows in pieces]))
+    return norms
+
+
+def lower_median(values: np.ndarray) -> float:
+    return float(statistics.median_low(values.tolist()))
 
 
 def check_form(
@@ -87,3 +130,62 @@ def check_scales(scales: Sequence[float], usual: Sequence[float], layers: Sequen
         if not median / MAX_SCALE_RATIO <= scale <= median * MAX_SCALE_RATIO:
             yield Finding("scale_outlier", f"The scale of {name} is {scale:.3g}, and the dataset's {median:.3g}.")
             return
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """All that the verdict needs of two extractions, whatever the tolerance."""
+
+    errors: list[float]
+    """For each layer, the relative error that all but `MAX_DIFFERING_ROWS` of its rows stay within."""
+    is_related: bool
+
+    def judge(self, layers: Sequence[int], max_error: float) -> Finding | None:
+        differing = [layer for layer, error in zip(layers, self.errors, strict=True) if error > max_error]
+        if not differing:
+            return None
+        if len(differing) < len(layers) or self.is_related:
+            listed = " and ".join(map(str, differing))
+            message = f"What is stored as layer {listed} is not what a second extraction gives there."
+            return Finding("wrong_layers", message)
+        return Finding(
+            "foreign_states", "The aux states are unrelated to a second extraction's, as if of other tokens."
+        )
+
+
+def compare(stored: SampleStates, fresh: SampleStates, layer_count: int, rounded: Tensor | None = None) -> Comparison:
+    """`rounded` is the fresh aux states through a lossy codec, whose own error does not count."""
+    outputs = len(stored.final)
+    pairs = zip(stored.aux[-outputs:].chunk(layer_count, -1), fresh.aux[-outputs:].chunk(layer_count, -1), strict=True)
+    is_same_sample = any(_correlation(*pair) > SAME_SAMPLE_CORRELATION for pair in pairs)
+    return Comparison(errors_by_layer(stored, fresh, layer_count, rounded), is_same_sample)
+
+
+def errors_by_layer(
+    stored: SampleStates, fresh: SampleStates, layer_count: int, rounded: Tensor | None = None
+) -> list[float]:
+    pairs = list(zip(stored.aux.chunk(layer_count, -1), fresh.aux.chunk(layer_count, -1), strict=True))
+    errors = [row_errors(*pair) for pair in pairs]
+    if rounded is not None:  # Independent errors add as squares.
+        own = (row_errors(a, b) for a, (_, b) in zip(rounded.chunk(layer_count, -1), pairs, strict=True))
+        errors = [(total**2 - codec**2).clamp(min=0).sqrt() for total, codec in zip(errors, own, strict=True)]
+    # The output's rows also count alone: a long system text is the same in every sample.
+    return [max(_bound_of_most(rows), _bound_of_most(rows[-len(stored.final) :])) for rows in errors]
+
+
+def compare_aux(stored: SampleStates, fresh: SampleStates, layers: Sequence[int], max_error: float) -> Finding | None:
+    return compare(stored, fresh, len(layers)).judge(layers, max_error)
+
+
+def tolerance_for(least: float, repeat_error: float) -> float:
+    """Widens the recipe's tolerance for an engine whose own extractions of one sample differ by `repeat_error`."""
+    return max(least, min(REPEAT_ERROR_MARGIN * repeat_error, MAX_MEASURED_TOLERANCE))
+
+
+def _bound_of_most(errors: Tensor) -> float:
+    return errors.nan_to_num(1e9, 1e9).sort(descending=True).values[int(MAX_DIFFERING_ROWS * len(errors))].item()
+
+
+def _correlation(a: Tensor, b: Tensor) -> float:
+    a, b = a.float(), b.float()
+    return F.cosine_similarity(a - a.mean(0), b - b.mean(0)).median().item()

@@ -1,4 +1,4 @@
-"""Element-wise work that runs as one kernel on a GPU, and as plain torch elsewhere."""
+"""Element-wise work, such as SwiGLU, that runs as one kernel on a GPU and as plain torch elsewhere."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -6,7 +6,8 @@ from functools import cache, wraps
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 Result = TypeVar("Result")
 
@@ -39,3 +40,16 @@ def uncompiled(device: torch.device) -> AbstractContextManager[Any]:
 def widened(tensor: Tensor) -> Tensor:
     """At least fp32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+class SwiGLUWeights(nn.Module):
+    def __init__(self, hidden_size: int, intermediate_size: int) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj = (nn.Linear(hidden_size, intermediate_size, bias=False) for _ in range(2))
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias=False)
+
+
+@fused
+def gated(gate_and_up: Tensor) -> Tensor:
+    gate, up = widened(gate_and_up).chunk(2, dim=1)
+    return (F.silu(gate) * up).to(gate_and_up.dtype)

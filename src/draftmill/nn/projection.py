@@ -1,4 +1,4 @@
-"""A matrix product over a working copy of master weights, whose gradient is summed straight into fp32.
+"""Matrix products over working copies of master weights, whose gradients are summed straight into one fp32 buffer.
 
 Left to autograd, each unroll step would make a gradient as large as the weights, and add it in a pass of its own.
 """
@@ -7,10 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from draftmill.nn import fp8
+from draftmill.nn.fp8 import ALIGNMENT
+
+
+def allocate_flat_gradients(model: nn.Module) -> Tensor:
+    """Makes each parameter's gradient a view of the result, in the order of the parameters."""
+    parameters = list(model.parameters())
+    sizes = [parameter.numel() for parameter in parameters]
+    flat = parameters[0].new_zeros(sum(sizes))
+    for parameter, part in zip(parameters, flat.split(sizes), strict=True):
+        parameter.grad = part.view_as(parameter)
+    return flat
 
 
 class Projection:
@@ -126,3 +137,44 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, None, None]:
         return ctx.projection.backward(d_out, ctx.saved_tensors, for_input=ctx.needs_input_grad[0]), None, None
+
+
+class Projections:
+    """Keeps the working copies of a model's matrices in step with their master weights."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, *, fp8: bool) -> None:
+        self._master, self.dtype, self._fp8 = model, dtype, fp8
+        self._all: list[Projection] = []
+
+    def add(
+        self, *parts: nn.Linear, columns: slice = slice(None), gains: Sequence[Tensor] = (), allow_fp8: bool = True
+    ) -> Projection:
+        """Gives one in FP8 only if the matrix's sides allow it."""
+        weights = [part.weight for part in parts]
+        in_fp8 = allow_fp8 and all(self.takes_fp8(weight[:, columns]) for weight in weights)
+        self._all.append((Fp8Projection if in_fp8 else Projection)(weights, self.dtype, columns, gains))
+        return self._all[-1]
+
+    def takes_fp8(self, matrix: Tensor) -> bool:
+        return self._fp8 and all(size % ALIGNMENT == 0 for size in matrix.shape)
+
+    def allocate_gradients(self) -> Tensor:
+        """Makes each parameter's gradient, and each projection's, a view of the result.
+
+        Parameters that a projection stacks are neighbours in the model, so their gradients are one matrix too.
+        """
+        flat = allocate_flat_gradients(self._master)
+        for projection in self._all:
+            first = projection.parts[0].grad
+            assert first is not None
+            stacked = flat[first.storage_offset() :][: sum(part.numel() for part in projection.parts)]
+            projection.gradient = stacked.view(-1, first.shape[1])[:, projection.columns]
+        return flat
+
+    def unfold_gradients(self) -> None:
+        for projection in self._all:
+            projection.unfold_gradient()
+
+    def refresh(self) -> None:
+        for projection in self._all:
+            projection.refresh()

@@ -8,10 +8,6 @@ from typing import Self
 
 import polars as pl
 
-from draftmill.data.dataset import DatasetChain
-from draftmill.data.frames import read_frame
-from draftmill.data.prompt_table import PROMPTS
-from draftmill.data.settings import GeneratedWith
 from draftmill.planning.disk_budget import Amount
 from draftmill.planning.rates import rehearsal_store
 from draftmill.prompts.prompt import Prompt
@@ -19,12 +15,14 @@ from draftmill.prompts.reader import Kept, PromptReader
 from draftmill.prompts.rows import UnusableRowError
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings
+from draftmill.samples.dataset import DatasetChain, GeneratedWith
+from draftmill.samples.tables import PROMPTS, read_frame
 from draftmill.stages.generate import answered_before, generate_spec
 from draftmill.stages.importing import import_spec
 from draftmill.stages.tokenize import encoding_of
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Shard, Spec, Store
 from draftmill.target import defaults
-from draftmill.workspace import Workspace
 
 ASSUMED_ROWS, ASSUMED_PROMPT_TOKENS, ASSUMED_OUTPUT_TOKENS = 10_000, 512, 1536
 _TOKENIZED_PROMPTS = 200

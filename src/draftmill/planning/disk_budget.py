@@ -7,12 +7,12 @@ from typing import Self
 
 import torch
 
-from draftmill.data.state_shards import extract_spec, layout_of
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.errors import StoreError
-from draftmill.excerpts import in_bytes
 from draftmill.recipe import ExtractionSettings
+from draftmill.runtime.excerpts import in_bytes
 from draftmill.stages.extract import still_to_write
+from draftmill.stages.state_shards import extract_spec, layout_of
 from draftmill.store import Artifact, Spec, Store
 from draftmill.store.states import StatesLayout
 from draftmill.target import Shape, Target, defaults

@@ -10,15 +10,9 @@ from typing import Literal
 
 import psutil
 
-from draftmill.data.state_shards import layout_of
-from draftmill.data.workers import SHARD_WORKERS, map_in_order
 from draftmill.engines.registry import SGLANG, check_runnable
 from draftmill.engines.serving import ServerEngine
 from draftmill.errors import DraftmillError, StoreError
-from draftmill.excerpts import in_bytes
-from draftmill.folders import free_bytes
-from draftmill.gpus import list_gpus
-from draftmill.lookup import Lookup
 from draftmill.planning.hardware import check_engine_gpus, idle_hardware
 from draftmill.planning.plan import Plan, make_plan
 from draftmill.planning.preflight import check_engine, check_source, check_states_and_drafters, check_training_can_start
@@ -26,10 +20,16 @@ from draftmill.prompts.notices import describe_passed_over
 from draftmill.prompts.reader import Kept, PromptReader
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, Recipe, reaches
+from draftmill.runtime.excerpts import in_bytes
+from draftmill.runtime.folders import free_bytes
+from draftmill.runtime.gpus import list_gpus
+from draftmill.runtime.threads import SHARD_WORKERS, map_in_order
+from draftmill.stages.lookup import Lookup
+from draftmill.stages.state_shards import layout_of
+from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Store
 from draftmill.target import defaults
 from draftmill.target.weight_files import check_room_to_download, still_to_download, weight_sizes
-from draftmill.workspace import Workspace, open_workspace
 
 Status = Literal["ok", "warning", "failed"]
 Outcome = tuple[Status, str]

@@ -4,22 +4,22 @@ import os
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-from draftmill.data.state_shards import layout_of
-from draftmill.data.workers import SHARD_WORKERS
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.engines.protocol import MemoryFit
 from draftmill.engines.registry import SGLANG
 from draftmill.errors import EngineError
-from draftmill.gpus import list_gpus
 from draftmill.planning.disk_budget import Amount
 from draftmill.recipe import reaches
+from draftmill.runtime.gpus import list_gpus
+from draftmill.runtime.threads import SHARD_WORKERS
+from draftmill.stages.state_shards import layout_of
 from draftmill.stages.train import MAX_VALIDATION_BYTES
+from draftmill.stages.workspace import Workspace
 from draftmill.store.states import StatesLayout
 from draftmill.target import defaults
 from draftmill.target.weight_files import weight_sizes
 from draftmill.training.batching import WINDOW_BYTES
-from draftmill.training.slurm import allocated_nodes
-from draftmill.workspace import Workspace
+from draftmill.training.launch import allocated_nodes
 
 _PROCESS_BYTES = 1_500_000_000
 """Python, with torch and transformers."""

@@ -7,10 +7,7 @@ from typing import Any
 
 import torch
 
-from draftmill.data.dataset import DatasetChain
-from draftmill.data.state_shards import extract_spec, layout_of, spec_ahead
 from draftmill.errors import EngineError, RecipeError
-from draftmill.lookup import Lookup
 from draftmill.planning.amounts import Estimate, estimate_amount
 from draftmill.planning.disk_budget import Amount, bytes_for_training, shortage, unwritten
 from draftmill.planning.hardware import (
@@ -23,9 +20,12 @@ from draftmill.planning.hardware import (
 from draftmill.planning.preflight import check_engine, check_states_and_drafters
 from draftmill.planning.rates import StageRates
 from draftmill.recipe import STAGES, reaches
+from draftmill.samples.dataset import DatasetChain
 from draftmill.stages.graph import Node, nodes_to_run
+from draftmill.stages.lookup import Lookup
+from draftmill.stages.state_shards import extract_spec, layout_of, spec_ahead
+from draftmill.stages.workspace import Workspace
 from draftmill.target import defaults
-from draftmill.workspace import Workspace
 
 # Bytes in Parquet, roughly. They are a thousandth of the states'.
 _PER_PROMPT_TOKEN, _PER_OUTPUT_TOKEN, _PER_VERDICT, _PER_CORPUS_TOKEN = 3, 6, 150, 4

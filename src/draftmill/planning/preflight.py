@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 
 from draftmill.engines.registry import check_capturable, check_runnable
 from draftmill.errors import DataError, RecipeError, SourceUnreachableError, StoreError
-from draftmill.gpus import list_gpus
-from draftmill.progress import announce_slow_imports
 from draftmill.prompts.reader import PromptReader, Reject
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, StageName, TrainingSettings, reaches
 from draftmill.registry import NGRAM
+from draftmill.runtime.gpus import list_gpus
+from draftmill.runtime.progress import announce_slow_imports
 from draftmill.store import Store
-from draftmill.store.latest import read_latest
+from draftmill.store.pointers import read_latest
 from draftmill.target import defaults
 
 if TYPE_CHECKING:
-    from draftmill.workspace import Workspace
+    from draftmill.stages.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
 
     # torch and transformers take seconds to import, and a missing file should not wait for that.
     announce_slow_imports()
-    from draftmill.data.revisions import remember_revision
-    from draftmill.workspace import open_workspace
+    from draftmill.stages.revisions import remember_revision
+    from draftmill.stages.workspace import open_workspace
 
     workspace = open_workspace(recipe, until)
     if reaches(until, "generate"):
@@ -121,7 +121,7 @@ def check_engine(engine: EngineSettings, until: StageName) -> None:
 def _check_training(settings: TrainingSettings) -> None:
     import torch
 
-    from draftmill.drafters.training_defaults import most_micro_batches
+    from draftmill.drafters.hyperparameters import most_micro_batches
 
     if (batches := most_micro_batches(settings)) % settings.ranks:
         logger.warning("%d processes can't share %d batches a step evenly, so some will wait", settings.ranks, batches)

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from draftmill.data.settings import GeneratedWith
-from draftmill.devices import default_device
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.stored import TrainedWith
 from draftmill.errors import StoreError
 from draftmill.planning.disk_budget import Amount
 from draftmill.recipe import Recipe
+from draftmill.runtime.devices import default_device
+from draftmill.samples.dataset import GeneratedWith
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Store
-from draftmill.workspace import Workspace
 
 ASSUMED_MINUTES = 5
 """For a stage whose time hardly grows with the data."""

@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
 
-from draftmill.data.revisions import remember_revision
-from draftmill.data.verdicts import describe_quarantine
 from draftmill.engines.serving import ServerEngine
 from draftmill.errors import IntegrityError
 from draftmill.evaluation.divergence import describe_outputs
@@ -17,12 +15,14 @@ from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.planning.doctor import Check, Outcome, attempt
 from draftmill.planning.preflight import check_recipe
 from draftmill.planning.rates import rehearsal_store
-from draftmill.progress import stop_on_exit
 from draftmill.recipe import Recipe, parse_recipe
+from draftmill.runtime.progress import stop_on_exit
+from draftmill.samples.tables import describe_quarantine
 from draftmill.stages.graph import GRAPH, Node, Step, inputs_of, nodes_to_run
+from draftmill.stages.revisions import remember_revision
+from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact, Store
 from draftmill.store.manifest import MANIFEST_FILE
-from draftmill.workspace import Workspace, open_workspace
 
 SAMPLES, MIN_PER_DATASET, SERVED_SAMPLES = 32, 8, 4
 

@@ -2,13 +2,13 @@
 
 from draftmill.drafters.warm_start import warm_start
 from draftmill.errors import RecipeError
-from draftmill.lookup import Lookup
 from draftmill.recipe import ExportSettings, Recipe
 from draftmill.registry import NGRAM
 from draftmill.stages.export import check_backend_can_serve
 from draftmill.stages.graph import Node
+from draftmill.stages.lookup import Lookup
+from draftmill.stages.workspace import open_workspace
 from draftmill.target.resolve import resolve_target
-from draftmill.workspace import open_workspace
 
 
 def recipe_for_saved_drafter(recipe: Recipe, drafter: str) -> Recipe:

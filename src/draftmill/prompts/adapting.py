@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from draftmill.prompts.formats.schemas import parameters_of
+from draftmill.prompts.formats.tools import parameters_of
 from draftmill.prompts.prompt import Message, Prompt
 
 TOOLS_INTRODUCTION = 'You can call these functions. To call one, answer with only {"name": ..., "arguments": {...}}.'

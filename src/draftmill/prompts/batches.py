@@ -7,14 +7,13 @@ from contextlib import ExitStack, closing
 from itertools import islice
 from typing import IO, Any
 
-from draftmill.hashing import digest
-from draftmill.progress import raise_if_stopped
 from draftmill.prompts.drawing import draw_rows, explained_spool
-from draftmill.prompts.formats.requests import batch_part
-from draftmill.prompts.formats.responses import check_succeeded
+from draftmill.prompts.formats.envelopes import batch_part, check_succeeded
 from draftmill.prompts.rows import FilteredError, Row
 from draftmill.prompts.sources.files import Source
 from draftmill.recipe import DatasetSettings
+from draftmill.runtime.hashing import digest
+from draftmill.runtime.progress import raise_if_stopped
 
 
 def draw_joined_rows(source: Source, dataset: DatasetSettings) -> Generator[Row, None, None]:

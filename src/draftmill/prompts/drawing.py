@@ -11,11 +11,11 @@ from itertools import islice
 import xxhash
 
 from draftmill.errors import DataError
-from draftmill.progress import raise_if_stopped
 from draftmill.prompts.containers.opening import Block, open_blocks
 from draftmill.prompts.rows import Place, Row
 from draftmill.prompts.sources.files import Source, SourceFile
 from draftmill.recipe import DatasetSettings
+from draftmill.runtime.progress import raise_if_stopped
 
 # Files are often ordered by topic, so a remote sample comes from this many blocks at once...
 BLOCKS_IN_A_ROUND = 16

@@ -1,7 +1,7 @@
 """What a user should be told of a source that is read otherwise than they may expect."""
 
-from draftmill.excerpts import shortened
 from draftmill.prompts.sources.files import Source
+from draftmill.runtime.excerpts import shortened
 
 IGNORED_ANSWERS = (
     "the source holds answers, which are ignored: the target writes its own. "

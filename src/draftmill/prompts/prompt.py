@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from draftmill.hashing import DIGEST_LENGTH, checksum, digest
+from draftmill.runtime.hashing import DIGEST_LENGTH, checksum, digest
 
 Message = dict[str, Any]
 Tool = dict[str, Any]

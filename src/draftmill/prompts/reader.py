@@ -9,8 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
 from draftmill.errors import DataError
-from draftmill.excerpts import without_quotes
-from draftmill.hashing import digest
 from draftmill.prompts.batches import draw_joined_rows
 from draftmill.prompts.drawing import draw_rows
 from draftmill.prompts.formats.answers import row_format_of
@@ -27,6 +25,8 @@ from draftmill.prompts.rows import (
 from draftmill.prompts.shots import Shots
 from draftmill.prompts.sources.files import Source
 from draftmill.recipe import DatasetSettings
+from draftmill.runtime.excerpts import without_quotes
+from draftmill.runtime.hashing import digest
 
 _ROWS_WITH_ANSWERS = 20
 MOST_JUNK_ROWS = 10_000

@@ -13,13 +13,13 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from draftmill.errors import RecipeError, first_line
-from draftmill.hashing import digest
 from draftmill.prompts.adapting import adapted, lost_call_text, lost_parts
-from draftmill.prompts.formats.schemas import parameters_of
+from draftmill.prompts.formats.tools import parameters_of
 from draftmill.prompts.prompt import Message, Prompt
 from draftmill.prompts.rows import UnusableRowError
+from draftmill.runtime.hashing import digest
 from draftmill.target.profiles import Profile
-from draftmill.target.tokenizing import decode_ids, encode_text, render, template_source
+from draftmill.target.tokenizer import decode_ids, encode_text, render, template_source
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from draftmill.errors import RecipeError
-from draftmill.hashing import digest
 from draftmill.recipe.base import MAX_SEED, Settings, as_list
 from draftmill.recipe.datasets import DatasetSettings
 from draftmill.recipe.drafters import DrafterSettings, Layers, TrainedDrafter, fill_in, parse_entries
@@ -17,6 +16,7 @@ from draftmill.recipe.flags import hide_secrets, reserved_flag
 from draftmill.recipe.stage_names import StageName, reaches
 from draftmill.recipe.training import TrainingSettings
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
+from draftmill.runtime.hashing import digest
 
 MIN_WEIGHT = 1e-6
 MOST_CONCURRENCY = 4096

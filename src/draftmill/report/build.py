@@ -8,14 +8,14 @@ from typing import Any
 from draftmill import __version__
 from draftmill.errors import DamagedShardError
 from draftmill.evaluation.comparison import title_of
-from draftmill.hashing import digest
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
 from draftmill.report.opening import add_answers, add_reuse, shown_settings
+from draftmill.runtime.hashing import digest
 from draftmill.stages.bench import advisor_for
 from draftmill.stages.graph import Node, chain_of
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.target import defaults
-from draftmill.workspace import Workspace
 
 STAGE_VERSION = 4
 PAGE_FILE, UI_FILE = "report.html", "artifacts.json"

@@ -6,13 +6,6 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
-from draftmill.data.corpus import Corpus
-from draftmill.data.dataset import DatasetChain
-from draftmill.data.frames import read_frame
-from draftmill.data.listing import BY_OUTPUT_LENGTH, Entry, load_samples, sample_table, to_entries
-from draftmill.data.prompt_table import REJECTS
-from draftmill.data.shards import refusals
-from draftmill.data.verdicts import all_findings
 from draftmill.errors import DamagedShardError, DataError
 from draftmill.integrity.likeness import judge_likeness
 from draftmill.prompts.adapting import NOTICES
@@ -21,7 +14,12 @@ from draftmill.recipe import Recipe
 from draftmill.report.charts import lengths_chart, percentiles
 from draftmill.report.content import Cell, Content, DatasetSection, Table
 from draftmill.report.labelling import label_sample
-from draftmill.workspace import Workspace
+from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.listing import BY_OUTPUT_LENGTH, Entry, load_samples, sample_table, to_entries
+from draftmill.samples.split import Corpus
+from draftmill.samples.tables import REJECTS, all_findings, read_frame
+from draftmill.stages.sharding import refusals
+from draftmill.stages.workspace import Workspace
 
 EXTREMES, QUARANTINED_SHOWN = 2, 5
 

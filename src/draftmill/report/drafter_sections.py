@@ -6,17 +6,17 @@ from datetime import timedelta
 from itertools import zip_longest
 from typing import Any, TypeVar
 
-from draftmill.data.dataset import DatasetChain
+from draftmill.drafters.hyperparameters import as_text
 from draftmill.drafters.stored import HISTORY
-from draftmill.drafters.training_defaults import as_text
 from draftmill.evaluation.comparison import ABOUT_INTERVALS, describe_lengths, describe_tau, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
 from draftmill.evaluation.recommendation import Advisor
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.evaluation.speeds import requests
-from draftmill.excerpts import in_bytes
 from draftmill.report.charts import acceptance_chart, training_chart
 from draftmill.report.content import Cell, Chart, Content, Table
+from draftmill.runtime.excerpts import in_bytes
+from draftmill.samples.dataset import DatasetChain
 from draftmill.store import Artifact
 from draftmill.store.tensors import decode_tensors
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from draftmill.data.listing import Entry
 from draftmill.integrity.samples import Sample, label_answer, runs
-from draftmill.integrity.tool_calls import bare_call
+from draftmill.integrity.structure import bare_call
 from draftmill.prompts.templating import ChatTemplate
+from draftmill.samples.listing import Entry
 from draftmill.target import Target
 
 TEMPLATE = "template"

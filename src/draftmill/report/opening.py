@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from draftmill.data.dataset import DatasetChain
-from draftmill.data.verdicts import breach
 from draftmill.drafters.stored import HISTORY
 from draftmill.errors import DamagedShardError
 from draftmill.evaluation.comparison import title_of
@@ -15,9 +13,11 @@ from draftmill.evaluation.learning import has_converged, learning_advice
 from draftmill.integrity.likeness import judge_likeness
 from draftmill.recipe import Recipe
 from draftmill.report.content import Cell, Content, Table
+from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.tables import breach
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
 from draftmill.store.tensors import decode_tensors
-from draftmill.workspace import Workspace
 
 _SHOWN_SECTIONS = ("generation", "extraction", "validation", "training", "export", "evaluation")
 _FEW_SAMPLES = 2000

@@ -8,9 +8,9 @@ from typing import Any
 import jinja2
 
 from draftmill import __version__
-from draftmill.excerpts import shortened
-from draftmill.hashing import digest
 from draftmill.report.content import Cell, Content, Table
+from draftmill.runtime.excerpts import shortened
+from draftmill.runtime.hashing import digest
 
 SHOWN_CHARACTERS = 1500
 

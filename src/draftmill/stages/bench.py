@@ -17,13 +17,13 @@ from draftmill.evaluation.divergence import changes_output, compare_with_plain, 
 from draftmill.evaluation.recommendation import Advisor
 from draftmill.evaluation.servers import ServedDrafter, Servers
 from draftmill.evaluation.speeds import STAGE, Flags, Gain, ServedShape, Speeds, speeds_of, stored_speeds
-from draftmill.gpus import list_gpus
 from draftmill.recipe import EvaluationSettings
 from draftmill.registry import NGRAM
+from draftmill.runtime.gpus import list_gpus
 from draftmill.stages.graph import Node
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.artifact import RESULTS_FILE
-from draftmill.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

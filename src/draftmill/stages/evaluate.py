@@ -4,10 +4,6 @@ import json
 import logging
 from dataclasses import asdict
 
-from draftmill.data.corpus import Corpus
-from draftmill.data.frames import encode_frame
-from draftmill.data.lineage import seen_by, unseen
-from draftmill.devices import claim_device, default_device
 from draftmill.drafters.acceptance import summary_by_dataset
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.stored import TrainedWith, engine_of, family_and_config, load_exported
@@ -17,17 +13,20 @@ from draftmill.engines.registry import SERVING_BACKENDS
 from draftmill.engines.serving import ServerEngine
 from draftmill.errors import DataError
 from draftmill.evaluation.counts import COUNTS, INITIAL_COUNTS, count_table, replay_each
-from draftmill.evaluation.held_out import choose_prompts
 from draftmill.evaluation.live_check import VerifyingEngine, live_check, live_sampling, warn_of_disagreement
+from draftmill.evaluation.replay import answers_at, choose_prompts, sweep_shapes
 from draftmill.evaluation.serving_gate import enforce_gate, measure_serving, warn_of_doubts
-from draftmill.evaluation.shape_sweep import answers_at, sweep_shapes
 from draftmill.recipe import EngineSettings, EvaluationSettings
+from draftmill.runtime.devices import claim_device, default_device
+from draftmill.samples.lineage import seen_by, unseen
+from draftmill.samples.split import Corpus
+from draftmill.samples.tables import encode_frame
 from draftmill.stages.own_answers import held_out_source, own_answers_identity
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.artifact import RESULTS_FILE
-from draftmill.store.sample_refs import SampleRef
+from draftmill.store.states.index import SampleRef
 from draftmill.store.tables import PARQUET
-from draftmill.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

@@ -8,26 +8,30 @@ from itertools import filterfalse, islice
 
 import numpy as np
 
-from draftmill.data.dataset import to_generated
-from draftmill.data.numbering import NUMBERING_CONFIRMED, confirm_numbering, rests_on_a_statement
-from draftmill.data.prechecks import Precheck
-from draftmill.data.repeat_error import REPEAT_ERROR, check_repeat_error, measure_repeat_error
-from draftmill.data.reuse import Reusable
-from draftmill.data.settings import ExtractedWith, GeneratedWith
-from draftmill.data.shards import fill_shards, obtain_unless_refused, refusals
-from draftmill.data.state_shards import (
+from draftmill.engines import Engine, ExtractionRequest
+from draftmill.integrity.samples import Generated
+from draftmill.recipe import ExtractionSettings, ValidationSettings
+from draftmill.runtime.grouping import group_within
+from draftmill.samples.dataset import ExtractedWith, GeneratedWith, to_generated
+from draftmill.stages.recheck import (
+    NUMBERING_CONFIRMED,
+    REPEAT_ERROR,
+    check_repeat_error,
+    confirm_numbering,
+    measure_repeat_error,
+    rests_on_a_statement,
+)
+from draftmill.stages.sharding import Reusable, fill_shards, obtain_unless_refused, refusals
+from draftmill.stages.state_shards import (
     CAPTURED,
     Planned,
+    Precheck,
     commit_states,
     extract_spec,
     max_bytes_of,
     planned_shard,
     reuse_key,
 )
-from draftmill.engines import Engine, ExtractionRequest
-from draftmill.grouping import group_within
-from draftmill.integrity.samples import Generated
-from draftmill.recipe import ExtractionSettings, ValidationSettings
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import SampleStates, decode_states
 from draftmill.store.tables import decode_rows

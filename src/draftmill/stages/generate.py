@@ -6,15 +6,22 @@ from functools import partial
 
 import pyarrow as pa
 
-from draftmill.data.one_pass import OnePass
-from draftmill.data.prompt_table import PROMPTS
-from draftmill.data.reuse import MOST_DONORS, Reusable
-from draftmill.data.settings import GeneratedWith
-from draftmill.data.shards import PlannedShard, fill_shards, ids_checksum, obtain_unless_refused, refusals
 from draftmill.engines import Completion, Engine, GenerationRequest, Sampling, TokenIds
 from draftmill.errors import DamagedShardError
-from draftmill.hashing import digest
 from draftmill.recipe import GenerationSettings
+from draftmill.runtime.hashing import digest
+from draftmill.samples.dataset import GeneratedWith
+from draftmill.samples.tables import PROMPTS
+from draftmill.stages.sharding import (
+    MOST_DONORS,
+    PlannedShard,
+    Reusable,
+    fill_shards,
+    ids_checksum,
+    obtain_unless_refused,
+    refusals,
+)
+from draftmill.stages.state_shards import OnePass
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, decode_rows, encode_rows, read_rows
 from draftmill.target import Target, defaults

@@ -8,24 +8,24 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from draftmill.data.corpus import Corpus
-from draftmill.data.dataset import DatasetChain
-from draftmill.data.state_shards import extract_spec, spec_ahead
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, Recipe, StageName, builds_ngram, reaches
 from draftmill.registry import NGRAM
+from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.split import Corpus
 from draftmill.stages.evaluate import evaluate_export, evaluate_spec
 from draftmill.stages.export import export, export_spec
 from draftmill.stages.extract import extract
 from draftmill.stages.generate import generate, generate_spec, spec_to_use
 from draftmill.stages.importing import import_answers, import_spec
 from draftmill.stages.ngram import baseline_spec, build_baseline
+from draftmill.stages.state_shards import extract_spec, spec_ahead
 from draftmill.stages.tokenize import tokenize, tokenize_spec, warn_if_one_sided
 from draftmill.stages.train import train_drafter, training_spec
 from draftmill.stages.validate import report_likeness, validate, validate_spec
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Spec
-from draftmill.workspace import Workspace
 
 
 @dataclass(frozen=True)

@@ -1,39 +1,95 @@
-"""The n-gram drafter: its external corpus, its best settings, and its held-out acceptance."""
+"""The n-gram drafter's stage: its external corpus, its best settings, and its held-out acceptance."""
 
 import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from draftmill.data.corpus import by_claim
-from draftmill.data.dataset import DatasetChain
-from draftmill.data.frames import encode_frame
-from draftmill.data.ngram_samples import split_texts
-from draftmill.drafters.baseline import Text
+from draftmill.drafters.baseline import Sides, Text
 from draftmill.drafters.registry import tune_ngram
 from draftmill.engines.registry import SGLANG
 from draftmill.engines.serving import CORPUS_FILE
 from draftmill.errors import DataError
 from draftmill.evaluation.counts import COUNTS, SCHEMA
-from draftmill.recipe import parse_recipe
+from draftmill.integrity.checker import Checker
+from draftmill.prompts.benchmarks import Benchmarks
+from draftmill.recipe import Recipe, parse_recipe
 from draftmill.registry import NGRAM
-from draftmill.side_process import run_aside, serve
+from draftmill.runtime.progress import raise_if_stopped
+from draftmill.runtime.side_process import run_aside, serve
+from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.split import by_claim, overlaps, split_boundary, why_unfit
+from draftmill.samples.tables import encode_frame
 from draftmill.stages.own_answers import Answers, own_answers, own_answers_identity
+from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.artifact import RESULTS_FILE
-from draftmill.store.tables import PARQUET
-from draftmill.workspace import Workspace, open_workspace
+from draftmill.store.tables import PARQUET, read_rows
+from draftmill.target import defaults
 
 logger = logging.getLogger(__name__)
+
+
+TUNING_SHARE, MOST_TUNING_TOKENS = 0.15, 20_000
 
 STAGE_VERSION = 1
 SWEEP_FILE = "sweep.json"
 MIN_TOKENS_FOR_A_PROCESS = 20_000
 """With fewer, the sweep takes less time than a process takes to start."""
+
+
+def split_texts(
+    recipe: Recipe, checker: Checker, benchmarks: Benchmarks | None, datasets: Sequence[DatasetChain]
+) -> Sides:
+    """Splits the sound samples three ways. `datasets` are in the order of `by_claim`."""
+    share = defaults.held_out(recipe.training, checker.target.shape)
+    texts = _sound_texts(recipe, checker, benchmarks, datasets, share)
+    boundary = split_boundary({text.split_key for text in texts}, share)
+    training = [text for text in texts if text.split_key >= boundary]
+    by_key = sorted(training, key=lambda text: text.split_key)
+    sizes = np.cumsum([len(text.output) for text in by_key])
+    last = by_key[np.searchsorted(sizes, min(MOST_TUNING_TOKENS, TUNING_SHARE * sizes[-1]))].split_key
+    return Sides(
+        [text for text in training if text.split_key > last],
+        [text for text in training if text.split_key <= last],
+        [text for text in texts if text.split_key < boundary],
+    )
+
+
+def _sound_texts(
+    recipe: Recipe,
+    checker: Checker,
+    benchmarks: Benchmarks | None,
+    datasets: Sequence[DatasetChain],
+    held_out_share: float,
+) -> list[Text]:
+    """Takes from each dataset in turn: all that is held out, and as much else as is used. A loop would flatter τ."""
+    texts = []
+    tokens_left = recipe.ngram.corpus_tokens + MOST_TUNING_TOKENS
+    weights = recipe.weights
+    owners = {row["sample_id"]: data for data in datasets[::-1] for row in read_rows(data.generations, ["sample_id"])}
+    for samples in zip_longest(*(dataset.samples() for dataset in datasets)):
+        raise_if_stopped()
+        for dataset, sample in zip(datasets, samples, strict=True):
+            if sample is None or owners[sample.sample_id] is not dataset:
+                continue
+            trains = sample.split_key >= held_out_share
+            if (
+                (trains and (tokens_left <= 0 or not weights[dataset.name]))
+                or why_unfit(len(sample.output_ids), sample.finish_reason, keep_cut_off=recipe.training.keep_cut_off)
+                or overlaps(sample.prompt, benchmarks)
+                or any(f.severity == "error" for f in checker.check_tokens(sample).findings)
+            ):
+                continue
+            tokens_left -= trains * len(sample.output_ids)
+            tokens = np.concatenate([sample.prompt_ids, sample.output_ids])
+            texts.append(Text(dataset.name, sample.split_key, tokens, len(sample.prompt_ids), sample.sample_id))
+    return texts
 
 
 def baseline_spec(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Spec:

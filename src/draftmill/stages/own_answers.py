@@ -12,23 +12,22 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from draftmill.data.corpus import why_unfit
-from draftmill.data.dataset import DatasetChain
-from draftmill.data.frames import read_frame
-from draftmill.data.settings import answered_by
-from draftmill.data.sources import REPLAY_BATCH_TOKENS, StatesBatch, StateSource
 from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal, TokenIds
 from draftmill.errors import EngineError
-from draftmill.grouping import group_within
-from draftmill.hashing import digest
-from draftmill.progress import track
+from draftmill.runtime.grouping import group_within
+from draftmill.runtime.hashing import digest
+from draftmill.runtime.progress import track
+from draftmill.samples.dataset import DatasetChain, answered_by
+from draftmill.samples.sources import REPLAY_BATCH_TOKENS, StatesBatch, StateSource
+from draftmill.samples.split import why_unfit
+from draftmill.samples.tables import read_frame
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
-from draftmill.store.sample_refs import SampleRef
 from draftmill.store.states import Fetch, as_stored, with_layers
+from draftmill.store.states.index import SampleRef
 from draftmill.store.tables import PARQUET, encode_rows, read_rows
 from draftmill.target import defaults
 from draftmill.training.inputs import TrainingInputs
-from draftmill.workspace import Workspace
 
 STAGE, STAGE_VERSION = "answer", 1
 _SCHEMA = pa.schema({"sample_id": pa.string(), "prompt_ids": pa.list_(pa.int32()), "output_ids": pa.list_(pa.int32())})

@@ -10,14 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from draftmill.data.imported import Importer
-from draftmill.data.prompt_table import IMPORTED_SCHEMA, PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA, Encoded
-from draftmill.data.shards import ids_checksum
 from draftmill.engines import TokenIds
 from draftmill.errors import DataError
-from draftmill.excerpts import without_quotes
-from draftmill.hashing import digest
-from draftmill.progress import track
 from draftmill.prompts.adapting import NOTICES
 from draftmill.prompts.notices import IGNORED_ANSWERS, describe_open_questions, describe_passed_over
 from draftmill.prompts.prompt import Prompt
@@ -27,6 +21,12 @@ from draftmill.prompts.sources.files import Source
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.prompts.templating import ChatTemplate
 from draftmill.recipe import DatasetSettings
+from draftmill.runtime.excerpts import without_quotes
+from draftmill.runtime.hashing import digest
+from draftmill.runtime.progress import track
+from draftmill.samples.tables import IMPORTED_SCHEMA, PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA, Encoded
+from draftmill.stages.importing import Importer
+from draftmill.stages.sharding import ids_checksum
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, encode_rows, read_rows
 from draftmill.target import Shape, Target

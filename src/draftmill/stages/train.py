@@ -7,20 +7,20 @@ from functools import partial
 
 import polars as pl
 
-from draftmill.data.corpus import Corpus
-from draftmill.data.frames import encode_frame
-from draftmill.data.lineage import SEEN, keys_of, seen_by_start
-from draftmill.data.sources import StateSource, read_copies
-from draftmill.devices import claim_device, default_device
 from draftmill.drafters.family import INITIAL_WEIGHTS, TrainingSetup
+from draftmill.drafters.hyperparameters import describe_chosen
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.stored import HISTORY, WEIGHTS, TrainedWith
-from draftmill.drafters.training_defaults import describe_chosen
 from draftmill.errors import WorkerLostError
-from draftmill.hashing import digest
+from draftmill.runtime.devices import claim_device, default_device
+from draftmill.runtime.hashing import digest
+from draftmill.samples.lineage import SEEN, keys_of, seen_by_start
+from draftmill.samples.sources import StateSource, read_copies
+from draftmill.samples.split import Corpus
+from draftmill.samples.tables import encode_frame
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
-from draftmill.store.sample_refs import SampleRef
 from draftmill.store.states import StatesLayout
+from draftmill.store.states.index import SampleRef
 from draftmill.store.tables import PARQUET
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
 from draftmill.training.fits import add_fits_and_validation

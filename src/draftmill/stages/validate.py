@@ -8,34 +8,34 @@ from itertools import islice
 
 import polars as pl
 
-from draftmill.data.dataset import DatasetChain
-from draftmill.data.frames import decode_frame
-from draftmill.data.prechecks import recall_outcomes
-from draftmill.data.second_pass import SecondPass
-from draftmill.data.shards import refusals
-from draftmill.data.verdicts import (
+from draftmill.engines import Engine
+from draftmill.errors import DamagedShardError, IntegrityError
+from draftmill.integrity import likeness
+from draftmill.integrity.checker import Checker, Outcome
+from draftmill.integrity.samples import Sample
+from draftmill.recipe import ValidationSettings
+from draftmill.runtime.excerpts import without_quotes
+from draftmill.runtime.hashing import digest
+from draftmill.runtime.progress import track
+from draftmill.runtime.threads import map_in_order
+from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.tables import (
     SCHEMA,
     VERDICTS,
     ScaleCheck,
     Verdict,
     add_findings,
     breach,
+    decode_frame,
     describe_quarantine,
     passing_content,
     summarise_verdicts,
     to_frame,
     with_findings,
 )
-from draftmill.data.workers import map_in_order
-from draftmill.engines import Engine
-from draftmill.errors import DamagedShardError, IntegrityError
-from draftmill.excerpts import without_quotes
-from draftmill.hashing import digest
-from draftmill.integrity import likeness
-from draftmill.integrity.checker import Checker, Outcome
-from draftmill.integrity.samples import Sample
-from draftmill.progress import track
-from draftmill.recipe import ValidationSettings
+from draftmill.stages.recheck import SecondPass
+from draftmill.stages.sharding import refusals
+from draftmill.stages.state_shards import recall_outcomes
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import read_states
 from draftmill.store.tables import PARQUET, encode_rows

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from draftmill.errors import DamagedShardError, StoreError
-from draftmill.folders import make_folder, write_file
-from draftmill.hashing import checksum
+from draftmill.runtime.folders import make_folder, write_file
+from draftmill.runtime.hashing import checksum
 from draftmill.store.files import Data, Files
 from draftmill.store.manifest import MANIFEST_FILE, Link, Manifest, Shard, parse_manifest
 

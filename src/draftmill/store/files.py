@@ -17,9 +17,9 @@ from typing import Any
 import fsspec
 import numpy as np
 
-from draftmill import hashing
 from draftmill.errors import StoreError, StoreUnreachableError, first_line
-from draftmill.folders import closed_to_others, free_bytes, make_folder
+from draftmill.runtime import hashing
+from draftmill.runtime.folders import closed_to_others, free_bytes, make_folder
 
 logger = logging.getLogger(__name__)
 

@@ -1,13 +1,16 @@
-"""The records that describe an artifact."""
+"""The JSON records that describe an artifact. Each carries a checksum, so that an edit or a flipped bit shows."""
 
 import json
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from draftmill.errors import NewerFormatError
-from draftmill.hashing import digest
-from draftmill.store.sealing import seal, unseal
+from draftmill.runtime.hashing import checksum, digest
+
+_KEY = "record_checksum"
 
 FORMAT_VERSION = 2
 """Format 2 added `int4`, the index of samples, and the records' own checksums. Format 1 is read as it is."""
@@ -22,6 +25,22 @@ _STATS_OF_FORMAT_1 = {
     "evaluate": {"eagle3"},
 }
 """With no checksum to tell, a manifest of format 1 counts as damaged if it lacks one of these."""
+
+
+def seal(fields: Mapping[str, Any], indent: int | None = None) -> bytes:
+    return json.dumps({**fields, _KEY: _checksum_of(fields)}, indent=indent).encode()
+
+
+def unseal(fields: Mapping[str, Any], *, is_required: bool) -> dict[str, Any]:
+    """Gives the record without its checksum. Raises a ValueError if that is wrong. Format 1 had none."""
+    content = {key: value for key, value in fields.items() if key != _KEY}
+    if (is_required or _KEY in fields) and fields.get(_KEY) != _checksum_of(content):
+        raise ValueError("the record fails its checksum")
+    return content
+
+
+def _checksum_of(fields: Mapping[str, Any]) -> str:
+    return checksum(json.dumps(fields, sort_keys=True).encode())
 
 
 class _Record(BaseModel):
@@ -145,3 +164,26 @@ def parse_commit(data: bytes) -> Shard | None:
         return Shard.model_validate(unseal(json.loads(data), is_required=False))
     except (ValueError, AttributeError, RecursionError):
         return None
+
+
+@dataclass(frozen=True)
+class StageSettings:
+    """A field at its default is left out. So a new field whose default gives the old result moves no fingerprint."""
+
+    def as_settings(self) -> dict[str, Any]:
+        values = asdict(self)
+        changed = (each for each in fields(self) if each.default is MISSING or getattr(self, each.name) != each.default)
+        return {each.name: values[each.name] for each in changed}
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        return cls.from_settings(spec.settings)
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        """Undoes `as_settings`. Keys that are not fields are ignored."""
+        values = {each.name: settings[each.name] for each in fields(cls) if each.name in settings}
+        for each in fields(cls):
+            if each.name in values and isinstance(each.type, type) and is_dataclass(each.type):
+                values[each.name] = each.type(**values[each.name])
+        return cls(**values)

@@ -1,20 +1,76 @@
-"""Finding artifacts by what determines them."""
+"""Finding artifacts by what determines them, and marking those that a run is using, so that `gc` leaves them alone."""
 
+import json
 import logging
+import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from draftmill.errors import StoreError, StoreUnreachableError, first_line
 from draftmill.store.artifact import Artifact, read_manifest
 from draftmill.store.files import Files
-from draftmill.store.live import LiveRun
 from draftmill.store.manifest import MANIFEST_FILE, Manifest, Spec
 from draftmill.store.writer import ArtifactWriter
 
 logger = logging.getLogger(__name__)
 
+
+RUNS_FOLDER = ".runs"
+HEARTBEAT_SECONDS = 60
+# Long enough for an outage of the store, and for clocks that disagree.
+STALE_SECONDS = 3600
+
 _PER_DATASET = ("tokenize", "generate", "extract", "validate")
+
+
+class LiveRun:
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self._file = f"{RUNS_FOLDER}/{uuid.uuid4().hex}.json"
+        self._paths: set[str] = set()
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
+
+    def claim(self, path: str) -> None:
+        with self._lock:
+            if path not in self._paths:
+                self._write(self._paths | {path})
+                self._paths.add(path)
+
+    @contextmanager
+    def beating(self) -> Iterator[None]:
+        def beat() -> None:
+            while not self._ended.wait(HEARTBEAT_SECONDS):
+                with self._lock, suppress(StoreError):
+                    self._write(self._paths)
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            with self._lock, suppress(StoreError):
+                self._ended.set()
+                self._files.remove(self._file)
+
+    def _write(self, paths: set[str]) -> None:
+        if not self._ended.is_set():
+            self._files.write(self._file, json.dumps({"time": time.time(), "paths": sorted(paths)}).encode())
+
+
+def read_runs(files: Files) -> tuple[set[str], list[str]]:
+    """The paths that live runs have claimed, and the files of runs that were killed."""
+    claimed: set[str] = set()
+    stale = []
+    for name in files.sizes(RUNS_FOLDER):
+        with suppress(ValueError, KeyError, TypeError):
+            record = json.loads(files.read(f"{RUNS_FOLDER}/{name}") or b"")
+            if time.time() - record["time"] < STALE_SECONDS:
+                claimed.update(record["paths"])
+            else:
+                stale.append(f"{RUNS_FOLDER}/{name}")
+    return claimed, stale
 
 
 class Store:

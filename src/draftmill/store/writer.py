@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from draftmill import __version__
-from draftmill.hashing import checksum, digest
+from draftmill.runtime.hashing import checksum, digest
 from draftmill.store.artifact import Artifact, read_large_verified, read_manifest, read_verified, whole_among
 from draftmill.store.files import Data, Files
 from draftmill.store.manifest import (

@@ -8,9 +8,9 @@ from huggingface_hub import _CACHED_NO_EXIST, constants, hf_hub_download, try_to
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from draftmill.errors import EngineError, HubUnreachableError, first_line
-from draftmill.folders import cache_folder, make_folder, write_file
-from draftmill.hashing import digest, file_checksum
-from draftmill.progress import track
+from draftmill.runtime.folders import cache_folder, make_folder, write_file
+from draftmill.runtime.hashing import digest, file_checksum
+from draftmill.runtime.progress import track
 
 
 def fetch(model: str, revision: str | None, name: str) -> Path | None:

@@ -9,10 +9,10 @@ from pathlib import Path
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 
 from draftmill.errors import EngineError, RecipeError, first_line
-from draftmill.excerpts import in_bytes
-from draftmill.folders import free_bytes
-from draftmill.hashing import digest
-from draftmill.progress import track
+from draftmill.runtime.excerpts import in_bytes
+from draftmill.runtime.folders import free_bytes
+from draftmill.runtime.hashing import digest
+from draftmill.runtime.progress import track
 from draftmill.target.description import Target
 from draftmill.target.files import fetch, hub_failure, is_at_hand
 

@@ -1,4 +1,4 @@
-"""The target's embedding and head, read without the rest of the model."""
+"""The target's embedding and head, read without the rest of the model, and what it does to the head's output."""
 
 import json
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from draftmill.errors import RecipeError, first_line
 from draftmill.target.description import Target
@@ -18,6 +19,11 @@ _SCALED = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 _SCALES = ("_scale_inv", "_scale")
 """After the weight's name. Both multiply: the first is DeepSeek's FP8, the second compressed-tensors'."""
 _PACKED = (".weight_packed", ".qweight", ".weight_zero_point", ".weight_scale_2")
+
+
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """Applies the soft cap of `Shape.logit_cap`, which the stored final state comes before."""
+    return logits if cap is None else cap * (logits / cap).tanh()
 
 
 def read_embedding(target: Target) -> torch.Tensor:

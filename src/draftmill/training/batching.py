@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from draftmill.progress import raise_if_stopped
-from draftmill.store.sample_refs import SampleRef, StatesShard, by_shard, fill_batches
+from draftmill.runtime.progress import raise_if_stopped
+from draftmill.store.states.index import SampleRef, StatesShard, by_shard, fill_batches
 
 WINDOW_BYTES, _WINDOW_SHARDS = 24_000_000_000, 64
 """Samples are shuffled within at most this much, over all partitions. More would cost memory and mix no better."""

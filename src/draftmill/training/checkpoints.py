@@ -7,7 +7,7 @@ from draftmill.errors import DamagedShardError
 from draftmill.store import ArtifactWriter, Shard
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
 from draftmill.training.selection import BestEpoch
-from draftmill.training.shared_reads import read_shared
+from draftmill.training.shard_cache import read_shared
 from draftmill.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from draftmill.devices import release_memory
 from draftmill.errors import DamagedShardError, IntegrityError, TrainingError
-from draftmill.grouping import group_within
+from draftmill.runtime.devices import release_memory
+from draftmill.runtime.grouping import group_within
 from draftmill.store import ArtifactWriter
-from draftmill.store.sample_refs import SampleRef
 from draftmill.store.states import SampleStates, StatesLayout
+from draftmill.store.states.index import SampleRef
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
 from draftmill.training.inputs import TrainingInputs
 

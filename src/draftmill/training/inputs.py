@@ -8,12 +8,12 @@ from typing import Any, Self
 from draftmill.drafters.family import AnyFamily, TrainingSetup
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.registry import family_named
-from draftmill.folders import cache_folder
 from draftmill.recipe import TrainingSettings
+from draftmill.runtime.folders import cache_folder
 from draftmill.store import Artifact, Spec, Store
 from draftmill.store.files import S3_SCHEME, Data
-from draftmill.store.sample_refs import SampleRef, StatesShard, by_shard
 from draftmill.store.states import Fetch, SampleStates
+from draftmill.store.states.index import SampleRef, StatesShard, by_shard
 from draftmill.store.tensors import decode_tensors, encode_tensors
 from draftmill.training.batching import PlannedStep, plan_epoch
 from draftmill.training.shard_cache import ShardCache

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from draftmill.store import Artifact
-from draftmill.store.sample_refs import StatesShard, by_shard
 from draftmill.store.states import Fetch, SampleStates
+from draftmill.store.states.index import StatesShard, by_shard
 from draftmill.training.batching import PlannedStep
 
 READERS = 6

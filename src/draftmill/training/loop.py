@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from draftmill.devices import rank_and_ranks
 from draftmill.drafters.stored import WEIGHTS, TrainedWith
 from draftmill.errors import TrainingError, WorkerLostError
-from draftmill.progress import track
+from draftmill.runtime.devices import rank_and_ranks
+from draftmill.runtime.progress import track
 from draftmill.store import ArtifactWriter, Store
 from draftmill.store.states import SampleStates
 from draftmill.store.tensors import PT, encode_tensors
@@ -24,7 +24,7 @@ from draftmill.training.inputs import TrainingInputs
 from draftmill.training.loader import pack_ahead, stream
 from draftmill.training.metrics import Metrics
 from draftmill.training.selection import BestEpoch
-from draftmill.training.shared_reads import delete_shared
+from draftmill.training.shard_cache import delete_shared
 from draftmill.training.state_buffer import StateBuffer
 from draftmill.training.trainer import Schedule, Trainer
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from draftmill.errors import StoreError, first_line
-from draftmill.folders import make_folder
+from draftmill.runtime.folders import make_folder
 from draftmill.store.files import S3_SCHEME, Files
 from draftmill.training.inputs import TrainingInputs
 

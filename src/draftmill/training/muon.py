@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, distributed
 
-from draftmill.devices import compute_dtype, rank_and_ranks
+from draftmill.runtime.devices import compute_dtype, rank_and_ranks
 
 MOMENTUM = 0.95
 ITERATIONS = 5

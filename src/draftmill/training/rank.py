@@ -12,14 +12,14 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-from draftmill.devices import rank_and_ranks
 from draftmill.errors import DraftmillError, TrainingError
-from draftmill.progress import Meter, watching
 from draftmill.registry import register_family
+from draftmill.runtime.devices import rank_and_ranks
+from draftmill.runtime.progress import Meter, watching
 from draftmill.store import Shard, Store
 from draftmill.training.inputs import TrainingInputs
 from draftmill.training.loop import run_training
-from draftmill.training.shared_reads import read_shared
+from draftmill.training.shard_cache import read_shared
 
 MARK = "draftmill-rank: "
 PATIENCE = timedelta(hours=1)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from draftmill.devices import rank_and_ranks
 from draftmill.drafters.family import Trainable
-from draftmill.grouping import group_within
+from draftmill.runtime.devices import rank_and_ranks
+from draftmill.runtime.grouping import group_within
 from draftmill.store.states import SampleStates
 
 DRAFT_LENGTH = 3

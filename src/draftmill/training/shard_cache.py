@@ -1,23 +1,35 @@
-"""Shards from S3, kept on this machine for later epochs."""
+"""Reading each shard from the store once a host: for all of its ranks, and for later epochs.
+
+For Kimi-K2.5, a job and a checkpoint have 27 GB, which eight copies would make more than most hosts' memory. So the
+first rank to ask writes a file, and all of them map it. It is a copy, since the store's own may go while it is mapped.
+"""
 
 import logging
 import re
 import shutil
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
-from draftmill.folders import closed_to_others, make_folder
-from draftmill.hashing import checksum
+from draftmill.runtime.devices import rank_and_ranks
+from draftmill.runtime.folders import cache_folder, closed_to_others, make_folder, write_file
+from draftmill.runtime.hashing import checksum
 from draftmill.store import Artifact, Shard
-from draftmill.store.files import Data, read_large_file
+from draftmill.store.artifact import read_large_verified
+from draftmill.store.files import Data, Files, read_large_file
 
 logger = logging.getLogger(__name__)
 
+
 _SUFFIX = ".shard"
 _OWN_FILE = re.compile(rf"[0-9a-f]{{32}}{re.escape(_SUFFIX)}")
+
+_LEFT_BEHIND_SECONDS = 3600
+_mapped: set[Path] = set()
 
 
 class ShardCache:
@@ -63,3 +75,35 @@ class ShardCache:
             with open(path, "ab", opener=closed_to_others) as reserved:
                 reserved.truncate(size)
             return True
+
+
+def read_shared(files: Files, artifact: str, shard: Shard) -> Data:
+    if rank_and_ranks()[1] == 1:
+        return read_large_verified(files, artifact, shard)
+    folder = cache_folder("shared")
+    path, partial = folder / f"{shard.checksum}.shard", folder / "partial.shard"
+    try:
+        make_folder(folder)
+        with FileLock(folder / "lock"):
+            for other in folder.glob("*.shard"):
+                with suppress(FileNotFoundError):
+                    if other == partial or time.time() - other.stat().st_mtime > _LEFT_BEHIND_SECONDS:
+                        other.unlink()
+            if not path.exists():
+                _mapped.add(partial)
+                write_file(partial, read_large_verified(files, artifact, shard))
+                partial.rename(path)
+            _mapped.add(path)
+            return np.memmap(path, np.uint8, mode="c").data
+    except OSError as error:
+        if isinstance(error, ConnectionError):
+            raise
+        logger.warning("Each process reads a copy of its own, since %s can't hold one: %s", folder, error.strerror)
+        return read_large_verified(files, artifact, shard)
+
+
+def delete_shared() -> None:
+    """Deletes the files, once every rank has mapped them. What is mapped stays readable."""
+    while _mapped:
+        with suppress(OSError):
+            _mapped.pop().unlink()

@@ -8,11 +8,11 @@ import time
 from collections.abc import Generator, Sequence
 
 from draftmill.errors import WorkerLostError
-from draftmill.hashing import checksum
-from draftmill.progress import raise_if_stopped
+from draftmill.runtime.hashing import checksum
+from draftmill.runtime.progress import raise_if_stopped
 from draftmill.store.files import Data, Files
-from draftmill.store.sample_refs import fill_batches
 from draftmill.store.states import SampleStates, decode_states
+from draftmill.store.states.index import fill_batches
 from draftmill.training.batching import PlannedStep
 
 POLL_SECONDS = 0.02

@@ -17,8 +17,8 @@ from torch.nn.attention import sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
-from draftmill.devices import KERNELS_FOR_VARYING_SHAPES
 from draftmill.drafters.block.batch import Blocks
+from draftmill.runtime.devices import KERNELS_FOR_VARYING_SHAPES
 
 TILE_BLOCKS = 64
 MOST_SAVED_KEYS = 4096

@@ -12,8 +12,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from draftmill.devices import compute_dtype
-from draftmill.drafters.transfer import joined
+from draftmill.nn.states import joined
+from draftmill.runtime.devices import compute_dtype
 from draftmill.store.states import SampleStates
 
 GROUP_ROWS = 4096

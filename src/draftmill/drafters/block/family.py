@@ -7,14 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftmill.drafters.block import fitting, layout, saved_config, sizes
 from draftmill.drafters.block.batch import GROUP_ROWS
-from draftmill.drafters.block.config import DFLASH, DFLASH2, DSPARK, BlockConfig
-from draftmill.drafters.block.drafter import BlockDrafter
-from draftmill.drafters.block.model import BlockModel
-from draftmill.drafters.block.saved_weights import decode_weights
-from draftmill.drafters.block.trainable import BlockTrainable
-from draftmill.drafters.block.weights import WorkingWeights
+from draftmill.drafters.block.config import (
+    DFLASH,
+    DFLASH2,
+    DSPARK,
+    BlockConfig,
+    default_layers,
+    default_sizes,
+    default_training,
+    new_config,
+)
+from draftmill.drafters.block.drafting import BlockDrafter
+from draftmill.drafters.block.formats import (
+    decode_config,
+    decode_weights,
+    encode_config,
+    encode_weights,
+    ignored_options,
+    kind_of,
+)
+from draftmill.drafters.block.initialise import choose_mask_token, first_model, fit, starts_from_fits
+from draftmill.drafters.block.model import BlockModel, WorkingWeights
+from draftmill.drafters.block.training import BlockTrainable
 from draftmill.drafters.family import DrafterFamily, Export, TrainingCost, TrainingSetup
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.engines import TokenIds
@@ -32,19 +47,19 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
     kind: str
 
     def choose_layers(self, shape: Shape, offered: Sequence[int] | None) -> Sequence[int]:
-        return offered or sizes.default_layers(shape)
+        return offered or default_layers(shape)
 
     def defaults(
         self, settings: TrainingSettings, shape: Shape, tokens: int, saved: BlockConfig | None
     ) -> dict[str, Any]:
-        training = sizes.default_training(self.kind, shape, tokens)
+        training = default_training(self.kind, shape, tokens)
         if saved is None:
-            return training | sizes.default_sizes(shape, tokens)
+            return training | default_sizes(shape, tokens)
         slides_everywhere = all(saved.visibility(layer)[0] for layer in range(saved.depth))
         return training | {"long_context": 0} if slides_everywhere else training
 
     def configure(self, settings: SettledTraining, shape: Shape, layers: Sequence[int]) -> BlockConfig:
-        return sizes.new_config(self.kind, settings, shape, layers)
+        return new_config(self.kind, settings, shape, layers)
 
     def hyperparameters(self, settings: SettledTraining, shape: Shape, config: BlockConfig) -> Hyperparameters:
         assert settings.anchors
@@ -70,19 +85,17 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         self, config: BlockConfig, target: Target, outputs: Iterable[TokenIds], start: BlockModel | None
     ) -> dict[str, Any]:
         embedding, head = _read_tables(config, target)
-        mask_token = int(start.mask_token) if start else fitting.choose_mask_token(embedding, outputs)
+        mask_token = int(start.mask_token) if start else choose_mask_token(embedding, outputs)
         return {"embedding": embedding, "head": head, "mask_token": mask_token}
 
     def needs_fits(self, hyperparameters: Hyperparameters) -> bool:
-        return fitting.starts_from_fits(hyperparameters) or bool(
-            hyperparameters.state_loss or hyperparameters.state_noise
-        )
+        return starts_from_fits(hyperparameters) or bool(hyperparameters.state_loss or hyperparameters.state_noise)
 
     def fit(self, setup: TrainingSetup[BlockConfig], states: Sequence[SampleStates]) -> dict[str, Any]:
-        return fitting.fit(setup, states)
+        return fit(setup, states)
 
     def trainable(self, setup: TrainingSetup[BlockConfig], device: torch.device) -> BlockTrainable:
-        model, settings, tensors = fitting.first_model(setup), setup.hyperparameters, setup.tensors
+        model, settings, tensors = first_model(setup), setup.hyperparameters, setup.tensors
         tables = tensors["embedding"], tensors["head"]
         weights = WorkingWeights(model, *tables, settings.logit_cap, device, fp8=settings.fp8)
         return BlockTrainable(weights, settings, *map(tensors.get, ("aux_noise", "state_metric", "markov_basis")))
@@ -100,15 +113,15 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         return Speculation(self.algorithm, path, draft_length)
 
     def ignored_options(self, config: BlockConfig, backend: str) -> list[str]:
-        return layout.ignored_options(config, backend)
+        return ignored_options(config, backend)
 
     def export(
         self, config: BlockConfig, weights: dict[str, Tensor], target: Target, backend: str, layer_ids: Sequence[int]
     ) -> Export:
         engines = [title for title in ("SGLang", "vLLM") if not self.ignored_options(config, title.lower())]
         return Export(
-            layout.encode_config(config, int(weights["mask_token"]), target, layer_ids),
-            layout.encode_weights(weights, target.dtype, read_head(target) if config.draft_vocab_size else None),
+            encode_config(config, int(weights["mask_token"]), target, layer_ids),
+            encode_weights(weights, target.dtype, read_head(target) if config.draft_vocab_size else None),
             {
                 "Decoder layers": str(config.depth),
                 "Trained to draft": f"{config.drafts} tokens a pass",
@@ -117,10 +130,10 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         )
 
     def recognises(self, saved: Mapping[str, Any]) -> bool:
-        return saved_config.kind_of(saved) == self.kind
+        return kind_of(saved) == self.kind
 
     def read_config(self, saved: Mapping[str, Any], target: Target) -> tuple[BlockConfig, str | None]:
-        return self.for_target(saved_config.decode_config(saved, self.kind, target.shape), target), None
+        return self.for_target(decode_config(saved, self.kind, target.shape), target), None
 
     def read_weights(self, config: BlockConfig, tensors: Mapping[str, Tensor], target: Target) -> BlockModel:
         return decode_weights(config, tensors, target)

@@ -1,18 +1,149 @@
-"""The attention of an unroll step, without a mask of k times the length.
+"""The attention of one unroll step over a packed batch, without a mask of k times the length.
+
+Queries are [supervised, heads, head_dim], keys and values [rows, kv_heads, head_dim], and the log-sum-exp is
+[supervised, heads]. `backward` takes the output and log-sum-exp of the *whole* softmax, which may span more keys than
+these; the gradients that it returns are then these keys' share.
 
 A row attends to step 0's keys up to itself, and to its own keys from steps 1 to k, in one softmax. The first part is
 ordinary causal attention. The second is k dot products. Their log-sum-exps say how much of the softmax each takes.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from draftmill.drafters.eagle3.batch import Packing
-from draftmill.drafters.eagle3.kernels import CausalKernel, choose_kernel, grouped
-from draftmill.nn.fused import fused
+from draftmill.nn.fused import fused, widened
+
+
+class CausalKernel(Protocol):
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+
+def choose_kernel(q: Tensor, packing: Packing, window: int | None = None) -> CausalKernel:
+    if packing.joined_at is not None:
+        rows, ends = [sum(packing.row_counts)], packing.row_offsets[:: len(packing.row_counts)].contiguous()
+        return JoinedKernel(choose_kernel(q, Packing(rows, rows, ends, ends), window), packing.joined_at)
+    head_dim = q.shape[-1]
+    if window and window < max(packing.row_counts):
+        return BlockKernel(packing, window)
+    if q.is_cuda and q.dtype == torch.bfloat16 and head_dim % 8 == 0 and head_dim <= 192:
+        return FlashKernel(packing)
+    return BlockKernel(packing)
+
+
+class FlashKernel:
+    """torch's variable-length FlashAttention. Its causal mask aligns the last query with the last key, as we need."""
+
+    def __init__(self, packing: Packing) -> None:
+        self._layout = (
+            packing.supervised_offsets,
+            packing.row_offsets,
+            max(packing.supervised_counts),
+            max(packing.row_counts),
+        )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse, *self._dropout_state, _ = torch.ops.aten._flash_attention_forward(
+            q, k, v, *self._layout, dropout_p=0.0, is_causal=True, return_debug_mask=False
+        )
+        return out, lse.T.contiguous()
+
+    def backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        d_q, d_k, d_v = torch.ops.aten._flash_attention_backward(
+            d_out, q, k, v, out, lse.T.contiguous(), *self._layout, 0.0, True, *self._dropout_state
+        )
+        return d_q, d_k, d_v
+
+
+class BlockKernel:
+    """Plain matrix products over a block of queries at a time. It runs anywhere, in memory linear in the length."""
+
+    BLOCK_QUERIES = 256
+
+    def __init__(self, packing: Packing, window: int | None = None) -> None:
+        self._packing, self._window = packing, window or max(packing.row_counts)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        dtype = q.dtype
+        q, k, v = grouped(q, k), widened(k), widened(v)
+        out, lse = torch.empty_like(q), q.new_empty(q.shape[:-1])
+        for queries, keys in self._blocks():
+            scores = self._scores(q[queries], k[keys])
+            lse[queries] = scores.logsumexp(-1)
+            out[queries] = torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), v[keys])
+        return out.flatten(1, 2).to(dtype), lse.flatten(1, 2)
+
+    def backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        dtype = q.dtype
+        d_out, q, out, lse = (grouped(tensor, k) for tensor in (d_out, q, out, lse))
+        k, v = widened(k), widened(v)
+        d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        mean_d_weight = (d_out * out).sum(-1, keepdim=True)
+        for queries, keys in self._blocks():
+            weights = (self._scores(q[queries], k[keys]) - lse[queries, ..., None]).exp()
+            d_weights = torch.einsum("qhgd,khd->qhgk", d_out[queries], v[keys])
+            d_scores = weights * (d_weights - mean_d_weight[queries]) * q.shape[-1] ** -0.5
+            d_q[queries] = torch.einsum("qhgk,khd->qhgd", d_scores, k[keys])
+            d_k[keys] += torch.einsum("qhgk,qhgd->khd", d_scores, q[queries])
+            d_v[keys] += torch.einsum("qhgk,qhgd->khd", weights, d_out[queries])
+        return d_q.flatten(1, 2).to(dtype), d_k.to(dtype), d_v.to(dtype)
+
+    def _blocks(self) -> Iterator[tuple[slice, slice]]:
+        """Queries, and the keys that any of them sees."""
+        first_query = first_key = 0
+        for rows, supervised in zip(self._packing.row_counts, self._packing.supervised_counts, strict=True):
+            for start in range(0, supervised, self.BLOCK_QUERIES):
+                end = min(start + self.BLOCK_QUERIES, supervised)
+                visible = rows - supervised + end
+                oldest = max(0, rows - supervised + start + 1 - self._window)
+                yield slice(first_query + start, first_query + end), slice(first_key + oldest, first_key + visible)
+            first_query += supervised
+            first_key += rows
+
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
+        """[queries, kv_heads, group, keys]"""
+        every, own = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device), len(k) - len(q)
+        hidden = every.triu(own + 1) | every.tril(own - self._window)
+        scores = torch.einsum("qhgd,khd->qhgk", q * q.shape[-1] ** -0.5, k)
+        return scores.masked_fill_(hidden[:, None, None], -torch.inf)
+
+
+class JoinedKernel:
+    """Attends over all samples as over one. Every row gets a query there, and those of prompts are zeros."""
+
+    def __init__(self, over_all_rows: CausalKernel, supervised: Tensor) -> None:
+        self._kernel, self._supervised = over_all_rows, supervised
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = self._kernel.forward(self._spread(q, len(k)), k, v)
+        return out[self._supervised], lse[self._supervised]
+
+    def backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        d_out, q, out, lse = (self._spread(tensor, len(k)) for tensor in (d_out, q, out, lse))
+        d_q, d_k, d_v = self._kernel.backward(d_out, q, k, v, out, lse)
+        return d_q[self._supervised], d_k, d_v
+
+    def _spread(self, per_supervised_row: Tensor, rows: int) -> Tensor:
+        zeros = per_supervised_row.new_zeros(rows, *per_supervised_row.shape[1:])
+        return zeros.index_copy_(0, self._supervised, per_supervised_row)
+
+
+def grouped(per_head: Tensor, keys: Tensor) -> Tensor:
+    """[rows, heads, ...] -> [rows, kv_heads, group, ...], widened."""
+    return torch.unflatten(widened(per_head), 1, (keys.shape[1], -1))
 
 
 def unrolled_attention(

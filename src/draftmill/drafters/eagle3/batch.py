@@ -11,11 +11,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from draftmill.devices import compute_dtype
-from draftmill.drafters.transfer import joined
 from draftmill.nn.rows import rolled
-from draftmill.store.sample_refs import MIN_OUTPUT_TOKENS
+from draftmill.nn.states import joined
+from draftmill.runtime.devices import compute_dtype
 from draftmill.store.states import SampleStates
+from draftmill.store.states.index import MIN_OUTPUT_TOKENS
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftmill.drafters.eagle3 import fitting, sglang_format, sizes, vllm_format, warm_start
-from draftmill.drafters.eagle3.config import Eagle3Config
-from draftmill.drafters.eagle3.drafter import Eagle3Drafter
+from draftmill.drafters.eagle3.config import Eagle3Config, default_sizes, new_config
+from draftmill.drafters.eagle3.drafting import Eagle3Drafter
+from draftmill.drafters.eagle3.formats import (
+    EMBEDDING,
+    HEAD,
+    decode_weights,
+    has_plain_name,
+    options_ignored_by_sglang,
+    options_ignored_by_vllm,
+    overruled_keys,
+    read_config,
+    sglang_config,
+    sglang_weights,
+    vllm_config,
+    vllm_weights,
+)
+from draftmill.drafters.eagle3.initialise import first_model, fit, most_frequent_tokens, needs_fits
 from draftmill.drafters.eagle3.model import Eagle3Model
-from draftmill.drafters.eagle3.saved_config import has_plain_name
-from draftmill.drafters.eagle3.saved_weights import EMBEDDING, HEAD, decode_weights
-from draftmill.drafters.eagle3.trainable import Eagle3Trainable
-from draftmill.drafters.eagle3.vocabulary import most_frequent_tokens
+from draftmill.drafters.eagle3.training import Eagle3Trainable
 from draftmill.drafters.family import EXPORTED_DRAFT_LENGTH, DrafterFamily, Export, TrainingSetup
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.engines import TokenIds
@@ -40,11 +51,11 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
         self, settings: TrainingSettings, shape: Shape, tokens: int, saved: Eagle3Config | None
     ) -> dict[str, Any]:
         if saved is None:
-            return sizes.default_sizes(settings, shape, tokens)
+            return default_sizes(settings, shape, tokens)
         return {"long_context": 0} if saved.window else {}
 
     def configure(self, settings: SettledTraining, shape: Shape, layers: Sequence[int]) -> Eagle3Config:
-        return sizes.new_config(settings, shape, layers)
+        return new_config(settings, shape, layers)
 
     def hyperparameters(self, settings: SettledTraining, shape: Shape, config: Eagle3Config) -> Hyperparameters:
         if settings.loss not in LOSSES:
@@ -72,13 +83,13 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
         }
 
     def needs_fits(self, hyperparameters: Hyperparameters) -> bool:
-        return fitting.needs_fits(hyperparameters)
+        return needs_fits(hyperparameters)
 
     def fit(self, setup: TrainingSetup[Eagle3Config], states: Sequence[SampleStates]) -> dict[str, Any]:
-        return fitting.fit(setup, states)
+        return fit(setup, states)
 
     def trainable(self, setup: TrainingSetup[Eagle3Config], device: torch.device) -> Eagle3Trainable:
-        model, settings, tensors = fitting.first_model(setup), setup.hyperparameters, setup.tensors
+        model, settings, tensors = first_model(setup), setup.hyperparameters, setup.tensors
         model.lm_head.requires_grad_(settings.train_head)
         return Eagle3Trainable(
             model,
@@ -105,26 +116,26 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
         return Speculation("EAGLE3", path, draft_length, uses_mla=bool(config.mla))
 
     def ignored_options(self, config: Eagle3Config, backend: str) -> list[str]:
-        return vllm_format.ignored_options(config) if backend == "vllm" else sglang_format.ignored_options(config)
+        return options_ignored_by_vllm(config) if backend == "vllm" else options_ignored_by_sglang(config)
 
     def export(
         self, config: Eagle3Config, weights: dict[str, Tensor], target: Target, backend: str, layer_ids: Sequence[int]
     ) -> Export:
         rows = {"Draft vocabulary": f"{config.draft_vocab_size:,} of {config.vocab_size:,} tokens"}
         if backend != "vllm":
-            fields = sglang_format.encode_config(config, layer_ids, target.dtype)
-            return Export(fields, sglang_format.encode_weights(weights, target.dtype), rows)
+            fields = sglang_config(config, layer_ids, target.dtype)
+            return Export(fields, sglang_weights(weights, target.dtype), rows)
         if not config.mla:  # Without it, speculators can run on memory that it never filled. vLLM drops the copy.
             weights = weights | {EMBEDDING: read_embedding(target)}
-        fields = vllm_format.encode_config(config, target, EXPORTED_DRAFT_LENGTH)
-        return Export(fields, vllm_format.encode_weights(weights, target.dtype), rows)
+        fields = vllm_config(config, target, EXPORTED_DRAFT_LENGTH)
+        return Export(fields, vllm_weights(weights, target.dtype), rows)
 
     def recognises(self, saved: Mapping[str, Any]) -> bool:
         names = f"{saved.get('architectures')} {saved.get('speculators_model_type')}"
         return "eagle3" in names.lower() or has_plain_name(saved)
 
     def read_config(self, saved: Mapping[str, Any], target: Target) -> tuple[Eagle3Config, str | None]:
-        return warm_start.read_config(saved, target)
+        return read_config(saved, target)
 
     def read_weights(self, config: Eagle3Config, tensors: Mapping[str, Tensor], target: Target) -> Eagle3Model:
         if config.draft_vocab_size == config.vocab_size and not any(name.endswith(HEAD) for name in tensors):
@@ -132,4 +143,4 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
         return decode_weights(config, tensors, read_embedding(target))
 
     def overruled_keys(self, config: Eagle3Config, settings: TrainingSettings, source: str) -> list[str]:
-        return warm_start.overruled_keys(config, settings, source)
+        return overruled_keys(config, settings, source)

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from draftmill.drafters.ngram.compiling import INT32_MAX, Int32s, Int64s, edge_hash, kernel, long_kernel, wide
-from draftmill.drafters.ngram.packing import pack
+from draftmill.drafters.ngram.compiling import INT32_MAX, Int32s, Int64s, edge_hash, kernel, long_kernel, pack, wide
 from draftmill.drafters.ngram.trees import COUNT, TOKEN
 
 # An edge is as `trees` reads it, with a pair of columns for each order, and then its two states.

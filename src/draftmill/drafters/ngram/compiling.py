@@ -1,7 +1,8 @@
-"""How the n-gram kernels are compiled. They check no bounds, so their callers validate."""
+"""Compiling the n-gram kernels and packing tokens for them. They check no bounds, so their callers validate."""
 
 import hashlib
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
@@ -19,6 +20,8 @@ INT32_MAX = 2**31 - 1
 
 # numba compiles a function again for each mix of int32, int64 and constant arguments. Passing `wide(x)` avoids that.
 wide = cast(Callable[[Any], int], np.int64)
+
+_RULE = f"token ids must be integers from 0 to {INT32_MAX}"
 
 
 def kernel(function: Function) -> Function:
@@ -54,3 +57,18 @@ def _source_digest() -> str:
 def edge_hash(source: int, token: int) -> int:
     """32 well-mixed bits."""
     return ((source * 0x1E3779B97F4A7C15 + token * 0x42B2AE3D27D4EB4F) >> 32) & 0xFFFFFFFF
+
+
+def pack(token_lists: Iterable[Sequence[int]], name: str) -> tuple[Int32s, Int64s]:
+    """All the ids, and offsets [lists + 1]: list `i` is `ids[offsets[i]:offsets[i + 1]]`. Errors call them `name`."""
+    flat, ends = array("i"), [0]
+    for tokens in token_lists:
+        try:
+            flat.fromlist(tokens if type(tokens) is list else list(tokens))
+        except (OverflowError, TypeError) as error:
+            raise ValueError(f"{name}[{len(ends) - 1}] is not a list of token ids ({error}): {_RULE}") from None
+        ends.append(len(flat))
+    ids, offsets = np.frombuffer(flat, np.int32), np.array(ends, np.int64)
+    if flat and ids[lowest := ids.argmin()] < 0:
+        raise ValueError(f"{name}[{offsets.searchsorted(lowest, 'right') - 1}] holds {ids[lowest]}: {_RULE}")
+    return ids, offsets

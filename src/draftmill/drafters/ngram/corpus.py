@@ -10,9 +10,8 @@ import numpy as np
 
 from draftmill.drafters.ngram import trees
 from draftmill.drafters.ngram.automaton import BY_FREQUENCY, BY_RECENCY, SuffixAutomaton
-from draftmill.drafters.ngram.compiling import INT32_MAX, Int32s, Int64s
+from draftmill.drafters.ngram.compiling import INT32_MAX, Int32s, Int64s, pack
 from draftmill.drafters.ngram.matching import Matcher
-from draftmill.drafters.ngram.packing import pack
 from draftmill.drafters.ngram.trees import DraftTrees
 from draftmill.drafters.ngram.trie import CHILD, Trie
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from draftmill.drafters.acceptance import Acceptance
 from draftmill.drafters.ngram.automaton import SuffixAutomaton
 from draftmill.drafters.ngram.corpus import MatchType, NgramCorpus
-from draftmill.drafters.protocol import Draft
+from draftmill.drafters.speculate import Draft
 
 PROMPT_WINDOW = 1024
 """SGLang learns this much of the end of each prompt."""

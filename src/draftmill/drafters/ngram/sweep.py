@@ -11,8 +11,8 @@ from draftmill.drafters.baseline import Baseline, Sides, Text, Tokenizer
 from draftmill.drafters.ngram.automaton import SuffixAutomaton
 from draftmill.drafters.ngram.drafter import NgramConfig, NgramDrafter
 from draftmill.drafters.ngram.sglang_format import ExternalCorpus, external_corpus
-from draftmill.progress import raise_if_stopped, track
 from draftmill.recipe import NgramSettings
+from draftmill.runtime.progress import raise_if_stopped, track
 
 _FILLED = 0.99
 """Of the token limit. SGLang won't start past it, and it calls a slow tokenizer in another way than we do."""

@@ -7,19 +7,20 @@ from typing import Any
 
 from draftmill.engines.protocol import MemoryFit
 from draftmill.engines.serving import BLOCK_ALGORITHMS, ServerEngine, ServingBackend, Speculation
-from draftmill.engines.sglang.attention import verifies_trees
 from draftmill.engines.sglang.command import (
     SAMPLING_FLAG,
     draft_flags,
     launch_command,
+    layers_of_sglang_ids,
     ngram_flags,
+    sglang_layer_ids,
     shape_flags,
+    verifies_trees,
 )
-from draftmill.engines.sglang.layers import layers_of_sglang_ids, sglang_layer_ids
 from draftmill.errors import EngineError
-from draftmill.gpus import list_gpus
 from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.recipe.flags import value_of
+from draftmill.runtime.gpus import list_gpus
 from draftmill.target import Target
 
 

@@ -12,14 +12,20 @@ import numpy as np
 
 from draftmill.engines.protocol import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.sglang.capture import SPOOL_VARIABLE
-from draftmill.engines.sglang.command import capture_flags
-from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, blocking_client, parse_reply
-from draftmill.engines.sglang.layers import capture_ids
-from draftmill.engines.sglang.payloads import capture_payload, generation_payload
+from draftmill.engines.sglang.command import capture_flags, capture_ids
+from draftmill.engines.sglang.http import (
+    Credentials,
+    RefusedError,
+    ServerFaultError,
+    blocking_client,
+    capture_payload,
+    generation_payload,
+    parse_reply,
+)
 from draftmill.engines.sglang.spool import Spool
 from draftmill.errors import EngineError, first_line
-from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings
+from draftmill.runtime.progress import raise_if_stopped
 from draftmill.target import Target
 from draftmill.target.weight_files import weights_digest
 

@@ -1,21 +1,104 @@
-"""SGLang's command line."""
+"""SGLang's command line: its layer numbers, the drafts that each attention back end can verify, and the flags.
+
+A back end that drops a tree's mask lets a drafted token see its siblings. The output then changes, with no error.
+"""
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, Speculation
-from draftmill.engines.sglang.attention import made_safe
-from draftmill.engines.sglang.layers import DEEPSEEK_CLASSES
+from draftmill.errors import RecipeError
 from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.recipe.flags import VARIABLE, value_of
 from draftmill.target import Target
+from draftmill.target.families import FAMILIES, UNKNOWN, Family, Numbering, family_of
 from draftmill.target.profiles import KIMI
+
+_FLAGS = ("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend")
+_ALWAYS_MASKED = {"triton", "intel_amx", "torch_native"}
+_ALWAYS_MASKED_WITHOUT_MLA = {"flashinfer", "aiter"}
+"""FlashInfer's back end for MLA drops the mask."""
+_MASKED_ABOVE_TOP_1 = {"fa3"}
+"""It verifies causally at a top-k or a breadth of 1, although an n-gram draft of breadth 1 can be a tree."""
+_SPARSE_CLASSES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
+"""Their own back end takes no tree, and any other would attend to other tokens than the model does."""
+
+LLAMA_CLASSES, DEEPSEEK_CLASSES = (
+    tuple(name for family in FAMILIES if family.numbering.get("EAGLE3") == numbering for name in family.classes)
+    for numbering in ("outputs", "deepseek")
+)
 
 SAMPLING_FLAG = "--speculative-use-rejection-sampling"
 _KIMI_PARSERS = ("--reasoning-parser", "--tool-call-parser")
 """Other families' parsers differ between releases of one profile, and a wrong one can empty every answer."""
 _USUAL_CONCURRENCY = str(EngineSettings().concurrency)
+
+
+def verifies_trees(target: Target) -> bool:
+    return target.architecture not in _SPARSE_CLASSES
+
+
+def made_safe(target: Target, speculation: Speculation, args: Sequence[str]) -> tuple[Speculation, list[str]]:
+    """Changes the back end, or an n-gram drafter's breadth, so that the server gives the target's own output."""
+    if not speculation.is_tree:
+        return speculation, list(args)
+    always = _ALWAYS_MASKED | (set() if target.shape.mla else _ALWAYS_MASKED_WITHOUT_MLA)
+    general, *by_phase = (value_of(args, flag) for flag in _FLAGS)
+    chosen = {each or general for each in by_phase}
+    # For a tree, SGLang's own choice is sound on every GPU, except under MLA.
+    if chosen <= always | _MASKED_ABOVE_TOP_1 | (set() if target.shape.mla else {None}):
+        words = list(args)
+    else:
+        words, chosen = [*_without_back_ends(args), _FLAGS[0], "triton"], {"triton"}
+    if speculation.ngram and speculation.ngram["max_breadth"] == 1 and not chosen <= always:
+        speculation = replace(speculation, ngram={**speculation.ngram, "max_breadth": 2})
+    return speculation, words
+
+
+def _without_back_ends(args: Sequence[str]) -> list[str]:
+    pairs = zip(["", *args], args, strict=False)
+    return [word for before, word in pairs if before not in _FLAGS and word.partition("=")[0] not in _FLAGS]
+
+
+def sglang_layer_ids(
+    architecture: str, layers: Sequence[int], algorithm: str = "EAGLE3", family: Family | None = None
+) -> list[int]:
+    """`family` is the target's own, which may hold a numbering that the recipe states."""
+    numbering = _numbering(architecture, algorithm, family)
+    lowest = {"outputs": 1, "inputs": 0, "deepseek": 2}[numbering]
+    if layers[0] < lowest:
+        raise RecipeError(f"extraction.layers: SGLang serves {architecture} from layer {lowest} up, not {layers[0]}")
+    return [layer - (numbering == "outputs") for layer in layers]
+
+
+def layers_of_sglang_ids(
+    architecture: str, ids: Sequence[int], algorithm: str = "EAGLE3", family: Family | None = None
+) -> list[int]:
+    numbering = _numbering(architecture, algorithm, family)
+    are_outputs = numbering == "outputs" or (numbering == "deepseek" and ids[0] == 1)
+    return [each + are_outputs for each in ids]
+
+
+def capture_ids(target: Target, layers: Sequence[int]) -> list[int]:
+    """States are captured through the EAGLE-3 hook, whichever drafter will read them."""
+    return sglang_layer_ids(target.architecture, layers, "EAGLE3", target.family)
+
+
+def _numbering(architecture: str, algorithm: str, family: Family | None) -> Numbering:
+    family = family or family_of(architecture)
+    if numbering := family.numbering.get(algorithm):
+        return numbering
+    if family is UNKNOWN:
+        raise RecipeError(
+            f"target.model: SGLang's layer numbers are not known for {architecture}. Set target.layer_numbering to "
+            "outputs if its id i is the output of layer i, as for most classes, or to inputs"
+        )
+    raise RecipeError(
+        f"target.model: SGLang has no {algorithm} hook for {architecture}. Use engine.kind: transformers with "
+        "export.engine: vllm, or set target.layer_numbering if your release of SGLang has one"
+    )
 
 
 def speculative_flags(target: Target, speculation: Speculation) -> list[str]:

@@ -15,23 +15,30 @@ from typing import Literal
 import httpx
 import numpy as np
 
-from draftmill.devices import claim_device, release_memory
 from draftmill.engines.protocol import Completion, ExtractionRequest, GenerationRequest, Refusal, Sampling, TokenIds
 from draftmill.engines.serving import Speculation
 from draftmill.engines.sglang.capture import ABANDONED_SECONDS
 from draftmill.engines.sglang.checks import Capture, ServerLimits, SilentSpoolError, check_server
-from draftmill.engines.sglang.command import capture_flags, launch_flags, serving_flags
+from draftmill.engines.sglang.command import capture_flags, capture_ids, launch_flags, serving_flags
 from draftmill.engines.sglang.host import beside_trainer, fit_here, fitted
-from draftmill.engines.sglang.http import Credentials, RefusedError, ServerFaultError, TransientError, blocking_client
+from draftmill.engines.sglang.http import (
+    Credentials,
+    RefusedError,
+    ServerFaultError,
+    TransientError,
+    blocking_client,
+    capture_payload,
+    generation_payload,
+    marked,
+)
 from draftmill.engines.sglang.launcher import LaunchedServer
-from draftmill.engines.sglang.layers import capture_ids
-from draftmill.engines.sglang.payloads import capture_payload, generation_payload, marked
 from draftmill.engines.sglang.pool import Server, ServerPool, Slot
 from draftmill.engines.sglang.spool import MAX_BYTES_PER_SERVER, POLL_SECONDS, ByteBudget, Spool
 from draftmill.errors import EngineError, first_line
-from draftmill.excerpts import in_bytes
-from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings, LaunchSettings
+from draftmill.runtime.devices import claim_device, release_memory
+from draftmill.runtime.excerpts import in_bytes
+from draftmill.runtime.progress import raise_if_stopped
 from draftmill.store.states import SampleStates, with_layers
 from draftmill.target import Target
 from draftmill.target.weight_files import download_weights

@@ -9,9 +9,9 @@ from draftmill.engines.sglang.checks import TESTED_VERSIONS
 from draftmill.engines.sglang.launcher import shared_memory
 from draftmill.engines.sglang.memory import fit_to_gpus
 from draftmill.errors import EngineError
-from draftmill.gpus import list_gpus
 from draftmill.recipe import EngineSettings
 from draftmill.recipe.flags import value_of
+from draftmill.runtime.gpus import list_gpus
 from draftmill.target import Target
 from draftmill.target.weight_files import weight_sizes
 

@@ -23,13 +23,13 @@ from draftmill.engines.sglang import capture
 from draftmill.engines.sglang.command import model_flags
 from draftmill.engines.sglang.spool import MAX_BYTES_PER_SERVER
 from draftmill.errors import EngineError, StoppedError
-from draftmill.folders import cache_folder, free_bytes, make_folder, scratch_folder, write_file
-from draftmill.progress import raise_if_stopped
 from draftmill.recipe import LaunchSettings
 from draftmill.recipe.flags import VARIABLE
-from draftmill.supervisor import SupervisedProcess
+from draftmill.recipe.yaml_text import parse_yaml
+from draftmill.runtime.folders import cache_folder, free_bytes, make_folder, scratch_folder, write_file
+from draftmill.runtime.progress import raise_if_stopped
+from draftmill.runtime.supervisor import SupervisedProcess
 from draftmill.target import Target
-from draftmill.yaml_text import parse_yaml
 
 logger = logging.getLogger(__name__)
 

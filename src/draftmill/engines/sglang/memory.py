@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 from draftmill.engines.protocol import MemoryFit
 from draftmill.errors import EngineError
-from draftmill.excerpts import in_bytes
-from draftmill.gpus import Gpu
 from draftmill.recipe import EngineSettings, LaunchSettings
+from draftmill.runtime.excerpts import in_bytes
+from draftmill.runtime.gpus import Gpu
 from draftmill.target import Shape, Target
 
 _MIB = 1 << 20

@@ -30,8 +30,8 @@ from draftmill.engines.sglang.http import (
     parse_reply,
 )
 from draftmill.errors import DraftmillError, EngineError, StoppedError, first_line
-from draftmill.progress import raise_if_stopped
 from draftmill.recipe import EngineSettings
+from draftmill.runtime.progress import raise_if_stopped
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from draftmill.engines.protocol import ExtractionRequest
 from draftmill.engines.sglang.capture import ERROR_SUFFIX, REQUEST_ID, ROWS_SUFFIX, STATES_SUFFIX, share_with_folder
 from draftmill.errors import EngineError
-from draftmill.folders import free_bytes
+from draftmill.runtime.folders import free_bytes
 from draftmill.store.states import SampleStates
 
 # A network file system can take this long to show a new file.

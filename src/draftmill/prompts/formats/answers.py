@@ -4,10 +4,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from draftmill.prompts.formats.envelopes import Reply, check_succeeded, replies_in, request_in, was_cut_off
 from draftmill.prompts.formats.fields import fields_of, first_of, is_filled, unpacked_if_it_is
 from draftmill.prompts.formats.questions import user_turn
-from draftmill.prompts.formats.requests import request_in
-from draftmill.prompts.formats.responses import Reply, check_succeeded, replies_in, was_cut_off
 from draftmill.prompts.formats.shapes import RowFormat
 from draftmill.prompts.formats.side_columns import labelled_choices
 from draftmill.prompts.formats.token_rows import TOKEN_COLUMNS, is_token_row, to_token_row

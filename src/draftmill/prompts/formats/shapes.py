@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from draftmill.prompts.formats import glaive, questions, tagged
+from draftmill.prompts.formats.envelopes import REQUEST_COLUMNS, batch_part, request_in
 from draftmill.prompts.formats.fields import (
     fields_of,
     first_of,
@@ -13,9 +14,19 @@ from draftmill.prompts.formats.fields import (
     media_in,
     unpacked_if_it_is,
 )
-from draftmill.prompts.formats.histories import continued, history_before, history_in, last_role, turns_in
-from draftmill.prompts.formats.questions import ALPACA_COLUMNS, NAME_THEM, PROMPT_COLUMNS, Asked, ambiguous, user_turn
-from draftmill.prompts.formats.requests import REQUEST_COLUMNS, batch_part, request_in
+from draftmill.prompts.formats.questions import (
+    ALPACA_COLUMNS,
+    NAME_THEM,
+    PROMPT_COLUMNS,
+    Asked,
+    ambiguous,
+    continued,
+    history_before,
+    history_in,
+    last_role,
+    turns_in,
+    user_turn,
+)
 from draftmill.prompts.formats.side_columns import SIDE_COLUMNS, unheld_choices, unheld_passages
 from draftmill.prompts.formats.token_rows import is_token_row
 from draftmill.prompts.formats.tools import merge_tools, to_tools

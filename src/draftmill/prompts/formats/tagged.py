@@ -11,8 +11,7 @@ from typing import Any
 
 from draftmill.prompts.formats.fields import folded, holds, unpacked
 from draftmill.prompts.formats.parts import Result
-from draftmill.prompts.formats.schemas import parameters_of
-from draftmill.prompts.formats.tools import merge_tools, name_and_arguments, to_tools
+from draftmill.prompts.formats.tools import merge_tools, name_and_arguments, parameters_of, to_tools
 from draftmill.prompts.prompt import Message, Tool
 from draftmill.prompts.rows import UnusableRowError
 

@@ -11,7 +11,7 @@ from fsspec.utils import glob_translate
 from draftmill.errors import DataError
 from draftmill.recipe import DatasetSettings
 from draftmill.recipe.base import as_list
-from draftmill.yaml_text import parse_yaml
+from draftmill.recipe.yaml_text import parse_yaml
 
 CARD_FILE = "README.md"
 

@@ -1,0 +1,121 @@
+"""`draftmill runs`, `compare`, `scaling`, `promote`, `pin`, `unpin` and `publish`."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from draftmill import api
+from draftmill.cli.display import display
+from draftmill.cli.text import print_table, printable
+from draftmill.evaluation.counts import Difference
+from draftmill.history import publishing, standing
+from draftmill.history.destinations import Destination
+from draftmill.history.listing import compare_runs, list_runs, open_store
+from draftmill.history.stored_runs import SHORT_ID, find_drafter, id_of
+from draftmill.recipe import Recipe
+from draftmill.store import pointers
+
+
+def runs(recipe: Recipe, *, with_copies: bool, as_json: bool) -> None:
+    with display():
+        rows = list_runs(recipe, with_copies=with_copies)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    elif rows:
+        _print_drafters(rows)
+    else:
+        print(printable(f"{recipe.store} has no trained drafter yet"))
+
+
+def compare(recipe: Recipe, ids: Sequence[str], *, as_json: bool) -> None:
+    with display():
+        result = compare_runs(recipe, ids)
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    first, *others = rows = result["drafters"]
+    print(f"On the {result['shared_samples']:,} held-out prompts that they share:\n")
+    _print_drafters(rows)
+    print()
+    by_dataset = [[name, *(_number(row["by_dataset"].get(name)) for row in rows)] for name in first["by_dataset"]]
+    print_table([["tau by dataset", *(row["id"][:SHORT_ID] for row in rows)], *by_dataset])
+    print()
+    for row in others:
+        lead = Difference(row["difference"]["tau"], row["difference"]["interval"])
+        print(f"{row['id'][:SHORT_ID]} against {first['id'][:SHORT_ID]}: tau {lead.describe()}.")
+    for caution in result["cautions"]:
+        print(caution)
+
+
+def scaling(recipe: Recipe, shares: Sequence[float], *, as_json: bool) -> None:
+    with display():
+        result = api.scaling(recipe, shares)
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    for name, own in result.items():
+        rows = [
+            [f"{r['share']:.0%}", f"{r['samples']:,}", _number(r["tau"]), r["id"][:SHORT_ID]] for r in own["shares"]
+        ]
+        print_table([[name, "Samples", "tau", "Id"], *rows])
+        print(own["advice"].replace("τ", "tau"), end="\n\n")
+
+
+def pin(recipe: Recipe, wanted: str, *, as_json: bool) -> None:
+    store = open_store(recipe)
+    drafter_id = id_of(find_drafter(store, recipe, wanted))
+    pointers.pin(store.files, drafter_id)
+    done = f"Pinned {drafter_id[:SHORT_ID]}: gc will keep it"
+    print(json.dumps({"id": drafter_id, "pinned": True}) if as_json else done)
+
+
+def unpin(recipe: Recipe, wanted: str, *, as_json: bool) -> None:
+    store = open_store(recipe)
+    drafter_id = id_of(find_drafter(store, recipe, wanted))
+    pointers.unpin(store.files, drafter_id)
+    print(json.dumps({"id": drafter_id, "pinned": False}) if as_json else f"Unpinned {drafter_id[:SHORT_ID]}")
+
+
+def promote(recipe: Recipe, wanted: str, slot: str | None, *, as_json: bool) -> None:
+    with display():
+        drafter_id, name = standing.promote(recipe, wanted, slot)
+    done = f"{drafter_id[:SHORT_ID]} is now the recipe's latest {name} drafter"
+    print(json.dumps({"id": drafter_id, "drafter": name}) if as_json else done)
+
+
+def publish(
+    recipe: Recipe, destination: str, wanted: str, base_model: str | None, *, public: bool, replace: bool, as_json: bool
+) -> None:
+    where = Destination.of(destination, public=public, replace=replace)
+    with display():
+        drafter_id, uri = publishing.publish(recipe, where, wanted, base_model)
+    done = printable(f"Published drafter {drafter_id[:SHORT_ID]} to {uri}")
+    print(json.dumps({"id": drafter_id, "uri": uri}) if as_json else done)
+
+
+def _print_drafters(rows: Sequence[dict[str, Any]]) -> None:
+    lines = [["Id", "Drafter", "Trained (UTC)", "tau", "95% interval", "Served", "Kept as", "Differs in"]]
+    for row in rows:
+        interval, speed = row["tau_interval"], row["tokens_per_second"]
+        lines.append(
+            [
+                row["id"][:SHORT_ID],
+                row["drafter"],
+                row["created"][:16].replace("T", " "),
+                _number(row["tau"]),
+                f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "-",
+                f"{speed:,.0f} tokens/s, {row['speed_up']:.2f}x at {row['concurrency']}" if speed else "-",
+                ", ".join(_marks(row)),
+                " ".join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in row["settings"].items()),
+            ]
+        )
+    print_table(lines)
+
+
+def _marks(row: dict[str, Any]) -> list[str]:
+    latest = ["latest"] if row["latest"] else [f"latest of {name}" for name in row["latest_of"]]
+    return [*latest, "pinned"] if row["pinned"] else latest
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"

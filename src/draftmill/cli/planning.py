@@ -1,0 +1,123 @@
+"""`draftmill doctor` and `draftmill plan`."""
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+from draftmill import api
+from draftmill.cli.display import display
+from draftmill.cli.text import printable
+from draftmill.errors import DraftmillError, RecipeError
+from draftmill.recipe import Recipe
+from draftmill.runtime.excerpts import in_bytes
+
+if TYPE_CHECKING:
+    from draftmill.planning.doctor import Check
+    from draftmill.planning.plan import Plan
+
+
+def doctor(recipe: Recipe, *, rehearse: bool, as_json: bool) -> None:
+    checks = []
+    output = sys.stdout
+    with display():
+        for check in _all_checks(recipe, rehearse=rehearse):
+            checks.append(check)
+            if not as_json:
+                print(printable(f"{check.status:<8} {check.name}: {check.message}"), file=output, flush=True)
+    failed = [check.name for check in checks if check.status == "failed"]
+    if as_json:
+        print(json.dumps({"ok": not failed, "checks": list(map(asdict, checks))}, indent=2))
+    if failed:
+        raise DraftmillError(f"this run would not work here; see {', '.join(failed)}")
+
+
+def _all_checks(recipe: Recipe, *, rehearse: bool) -> Iterator["Check"]:
+    from draftmill.planning import doctor, rehearsal
+
+    has_failed = False
+    for check in doctor.examine(recipe):
+        has_failed |= check.status == "failed"
+        yield check
+    if rehearse and not has_failed:
+        yield from rehearsal.rehearse(recipe)
+
+
+def plan(recipe: Recipe, *, as_json: bool) -> None:
+    with display():
+        planned = api.plan(recipe)
+    if as_json:
+        print(json.dumps(asdict(planned), indent=2))
+    else:
+        _print_totals(planned)
+        _print_stages(planned)
+    if planned.problems:
+        raise RecipeError(f"this would not run here: {'; and '.join(planned.problems)}")
+
+
+def _show(table: Table) -> None:
+    # Wide, so that no figure is cut short in a pipe.
+    Console(highlight=False, markup=False, emoji=False, width=200).print(table)
+
+
+def _print_totals(planned: "Plan") -> None:
+    from draftmill.drafters.hyperparameters import describe_chosen  # It imports torch.
+
+    if planned.totals:
+        table = Table("To run", box=None, pad_edge=False)
+        for heading in ("Hours", "GPU-hours", "Bytes"):
+            table.add_column(heading, justify="right")
+        for stage in planned.totals:
+            table.add_row(stage.stage, _hours(stage.hours), _hours(stage.gpu_hours), in_bytes(stage.bytes))
+        _show(table)
+        print()
+    total, new = in_bytes(planned.bytes), in_bytes(planned.new_bytes)
+    print(
+        f"To run: {_hours(planned.hours)} hours, {_hours(planned.gpu_hours)} GPU-hours, and {new} more; {total} in all."
+    )
+    on_gpu = f", and {in_bytes(size)} on each GPU in training" if (size := planned.peak_training_gpu_bytes) else ""
+    print(f"Peak memory: about {in_bytes(planned.peak_host_bytes)} on this host{on_gpu}.")
+    if worst := planned.worst_case:
+        fits = ", which would not fit" if worst.shortage else ""
+        print(
+            f"Worst case, if every answer reaches max_new_tokens: {_hours(worst.hours)} hours, "
+            f"{_hours(worst.gpu_hours)} GPU-hours, and {in_bytes(worst.new_bytes)} more{fits}."
+        )
+    for each in planned.training:
+        if chosen := describe_chosen(each.settings):
+            print(f"For {each.output_tokens:,} output tokens, {each.drafter} trains with: {chosen}.")
+    for warning in planned.warnings:
+        print(printable(f"Warning: {warning}."))
+    print()
+
+
+def _print_stages(planned: "Plan") -> None:
+    notes = list(dict.fromkeys(note for stage in planned.stages for note in stage.assumptions))
+    has_several = sum(stage.stage == "train" for stage in planned.stages) > 1
+    table = Table("Stage", "Dataset or drafter" if has_several else "Dataset", "State", box=None, pad_edge=False)
+    for heading in ("Samples", "Tokens", "Bytes", "Hours", "Notes"):
+        table.add_column(heading, justify="right")
+    for stage in planned.stages:
+        table.add_row(
+            stage.stage,
+            stage.dataset or (stage.drafter if has_several else None),
+            "cached" if stage.cached else "to run",
+            *(f"{count:,}" if count else "" for count in (stage.samples, stage.tokens)),
+            in_bytes(stage.bytes),
+            "" if stage.cached else _hours(stage.hours),
+            ",".join(str(notes.index(note) + 1) for note in stage.assumptions),
+        )
+    _show(table)
+    print()
+    for number, note in enumerate(notes, start=1):
+        print(f"{number:>2}  {note}.")
+    if planned.shortage:
+        print(printable(f"\nThe run would stop before extraction: {planned.shortage}"))
+
+
+def _hours(hours: float) -> str:
+    return "<0.01" if 0 < hours < 0.005 else f"{hours:,.2f}"

@@ -1,1 +1,0 @@
-"""Samples on their way to training: their tables, shards, splits, verdicts and states."""

@@ -1,1 +1,0 @@
-"""Choosing between the drafters that a store holds: listing, comparing and publishing them."""

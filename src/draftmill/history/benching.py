@@ -1,0 +1,94 @@
+"""Finding the drafters that `draftmill bench` is to serve: the recipe's own, others in the store, or saved ones."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from draftmill.drafters.registry import family_named
+from draftmill.drafters.stored import CONFIG_FILE, engine_of
+from draftmill.drafters.warm_start import warm_start
+from draftmill.engines.registry import DEFAULT_BACKEND
+from draftmill.engines.serving import CORPUS_FILE, ngram_speculation
+from draftmill.errors import DataError, DrafterFormatError, RecipeError, first_line
+from draftmill.history.stored_runs import (
+    LATEST,
+    SHORT_ID,
+    StoredRun,
+    find_drafter,
+    find_run,
+    latest_stages,
+    stored_runs,
+)
+from draftmill.recipe import ExportSettings
+from draftmill.registry import NGRAM
+from draftmill.runtime.hashing import file_checksum
+from draftmill.stages.bench import Contender, worth_serving
+from draftmill.stages.export import export
+from draftmill.stages.graph import Node
+from draftmill.stages.lookup import Lookup
+from draftmill.stages.workspace import Workspace
+from draftmill.store.artifact import RESULTS_FILE
+from draftmill.target.files import fetch
+
+
+def find_contenders(lookup: Lookup, ids: Sequence[str], saved: Sequence[str]) -> list[Contender]:
+    """With none named, it takes each of the recipe's drafters: the one that its settings reach, or else its latest."""
+    workspace = lookup.workspace
+    runs = stored_runs(workspace.store)
+    if ids or saved:
+        named = [*(_by_id(workspace, each) for each in ids), *(_saved(workspace, each) for each in saved)]
+        return list({contender.source: contender for contender in named}.values())
+    recipe, found = workspace.recipe, []
+    for name in (entry.name for entry in recipe.trained_drafters):
+        trained = lookup.find(Node("train", drafter=name))
+        if trained or latest_stages(workspace.store, recipe, name):
+            wanted = trained.manifest.spec.fingerprint if trained else f"{LATEST}:{name}"
+            found.append(_of_run(workspace, name, find_run(runs, workspace.store, recipe, wanted)))
+    if NGRAM in recipe.drafters:
+        if made := lookup.find(Node("ngram", drafter=NGRAM)):
+            found.append(Contender.of_ngram(made))
+        elif latest_stages(workspace.store, recipe, NGRAM):
+            found.append(_by_id(workspace, f"{LATEST}:{NGRAM}"))
+    if not found:
+        raise DataError(
+            f"recipe {recipe.name} has no drafter in {workspace.store.files.uri()}; "
+            "run it first, or name one with --id or --drafter"
+        )
+    return found
+
+
+def _by_id(workspace: Workspace, wanted: str) -> Contender:
+    found = find_drafter(workspace.store, workspace.recipe, wanted)
+    if isinstance(found, StoredRun):
+        return _of_run(workspace, f"{found.family_name}-{found.id[:SHORT_ID]}", found)
+    return Contender.of_ngram(found)
+
+
+def _of_run(workspace: Workspace, name: str, run: StoredRun) -> Contender:
+    run.check_is_for(workspace.target)
+    exported = next((each for each in run.exports if engine_of(each) == DEFAULT_BACKEND), None)
+    exported = exported or export(workspace.store, workspace.target, run.trained, ExportSettings())
+    return Contender.of_export(name, workspace.store, exported, run.results, workspace.recipe.evaluation)
+
+
+def _saved(workspace: Workspace, path: str) -> Contender:
+    """The folder is served as it is, so that the printed command is the tested one."""
+    folder, settings = Path(path).absolute(), workspace.recipe.evaluation
+    if (folder / CORPUS_FILE).is_file():
+        try:
+            ngram = json.loads((folder / RESULTS_FILE).read_bytes())["settings"]
+            speculation = ngram_speculation(ngram, str(folder), workspace.recipe.ngram.corpus_tokens)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise RecipeError(f"--drafter: {path} has no readable {RESULTS_FILE}: {first_line(error)}") from None
+        return Contender(path, file_checksum(folder / CORPUS_FILE), folder, [speculation])
+    try:
+        start = warm_start(path, workspace.target)
+        start.load(workspace.target)  # A server would skip a wrong tensor without a word.
+    except DrafterFormatError as error:
+        raise DrafterFormatError(str(error).replace("training.init", "--drafter", 1)) from None
+    config_file = fetch(start.model, start.revision, CONFIG_FILE)
+    assert config_file
+    family = family_named(start.family)
+    length = settings.for_drafter(family.draft_length(start.config)).draft_length
+    shapes = worth_serving(family.speculation(start.config, str(config_file.parent), length), ())
+    return Contender(path, start.revision, config_file.parent, shapes[: 1 + settings.served_shapes])

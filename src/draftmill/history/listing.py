@@ -1,0 +1,132 @@
+"""The tables of `draftmill runs` and `draftmill compare`."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cache, reduce
+from typing import Any
+
+import polars as pl
+
+from draftmill.errors import DamagedRecordError, DataError, NewerFormatError, RecipeError
+from draftmill.evaluation.counts import difference, tau_interval, tau_of
+from draftmill.evaluation.speeds import Speeds, stored_speeds
+from draftmill.history.stored_runs import StoredRun, differing_settings, find_run, stored_runs
+from draftmill.recipe import Recipe
+from draftmill.stages.recipe_names import name_in
+from draftmill.stages.revisions import under_stored_name
+from draftmill.store import Store
+from draftmill.store.pointers import pinned_ids, read_latest, recipe_names
+from draftmill.target import Target
+
+logger = logging.getLogger(__name__)
+
+
+def open_store(recipe: Recipe) -> Store:
+    recipe.check_store_is_named()
+    return Store(recipe.store)
+
+
+def target_in(store: Store, recipe: Recipe) -> Target:
+    from draftmill.target.resolve import resolve_target  # Listing drafters needs neither transformers nor the hub.
+
+    return under_stored_name(store, resolve_target(recipe.target)[0])
+
+
+def list_runs(recipe: Recipe, *, with_copies: bool = False) -> list[dict[str, Any]]:
+    store = open_store(recipe)
+    runs = [run for run in stored_runs(store) if with_copies or not run.is_copy]
+    return _rows(store, recipe, runs, [run.stored_counts() for run in runs])
+
+
+def compare_runs(recipe: Recipe, wanted: Sequence[str]) -> dict[str, Any]:
+    """Measures each against the first, on the held-out prompts that all of them have."""
+    store = open_store(recipe)
+    every = stored_runs(store)
+    runs = [find_run(every, store, recipe, each) for each in wanted]
+    if len({run.id for run in runs}) < max(2, len(runs)):
+        raise RecipeError("name two or more different drafters to compare; `draftmill runs` lists them")
+    tables = counts_of(runs, recipe)
+    shared = reduce(lambda one, other: one.join(other, "sample_id", "semi"), tables)
+    if shared.is_empty():
+        raise DataError("these drafters have no held-out prompt in common; score each with `evaluate --id --prompts`")
+    tables = [table.join(shared, "sample_id", "semi") for table in tables]
+    rows = _rows(store, recipe, runs, tables)
+    for row, table in zip(rows, tables, strict=True):
+        by_dataset = table.partition_by("dataset", as_dict=True)
+        row |= {"tau": tau_of(table), "by_dataset": {name: tau_of(by_dataset[name,]) for (name,) in sorted(by_dataset)}}
+    for row, table in zip(rows[1:], tables[1:], strict=True):
+        lead = difference(table, tables[0])
+        row["difference"] = asdict(lead) | {"verdict": lead.verdict}
+    return {"shared_samples": len(shared), "drafters": rows, "cautions": _cautions(rows)}
+
+
+def counts_of(runs: Sequence[StoredRun], recipe: Recipe) -> list[pl.DataFrame]:
+    target = cache(lambda: target_in(runs[0].store, recipe))
+    return [counts if (counts := run.stored_counts()) is not None else run.replayed_counts(target()) for run in runs]
+
+
+def _rows(
+    store: Store, recipe: Recipe, runs: Sequence[StoredRun], tables: Sequence[pl.DataFrame | None]
+) -> list[dict[str, Any]]:
+    pins, latest, rows = pinned_ids(store.files), _latest_of(store), []
+    own = None
+    with suppress(RecipeError):  # A list of the store's drafters needs no name.
+        own = name_in(store, recipe)
+    measured = stored_speeds(store)
+    for run, counts, settings in zip(runs, tables, differing_settings(runs), strict=True):
+        rows.append(
+            {
+                "id": run.id,
+                "drafter": run.family_name,
+                "created": run.trained.manifest.created,
+                "tau": run.results.get("tau"),
+                "tau_interval": None if counts is None else tau_interval(counts),
+                "draft_length": run.results.get("draft_length"),
+                **_served_speed(run, run.speeds_among(measured), recipe.evaluation.served_concurrency),
+                "uri": run.export and run.export.uri,
+                "pinned": run.id in pins,
+                "latest": own in latest[run.trained.path],
+                "latest_of": latest[run.trained.path],
+                "settings": settings,
+            }
+        )
+    return rows
+
+
+def _latest_of(store: Store) -> dict[str, list[str]]:
+    """Gives the recipes whose pointers name each path."""
+    recipes = defaultdict(list)
+    for name in recipe_names(store.files):
+        try:
+            for path in {path for part in read_latest(store.files, name).values() for path in part.stages.values()}:
+                recipes[path].append(name)
+        except (DamagedRecordError, NewerFormatError) as error:
+            logger.warning("%s", error)
+    return recipes
+
+
+def _served_speed(run: StoredRun, speeds: Speeds | None, load: int) -> dict[str, Any]:
+    """Gives its fastest shape's figures at the load that is nearest to the recipe's, or else the serving gate's."""
+    if speeds and (ranked := speeds.ranked(speeds.nearest_load(load))):
+        timing = ranked[0].at(speeds.nearest_load(load))
+        return timing.model_dump(include={"tokens_per_second", "speed_up", "concurrency"})
+    if gate := run.results.get("served"):
+        speed_up = gate["tokens_per_second"] / gate["tokens_per_second_without_drafter"]
+        return {
+            "tokens_per_second": gate["tokens_per_second"],
+            "speed_up": speed_up,
+            "concurrency": gate["concurrency"],
+        }
+    return {"tokens_per_second": None, "speed_up": None, "concurrency": None}
+
+
+def _cautions(rows: Sequence[dict[str, Any]]) -> list[str]:
+    cautions = []
+    if any(key.startswith(("generation.", "target.")) for row in rows for key in row["settings"]):
+        cautions.append("The prompts are the same, but each drafter is measured on the answers of its own run.")
+    if len({(row["drafter"], row["draft_length"]) for row in rows}) > 1:
+        cautions.append("Their drafts differ in length or in cost, so a higher acceptance length need not be faster.")
+    return cautions

@@ -1,1 +1,0 @@
-"""Auditing a store, and freeing its space."""

@@ -1,0 +1,77 @@
+"""Samples' states on the training device, and the statistics that first weights and regularisers take from them."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from draftmill.store.states import SampleStates
+from draftmill.store.states.codecs import dequantized
+
+_FINAL_RIDGE = 1e-2
+"""As a share of the mean variance."""
+SMALLEST_CHANNEL = 1e-3
+_LARGEST_SCALE = 2
+"""Times the median."""
+TINY = 1e-12
+
+
+def joined(parts: Sequence[Tensor], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    """Only from pinned memory does a copy to the GPU leave it free to compute. Quantized rows are decoded there."""
+    shape = sum(map(len, parts)), *parts[0].shape[1:]
+    on_host = torch.empty(shape, dtype=parts[0].dtype, pin_memory=device.type == "cuda")
+    return dequantized(torch.cat([*parts], out=on_host).to(device, non_blocking=True)).to(dtype)
+
+
+def state_metric(samples: Sequence[SampleStates], device: torch.device) -> Tensor:
+    """M, [hidden, hidden]: by `d M d`, all directions count alike, and the mean final state is 1 from the others."""
+    hidden = in_fp64(samples[0].final, device).shape[1]
+    total, products, count = torch.zeros(hidden, device=device).double(), fp64_zeros(hidden, hidden, device), 0
+    for final in (in_fp64(sample.final, device) for sample in samples):
+        products.addmm_(final.T, final)
+        total, count = total + final.sum(0), count + len(final)
+    covariance = products / count - torch.outer(total, total) / count**2
+    # From the products, so that states that never vary still have a scale.
+    ridge = _FINAL_RIDGE * covariance.diagonal().mean().clamp(min=SMALLEST_CHANNEL * products.trace() / count / hidden)
+    metric = torch.linalg.inv(covariance + (ridge + TINY) * torch.eye(hidden, device=device))
+    scaled: Tensor = metric / (metric * covariance).sum().clamp(min=1)
+    return scaled.float().cpu().contiguous()
+
+
+def final_scale(samples: Iterable[SampleStates], device: torch.device) -> Tensor:
+    """Each channel's size, [hidden]. The target's last norm sets it, and the drafter's would take too long to learn it.
+
+    The few huge channels are capped, since at first they would turn the drafter's noise into huge logits.
+    """
+    sizes = channel_moments(in_fp64(sample.final, device) for sample in samples)[1].sqrt()
+    return sizes.clamp(max=_LARGEST_SCALE * sizes.median())
+
+
+def aux_spread(samples: Iterable[SampleStates], device: torch.device) -> Tensor:
+    """Each channel's standard deviation, [layers * hidden]. Not over prompts, whose first token has huge states."""
+    mean, square = channel_moments(in_fp64(sample.aux[sample.prompt_length - 1 : -1], device) for sample in samples)
+    return (square - mean**2).clamp(min=0).sqrt()
+
+
+def channel_moments(pieces: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """Gives the mean of each channel, and of its square, over all rows."""
+    sums = torch.zeros(())
+    for rows in pieces:
+        sums = sums + torch.stack([torch.ones_like(rows).sum(0), rows.sum(0), rows.square().sum(0)])
+    mean, square = (sums[1:] / sums[0]).float().cpu()
+    return mean, square
+
+
+def matrix_power(symmetric: Tensor, exponent: float) -> Tensor:
+    values, vectors = torch.linalg.eigh(symmetric)
+    result: Tensor = vectors * values.clamp(min=TINY) ** exponent @ vectors.T
+    return result
+
+
+def in_fp64(rows: Tensor, device: torch.device) -> Tensor:
+    """In fp32, the rounding of a few huge channels could outweigh the ridge."""
+    return dequantized(rows.to(device)).double()
+
+
+def fp64_zeros(rows: int, columns: int, device: torch.device) -> Tensor:
+    return torch.zeros(rows, columns, dtype=torch.float64, device=device)

@@ -1,0 +1,1 @@
+"""What any part may need of its host: processes, threads, progress, devices, private folders and hashing."""

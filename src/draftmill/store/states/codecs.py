@@ -1,0 +1,94 @@
+"""Ways to store a matrix of states. Each turns one tensor into another, so a shard's layout is the same for all."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from draftmill.store.states import int4
+
+STORED_DTYPE = torch.bfloat16
+BLOCK = 32
+"""Values that share a scale in `int8`. A few channels are far larger than the rest, and each spoils only its block."""
+
+_SCALE_BYTES, _LARGEST = STORED_DTYPE.itemsize, 127
+_ZSTD_RATIO = 1.4  # A little under what real states give, so that an estimate errs on the safe side.
+_SHAPE = np.dtype(("<i8", 2))
+
+BYTES_PER_VALUE = {"bf16": 2.0, "zstd": 2 / _ZSTD_RATIO, "int8": 1 + _SCALE_BYTES / BLOCK, "int4": int4.BYTES_PER_VALUE}
+
+
+def codec_of_final(codec: str) -> str:
+    """Names the codec of the final states. They give the teacher's logits, so they never get less than `int8`."""
+    return "int8" if codec == "int4" else codec
+
+
+def is_quantized(rows: Tensor) -> bool:
+    return rows.dtype == torch.int8 or (rows.dtype == torch.uint8 and rows.dim() == 3)
+
+
+def encode(states: Tensor, codec: str, width: int | None = None) -> Tensor:
+    """Encodes [rows, layers * width]. Only `int4` needs the `width`, and takes the rows for one layer without it."""
+    # A copy, because torch.save writes the whole storage behind a view.
+    states = states.to(STORED_DTYPE, copy=codec == "bf16")
+    if codec == "int4":
+        layers = states.unflatten(1, (-1, width or states.shape[1]))
+        return torch.cat([int4.quantize(rows) for rows in layers.split(256)])
+    if codec == "int8":
+        return torch.cat([_quantize(rows) for rows in states.split(1024)])
+    return _compress(states) if codec == "zstd" else states
+
+
+def unzipped(stored: Tensor) -> Tensor:
+    """Undoes `zstd`. The result can be cut and joined by rows."""
+    return _decompress(stored) if stored.dtype == torch.uint8 and stored.dim() == 1 else stored
+
+
+def dequantized(rows: Tensor) -> Tensor:
+    """Undoes `int8` and `int4`, on whichever device the rows are."""
+    if rows.dim() == 3:
+        return torch.cat([int4.dequantize(some) for some in rows.split(2048)]).flatten(1)
+    if rows.dtype != torch.int8:
+        return rows
+    blocks = rows.shape[1] // (BLOCK + _SCALE_BYTES)
+    values, scales = rows.split([blocks * BLOCK, blocks * _SCALE_BYTES], dim=1)
+    return torch.mul(values.unflatten(1, (blocks, BLOCK)), scales.view(STORED_DTYPE)[..., None]).flatten(1)
+
+
+def select_parts(rows: Tensor, parts: int, wanted: Sequence[int]) -> Tensor:
+    """Cuts [rows, parts * width] down to the `wanted` parts. Quantized rows stay so."""
+    if rows.dim() == 3:
+        return rows[:, list(wanted)]
+    sections = [rows]
+    if rows.dtype == torch.int8:
+        blocks = rows.shape[1] // (BLOCK + _SCALE_BYTES)
+        sections = list(rows.split([blocks * BLOCK, blocks * _SCALE_BYTES], dim=1))
+    return torch.cat([section.chunk(parts, dim=1)[part] for section in sections for part in wanted], dim=1)
+
+
+def _quantize(states: Tensor) -> Tensor:
+    """[rows, blocks * 32] -> [rows, blocks * 34]: a row's values, then the bytes of its scales."""
+    blocks = states.float().unflatten(1, (-1, BLOCK))
+    # A NaN or an infinity carries over into the scale, so validation still finds it.
+    scales = (blocks.abs().amax(-1) / _LARGEST).to(STORED_DTYPE)
+    values = (blocks / scales[..., None]).nan_to_num_(0).round_().clamp_(-_LARGEST, _LARGEST)
+    return torch.cat([values.to(torch.int8).flatten(1), scales.view(torch.int8)], dim=1)
+
+
+def _compress(states: Tensor) -> Tensor:
+    """The shape, the low bytes, and the high bytes under zstd. Those are exponents; the low ones are nearly noise."""
+    low, high = states.view(torch.int16).numpy().flatten().view(np.uint8).reshape(-1, 2).T.copy()
+    parts = np.array(states.shape, _SHAPE.base), low, pa.Codec("zstd", 1).compress(high)
+    return torch.from_numpy(np.concatenate([np.frombuffer(part, np.uint8) for part in parts]))
+
+
+def _decompress(stored: Tensor) -> Tensor:
+    shape, data = np.split(stored.numpy(), [_SHAPE.itemsize])
+    rows, columns = shape.view(_SHAPE.base).tolist()
+    low, zipped = np.split(data, [rows * columns])
+    bits = np.frombuffer(pa.Codec("zstd").decompress(zipped, len(low)), np.uint8).astype(np.int16)
+    bits <<= 8
+    bits |= low
+    return torch.from_numpy(bits).view(STORED_DTYPE).reshape(rows, columns)

@@ -1,0 +1,68 @@
+"""The tasks that measure finished drafters: their served speed, and their acceptance on benchmark files."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import polars as pl
+from prefect import task
+
+from draftmill.drafters.stored import family_and_config, load_exported
+from draftmill.engines.serving import ServerEngine
+from draftmill.evaluation.benchmark_scores import Benchmark, Scorer
+from draftmill.evaluation.servers import Servers
+from draftmill.runtime.devices import claim_device, default_device
+from draftmill.samples.dataset import PROMPT_COLUMNS, DatasetChain
+from draftmill.samples.lineage import seen_by
+from draftmill.samples.tables import PROMPTS, stored_prompt
+from draftmill.stages.bench import Contender, bench
+from draftmill.stages.evaluate import settings_for
+from draftmill.stages.graph import Node, chain_of
+from draftmill.stages.workspace import Workspace
+from draftmill.store.tables import read_rows
+from draftmill.target import defaults
+from draftmill.tasks.stages import StageResult, finished, open_all, task_options
+
+
+class Contest:
+    """It is a plain class, so that Prefect doesn't search it for futures or copy it."""
+
+    def __init__(self, servers: Servers, contenders: Sequence[Contender], asked_at: str | None = None) -> None:
+        self.servers = servers
+        self.contenders = contenders
+        self.asked_at = asked_at
+
+
+@task(**task_options("bench"))
+def bench_task(workspace: Workspace, contest: Contest) -> Any:
+    workspace.engine.release()
+    workspace.checker.release()
+    return finished(bench(workspace.store, contest.servers, contest.contenders, contest.asked_at))
+
+
+@task(**task_options("score benchmarks"))
+def score_benchmarks_task(
+    workspace: Workspace, stages: list[StageResult], benchmarks: list[Benchmark]
+) -> list[dict[str, Any]]:
+    recipe, target, engine = workspace.recipe, workspace.target, workspace.engine
+    claim_device()
+    if isinstance(engine, ServerEngine):
+        engine.connect()  # Before a drafter is on the GPU: a server refuses GPUs that are unevenly full.
+    made, drafters, seen = open_all(workspace.store, stages), {}, []
+    for node in (node for node in made if node.stage == "export"):
+        trained = made[Node("train", drafter=node.drafter)]
+        family, _ = family_and_config(trained)
+        drafter = family.drafter(load_exported(family, made[node], target), target, default_device())
+        drafters[str(node.drafter)] = drafter, settings_for(recipe.evaluation, trained).draft_length
+        seen.append(seen_by(trained))
+    datasets, learnt = [chain_of(name, made) for name in recipe.weights], pl.concat(seen)
+    longest, layers = defaults.max_new_tokens(recipe.generation, target.shape), workspace.extraction.layers or ()
+    sampling = workspace.served_sampling(datasets)
+    scorer = Scorer(engine, layers, sampling, longest, target.shape.context_length, drafters)
+    return [scorer.score(each.without(learnt, _texts_of(datasets, set(learnt["sample_id"])))) for each in benchmarks]
+
+
+def _texts_of(datasets: list[DatasetChain], sample_ids: set[str]) -> Iterator[str]:
+    for data in datasets:
+        for row in read_rows(data.prompts, PROMPT_COLUMNS, PROMPTS):
+            if row["sample_id"] in sample_ids:
+                yield from stored_prompt(row).texts("user")
