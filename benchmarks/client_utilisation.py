@@ -16,10 +16,11 @@ import httpx
 import numpy as np
 import uvicorn
 
-from draftmill.engines.sglang.engine import SGLangEngine
-from draftmill.recipe import EngineSettings, GenerationSettings
+from draftmill.recipe import parse_recipe
 from draftmill.samples.tables import PROMPTS, PROMPTS_SCHEMA
 from draftmill.stages.generate import generate
+from draftmill.stages.step import Node, Step
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Spec, Store
 from draftmill.store.tables import PARQUET, encode_rows
 from draftmill.target import Shape, Target
@@ -92,15 +93,24 @@ def main() -> None:
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     server = multiprocessing.get_context("spawn").Process(target=serve, args=(listener,), daemon=True)
     server.start()
-    engine = SGLangEngine(TARGET, EngineSettings(kind="sglang", urls=(url,), concurrency=SLOTS))
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            store, settings = Store(folder), GenerationSettings(max_new_tokens=MAX_TOKENS, temperature=1)
-            generations = generate(store, settings, TARGET, engine, store_prompts(store), "simulated")
-        spans = np.array(httpx.get(f"{url}/spans", trust_env=False).json()["spans"])
-    finally:
-        engine.release()
-        server.terminate()
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = parse_recipe(
+            {
+                "target": {"model": TARGET.model},
+                "datasets": [{"name": "simulated", "source": "unread.jsonl"}],
+                "engine": {"kind": "sglang", "urls": [url], "concurrency": SLOTS},
+                "generation": {"max_new_tokens": MAX_TOKENS, "temperature": 1},
+            }
+        )
+        no_template: Any = None  # The prompts are stored as token ids.
+        workspace = Workspace(recipe, Store(folder), TARGET, no_template, until="generate")
+        prompts = {Node("tokenize", "simulated"): store_prompts(workspace.store)}
+        try:
+            generations = generate(Step(workspace, Node("generate", "simulated"), prompts))
+            spans = np.array(httpx.get(f"{url}/spans", trust_env=False).json()["spans"])
+        finally:
+            workspace.engine.release()
+            server.terminate()
     result = {
         "samples": generations.manifest.rows,
         "requests": len(spans),

@@ -12,7 +12,8 @@ from draftmill.drafters.stored import family_and_config, load_trained
 from draftmill.recipe import StageName, load_recipe
 from draftmill.runtime.devices import default_device
 from draftmill.samples.sources import StoredStates
-from draftmill.stages.graph import GRAPH, Node, Step, nodes_to_run
+from draftmill.stages.graph import GRAPH, nodes_to_run
+from draftmill.stages.step import Node, Step
 from draftmill.stages.workspace import open_workspace
 from draftmill.store import Artifact
 

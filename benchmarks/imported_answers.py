@@ -21,7 +21,8 @@ from prompt_reading import MODEL, conversations
 from draftmill.planning.preflight import check_recipe
 from draftmill.recipe import StageName, parse_recipe
 from draftmill.samples.tables import PROMPTS
-from draftmill.stages.graph import GRAPH, Node, Step, inputs_of, nodes_to_run
+from draftmill.stages.graph import GRAPH, inputs_of, nodes_to_run
+from draftmill.stages.step import Node, Step
 from draftmill.store import Artifact
 from draftmill.store.tables import read_rows
 

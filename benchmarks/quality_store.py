@@ -6,8 +6,9 @@ from pathlib import Path
 
 from draftmill.recipe import load_recipe
 from draftmill.samples.sources import StoredStates
-from draftmill.stages.graph import GRAPH, Node, Step, inputs_of
+from draftmill.stages.graph import GRAPH, inputs_of
 from draftmill.stages.lookup import Lookup
+from draftmill.stages.step import Node, Step
 from draftmill.stages.train import split_samples, train_drafter
 from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact

@@ -33,7 +33,7 @@ from draftmill.recipe import EngineSettings, LaunchSettings, load_recipe
 from draftmill.runtime.devices import default_device, release_memory
 from draftmill.samples.sources import StoredStates, read_copies
 from draftmill.stages.bench import Contender
-from draftmill.stages.graph import Node, chain_of
+from draftmill.stages.step import Node, chain_of
 from draftmill.store import Artifact
 from draftmill.store.states import SampleStates, with_layers
 

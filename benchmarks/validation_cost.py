@@ -10,17 +10,12 @@ from contextlib import contextmanager
 
 import psutil
 
-from draftmill.engines.registry import make_engine
-from draftmill.integrity.checker import Checker
 from draftmill.planning.preflight import check_recipe
-from draftmill.recipe import load_recipe
-from draftmill.samples.dataset import DatasetChain
-from draftmill.stages.extract import extract
-from draftmill.stages.generate import generate
-from draftmill.stages.tokenize import tokenize
-from draftmill.stages.validate import validate
-from draftmill.store import Store
-from draftmill.target import defaults
+from draftmill.recipe import StageName, load_recipe
+from draftmill.stages.graph import GRAPH
+from draftmill.stages.step import Node, Step
+from draftmill.stages.workspace import Workspace
+from draftmill.store import Artifact, Store
 
 
 @contextmanager
@@ -48,29 +43,27 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], dest="overrides")
     arguments = parser.parse_args()
     recipe = load_recipe(arguments.recipe, arguments.overrides)
-    workspace = check_recipe(recipe, "validate")
-    target = workspace.target
-    engine = make_engine(target, recipe.engine, defaults.layers(recipe.extraction, target.shape))
-    prompts = {
-        dataset.name: tokenize(workspace.store, dataset, target, workspace.template) for dataset in recipe.datasets
-    }
-    answers = {
-        name: generate(workspace.store, recipe.generation, target, engine, made, name) for name, made in prompts.items()
-    }
+    workspace = check_recipe(recipe, "extract")  # Then extraction makes none of the checks ahead.
+    made: dict[Node, Artifact] = {}
 
+    def build(workspace: Workspace, stage: StageName) -> list[Artifact]:
+        nodes = [Node(stage, dataset.name) for dataset in recipe.datasets]
+        for node in nodes:
+            made[node] = GRAPH[stage].build(Step(workspace, node, made))
+        return [made[node] for node in nodes]
+
+    build(workspace, "tokenize")
+    build(workspace, "generate")
     seconds: dict[str, float] = {}
-    with tempfile.TemporaryDirectory() as folder:  # So that neither stage is cached.
-        scratch, checker = Store(folder), Checker(target, workspace.template)
+    with tempfile.TemporaryDirectory() as folder:
+        workspace.store = Store(folder)  # So that neither stage is cached.
         with measured("extract", seconds):
-            states = {
-                name: extract(scratch, recipe.extraction, target, engine, made, name) for name, made in answers.items()
-            }
+            states = build(workspace, "extract")
         with measured("validate", seconds):
-            datasets = [DatasetChain(name, [prompts[name], answers[name], states[name]]) for name in states]
-            verdicts = [validate(scratch, recipe.validation, checker, engine, data) for data in datasets]
-    engine.release()
+            verdicts = build(workspace, "validate")
+    workspace.engine.release()
 
-    sizes = [shard.size for artifact in states.values() for shard in artifact.shards()]
+    sizes = [shard.size for artifact in states for shard in artifact.shards()]
     print(f"validation takes {seconds['validate'] / seconds['extract']:.1%} of extraction's time")
     print(f"{sum(sizes) / 1e6:,.0f} MB of states, in shards of at most {max(sizes) / 1e6:,.0f} MB")
     print("errors:", dict(sum((Counter(made.manifest.stats["findings"]) for made in verdicts), Counter())))

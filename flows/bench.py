@@ -20,8 +20,9 @@ from draftmill.recipe import EngineSettings, LaunchSettings, Recipe
 from draftmill.runtime.devices import default_device
 from draftmill.samples.dataset import DatasetChain
 from draftmill.stages.bench import Contender
-from draftmill.stages.graph import Node, nodes_to_run
+from draftmill.stages.graph import nodes_to_run
 from draftmill.stages.lookup import Lookup
+from draftmill.stages.step import Node
 from draftmill.stages.tokenize import tokenize
 from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact

@@ -27,8 +27,9 @@ from draftmill.registry import NGRAM
 from draftmill.runtime.devices import guarded_by
 from draftmill.runtime.progress import stop_on_exit, watching
 from draftmill.stages.bench import contenders_among
-from draftmill.stages.graph import GRAPH, Node, chain_of, inputs_of, nodes_to_run
+from draftmill.stages.graph import GRAPH, inputs_of, nodes_to_run
 from draftmill.stages.recipe_names import register
+from draftmill.stages.step import Node, chain_of
 from draftmill.stages.tokenize import encode_prompt
 from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact
@@ -200,7 +201,7 @@ class _Run:
             self._build_datasets(scope.until, on_workers_until="validate" if self._must_see_all_sizes() else None)
         self._raise_first_failure("dataset")
 
-        self._stages += [self._results[node] for node in self._nodes_per("dataset")]
+        self._stages += [self._results[node] for node in self._nodes_per("dataset") if node in self._results]
         if builds_data and reaches(scope.until, "validate") and scope.moves_latest and not scope.is_part:
             move_latest_data_task.submit(workspace, list(self._stages)).result()
         self._stages += [future.result() for future in baseline]

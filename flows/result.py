@@ -167,7 +167,7 @@ def _serve_command(workspace: Workspace, made: Artifact, option: Option | None =
         settings = budgets[option.draft_tokens] if option else results["settings"]
         speculation = ngram_speculation(settings, "", recipe.ngram.corpus_tokens)
     else:
-        family, config = family_and_config(workspace.store.open(made.manifest.spec.upstream[0].path))
+        family, config = family_and_config(workspace.store.open(made.manifest.spec.link_to("train").path))
         length = recipe.evaluation.for_drafter(family.draft_length(config)).draft_length
         speculation = family.speculation(config, "", length)
         speculation = option.applied_to(speculation) if option else speculation

@@ -16,10 +16,9 @@ from draftmill.samples.lineage import seen_by
 from draftmill.samples.tables import PROMPTS, stored_prompt
 from draftmill.stages.bench import Contender, bench
 from draftmill.stages.evaluate import settings_for
-from draftmill.stages.graph import Node, chain_of
+from draftmill.stages.step import Node, chain_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store.tables import read_rows
-from draftmill.target import defaults
 from draftmill.tasks.stages import StageResult, finished, open_all, task_options
 
 
@@ -55,7 +54,7 @@ def score_benchmarks_task(
         drafters[str(node.drafter)] = drafter, settings_for(recipe.evaluation, trained).draft_length
         seen.append(seen_by(trained))
     datasets, learnt = [chain_of(name, made) for name in recipe.weights], pl.concat(seen)
-    longest, layers = defaults.max_new_tokens(recipe.generation, target.shape), workspace.extraction.layers or ()
+    longest, layers = workspace.max_new_tokens, workspace.extraction.layers or ()
     sampling = workspace.served_sampling(datasets)
     scorer = Scorer(engine, layers, sampling, longest, target.shape.context_length, drafters)
     return [scorer.score(each.without(learnt, _texts_of(datasets, set(learnt["sample_id"])))) for each in benchmarks]

@@ -19,7 +19,8 @@ from draftmill.errors import StoppedError, TrainingError, first_line
 from draftmill.planning.disk_budget import bytes_for_training, check_disk_budget
 from draftmill.recipe import StageName, reaches
 from draftmill.runtime.progress import Meter, raise_if_stopped, watching
-from draftmill.stages.graph import GRAPH, Node, Step
+from draftmill.stages.graph import GRAPH
+from draftmill.stages.step import Node, Step
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Store
 from draftmill.store.pointers import note_work

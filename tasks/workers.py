@@ -13,8 +13,9 @@ from prefect.states import Cancelling, Completed
 from draftmill.errors import DraftmillError, WorkerLostError
 from draftmill.recipe import DatasetSettings
 from draftmill.runtime.progress import raise_if_stopped
-from draftmill.stages.graph import Node, inputs_of
+from draftmill.stages.graph import inputs_of
 from draftmill.stages.lookup import Lookup
+from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
 from draftmill.tasks.stages import task_options
 
@@ -29,10 +30,8 @@ def run_on_worker_task(workspace: Workspace, dataset: DatasetSettings, until: Li
         return Completed(name="Cached")
 
     # The commit, so that a push to the hub meanwhile can't give two workers two models.
-    target = workspace.recipe.target.model_copy(update={"revision": workspace.target.hub_revision})
-    recipe = workspace.recipe.model_copy(
-        update={"name": workspace.name, "target": target, "datasets": (dataset.model_copy(update={"weight": 1}),)}
-    )
+    target = workspace.recipe.target.revised(revision=workspace.target.hub_revision)
+    recipe = workspace.recipe.revised(name=workspace.name, target=target, datasets=(dataset.revised(weight=1),))
     # Defaults stay out, since one of them is this machine's Python.
     parameters = {"recipe": recipe.model_dump(mode="json", exclude_unset=True), "until": until}
     try:

@@ -5,17 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any
 
-from release import Timing, run_timed
+from worker import Timing, run_timed
 
 from draftmill.recipe import parse_recipe
 from draftmill.runtime.progress import Meter, stop_on_exit, watching
+from draftmill.stages.lookup import Lookup
+from draftmill.stages.ngram import build_baseline
+from draftmill.stages.workspace import open_workspace
 
 
 def run_beside_sweep(values: dict[str, Any], sweep_store: str) -> Timing:
-    from draftmill.stages.lookup import Lookup  # Here, since the process of an earlier release imports this file too.
-    from draftmill.stages.ngram import build_baseline
-    from draftmill.stages.workspace import open_workspace
-
     workspace = open_workspace(parse_recipe(values | {"store": sweep_store}))
     datasets = [Lookup(workspace).dataset(dataset.name) for dataset in workspace.recipe.datasets]
     sweeping = threading.Event()

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from beside_sweep import run_beside_sweep
-from release import Release, Timing, serve
 from wide_target import KIMI, REHEARSAL, save_wide_target
+from worker import Timing, Worker, serve
 
 from draftmill.store.files import Files
 
@@ -59,23 +59,19 @@ class Bench:
                 shutil.copytree(like["store"], store, dirs_exist_ok=True)
             yield recipe | {"store": store}
 
-    def warm_up(self, release: Release, target: str, engine: Values) -> None:
+    def warm_up(self, worker: Worker, target: str, engine: Values) -> None:
         """Has the server compile its kernels, and the worker take the target's checksums."""
-        # Few are validated, since release 6a9b74f can take half a second for each, however short it is.
         for samples, until in ((300, "generate"), (8, "validate")):
             with self.stored(self.recipe(target, samples, 8) | {"engine": engine}) as recipe:
-                release.run(recipe, until)
+                worker.run(recipe, until)
 
-    def extraction(self, ours: Release, engine: Values, earlier: tuple[Release, Values] | None) -> None:
-        first, first_engine = earlier or (ours, engine)  # The earlier release can't read what a later one stores.
-        with self.stored(self.workload("wide", first_engine)) as answered:
-            first.run(answered, "generate")
+    def extraction(self, worker: Worker, engine: Values) -> None:
+        with self.stored(self.workload("wide", engine)) as answered:
+            worker.run(answered, "generate")
             print(f"The disk takes {self.disk_bytes_per_second() / 1e9:.2f} GB/s")
-            runs = [("to the disk", ours, engine, None), ("to memory", ours, engine, "/dev/shm")]
-            runs += [("by the earlier release, to the disk", *earlier, None)] if earlier else []
-            for name, release, server, within in runs:
-                with self.stored(answered | {"engine": server}, answered, within) as recipe:
-                    show(f"Extraction and validation, wide, {name}", release.run(recipe, "validate"))
+            for name, within in (("to the disk", None), ("to memory", "/dev/shm")):
+                with self.stored(answered, answered, within) as recipe:
+                    show(f"Extraction and validation, wide, {name}", worker.run(recipe, "validate"))
 
     def disk_bytes_per_second(self) -> float:
         """Writes eight files at once, as the store does, with no other work."""
@@ -87,31 +83,31 @@ class Bench:
         shutil.rmtree(self.folder / "probe")
         return 8 * len(data) / seconds
 
-    def one_pass(self, ours: Release, target: str, engine: Values) -> None:
+    def one_pass(self, worker: Worker, target: str, engine: Values) -> None:
         workload = self.workload(target, engine)
         with self.stored(workload) as recipe:
-            plain = ours.run(recipe, "generate").generated_per_second
+            plain = worker.run(recipe, "generate").generated_per_second
         with self.stored(workload | {"extraction": workload["extraction"] | {"mode": "one_pass"}}) as recipe:
-            captured = ours.run(recipe, "validate")
+            captured = worker.run(recipe, "validate")
         rate = captured.generated_per_second
         print(f"One pass, {target}: {rate:,.0f} tokens/s, or {rate / plain:.0%} of {plain:,.0f} with no capture")
         print(f"  {captured.second_pass_samples} samples were left for a second pass", flush=True)
 
-    def sweep(self, ours: Release, engine: Values) -> None:
+    def sweep(self, worker: Worker, engine: Values) -> None:
         with self.stored(self.recipe("small", 700, 256) | {"engine": engine}) as answered:
-            ours.run(answered, "generate")
+            worker.run(answered, "generate")
             with self.stored(answered, like=answered) as recipe:
-                alone = ours.run(recipe, "validate").validated_per_second
+                alone = worker.run(recipe, "validate").validated_per_second
             with self.stored(answered, like=answered) as recipe:
-                beside = ours.start(run_beside_sweep, recipe, answered["store"]).result().validated_per_second
+                beside = worker.start(run_beside_sweep, recipe, answered["store"]).result().validated_per_second
         share = f"{beside / alone:.0%} of {alone:,.0f} alone"
         print(f"Extraction and validation, small, beside the n-gram sweep: {beside:,.0f} tokens/s, or {share}")
 
-    def transformers(self, name: str, release: Release) -> None:
+    def transformers(self, worker: Worker) -> None:
         workload = self.recipe("small", 256, 96, ("chat", "code", "math"))
         with self.stored(workload | {"generation": workload["generation"] | {"temperature": 0}}) as recipe:
-            timing = release.run(recipe, "generate")
-        print(f"The transformers engine, {name}: {timing.output_tokens:,} tokens in {timing.generating_seconds:.1f} s")
+            timing = worker.run(recipe, "generate")
+        print(f"The transformers engine: {timing.output_tokens:,} tokens in {timing.generating_seconds:.1f} s")
 
 
 def show(title: str, timing: Timing) -> None:
@@ -123,30 +119,25 @@ def show(title: str, timing: Timing) -> None:
 
 def measure_pipeline(bench: Bench, rows: list[str], stack: ExitStack) -> None:
     options = bench.options
-    ours, small_host = (stack.enter_context(closing(Release())) for _ in range(2))
-    earlier = stack.enter_context(closing(Release(options.earlier))) if options.earlier else None
+    worker, small_host = (stack.enter_context(closing(Worker())) for _ in range(2))
     hosts = {"small": (small_host, "small")} if {"one-pass", "sweep"} & set(rows) else {}
     if {"extraction", "one-pass"} & set(rows):
         save_wide_target(bench.folder / "wide", options.small, REHEARSAL if options.rehearse else KIMI)
-        hosts["wide"] = (ours, "wide")
-    if earlier and "extraction" in rows:
-        hosts["earlier"] = (earlier, "wide")
+        hosts["wide"] = (worker, "wide")
     starting = {name: host.start(serve, bench.launch(target)) for name, (host, target) in hosts.items()}
     engines = {name: server.result() for name, server in starting.items()}
     with ThreadPoolExecutor() as threads:
         list(threads.map(lambda name: bench.warm_up(*hosts[name], engines[name]), hosts))
 
     if "extraction" in rows:
-        bench.extraction(ours, engines["wide"], (earlier, engines["earlier"]) if earlier else None)
+        bench.extraction(worker, engines["wide"])
     if "one-pass" in rows:
         for target in ("small", "wide"):
-            bench.one_pass(ours, target, engines[target])
+            bench.one_pass(worker, target, engines[target])
     if "sweep" in rows:
-        bench.sweep(ours, engines["small"])
+        bench.sweep(worker, engines["small"])
     if "transformers" in rows:
-        bench.transformers("this release", ours)
-        if earlier:
-            bench.transformers("the earlier release", earlier)
+        bench.transformers(worker)
 
 
 def main() -> None:
@@ -156,7 +147,6 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=1000, help="for the rows of extraction and one pass")
     parser.add_argument("--small", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--python", default=sys.executable, help="one that has SGLang, or tests/gpu/rig/python")
-    parser.add_argument("--earlier", metavar="FOLDER", help="a release to compare with, from pip install --target")
     parser.add_argument("--rehearse", action="store_true", help="at a size that a CPU can do; the figures mean nothing")
     options = parser.parse_args()
     if set(options.rows) - {"training"}:

@@ -1,5 +1,7 @@
 """The drafter families that a recipe may name. They are listed by import path, so checking a recipe needs no torch."""
 
+from importlib.metadata import entry_points
+
 DEFAULT_FAMILY = "eagle3"
 NGRAM = "ngram"
 """The baseline. It is not trained, and so it is no family."""
@@ -10,6 +12,9 @@ DRAFTER_FAMILIES = {
     "dflash": "draftmill.drafters.block.family:DFlashFamily",
     "dflash2": "draftmill.drafters.block.family:DFlash2Family",
 }
+for _installed in entry_points(group="draftmill.families"):
+    if _installed.name != NGRAM:
+        DRAFTER_FAMILIES.setdefault(_installed.name, _installed.value)
 
 
 def register_family(name: str, import_path: str) -> None:

@@ -61,6 +61,6 @@ def test_it_spares_a_live_runs_work_and_what_a_killed_run_can_resume(project, co
 
 def test_it_keeps_the_stored_drafter_that_the_recipe_starts_from(project, command):
     stages = project.stages("training.epochs=1")
-    exported = export(stages.store, stages.target, trained(stages))
+    exported = export(stages.store, stages.target, trained(stages), stages.recipe.export)
     assert exported.uri in collected(command, project)
     assert exported.uri not in collected(command, project, "--set", f"training.init={exported.uri}")

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from draftmill.runtime.hashing import checksum
-from draftmill.stages.export import export
 from draftmill.store.manifest import seal, unseal
 from draftmill.store.states import decode_states, encode_states
 from tests.support.project import write_times
@@ -15,7 +14,7 @@ from tests.support.project import write_times
 
 def run_all(project):
     stages = project.stages()
-    return export(stages.store, stages.target, stages.train())
+    return stages.export()
 
 
 def flip(file):

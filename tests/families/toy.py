@@ -8,13 +8,18 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from draftmill.drafters import Draft
-from draftmill.drafters.acceptance import walk
-from draftmill.drafters.family import INITIAL_WEIGHTS, DrafterFamily, Export, ReplayingDrafter
-from draftmill.engines.serving import Speculation
-from draftmill.nn.projection import allocate_flat_gradients
-from draftmill.store.manifest import StageSettings
-from draftmill.store.states.codecs import dequantized
+from draftmill.drafters import (
+    INITIAL_WEIGHTS,
+    Draft,
+    DrafterFamily,
+    Export,
+    ReplayingDrafter,
+    Speculation,
+    StageSettings,
+    allocate_flat_gradients,
+    dequantized,
+    walk,
+)
 
 LAYERS = [1, 2, 3, 5, 6]
 BLOCK = 3

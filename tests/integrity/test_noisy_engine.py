@@ -8,7 +8,6 @@ import torch
 from draftmill.errors import IntegrityError, ServingGateError
 from draftmill.evaluation.divergence import count_unexplained, describe_outputs, find_divergences
 from draftmill.evaluation.serving_gate import enforce_gate, why_inconclusive
-from draftmill.stages.extract import extract
 from draftmill.store.states import read_states
 from draftmill.target.weights import read_head
 from tests.support.project import with_fault
@@ -23,16 +22,13 @@ def noisy(project, share, *keys):
     return with_fault(project.stages(*keys), "extract", add_noise)
 
 
-def extract_after_measuring(stages):
-    arguments = stages.store, stages.extraction, stages.target, stages.engine, stages.generate(), "sums"
-    return extract(*arguments, stages.precheck(), stages.recipe.validation)
-
-
 @pytest.mark.parametrize("measured_first", [True, False])
 def test_sound_states_pass_at_a_tolerance_from_the_engines_own_error(generated, measured_first):
     stages = noisy(generated, 0.1)
     if measured_first:
-        assert 0.12 < extract_after_measuring(stages).manifest.stats["repeat_error"] < 0.18
+        assert 0.12 < stages.extract().manifest.stats["repeat_error"] < 0.18
+    else:
+        stages.extract_unchecked()
     stats = stages.validate().manifest.stats
     assert (stats["second_pass"], stats["second_pass_differs"]) == (4, 0)
     assert 0.24 < stats["second_pass_tolerance"] < 0.36
@@ -40,12 +36,12 @@ def test_sound_states_pass_at_a_tolerance_from_the_engines_own_error(generated, 
 
 def test_an_engine_too_noisy_to_check_is_refused_before_extraction(generated):
     with pytest.raises(IntegrityError, match="--enable-deterministic-inference"):
-        extract_after_measuring(noisy(generated, 0.5))
+        noisy(generated, 0.5).extract()
     assert list(generated.store.rglob("*.pt")) == []
 
 
 def test_another_tolerance_reads_no_states_and_needs_no_engine(generated, monkeypatch):
-    noisy(generated, 0.15).extract()
+    noisy(generated, 0.15).extract_unchecked()
     with pytest.raises(IntegrityError, match="wrong_layers"):
         generated.stages().validate()
 

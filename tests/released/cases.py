@@ -7,8 +7,9 @@ from pathlib import Path
 import yaml
 
 from draftmill.recipe import load_recipe
-from draftmill.stages.graph import GRAPH, Step
+from draftmill.stages.graph import GRAPH
 from draftmill.stages.lookup import Lookup
+from draftmill.stages.step import Step
 from draftmill.stages.tokenize import tokenize_spec
 from draftmill.stages.workspace import Workspace, open_workspace
 

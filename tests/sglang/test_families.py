@@ -8,7 +8,6 @@ from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import RecipeError
 from draftmill.evaluation import serving_gate
 from draftmill.recipe import EngineSettings
-from draftmill.stages.extract import extract
 from tests.sglang.support import PYTHON
 from tests.sglang.test_capture import assert_equal_states
 from tests.support.families import save_family
@@ -75,8 +74,9 @@ def test_a_stated_numbering_is_tested_before_extraction_or_else_in_the_second_pa
     wrong = "with inputs, SGLang's layer 2 is transformers' layer 3; set it to outputs"
     with stating(project, "inputs") as s:
         with pytest.raises(RecipeError, match=wrong):
-            extract(s.store, s.extraction, s.target, s.engine, s.generate(), "sums", None, s.recipe.validation)
+            s.extract()
         assert not list(project.store.rglob("*.pt"))
+        s.extract_unchecked()
         with pytest.raises(RecipeError, match=wrong):
             s.validate()
     with stating(project, "outputs") as s:

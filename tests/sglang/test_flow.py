@@ -79,7 +79,7 @@ def test_the_printed_ngram_command_serves_in_just_the_steps_that_the_stage_repor
     result, stages = build_drafter(project.recipe(*keys)), project.stages(*keys)
     assert "external-corpus-path" in result.serve_command
     datasets = by_claim(stages.answered(), stages.recipe.weights)
-    held_out = split_texts(stages.recipe, stages.workspace.checker, None, datasets).held_out
+    held_out = split_texts(stages.workspace, datasets).held_out
     requests = [GenerationRequest(str(n), text.tokens[: text.prompt_length], 24) for n, text in enumerate(held_out)]
 
     with running_server(shlex.split(result.serve_command)[3:], project.folder / "log") as url:

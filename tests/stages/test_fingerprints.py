@@ -21,7 +21,9 @@ def test_they_stay_as_released(project):
     assert stages.target.revision == COMMIT, "the model has a new commit, so these need pinning again"
     trained = stages.train()
     artifacts = [stages.generate(), stages.extract(), stages.validate(), trained]
-    paths = [artifact.path for artifact in [*artifacts, export(stages.store, stages.target, trained)]]
+    paths = [
+        artifact.path for artifact in [*artifacts, export(stages.store, stages.target, trained, stages.recipe.export)]
+    ]
     assert paths == [
         "generate/sums/1b98f8e8d70930178243",
         "extract/sums/3dea96b89b61f434f7c3",

@@ -1,5 +1,6 @@
 from draftmill.recipe import STAGES
-from draftmill.stages.graph import GRAPH, Node, inputs_of, nodes_to_run
+from draftmill.stages.graph import GRAPH, inputs_of, nodes_to_run
+from draftmill.stages.step import Node
 from draftmill.store import Store
 
 

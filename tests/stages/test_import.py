@@ -10,8 +10,9 @@ from transformers import LlamaConfig
 from draftmill.errors import IntegrityError
 from draftmill.planning.plan import make_plan
 from draftmill.samples.tables import REJECTS
-from draftmill.stages.graph import GRAPH, Step, inputs_of, nodes_to_run
+from draftmill.stages.graph import GRAPH, inputs_of, nodes_to_run
 from draftmill.stages.lookup import Lookup
+from draftmill.stages.step import Step
 from draftmill.store.tables import read_rows
 from tests.support.kimi import kimi_rows
 from tests.support.models import TINY, save_tiny_model

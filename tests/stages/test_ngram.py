@@ -12,7 +12,7 @@ from tests.support.project import with_fault
 
 def sides_of(stages):
     workspace, datasets = stages.workspace, by_claim(stages.answered(), stages.recipe.weights)
-    return split_texts(stages.recipe, workspace.checker, workspace.benchmarks, datasets)
+    return split_texts(workspace, datasets)
 
 
 def test_it_is_measured_on_eagle3s_held_out_samples_and_tuned_and_built_on_none_of_them(project):

@@ -5,7 +5,8 @@ from transformers import AutoTokenizer
 
 from draftmill.errors import DataError
 from draftmill.samples.tables import PROMPTS, REJECTS
-from draftmill.stages.graph import GRAPH, Node, Step
+from draftmill.stages.graph import GRAPH
+from draftmill.stages.step import Node, Step
 from draftmill.store.tables import read_rows
 from tests.support.models import SMOLLM
 from tests.support.project import write_jsonl

@@ -9,22 +9,12 @@ from pathlib import Path
 import yaml
 
 from draftmill.engines.embedded import TransformersEngine
-from draftmill.integrity.checker import Checker
 from draftmill.planning.preflight import check_recipe
 from draftmill.recipe import load_recipe
-from draftmill.samples.dataset import DatasetChain
-from draftmill.samples.online import OnlineStates
-from draftmill.samples.sources import StoredStates
-from draftmill.stages.evaluate import evaluate_export
 from draftmill.stages.export import export
-from draftmill.stages.extract import extract
-from draftmill.stages.generate import generate
-from draftmill.stages.importing import import_answers
-from draftmill.stages.ngram import build_baseline
-from draftmill.stages.state_shards import OnePass, Precheck
-from draftmill.stages.tokenize import tokenize
+from draftmill.stages.graph import GRAPH, inputs_of
+from draftmill.stages.step import Node, Step, chain_of
 from draftmill.stages.train import train_drafter
-from draftmill.stages.validate import validate
 
 
 def write_jsonl(path, rows):
@@ -86,52 +76,62 @@ class Stages:
         self.extraction, self.drafter = workspace.extraction, next(iter(workspace.drafters.values()))
         self.engine = TransformersEngine(self.target, recipe.engine)
 
-    def precheck(self):
-        return Precheck(Checker(self.target, self.template), self.recipe.validation)
+    @property
+    def engine(self):
+        return self.workspace.engine
+
+    @engine.setter
+    def engine(self, engine):
+        self.workspace._engine = engine
+
+    def build(self, node, inputs):
+        self.workspace._one_pass = None  # Each call stands for a run of its own.
+        return GRAPH[node.stage].build(Step(self.workspace, node, inputs))
+
+    def up_to(self, node):
+        made = {}
+        for each in [*inputs_of(self.recipe, node), node]:
+            made[each] = self.build(each, made)
+        return made
+
+    def make(self, stage, dataset=None, drafter=None):
+        node = Node(stage, dataset, drafter)
+        return self.up_to(node)[node]
 
     def tokenize(self, name="sums"):
-        dataset = next(dataset for dataset in self.recipe.datasets if dataset.name == name)
-        return tokenize(self.store, dataset, self.target, self.template)
+        return self.make("tokenize", name)
 
     def generate(self, name="sums"):
-        if any(dataset.imports_answers for dataset in self.recipe.datasets if dataset.name == name):
-            return import_answers(self.store, self.recipe.generation, self.target, self.tokenize(name), name)
-        extraction = self.extraction
-        one_pass = (
-            OnePass(self.store, extraction, self.target, self.engine, self.precheck())
-            if extraction.mode == "one_pass"
-            else None
-        )
-        return generate(
-            self.store, self.recipe.generation, self.target, self.engine, self.tokenize(name), name, one_pass
-        )
+        return self.make("generate", name)
 
     def answered(self):
-        return [DatasetChain(name, [self.tokenize(name), self.generate(name)]) for name in self.recipe.weights]
+        return [chain_of(name, self.up_to(Node("generate", name))) for name in self.recipe.weights]
 
     def ngram(self):
-        self.workspace._engine = self.engine
-        return build_baseline(self.workspace, self.answered())
+        return self.make("ngram", drafter="ngram")
 
     def extract(self, name="sums"):
-        return extract(
-            self.store, self.extraction, self.target, self.engine, self.generate(name), name, self.precheck()
-        )
+        return self.make("extract", name)
+
+    def extract_unchecked(self, name="sums"):
+        """Extracts as a run does that stops there."""
+        until, self.workspace.until = self.workspace.until, "extract"
+        try:
+            return self.extract(name)
+        finally:
+            self.workspace.until = until
 
     def validate(self, name="sums"):
-        return self.chain(name).verdicts
+        return self.make("validate", name)
 
     def chain(self, name):
-        data = DatasetChain(name, [self.tokenize(name), self.generate(name), self.extract(name)])
-        verdicts = validate(self.store, self.recipe.validation, Checker(self.target, self.template), self.engine, data)
-        return DatasetChain(name, [*data.artifacts, verdicts])
+        return chain_of(name, self.up_to(Node("validate", name)))
 
     def corpus(self):
         return self.workspace.corpus_of([self.chain(name) for name in self.recipe.weights], self.drafter.layers)
 
     def source(self, corpus):
-        checker = Checker(self.target, self.template)
-        return OnlineStates(self.engine, checker, self.recipe, corpus) if corpus.is_online else StoredStates()
+        return self.workspace.state_source(corpus)
 
     def train(self):
         corpus = self.corpus()
@@ -142,10 +142,13 @@ class Stages:
 
     def evaluate(self, engine=None):
         """Gives the drafter's results."""
-        corpus, trained = self.corpus(), self.train()
-        exported = export(self.store, self.target, trained, self.recipe.export)
-        self.workspace._engine = engine or self.engine
-        return evaluate_export(self.workspace, corpus, trained, exported, None).manifest.stats[self.drafter.family_name]
+        made = {}
+        for name in self.recipe.weights:
+            made |= self.up_to(Node("validate", name))
+        trained = made[Node("train", drafter=self.drafter.name)] = self.train()
+        made[Node("export", drafter=self.drafter.name)] = export(self.store, self.target, trained, self.recipe.export)
+        self.engine = engine or self.engine
+        return self.build(Node("evaluate", drafter=self.drafter.name), made).manifest.stats[self.drafter.family_name]
 
 
 def write_times(folder, pattern="*"):

@@ -9,11 +9,9 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-from draftmill import __version__
 from draftmill.cli.parser import build_parser
 from draftmill.cli.text import printable
 from draftmill.errors import DraftmillError, RecipeError
-from draftmill.recipe.stage_names import STAGES
 
 EXIT_FAILED, EXIT_BAD_RECIPE, EXIT_INTERRUPTED = 1, 2, 130
 

@@ -3,7 +3,7 @@
 import argparse
 
 from draftmill import __version__
-from draftmill.recipe.stage_names import STAGES
+from draftmill.stage_names import STAGES
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from draftmill import api
 from draftmill.cli.display import display
 from draftmill.cli.text import print_table, printable, printable_command
-from draftmill.errors import DrafterFormatError
 from draftmill.recipe import Recipe, StageName
 from draftmill.recipe.loading import launch_with
 
@@ -25,10 +24,7 @@ def evaluate(
     recipe: Recipe, drafter: str | None, drafter_id: str | None, prompts: Sequence[str], *, as_json: bool
 ) -> None:
     with display():
-        try:
-            result = api.evaluate(recipe, drafter, drafter_id=drafter_id, prompts=prompts)
-        except DrafterFormatError as error:
-            raise DrafterFormatError(str(error).replace("training.init", "--drafter", bool(drafter))) from None
+        result = api.evaluate(recipe, drafter, drafter_id=drafter_id, prompts=prompts)
     _print(result, as_json=as_json)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from draftmill.drafters.acceptance import Acceptance
@@ -112,6 +113,11 @@ class DrafterFamily(Protocol[Config, Model]):
 
     title: str
     config_type: type[Config]
+    options_type: type[BaseModel] | None = None
+    """The family's own keys, which a recipe gives under `drafters.NAME.options`. They arrive as `settings.options`.
+
+    What changes the trained weights must go into the config, which is part of the fingerprint.
+    """
     algorithm: str = "EAGLE3"
     """The speculative algorithm whose layer numbers and flags a server uses, in SGLang's spelling."""
     refused_files: Sequence[str] = ()
@@ -160,7 +166,7 @@ class DrafterFamily(Protocol[Config, Model]):
         """Builds the model with its first weights, which must be the same on every rank."""
 
     def drafter(self, model: Model, target: Target, device: torch.device) -> ReplayingDrafter:
-        """Puts trained weights to work."""
+        """Wraps a trained model so that it drafts: token by token in a live loop, or replayed over stored states."""
 
     def draft_length(self, config: Config) -> int:
         """Gives the length that chooses the best epoch, and that the export suggests.

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
+from pydantic import BaseModel, ValidationError
 
 from draftmill.drafters.family import AnyFamily, TrainingCost
 from draftmill.drafters.hyperparameters import TOKENS, Hyperparameters, for_warm_start, shared_defaults
@@ -28,17 +29,22 @@ class PlannedDrafter:
     start: WarmStart | None = None
     tokens: int = TOKENS[-1]
     """The output tokens that it trains on. Until those are known, it is planned for much data."""
+    options: BaseModel | None = None
+    """The family's own keys."""
 
     @classmethod
     def of(cls, entry: TrainedDrafter, target: Target, offered: Sequence[int] | None, start: WarmStart | None) -> Self:
         """Settles the layers: a warm start's, or the entry's own, or the family's choice among those `offered`."""
         key = f"drafters.{entry.name}.layers" if entry.layers else "extraction.layers"
         offered = entry.layers or offered
+        if not start:
+            defaults.check_in_range(offered or (), target.shape, key)
         try:
             layers = start.config.layers if start else _choose_layers(entry, target, offered)
         except RecipeError as error:
-            raise RecipeError(f"{key}: {str(error).removeprefix('extraction.layers: ')}") from None
-        return cls(entry.name, entry.family, entry.training, target, tuple(layers), start)
+            raise RecipeError(f"{key}: {error}") from None
+        options = _checked_options(entry)
+        return cls(entry.name, entry.family, entry.training, target, tuple(layers), start, options=options)
 
     @property
     def family(self) -> AnyFamily:
@@ -65,7 +71,9 @@ class PlannedDrafter:
         fields = self.settings.model_dump(exclude_unset=True) | self.chosen
         processes = min(self.settings.processes, fields["accumulation"])
         hosts = self.settings.hosts[: fields["accumulation"] // processes - 1]
-        return SettledTraining.model_validate(fields | {"processes": processes, "hosts": hosts})
+        return SettledTraining.model_validate(
+            fields | {"processes": processes, "hosts": hosts, "options": self.options}
+        )
 
     @cached_property
     def config(self) -> Any:
@@ -102,7 +110,6 @@ class PlannedDrafter:
 
 
 def _choose_layers(entry: TrainedDrafter, target: Target, offered: Sequence[int] | None) -> Sequence[int]:
-    defaults.check_in_range(offered or (), target.shape)
     family = family_named(entry.family)
     layers = family.choose_layers(target.shape, offered)
     if entry.layers and tuple(layers) != entry.layers:
@@ -113,3 +120,17 @@ def _choose_layers(entry: TrainedDrafter, target: Target, offered: Sequence[int]
             f"{len(layers)} others, or choose its own in drafters.{entry.name}.layers"
         )
     return layers
+
+
+def _checked_options(entry: TrainedDrafter) -> BaseModel | None:
+    family = family_named(entry.family)
+    known = family.options_type.model_fields if family.options_type else {}
+    key = f"drafters.{entry.name}.options"
+    for name in entry.options:
+        if name not in known:
+            raise RecipeError(f"{key}: {family.title} has no option {name:.64}; it has {', '.join(known) or 'none'}")
+    try:
+        return family.options_type.model_validate(entry.options) if family.options_type else None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise RecipeError(f"{'.'.join(map(str, [key, *first['loc']]))}: {first['msg']}") from None

@@ -37,9 +37,11 @@ class WarmStart:
     doubt: str | None = None
     """A warning, if its config can be read in two ways."""
     family: str = DEFAULT_FAMILY
+    key: str = "training.init"
+    """The recipe's key, or the flag, by which the user named it."""
 
     def load(self, target: Target) -> Any:
-        with _naming(self.model):
+        with _naming(self.key, self.model):
             family = family_named(self.family)
             if Path(self.model).is_absolute():
                 _verify(Path(self.model))
@@ -63,13 +65,13 @@ class WarmStart:
             return family.read_weights(self.config, tensors, target)
 
 
-def warm_start(init: str, target: Target, family: str | None = None) -> WarmStart:
+def warm_start(init: str, target: Target, family: str | None = None, *, key: str = "training.init") -> WarmStart:
     """Reads the saved drafter's config, and downloads no weights. Without a `family`, the config decides."""
-    with _naming(init):
+    with _naming(key, init):
         model, revision, file = _locate(init)
         saved = _json_object(file)
         family = family or family_of_saved(saved)
-        return WarmStart(model, revision, *family_named(family).read_config(saved, target), family)
+        return WarmStart(model, revision, *family_named(family).read_config(saved, target), family, key)
 
 
 def load_start(init: str, revision: str, target: Target, family: str | None = None) -> Any:
@@ -97,11 +99,11 @@ def _verify(folder: Path) -> None:
 
 
 @contextmanager
-def _naming(init: str) -> Iterator[None]:
+def _naming(key: str, init: str) -> Iterator[None]:
     try:
         yield
     except DrafterFormatError as error:
-        raise DrafterFormatError(f"training.init: {init}: {error}") from None
+        raise DrafterFormatError(f"{key}: {init}: {error}") from None
 
 
 def _locate(init: str) -> tuple[str, str, Path]:

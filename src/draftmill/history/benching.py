@@ -9,7 +9,7 @@ from draftmill.drafters.stored import CONFIG_FILE, engine_of
 from draftmill.drafters.warm_start import warm_start
 from draftmill.engines.registry import DEFAULT_BACKEND
 from draftmill.engines.serving import CORPUS_FILE, ngram_speculation
-from draftmill.errors import DataError, DrafterFormatError, RecipeError, first_line
+from draftmill.errors import DataError, RecipeError, first_line
 from draftmill.history.stored_runs import (
     LATEST,
     SHORT_ID,
@@ -24,8 +24,8 @@ from draftmill.registry import NGRAM
 from draftmill.runtime.hashing import file_checksum
 from draftmill.stages.bench import Contender, worth_serving
 from draftmill.stages.export import export
-from draftmill.stages.graph import Node
 from draftmill.stages.lookup import Lookup
+from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
 from draftmill.store.artifact import RESULTS_FILE
 from draftmill.target.files import fetch
@@ -81,11 +81,8 @@ def _saved(workspace: Workspace, path: str) -> Contender:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise RecipeError(f"--drafter: {path} has no readable {RESULTS_FILE}: {first_line(error)}") from None
         return Contender(path, file_checksum(folder / CORPUS_FILE), folder, [speculation])
-    try:
-        start = warm_start(path, workspace.target)
-        start.load(workspace.target)  # A server would skip a wrong tensor without a word.
-    except DrafterFormatError as error:
-        raise DrafterFormatError(str(error).replace("training.init", "--drafter", 1)) from None
+    start = warm_start(path, workspace.target, key="--drafter")
+    start.load(workspace.target)  # A server would skip a wrong tensor without a word.
     config_file = fetch(start.model, start.revision, CONFIG_FILE)
     assert config_file
     family = family_named(start.family)

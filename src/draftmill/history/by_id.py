@@ -12,8 +12,9 @@ from draftmill.recipe.drafters import DrafterSettings
 from draftmill.registry import NGRAM
 from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.lineage import chain_behind
-from draftmill.stages.graph import GRAPH, Node
+from draftmill.stages.graph import GRAPH
 from draftmill.stages.recipe_names import name_in
+from draftmill.stages.step import Node
 from draftmill.store import Artifact, Store
 from draftmill.store.pointers import DATA, read_latest
 
@@ -37,7 +38,7 @@ def take_drafter(recipe: Recipe, wanted: str) -> Taken:
     changes = {"drafters": drafters, "training": type(recipe.training)(exclude=recipe.training.exclude, **split)}
     if run.export and not recipe.export.engine:
         changes["export"] = ExportSettings.model_validate({"engine": engine_of(run.export)})
-    return recipe.model_copy(update=changes), given | {Node("train", drafter=name): run.trained}
+    return recipe.revised(**changes), given | {Node("train", drafter=name): run.trained}
 
 
 def take_data(recipe: Recipe, wanted: str) -> Taken:
@@ -68,11 +69,11 @@ def _on_data(recipe: Recipe, datasets: Sequence[DatasetChain]) -> Taken:
     extraction = {"layers": tuple(datasets[0].layers), "mode": "online" if datasets[0].is_online else "stored"}
     changes = {
         "datasets": tuple(dataset for dataset in recipe.datasets if dataset.name in names),
-        "extraction": recipe.extraction.model_copy(update=extraction),
+        "extraction": recipe.extraction.revised(**extraction),
     }
     stages = [stage.name for stage in GRAPH.values() if stage.per == "dataset"]
     given = {Node(stage, data.name): found for data in datasets for stage in stages if (found := data.find(stage))}
-    return recipe.model_copy(update=changes), given
+    return recipe.revised(**changes), given
 
 
 def say_what_was_taken(store: Store, taken: Mapping[Node, Artifact]) -> None:

@@ -47,7 +47,7 @@ def is_up_to_date(run: StoredRun, workspace: Workspace, datasets: Sequence[Datas
     """Tells whether the drafter was trained for these weights, on the very samples that the recipe now selects."""
     spec = run.trained.manifest.spec
     return (
-        {link.path for link in spec.upstream[::2]} == {data.generations.path for data in datasets}
+        {link.path for link in spec.links_to("generate")} == {data.generations.path for data in datasets}
         and TrainedWith.of(spec).revision == workspace.target.revision
         and Hyperparameters.of(spec).held_out == workspace.held_out_share
         and Corpus.selection_in(spec) == workspace.corpus_of(datasets).selection
@@ -68,8 +68,8 @@ def starting_from(workspace: Workspace, runs: Mapping[str, StoredRun], datasets:
         else:
             logger.info("%s trains on from drafter %s", own.name, run.label)
             exported = sound_export(workspace.store, workspace.target, run.trained, run.export)
-            entries.append(own.model_copy(update={"training": own.training | {"init": _local_folder(exported)}}))
-    return workspace.recipe.model_copy(update={"drafters": tuple(entries)})
+            entries.append(own.revised(training=own.training | {"init": _local_folder(exported)}))
+    return workspace.recipe.revised(drafters=tuple(entries))
 
 
 def _local_folder(exported: Artifact) -> str:

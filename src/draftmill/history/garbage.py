@@ -13,9 +13,10 @@ from draftmill.errors import NewerFormatError, RecipeError, StoreError
 from draftmill.evaluation.speeds import STAGE as BENCH
 from draftmill.samples.dataset import ExtractedWith
 from draftmill.samples.lineage import chain_behind
-from draftmill.stages.graph import GRAPH, Node
+from draftmill.stages.graph import GRAPH
 from draftmill.stages.lookup import Lookup
 from draftmill.stages.own_answers import STAGE as OWN_ANSWERS
+from draftmill.stages.step import Node
 from draftmill.store import Store
 from draftmill.store.artifact import read_manifest
 from draftmill.store.manifest import COMMITS_FOLDER, MANIFEST_FILE, Manifest, parse_commit

@@ -12,12 +12,10 @@ def on_share(recipe: Recipe, share: float) -> Recipe:
     """A smaller training is only replayed, so it starts no server."""
     if share == 1:
         return recipe
-    unchecked = {"live_samples": 0, "served_samples": 0, "sweep_samples": 0}
-    changes = {
-        "training": recipe.training.model_copy(update={"share": share}),
-        "evaluation": recipe.evaluation.model_copy(update=unchecked),
-    }
-    return recipe.model_copy(update=changes)
+    return recipe.revised(
+        training=recipe.training.revised(share=share),
+        evaluation=recipe.evaluation.revised(live_samples=0, served_samples=0, sweep_samples=0),
+    )
 
 
 def describe_scaling(runs: Sequence[StoredRun], tables: Sequence[Any]) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from draftmill.registry import NGRAM
 from draftmill.runtime.devices import claim_device, default_device
 from draftmill.samples.lineage import revision_of, seen_by, unseen
 from draftmill.stages.export import export
-from draftmill.stages.graph import Node, chain_of
 from draftmill.stages.own_answers import held_out_source, own_answers_identity
 from draftmill.stages.recipe_names import name_in, register
+from draftmill.stages.step import Node, chain_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Store
 from draftmill.store.artifact import open_artifact
@@ -104,7 +104,7 @@ def _lead(
 
 def _conditions(measured: Spec) -> object:
     """Identifies the draft's length and the answers of a measurement."""
-    answers = sorted(link.content for link in measured.upstream if link.path.startswith("generate/"))
+    answers = sorted(link.content for link in measured.links_to("generate"))
     return measured.settings["draft_length"], measured.settings.get("own_answers"), answers
 
 

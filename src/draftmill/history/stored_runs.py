@@ -78,22 +78,22 @@ class StoredRun:
     @property
     def export(self) -> Artifact | None:
         """The one that was evaluated, if any was."""
-        path = self.evaluation and self.evaluation.manifest.spec.upstream[0].path
+        path = self.evaluation and self.evaluation.manifest.spec.link_to("export").path
         return next((each for each in self.exports if each.path == path), self.exports[0] if self.exports else None)
 
     def narrowed_to(self, wanted: Callable[[Artifact], bool]) -> "StoredRun":
         """Keeps the `wanted` exports and their evaluations, if there are any."""
         paths = {each.path for each in self.exports if wanted(each)}
         exports = [each for each in self.exports if each.path in paths]
-        evaluations = [each for each in self.evaluations if each.manifest.spec.upstream[0].path in paths]
+        evaluations = [each for each in self.evaluations if each.manifest.spec.link_to("export").path in paths]
         return replace(self, exports=exports, evaluations=evaluations) if exports else self
 
     @cached_property
     def datasets(self) -> list[DatasetChain]:
         """What the store still has of its data."""
         newest = self.evaluations[0].manifest.spec if self.evaluations else None  # Whose states `gc` keeps.
-        links = newest.upstream[1:] if newest else self.trained.manifest.spec.upstream
-        pairs = zip(links[::2], links[1::2], strict=True)
+        spec = newest or self.trained.manifest.spec
+        pairs = zip(spec.links_to("generate"), spec.links_to("validate"), strict=True)
         layers = tuple(TrainedWith.of(self.trained.manifest.spec).drafter["layers"])
         chains = [self.find_chain(generations.path, verdicts.path, layers) for generations, verdicts in pairs]
         # A renamed dataset stays in its old folder.
@@ -159,15 +159,17 @@ class StoredRun:
 
 
 def is_complete(data: DatasetChain) -> bool:
-    return len(data.artifacts) == 4 and all(artifact.is_whole() for artifact in data.artifacts)
+    """Tells whether the store has all of a dataset that a training reads."""
+    found = data.find("tokenize"), data.find("generate"), data.find("extract"), data.find("validate")
+    return all(artifact and artifact.is_whole() for artifact in found)
 
 
 def stored_runs(store: Store) -> list[StoredRun]:
     """Lists them, the newest first."""
 
     def made_from(artifacts: Sequence[Artifact], sources: Sequence[Artifact]) -> list[Artifact]:
-        contents = {source.path: source.manifest.content for source in sources}
-        return [a for a in artifacts if contents.get((link := a.manifest.spec.upstream[0]).path) == link.content]
+        wanted = {(source.path, source.manifest.content) for source in sources}
+        return [a for a in artifacts if any((link.path, link.content) in wanted for link in a.manifest.spec.upstream)]
 
     all_exports, all_evaluations, runs = store.of_stage("export"), store.of_stage("evaluate"), []
     find_chain = cache(partial(chain_behind, store))

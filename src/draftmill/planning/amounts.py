@@ -22,7 +22,6 @@ from draftmill.stages.importing import import_spec
 from draftmill.stages.tokenize import encoding_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Shard, Spec, Store
-from draftmill.target import defaults
 
 ASSUMED_ROWS, ASSUMED_PROMPT_TOKENS, ASSUMED_OUTPUT_TOKENS = 10_000, 512, 1536
 _TOKENIZED_PROMPTS = 200
@@ -42,7 +41,7 @@ class Estimate:
         """Gives the estimate if every answer that is not stored yet runs to `max_new_tokens`."""
         samples, shape = max(1, self.amount.samples), workspace.target.shape
         room = shape.context_length - self.amount.prompt_tokens // samples
-        longest = min(defaults.max_new_tokens(workspace.recipe.generation, shape), room)
+        longest = min(workspace.max_new_tokens, room)
         answered = self.answered if self.about_outputs else samples
         tokens = self.amount.output_tokens * answered // samples + (samples - answered) * longest
         return replace(self, amount=replace(self.amount, output_tokens=max(tokens, self.amount.output_tokens)))
@@ -59,7 +58,7 @@ def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: Data
         return Estimate(
             amount, amount.samples, notes, [], import_spec(recipe.generation, target, prompts, dataset.name)
         )
-    spec = generate_spec(recipe.generation, target, recipe.engine.kind, prompts, dataset.name)
+    spec = generate_spec(workspace, prompts, dataset.name)
     if prompts and prompts.manifest.rows:
         table = read_frame(prompts, ["sample_id", pl.col("prompt_ids").list.len().cast(pl.Int64)], PROMPTS)
         ids, samples, about_prompts = set(table["sample_id"]), len(table), list[str]()
@@ -121,7 +120,7 @@ def _from_the_source(workspace: Workspace, dataset: DatasetSettings) -> tuple[se
 
 def _answered_alike(workspace: Workspace, store: Store) -> list[Artifact]:
     target = workspace.target
-    wanted = target.revision, defaults.max_new_tokens(workspace.recipe.generation, target.shape)
+    wanted = target.revision, workspace.max_new_tokens
     settings = ((made, GeneratedWith.of(made.manifest.spec)) for made in store.of_stage("generate"))
     return [made for made, each in settings if (each.revision, each.max_new_tokens) == wanted and made.manifest.rows]
 
@@ -132,7 +131,7 @@ def _rehearsed(workspace: Workspace, name: str) -> list[Shard]:
 
 
 def _output_length(workspace: Workspace, name: str, committed: Sequence[Shard]) -> tuple[float, str]:
-    most = defaults.max_new_tokens(workspace.recipe.generation, workspace.target.shape)
+    most = workspace.max_new_tokens
     alike = _answered_alike(workspace, workspace.store)
     for shards, whose in (
         (committed, "those that an unfinished run has stored"),

@@ -28,7 +28,6 @@ from draftmill.stages.lookup import Lookup
 from draftmill.stages.state_shards import layout_of
 from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Store
-from draftmill.target import defaults
 from draftmill.target.weight_files import check_room_to_download, still_to_download, weight_sizes
 
 Status = Literal["ok", "warning", "failed"]
@@ -161,7 +160,7 @@ class _Doctor:
                 f"{cards}, with {in_bytes(fit.weight_bytes)} of weights each; a memory fraction of {fit.fraction:g} "
                 f"leaves about {fit.cache_tokens:,} tokens of cache, for {fit.concurrency} requests at a time"
             )
-            answer = defaults.max_new_tokens(self.recipe.generation, self.workspace.target.shape)
+            answer = self.workspace.max_new_tokens
             if fit.cache_tokens < answer:
                 remedy = "take --mem-fraction-static out of engine.launch.args, or raise engine.launch.tp"
                 return "failed", f"{found}, and one answer can have {answer:,} tokens; {remedy}"
@@ -195,7 +194,7 @@ class _Doctor:
     def room_for_spool(self) -> Outcome:
         folder, shape = SGLANG.spool_place(self.recipe.engine), self.workspace.target.shape
         prompt = max(dataset.max_prompt_tokens or 2048 for dataset in self.recipe.datasets)
-        tokens = min(shape.context_length, prompt + defaults.max_new_tokens(self.recipe.generation, shape))
+        tokens = min(shape.context_length, prompt + self.workspace.max_new_tokens)
         longest = 2 * tokens * (layout_of(self.workspace.extraction, shape).layer_count + 1) * shape.hidden_size
         found = f"{folder} has {in_bytes(free := free_bytes(folder))} free, and a long sample takes {in_bytes(longest)}"
         return ("ok", found) if free > 2 * longest else ("failed", f"{found}; set engine.spool to a larger folder")

@@ -21,11 +21,11 @@ from draftmill.planning.preflight import check_engine, check_states_and_drafters
 from draftmill.planning.rates import StageRates
 from draftmill.recipe import STAGES, reaches
 from draftmill.samples.dataset import DatasetChain
-from draftmill.stages.graph import Node, nodes_to_run
+from draftmill.stages.graph import nodes_to_run
 from draftmill.stages.lookup import Lookup
 from draftmill.stages.state_shards import extract_spec, layout_of, spec_ahead
+from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
-from draftmill.target import defaults
 
 # Bytes in Parquet, roughly. They are a thousandth of the states'.
 _PER_PROMPT_TOKEN, _PER_OUTPUT_TOKEN, _PER_VERDICT, _PER_CORPUS_TOKEN = 3, 6, 150, 4
@@ -141,7 +141,7 @@ class _Planner:
         self._estimates = estimates
         self._amount = Amount.total(each.amount for each in self._estimates.values())
         self._drafters = workspace.drafters_for({name: each.amount.output_tokens for name, each in estimates.items()})
-        self._held_out = defaults.held_out(self._recipe.training, self._target.shape)
+        self._held_out = self._workspace.held_out_share
         self._written_states = 0
 
     def plan(self) -> Plan:

@@ -87,7 +87,7 @@ class StageRates:
 
     def _generated(self, store: Store, made: Artifact) -> Amount | None:
         spec = made.manifest.spec
-        generations = made if spec.stage == "generate" else store.open(spec.upstream[0].path)
+        generations = made if spec.stage == "generate" else store.open(spec.link_to("generate").path)
         settings = GeneratedWith.of(generations.manifest.spec)
         ours = (settings.revision, settings.engine) == (self._target.revision, self._recipe.engine.kind)
         return Amount.generated(generations) if ours and generations.manifest.rows else None

@@ -18,8 +18,9 @@ from draftmill.planning.rates import rehearsal_store
 from draftmill.recipe import Recipe, parse_recipe
 from draftmill.runtime.progress import stop_on_exit
 from draftmill.samples.tables import describe_quarantine
-from draftmill.stages.graph import GRAPH, Node, Step, inputs_of, nodes_to_run
+from draftmill.stages.graph import GRAPH, inputs_of, nodes_to_run
 from draftmill.stages.revisions import remember_revision
+from draftmill.stages.step import Node, Step
 from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact, Store
 from draftmill.store.manifest import MANIFEST_FILE

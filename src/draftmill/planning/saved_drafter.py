@@ -5,25 +5,28 @@ from draftmill.errors import RecipeError
 from draftmill.recipe import ExportSettings, Recipe
 from draftmill.registry import NGRAM
 from draftmill.stages.export import check_backend_can_serve
-from draftmill.stages.graph import Node
 from draftmill.stages.lookup import Lookup
+from draftmill.stages.step import Node
 from draftmill.stages.workspace import open_workspace
 from draftmill.target.resolve import resolve_target
 
 
 def recipe_for_saved_drafter(recipe: Recipe, drafter: str) -> Recipe:
-    family = warm_start(drafter, resolve_target(recipe.target)[0]).family
-    training = recipe.training.model_copy(update={"init": drafter, "epochs": 0, "hosts": (), "processes": 1})
+    target, _ = resolve_target(recipe.target)
+    start = warm_start(drafter, target, key="--drafter")
+    start.load(target)
+    family = start.family
+    training = recipe.training.revised(init=drafter, epochs=0, hosts=(), processes=1)
     drafters = (family, NGRAM) if NGRAM in recipe.drafters else (family,)
-    recipe = recipe.model_copy(update={"training": training, "drafters": drafters})
+    recipe = recipe.revised(training=training, drafters=drafters)
     workspace = open_workspace(recipe)
     lookup, saved = Lookup(workspace, as_a_run_would=True), workspace.drafters[family]
     if not all(lookup.find(Node("extract", dataset.name)) for dataset in recipe.datasets):
         # Only the held-out samples need states, and storing them all could take terabytes.
-        recipe = recipe.model_copy(update={"extraction": recipe.extraction.model_copy(update={"mode": "online"})})
+        recipe = recipe.revised(extraction=recipe.extraction.revised(mode="online"))
     if recipe.export.engine is None:
         try:
             check_backend_can_serve(saved.family, saved.config, workspace.target, recipe.export)
         except RecipeError:
-            recipe = recipe.model_copy(update={"export": ExportSettings(engine="vllm")})
+            recipe = recipe.revised(export=ExportSettings(engine="vllm"))
     return recipe

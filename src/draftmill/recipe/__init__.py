@@ -15,8 +15,8 @@ from draftmill.recipe.schema import (
     TargetSettings,
     ValidationSettings,
 )
-from draftmill.recipe.stage_names import STAGES, StageName, builds_ngram, reaches
 from draftmill.recipe.training import SettledTraining, TrainingSettings
+from draftmill.stage_names import STAGES, StageName, builds_ngram, reaches
 
 __all__ = [
     "STAGES",

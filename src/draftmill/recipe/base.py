@@ -1,6 +1,6 @@
 """What all sections of a recipe have in common."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
@@ -12,6 +12,12 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
+
+    def revised(self, **changes: Any) -> Self:
+        """Gives a copy with these keys changed. Unlike pydantic's `model_copy`, it is checked as a user's would be."""
+        revised = self.model_validate({key: getattr(self, key) for key in self.model_fields_set} | changes)
+        revised.__pydantic_private__ = self.__pydantic_private__
+        return revised
 
     @field_validator("*", mode="before")
     @classmethod

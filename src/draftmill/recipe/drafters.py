@@ -42,6 +42,9 @@ class DrafterSettings(Settings):
     All drafters share `held_out`, `exclude` and `keep_cut_off`.
     """
 
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The keys that a family from outside draftmill has of its own."""
+
     @field_validator("training")
     @classmethod
     def _same_split_for_all(cls, training: dict[str, Any]) -> dict[str, Any]:
@@ -57,6 +60,7 @@ class TrainedDrafter(Settings):
     family: str
     layers: Layers | None
     training: TrainingSettings
+    options: dict[str, Any]
 
 
 def parse_entries(value: Any) -> tuple[str | DrafterSettings, ...]:
@@ -90,7 +94,13 @@ def fill_in(entries: Sequence[str | DrafterSettings], training: TrainingSettings
         if entry != NGRAM:
             own = DrafterSettings(name=entry) if isinstance(entry, str) else entry
             merged = training.model_dump(exclude_unset=True) | own.training if own.training else training
-            fields[own.name] = {"name": own.name, "family": _family_of(own), "layers": own.layers, "training": merged}
+            fields[own.name] = {
+                "name": own.name,
+                "family": _family_of(own),
+                "layers": own.layers,
+                "training": merged,
+                "options": own.options,
+            }
     return list(TypeAdapter(dict[str, TrainedDrafter]).validate_python(fields).values())
 
 

@@ -13,10 +13,10 @@ from draftmill.recipe.base import MAX_SEED, Settings, as_list
 from draftmill.recipe.datasets import DatasetSettings
 from draftmill.recipe.drafters import DrafterSettings, Layers, TrainedDrafter, fill_in, parse_entries
 from draftmill.recipe.flags import hide_secrets, reserved_flag
-from draftmill.recipe.stage_names import StageName, reaches
 from draftmill.recipe.training import TrainingSettings
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
 from draftmill.runtime.hashing import digest
+from draftmill.stage_names import StageName, reaches
 
 MIN_WEIGHT = 1e-6
 MOST_CONCURRENCY = 4096

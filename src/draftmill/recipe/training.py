@@ -1,6 +1,6 @@
 """The keys of `training`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
@@ -142,3 +142,5 @@ class SettledTraining(TrainingSettings):
     batch_tokens: int
     accumulation: int
     long_context: float
+    options: Any = None
+    """An instance of the family's `options_type`, if it has one."""

@@ -12,10 +12,9 @@ from draftmill.registry import DEFAULT_FAMILY, NGRAM
 from draftmill.report.opening import add_answers, add_reuse, shown_settings
 from draftmill.runtime.hashing import digest
 from draftmill.stages.bench import advisor_for
-from draftmill.stages.graph import Node, chain_of
+from draftmill.stages.step import Node, chain_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
-from draftmill.target import defaults
 
 STAGE_VERSION = 4
 PAGE_FILE, UI_FILE = "report.html", "artifacts.json"
@@ -35,7 +34,7 @@ def write_report(
     shared = {node: artifact for node, artifact in found.items() if node.drafter}
     artifacts = [*(artifact for dataset in datasets for artifact in dataset.artifacts), *shared.values()]
     corpus = workspace.corpus_of(datasets) if all(dataset.find("validate") for dataset in datasets) else None
-    held_out = defaults.held_out(recipe.training, workspace.target.shape)
+    held_out = workspace.held_out_share
     advisor = advisor_for(workspace, shared)
     spec = Spec(
         stage="report",

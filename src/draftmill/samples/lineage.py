@@ -25,17 +25,18 @@ def chain_behind(store: Store, generations_path: str, verdicts_path: str, layers
     """Follows the links back to the prompts, and leaves out what `gc` has taken."""
     files = store.files
     generations, verdicts = open_artifact(files, generations_path), open_artifact(files, verdicts_path)
-    states = verdicts and open_artifact(files, verdicts.manifest.spec.upstream[1].path)
+    states = verdicts and open_artifact(files, verdicts.manifest.spec.link_to("extract").path)
     if not states:  # The drafter stays cached when its data is validated again, or extracted with more layers.
         for other in store.of_dataset("validate", verdicts_path.split("/")[1]):
-            answers, extracted = other.manifest.spec.upstream
+            answers = other.manifest.spec.link_to("generate")
+            extracted = other.manifest.spec.link_to("extract")
             found_states = open_artifact(files, extracted.path) if answers.path == generations_path else None
             if found_states and set(layers) <= set(ExtractedWith.of(found_states.manifest.spec).header.layers):
                 verdicts, states = other, found_states
                 break
     prompts = None
     if generations:
-        link = generations.manifest.spec.upstream[0]
+        link = generations.manifest.spec.link_to("tokenize")
         # A source that was only saved again gives the same prompts under another path.
         prompts = open_artifact(files, link.path) or next(
             (each for each in store.of_stage("tokenize") if each.manifest.content == link.content), None
@@ -72,7 +73,7 @@ def seen_by(trained: Artifact) -> pl.DataFrame:
     spec, settings = trained.manifest.spec, Hyperparameters.of(trained.manifest.spec)
     exports = Store(trained.files.uri()).of_stage("export") if settings.init else []
     seen = _seen_by_exports((each for each in exports if revision_of(each) == settings.init), settings.init)
-    answers = [found for link in spec.upstream[::2] if (found := open_artifact(trained.files, link.path))]
+    answers = [found for link in spec.links_to("generate") if (found := open_artifact(trained.files, link.path))]
     if not (settings.epochs and answers):
         return seen
     own = pl.concat(read_frame(each, list(_SCHEMA)) for each in answers)
@@ -90,7 +91,7 @@ def unseen(samples: Sequence[SampleRef], datasets: Iterable[DatasetChain], seen:
 
 
 def _seen_by_exports(exports: Iterable[Artifact], revision: str | None = None) -> pl.DataFrame:
-    trainings = (open_artifact(each.files, each.manifest.spec.upstream[0].path) for each in exports)
+    trainings = (open_artifact(each.files, each.manifest.spec.link_to("train").path) for each in exports)
     by_settings = ((each, Hyperparameters.of(each.manifest.spec)) for each in trainings if each)
     # A training that kept its start's weights has that `revision` too, and following it would go in a circle.
     learnt = (

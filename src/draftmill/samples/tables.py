@@ -155,12 +155,16 @@ def describe_quarantine(stats: Mapping[str, Any]) -> str:
     return f"{stats['quarantined']} of {stats['samples']} samples failed validation ({causes})"
 
 
+def has_shifted_rows(stats: Mapping[str, Any]) -> bool:
+    return "top_choices" in stats and TopChoices(**stats["top_choices"]).are_shifted
+
+
 def breach(stats: Mapping[str, Any], settings: ValidationSettings, shape: Shape) -> str | None:
     """Says why the dataset fails, if it does."""
     max_damaged, max_in_all = defaults.quarantine_ceilings(settings, shape)
     if stats["damaged"] > max_damaged * stats["samples"] or stats["quarantined"] > max_in_all * stats["samples"]:
         return f"{describe_quarantine(stats)}, more than validation.max_quarantined allows"
-    if "top_choices" in stats and TopChoices(**stats["top_choices"]).are_shifted:
+    if has_shifted_rows(stats):
         return "the final states explain the tokens next to their own better than those (rows_shifted)"
     # Those few stand for the rest, whose aux states no other check can vouch for.
     if (differing := stats.get("second_pass_differs", 0)) > max_damaged * stats.get("second_pass", 0):

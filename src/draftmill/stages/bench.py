@@ -20,7 +20,7 @@ from draftmill.evaluation.speeds import STAGE, Flags, Gain, ServedShape, Speeds,
 from draftmill.recipe import EvaluationSettings
 from draftmill.registry import NGRAM
 from draftmill.runtime.gpus import list_gpus
-from draftmill.stages.graph import Node
+from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.artifact import RESULTS_FILE
@@ -48,7 +48,7 @@ class Contender:
         cls, name: str, store: Store, exported: Artifact, results: Mapping[str, Any], settings: EvaluationSettings
     ) -> Self:
         """`results` are those of its evaluation, if it has one."""
-        family, config = family_and_config(store.open(exported.manifest.spec.upstream[0].path))
+        family, config = family_and_config(store.open(exported.manifest.spec.link_to("train").path))
         length = settings.for_drafter(family.draft_length(config)).draft_length
         swept = (results.get("sweep") or {}).get("shapes", ())
         shapes = worth_serving(family.speculation(config, "", length), swept)

@@ -22,7 +22,7 @@ from draftmill.samples.lineage import seen_by, unseen
 from draftmill.samples.split import Corpus
 from draftmill.samples.tables import encode_frame
 from draftmill.stages.own_answers import held_out_source, own_answers_identity
-from draftmill.stages.workspace import Workspace
+from draftmill.stages.step import Stage, Step
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.artifact import RESULTS_FILE
 from draftmill.store.states.index import SampleRef
@@ -47,8 +47,13 @@ def held_out_of(corpus: Corpus, trained: Artifact) -> tuple[list[SampleRef], int
     return kept, len(held_out) - len(kept)
 
 
-def evaluate_spec(workspace: Workspace, corpus: Corpus, trained: Artifact, exported: Artifact) -> Spec:
-    settings, engine = settings_for(workspace.recipe.evaluation, trained), workspace.engine
+def evaluate_spec(step: Step) -> Spec:
+    workspace = step.workspace
+    corpus = step.corpus
+    trained = step.input("train")
+    exported = step.input("export")
+    settings = settings_for(step.recipe.evaluation, trained)
+    engine = workspace.engine
     seen = Hyperparameters.of(trained.manifest.spec).init and held_out_of(corpus, trained)[1]
     served_on = _gate_engine_settings(settings, engine, exported)
     # The gate vouches for one way of serving, so other flags measure again.
@@ -71,15 +76,18 @@ def evaluate_spec(workspace: Workspace, corpus: Corpus, trained: Artifact, expor
     )
 
 
-def evaluate_export(
-    workspace: Workspace, corpus: Corpus, trained: Artifact, exported: Artifact, init: str | None
-) -> Artifact:
-    """Measures the export. With `init`, the drafter that the training started from is measured too."""
-    settings, target, engine = settings_for(workspace.recipe.evaluation, trained), workspace.target, workspace.engine
-    spec, family_name = (
-        evaluate_spec(workspace, corpus, trained, exported),
-        TrainedWith.of(trained.manifest.spec).family,
-    )
+def evaluate(step: Step) -> Artifact:
+    """Measures the export, and after a warm start also the drafter that the training started from."""
+    workspace = step.workspace
+    target = step.target
+    corpus = step.corpus
+    trained = step.input("train")
+    exported = step.input("export")
+    settings = settings_for(step.recipe.evaluation, trained)
+    engine = workspace.engine
+    init = step.drafter.settings.init
+    spec = evaluate_spec(step)
+    family_name = TrainedWith.of(trained.manifest.spec).family
 
     def build(writer: ArtifactWriter) -> Artifact:
         claim_device()
@@ -158,3 +166,6 @@ def _gate_engine_settings(settings: EvaluationSettings, engine: Engine, exported
     if not (settings.served_samples and isinstance(engine, ServerEngine)):
         return None
     return engine.settings if SERVING_BACKENDS[engine_of(exported)].can_serve(engine.settings) else None
+
+
+STAGE = Stage("evaluate", per="drafter", after="export", spec=evaluate_spec, build=evaluate, only_describes=True)

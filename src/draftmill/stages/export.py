@@ -17,6 +17,7 @@ from draftmill.drafters.stored import (
 from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
 from draftmill.errors import DrafterFormatError
 from draftmill.recipe import ExportSettings
+from draftmill.stages.step import Stage
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.tensors import decode_tensors
 from draftmill.target import Target
@@ -34,8 +35,8 @@ def check_backend_can_serve(family: AnyFamily, config: Any, target: Target, sett
     SERVING_BACKENDS[name].layer_ids(target, config.layers, family.algorithm)
 
 
-def export_spec(target: Target, trained: Artifact, settings: ExportSettings | None = None) -> Spec:
-    name = (settings and settings.engine) or DEFAULT_BACKEND
+def export_spec(target: Target, trained: Artifact, settings: ExportSettings) -> Spec:
+    name = settings.engine or DEFAULT_BACKEND
     backend, (family, config) = SERVING_BACKENDS[name], family_and_config(trained)
     model = target.model if backend.export_names_target else None
     exported_with = ExportedWith(name, backend.layer_ids(target, config.layers, family.algorithm), target.dtype, model)
@@ -44,9 +45,9 @@ def export_spec(target: Target, trained: Artifact, settings: ExportSettings | No
     )
 
 
-def export(store: Store, target: Target, trained: Artifact, settings: ExportSettings | None = None) -> Artifact:
+def export(store: Store, target: Target, trained: Artifact, settings: ExportSettings) -> Artifact:
     spec, (family, config) = export_spec(target, trained, settings), family_and_config(trained)
-    check_backend_can_serve(family, config, target, settings or ExportSettings())
+    check_backend_can_serve(family, config, target, settings)
 
     def build(writer: ArtifactWriter) -> Artifact:
         weights, wanted = decode_tensors(trained.read(trained.shard(WEIGHTS)))["model"], ExportedWith.of(spec)
@@ -95,3 +96,12 @@ adding the flags that the target needs anyway, such as its tensor parallelism:
 {table}
 The drafter shares the target's embedding, and fits no other model or revision.
 """
+
+
+STAGE = Stage(
+    "export",
+    per="drafter",
+    after="train",
+    spec=lambda step: export_spec(step.target, step.input("train"), step.recipe.export),
+    build=lambda step: export(step.store, step.target, step.input("train"), step.recipe.export),
+)

@@ -8,9 +8,8 @@ from itertools import filterfalse, islice
 
 import numpy as np
 
-from draftmill.engines import Engine, ExtractionRequest
+from draftmill.engines import ExtractionRequest
 from draftmill.integrity.samples import Generated
-from draftmill.recipe import ExtractionSettings, ValidationSettings
 from draftmill.runtime.grouping import group_within
 from draftmill.samples.dataset import ExtractedWith, GeneratedWith, to_generated
 from draftmill.stages.recheck import (
@@ -25,13 +24,13 @@ from draftmill.stages.sharding import Reusable, fill_shards, obtain_unless_refus
 from draftmill.stages.state_shards import (
     CAPTURED,
     Planned,
-    Precheck,
     commit_states,
     extract_spec,
     max_bytes_of,
     planned_shard,
     reuse_key,
 )
+from draftmill.stages.step import Stage, Step
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import SampleStates, decode_states
 from draftmill.store.tables import decode_rows
@@ -40,21 +39,18 @@ from draftmill.target import Target
 _MOST_TRIAL_SAMPLES = 4
 
 
-def extract(
-    store: Store,
-    settings: ExtractionSettings,
-    target: Target,
-    engine: Engine,
-    generations: Artifact,
-    dataset: str,
-    precheck: Precheck | None = None,
-    validation: ValidationSettings | None = None,
-) -> Artifact:
+def extract(step: Step) -> Artifact:
     """Stores the states that are missing. Online, the artifact only records which ones the training will ask for.
 
-    Given the settings of a `validation` that will follow, it first measures the engine's own error for that.
+    If the run goes on to validate the states, it first measures the engine's own error for that.
     """
-    spec = extract_spec(settings, target, engine.kind, generations, dataset)
+    store = step.store
+    target = step.target
+    settings = step.workspace.extraction
+    engine = step.workspace.engine
+    precheck = step.workspace.precheck
+    generations = step.data.generations
+    spec = _step_spec(step)
     if settings.is_online:
         return store.obtain(spec, lambda writer: writer.finish([], rows=0, content=generations.manifest.content))
 
@@ -65,9 +61,10 @@ def extract(
                 writer.adopt(planned.name, *work.unchanged[planned.inputs])
         header, temperature = ExtractedWith.of(spec).header, GeneratedWith.of(generations.manifest.spec).temperature
         stats: dict[str, float] = {}
-        if validation and (trial := work.to_compute(validation.second_pass)):
+        trial = work.to_compute(precheck.settings.second_pass) if precheck else []
+        if precheck and trial:
             stats[REPEAT_ERROR] = measure_repeat_error(engine, trial, header.layers)
-            check_repeat_error(stats[REPEAT_ERROR], validation)
+            check_repeat_error(stats[REPEAT_ERROR], precheck.settings)
             if rests_on_a_statement(target, engine.kind):
                 stats[NUMBERING_CONFIRMED] = confirm_numbering(target, engine, trial[0], header.layers)
 
@@ -166,3 +163,11 @@ def _plan(
                 yield replace(planned, name=shard.name), number
         for part, group in enumerate(group_within(left.values(), settings.shard_bytes, size)):
             yield planned_shard(group, f"states-{number:05d}-{part:03d}"), number
+
+
+def _step_spec(step: Step) -> Spec:
+    data = step.data
+    return extract_spec(step.workspace.extraction, step.target, step.recipe.engine.kind, data.generations, data.name)
+
+
+STAGE = Stage("extract", per="dataset", after="generate", spec=_step_spec, build=extract)

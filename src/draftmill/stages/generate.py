@@ -1,17 +1,15 @@
 """The target answers each prompt."""
 
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-import pyarrow as pa
-
-from draftmill.engines import Completion, Engine, GenerationRequest, Sampling, TokenIds
+from draftmill.engines import Completion, GenerationRequest, Sampling, TokenIds
 from draftmill.errors import DamagedShardError
-from draftmill.recipe import GenerationSettings
 from draftmill.runtime.hashing import digest
 from draftmill.samples.dataset import GeneratedWith
 from draftmill.samples.tables import PROMPTS
+from draftmill.stages.answer_shards import answers_spec, commit_answers, finish_answers
+from draftmill.stages.importing import import_answers, import_spec
 from draftmill.stages.sharding import (
     MOST_DONORS,
     PlannedShard,
@@ -19,54 +17,31 @@ from draftmill.stages.sharding import (
     fill_shards,
     ids_checksum,
     obtain_unless_refused,
-    refusals,
 )
-from draftmill.stages.state_shards import OnePass
+from draftmill.stages.state_shards import spec_ahead
+from draftmill.stages.step import Stage, Step
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
-from draftmill.store.tables import PARQUET, decode_rows, encode_rows, read_rows
-from draftmill.target import Target, defaults
-
-STAGE_VERSION = 1
-SCHEMA = pa.schema(
-    {
-        "sample_id": pa.string(),
-        "split_key": pa.float64(),
-        "prompt_ids": pa.list_(pa.int32()),
-        "output_ids": pa.list_(pa.int32()),
-        "output_logprobs": pa.list_(pa.float32()),
-        "finish_reason": pa.string(),
-        "revision": pa.string(),
-    }
-)
+from draftmill.store.tables import decode_rows, read_rows
 
 
-def generate_spec(
-    settings: GenerationSettings, target: Target, engine_kind: str, prompts: Artifact | None, dataset: str
-) -> Spec:
+def generate_spec(workspace: Workspace, prompts: Artifact | None, dataset: str) -> Spec:
     """Describes the target's own answers. Without `prompts`, only the settings mean anything."""
+    settings = workspace.recipe.generation
+    target = workspace.target
     # Greedy decoding uses neither top-p nor a seed, so changing them must not cost the generations.
     sampling = Sampling(settings.temperature, settings.top_p) if settings.temperature else Sampling()
     generated_with = GeneratedWith(
         revision=target.revision,
-        engine=engine_kind,
+        engine=workspace.recipe.engine.kind,
         stop_token_ids=list(target.stop_token_ids),
-        max_new_tokens=defaults.max_new_tokens(settings, target.shape),
+        max_new_tokens=workspace.max_new_tokens,
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         seed=settings.seed if settings.temperature else 0,
         shard_rows=settings.shard_rows,
     )
     return answers_spec(generated_with, prompts, dataset)
-
-
-def answers_spec(generated_with: GeneratedWith, prompts: Artifact | None, dataset: str) -> Spec:
-    return Spec(
-        stage="generate",
-        stage_version=STAGE_VERSION,
-        dataset=dataset,
-        settings=generated_with.as_settings(),
-        upstream=(prompts.link_by_content(),) if prompts else (),
-    )
 
 
 def spec_to_use(store: Store, own: Spec, *, keep_answers: bool, even_damaged: bool = False) -> Spec:
@@ -102,19 +77,18 @@ def answered_before(store: Store, spec: Spec) -> set[str]:
     return {row["sample_id"] for donor, shard in shards for row in decode_rows(donor.read(shard), ["sample_id"])}
 
 
-def generate(
-    store: Store,
-    settings: GenerationSettings,
-    target: Target,
-    engine: Engine,
-    prompts: Artifact,
-    dataset: str,
-    one_pass: OnePass | None = None,
-) -> Artifact:
-    own = generate_spec(settings, target, engine.kind, prompts, dataset)
+def generate(step: Step) -> Artifact:
+    store = step.store
+    target = step.target
+    settings = step.recipe.generation
+    prompts = step.data.prompts
+    if step.dataset_settings.imports_answers:
+        return import_answers(store, settings, target, prompts, step.data.name)
+    one_pass = step.workspace.one_pass
+    own = _own_spec(step)
     spec = spec_to_use(store, own, keep_answers=settings.keep_answers)
     generated_with = GeneratedWith.of(spec)
-    run = partial(one_pass.generate, one_pass.writer_for(spec)) if one_pass else engine.generate
+    run = partial(one_pass.generate, one_pass.writer_for(spec)) if one_pass else step.workspace.engine.generate
 
     def build(writer: ArtifactWriter) -> Artifact:
         rows = list(read_rows(prompts, ["sample_id", "split_key", "prompt_ids"], PROMPTS))
@@ -152,12 +126,6 @@ def generate(
     return obtain_unless_refused(store, spec, settings.max_refused, build)
 
 
-def finish_answers(writer: ArtifactWriter, shards: list[Shard]) -> Artifact:
-    counts = ("prompt_tokens", "output_tokens", "stopped", "cut_off")
-    stats = {key: sum(shard.stats[key] for shard in shards) for key in counts} | {"refused": len(refusals(shards))}
-    return writer.finish(shards, rows=sum(shard.rows for shard in shards), stats=stats)
-
-
 def _key(sample_id: str, prompt_ids: TokenIds) -> str:
     return sample_id + ids_checksum(prompt_ids)
 
@@ -186,40 +154,22 @@ def _decode(data: bytes) -> list[Completion]:
     ]
 
 
-def commit_answers(
-    writer: ArtifactWriter,
-    planned: PlannedShard[GenerationRequest],
-    completions: list[Completion],
-    refused: dict[str, str],
-    split_keys: dict[str, float],
-    revision: str,
-) -> Shard:
-    answered = [request for request in planned.requests if request.sample_id not in refused]
-    rows = [
-        {
-            "sample_id": request.sample_id,
-            "split_key": split_keys[request.sample_id],
-            "prompt_ids": request.prompt_ids,
-            "output_ids": completion.output_ids,
-            "output_logprobs": completion.logprobs,
-            "finish_reason": completion.finish_reason,
-            "revision": completion.revision or revision,
-        }
-        for request, completion in zip(answered, completions, strict=True)
-    ]
-    reasons = Counter(completion.finish_reason for completion in completions)
-    return writer.commit(
-        planned.name,
-        planned.inputs,
-        encode_rows(rows, SCHEMA),
-        suffix=PARQUET,
-        rows=len(rows),
-        content=digest([(completion.sample_id, ids_checksum(completion.output_ids)) for completion in completions]),
-        stats={
-            "prompt_tokens": sum(len(request.prompt_ids) for request in answered),
-            "output_tokens": sum(len(completion.output_ids) for completion in completions),
-            "stopped": reasons["stop"],
-            "cut_off": reasons["length"],
-            "refused": refused,
-        },
-    )
+def _own_spec(step: Step) -> Spec:
+    if step.dataset_settings.imports_answers:
+        return import_spec(step.recipe.generation, step.target, step.data.prompts, step.data.name)
+    return generate_spec(step.workspace, step.data.prompts, step.data.name)
+
+
+def _step_spec(step: Step) -> Spec:
+    keep_answers = step.keep_answers and not step.dataset_settings.imports_answers
+    return spec_to_use(step.store, _own_spec(step), keep_answers=keep_answers, even_damaged=True)
+
+
+def _also_writes(step: Step) -> list[Spec]:
+    specs = [_own_spec(step)]
+    if step.recipe.extraction.mode == "one_pass":
+        specs.append(spec_ahead(step.store, step.workspace.extraction, step.target, _step_spec(step)))
+    return specs
+
+
+STAGE = Stage("generate", per="dataset", after="tokenize", spec=_step_spec, build=generate, also_writes=_also_writes)

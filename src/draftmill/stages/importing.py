@@ -21,7 +21,7 @@ from draftmill.runtime.hashing import DIGEST_LENGTH, digest
 from draftmill.runtime.progress import track
 from draftmill.samples.dataset import GeneratedWith
 from draftmill.samples.tables import PROMPTS, Encoded
-from draftmill.stages.generate import answers_spec, commit_answers, finish_answers
+from draftmill.stages.answer_shards import answers_spec, commit_answers, finish_answers
 from draftmill.stages.sharding import PlannedShard, ids_checksum
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import read_rows

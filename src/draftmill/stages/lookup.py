@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from draftmill.errors import DamagedShardError, DataError
 from draftmill.samples.dataset import DatasetChain
-from draftmill.stages.graph import GRAPH, Node, Step, all_nodes, chain_of, inputs_of
+from draftmill.stages.graph import GRAPH, all_nodes, inputs_of
+from draftmill.stages.step import Node, Step, chain_of
 from draftmill.stages.tokenize import tokenize_spec
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact

@@ -16,9 +16,7 @@ from draftmill.engines.registry import SGLANG
 from draftmill.engines.serving import CORPUS_FILE
 from draftmill.errors import DataError
 from draftmill.evaluation.counts import COUNTS, SCHEMA
-from draftmill.integrity.checker import Checker
-from draftmill.prompts.benchmarks import Benchmarks
-from draftmill.recipe import Recipe, parse_recipe
+from draftmill.recipe import parse_recipe
 from draftmill.registry import NGRAM
 from draftmill.runtime.progress import raise_if_stopped
 from draftmill.runtime.side_process import run_aside, serve
@@ -26,11 +24,11 @@ from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.split import by_claim, overlaps, split_boundary, why_unfit
 from draftmill.samples.tables import encode_frame
 from draftmill.stages.own_answers import Answers, own_answers, own_answers_identity
+from draftmill.stages.step import Stage
 from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.artifact import RESULTS_FILE
 from draftmill.store.tables import PARQUET, read_rows
-from draftmill.target import defaults
 
 logger = logging.getLogger(__name__)
 
@@ -43,12 +41,10 @@ MIN_TOKENS_FOR_A_PROCESS = 20_000
 """With fewer, the sweep takes less time than a process takes to start."""
 
 
-def split_texts(
-    recipe: Recipe, checker: Checker, benchmarks: Benchmarks | None, datasets: Sequence[DatasetChain]
-) -> Sides:
+def split_texts(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Sides:
     """Splits the sound samples three ways. `datasets` are in the order of `by_claim`."""
-    share = defaults.held_out(recipe.training, checker.target.shape)
-    texts = _sound_texts(recipe, checker, benchmarks, datasets, share)
+    share = workspace.held_out_share
+    texts = _sound_texts(workspace, datasets)
     boundary = split_boundary({text.split_key for text in texts}, share)
     training = [text for text in texts if text.split_key >= boundary]
     by_key = sorted(training, key=lambda text: text.split_key)
@@ -61,14 +57,9 @@ def split_texts(
     )
 
 
-def _sound_texts(
-    recipe: Recipe,
-    checker: Checker,
-    benchmarks: Benchmarks | None,
-    datasets: Sequence[DatasetChain],
-    held_out_share: float,
-) -> list[Text]:
+def _sound_texts(workspace: Workspace, datasets: Sequence[DatasetChain]) -> list[Text]:
     """Takes from each dataset in turn: all that is held out, and as much else as is used. A loop would flatter τ."""
+    recipe = workspace.recipe
     texts = []
     tokens_left = recipe.ngram.corpus_tokens + MOST_TUNING_TOKENS
     weights = recipe.weights
@@ -78,12 +69,12 @@ def _sound_texts(
         for dataset, sample in zip(datasets, samples, strict=True):
             if sample is None or owners[sample.sample_id] is not dataset:
                 continue
-            trains = sample.split_key >= held_out_share
+            trains = sample.split_key >= workspace.held_out_share
             if (
                 (trains and (tokens_left <= 0 or not weights[dataset.name]))
                 or why_unfit(len(sample.output_ids), sample.finish_reason, keep_cut_off=recipe.training.keep_cut_off)
-                or overlaps(sample.prompt, benchmarks)
-                or any(f.severity == "error" for f in checker.check_tokens(sample).findings)
+                or overlaps(sample.prompt, workspace.benchmarks)
+                or any(f.severity == "error" for f in workspace.checker.check_tokens(sample).findings)
             ):
                 continue
             tokens_left -= trains * len(sample.output_ids)
@@ -125,8 +116,8 @@ def build_baseline(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Ar
 def _build_aside(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:
     own_answers(workspace, datasets)  # That process has no engine, and finds them in the store.
     # The commit, so that a push to the hub meanwhile can't give the process another tokenizer.
-    target = workspace.recipe.target.model_copy(update={"revision": workspace.target.hub_revision})
-    recipe = workspace.recipe.model_copy(update={"target": target, "drafters": (NGRAM,)})
+    target = workspace.recipe.target.revised(revision=workspace.target.hub_revision)
+    recipe = workspace.recipe.revised(target=target, drafters=(NGRAM,))
     paths = {dataset.name: [dataset.prompts.path, dataset.generations.path] for dataset in datasets}
     run_aside(__name__, {"recipe": recipe.model_dump(mode="json", exclude_unset=True), "datasets": paths})
     if (built := workspace.store.find(writer.spec)) is None:
@@ -142,7 +133,7 @@ def _build_for_parent(request: dict[str, Any]) -> None:
 
 def _build(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:
     recipe = workspace.recipe
-    sides = split_texts(recipe, workspace.checker, workspace.benchmarks, by_claim(datasets, recipe.weights))
+    sides = split_texts(workspace, by_claim(datasets, recipe.weights))
     sides = replace(sides, held_out=_with_own_answers(sides.held_out, own_answers(workspace, datasets)))
     equal_budget = recipe.evaluation.draft_length + 1
     budgets, names = sorted({equal_budget, *recipe.ngram.draft_tokens}), sorted(recipe.weights)
@@ -187,3 +178,12 @@ def _with_own_answers(held_out: Sequence[Text], answers: Mapping[str, Answers]) 
 
 if __name__ == "__main__":
     serve(_build_for_parent)
+
+
+STAGE = Stage(
+    "ngram",
+    per="baseline",
+    after="generate",
+    spec=lambda step: baseline_spec(step.workspace, step.datasets),
+    build=lambda step: build_baseline(step.workspace, step.datasets),
+)

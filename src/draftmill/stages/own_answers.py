@@ -26,7 +26,6 @@ from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.states import Fetch, as_stored, with_layers
 from draftmill.store.states.index import SampleRef
 from draftmill.store.tables import PARQUET, encode_rows, read_rows
-from draftmill.target import defaults
 from draftmill.training.inputs import TrainingInputs
 
 STAGE, STAGE_VERSION = "answer", 1
@@ -68,7 +67,7 @@ def _spec(workspace: Workspace, data: DatasetChain) -> Spec:
             "stop_token_ids": list(target.stop_token_ids),
             "max_new_tokens": recipe.generation.max_new_tokens or data.generated_with.max_new_tokens,
             "sampling": asdict(workspace.sampling_of(data)),
-            "held_out": defaults.held_out(recipe.training, target.shape),
+            "held_out": workspace.held_out_share,
             "keep_cut_off": recipe.training.keep_cut_off,
         },
         upstream=(data.generations.link(),),

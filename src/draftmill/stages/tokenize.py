@@ -27,6 +27,7 @@ from draftmill.runtime.progress import track
 from draftmill.samples.tables import IMPORTED_SCHEMA, PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA, Encoded
 from draftmill.stages.importing import Importer
 from draftmill.stages.sharding import ids_checksum
+from draftmill.stages.step import Stage, Step
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, encode_rows, read_rows
 from draftmill.target import Shape, Target
@@ -252,3 +253,17 @@ def warn_if_one_sided(prompts: Artifact, dataset: str, held_out_share: float) ->
     else:
         cause = f"They are too few for training.held_out, {held_out_share}"
     logger.warning("%s: all of its %s prompts fall on the %s side of the split. %s", dataset, f"{rows:,}", side, cause)
+
+
+def _step_spec(step: Step) -> Spec:
+    source = resolve_source(step.dataset_settings).identity()
+    return tokenize_spec(step.dataset_settings, source, step.target, step.workspace.template)
+
+
+def _build_step(step: Step) -> Artifact:
+    prompts = tokenize(step.store, step.dataset_settings, step.target, step.workspace.template)
+    warn_if_one_sided(prompts, step.dataset_settings.name, step.workspace.held_out_share)
+    return prompts
+
+
+STAGE = Stage("tokenize", per="dataset", after=None, spec=_step_spec, build=_build_step)

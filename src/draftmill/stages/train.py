@@ -18,6 +18,7 @@ from draftmill.samples.lineage import SEEN, keys_of, seen_by_start
 from draftmill.samples.sources import StateSource, read_copies
 from draftmill.samples.split import Corpus
 from draftmill.samples.tables import encode_frame
+from draftmill.stages.step import Stage, Step
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.states import StatesLayout
 from draftmill.store.states.index import SampleRef
@@ -132,3 +133,20 @@ def _train(
             launch_training(job, store)
         else:
             run_training(job, store, default_device())
+
+
+def _build_step(step: Step) -> Artifact:
+    workspace = step.workspace
+    if not step.corpus.is_online:  # Training needs the GPUs and the memory.
+        workspace.engine.release()
+        workspace.checker.release()
+    return train_drafter(step.store, step.drafter, step.corpus, workspace.state_source(step.corpus))
+
+
+STAGE = Stage(
+    "train",
+    per="drafter",
+    after="validate",
+    spec=lambda step: training_spec(step.drafter, step.corpus),
+    build=_build_step,
+)

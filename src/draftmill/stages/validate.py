@@ -8,7 +8,6 @@ from itertools import islice
 
 import polars as pl
 
-from draftmill.engines import Engine
 from draftmill.errors import DamagedShardError, IntegrityError
 from draftmill.integrity import likeness
 from draftmill.integrity.checker import Checker, Outcome
@@ -28,6 +27,7 @@ from draftmill.samples.tables import (
     breach,
     decode_frame,
     describe_quarantine,
+    has_shifted_rows,
     passing_content,
     summarise_verdicts,
     to_frame,
@@ -36,6 +36,7 @@ from draftmill.samples.tables import (
 from draftmill.stages.recheck import SecondPass
 from draftmill.stages.sharding import refusals
 from draftmill.stages.state_shards import recall_outcomes
+from draftmill.stages.step import Stage, Step
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import read_states
 from draftmill.store.tables import PARQUET, encode_rows
@@ -51,25 +52,21 @@ ONLINE_PROBES = 16
 CHECKS = "checks/samples-"
 
 
-def validate_spec(settings: ValidationSettings, target: Target, data: DatasetChain) -> Spec:
+def validate_spec(step: Step) -> Spec:
+    settings = step.recipe.validation.model_dump(exclude={"max_quarantined"})
     return Spec(
         stage="validate",
         stage_version=STAGE_VERSION,
-        dataset=data.name,
-        settings={**settings.model_dump(exclude={"max_quarantined"}), "profile": target.profile.name},
-        upstream=(data.generations.link(), data.states.link()),
+        dataset=step.data.name,
+        settings={**settings, "profile": step.target.profile.name},
+        upstream=(step.data.generations.link(), step.data.states.link()),
     )
 
 
-def validate(
-    store: Store, settings: ValidationSettings, checker: Checker, engine: Engine, data: DatasetChain
-) -> Artifact:
-    spec = validate_spec(settings, checker.target, data)
-    verdicts = store.obtain(
-        spec, lambda writer: _build(writer, _differing_in_second_pass(store, spec), settings, checker, engine, data)
-    )
-
-    enforce_thresholds(verdicts, settings, checker.target, data)
+def validate(step: Step) -> Artifact:
+    verdicts = step.store.obtain(validate_spec(step), partial(_build, step))
+    enforce_thresholds(verdicts, step.recipe.validation, step.target, step.data)
+    report_likeness(verdicts, step.data.name, step.recipe.answer_temperature(step.data.name))
     return verdicts
 
 
@@ -77,7 +74,7 @@ def enforce_thresholds(verdicts: Artifact, settings: ValidationSettings, target:
     """Fails a dataset with too many quarantined samples. It runs after the commit, so that the findings can be read."""
     stats, look = verdicts.manifest.stats, "`draftmill inspect RECIPE --quarantined` shows them"
     if reason := breach(stats, settings, target.shape):
-        is_damage = stats["damaged"] or "rows_shifted" in reason
+        is_damage = stats["damaged"] or has_shifted_rows(stats)
         again = f". To extract again, delete {data.states.uri}" if is_damage and not data.is_online else ""
         raise IntegrityError(f"{reason}; {look}{again}")
     if stats["quarantined"]:
@@ -146,14 +143,12 @@ def _differing_in_second_pass(store: Store, spec: Spec) -> Artifact | None:
     return next((made for made in alike if made.is_whole()), None)
 
 
-def _build(
-    writer: ArtifactWriter,
-    earlier: Artifact | None,
-    settings: ValidationSettings,
-    checker: Checker,
-    engine: Engine,
-    data: DatasetChain,
-) -> Artifact:
+def _build(step: Step, writer: ArtifactWriter) -> Artifact:
+    settings = step.recipe.validation
+    checker = step.workspace.checker
+    engine = step.workspace.engine
+    data = step.data
+    earlier = _differing_in_second_pass(step.store, writer.spec)
     if earlier:
         for shard in earlier.shards(CHECKS):
             writer.adopt(shard.name, earlier, shard)
@@ -242,3 +237,6 @@ def _enforce_probes(probes: Mapping[str, Outcome], drawn: int, settings: Validat
             f"share than validation.max_quarantined allows. Such as {errors[0].code}: "
             f"{without_quotes(errors[0].message)}"
         )
+
+
+STAGE = Stage("validate", per="dataset", after="extract", spec=validate_spec, build=validate)

@@ -48,6 +48,8 @@ class Workspace:
     ) -> None:
         self.recipe, self.store, self.target, self.template = recipe, store, target, template
         self.benchmarks, self.starts, self.until = benchmarks, dict(starts or {}), recipe.last_stage(until)
+        self.max_new_tokens = defaults.max_new_tokens(recipe.generation, target.shape)
+        self.held_out_share = defaults.held_out(recipe.training, target.shape)
         self.checker = Checker(target, template)
         self._lock = threading.RLock()  # Datasets run on threads, and must not get an engine each.
         self._engine: Engine | None = None
@@ -58,10 +60,6 @@ class Workspace:
     def name(self) -> str:
         """The recipe's name in the store."""
         return name_in(self.store, self.recipe)
-
-    @property
-    def held_out_share(self) -> float:
-        return defaults.held_out(self.recipe.training, self.target.shape)
 
     @property
     def stored_starts(self) -> list[str]:
@@ -91,6 +89,7 @@ class Workspace:
         layers = {layer for drafter in self.drafters.values() for layer in drafter.layers}
         if not all(drafter.start for drafter in self.drafters.values()):  # Saved drafters overrule the recipe.
             layers.update(self.recipe.extraction.layers or ())
+        defaults.check_in_range(sorted(layers), self.target.shape, "extraction.layers")
         return self.recipe.extraction.model_copy(update={"layers": tuple(sorted(layers))})
 
     @property
@@ -124,12 +123,12 @@ class Workspace:
     ) -> Servers:
         """Gives what launches and times the run's servers. It is made once, so that no server is started twice."""
         if self._servers is None:
-            recipe, shape = self.recipe, self.target.shape
+            recipe = self.recipe
             workload = make_workload(
                 [dataset.prompts for dataset in datasets],
                 self.held_out_share,
                 self.target,
-                defaults.max_new_tokens(recipe.generation, shape),
+                self.max_new_tokens,
                 self.served_sampling(datasets),
                 recipe.evaluation,
                 loads,

@@ -74,6 +74,14 @@ class Spec(_Record):
     def fingerprint(self) -> str:
         return digest(self.stage, self.stage_version, self.settings, [link.identity for link in self.upstream])
 
+    def links_to(self, stage: str) -> list[Link]:
+        """Lists the links to that stage's artifacts. Those of datasets come in the same order for every stage."""
+        return [link for link in self.upstream if link.path.startswith(f"{stage}/")]
+
+    def link_to(self, stage: str) -> Link:
+        (link,) = self.links_to(stage)
+        return link
+
     @property
     def upstream_content(self) -> str:
         return digest([link.content for link in self.upstream])

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from draftmill.errors import StoreError, StoreUnreachableError, first_line
+from draftmill.stage_names import DATASET_STAGES
 from draftmill.store.artifact import Artifact, read_manifest
 from draftmill.store.files import Files
 from draftmill.store.manifest import MANIFEST_FILE, Manifest, Spec
@@ -21,8 +22,6 @@ RUNS_FOLDER = ".runs"
 HEARTBEAT_SECONDS = 60
 # Long enough for an outage of the store, and for clocks that disagree.
 STALE_SECONDS = 3600
-
-_PER_DATASET = ("tokenize", "generate", "extract", "validate")
 
 
 class LiveRun:
@@ -117,7 +116,7 @@ class Store:
         return Artifact(self.files, path, manifest, cached=True)
 
     def find(self, spec: Spec) -> Artifact | None:
-        """The same, but only if it is whole."""
+        """Finds the artifact as `recorded` does, but only if none of its shards is missing or marked as damaged."""
         artifact = self.recorded(spec)
         return artifact if artifact and artifact.is_whole() else None
 
@@ -130,8 +129,8 @@ class Store:
         return self._finished(self.folders_of(stage))
 
     def folders_of(self, stage: str) -> list[str]:
-        """Those that hold its artifacts."""
-        return [f"{stage}/{name}" for name in self.files.children(stage)] if stage in _PER_DATASET else [stage]
+        """Lists the folders that hold a stage's artifacts: one for each dataset, or the stage's own."""
+        return [f"{stage}/{name}" for name in self.files.children(stage)] if stage in DATASET_STAGES else [stage]
 
     def _finished(self, folders: list[str]) -> list[Artifact]:
         paths = [f"{folder}/{name}" for folder in folders for name in self.files.children(folder)]

@@ -19,21 +19,24 @@ def max_new_tokens(settings: GenerationSettings, shape: Shape) -> int:
     return settings.max_new_tokens or (4096 if _is_large(shape) else 256)
 
 
-def layers(settings: ExtractionSettings, shape: Shape) -> tuple[int, ...]:
+def usual_layers(shape: Shape) -> tuple[int, int, int]:
+    """Gives a low, a middle and a high layer, as EAGLE-3 reads them."""
     count = shape.num_layers
-    if settings.layers is None and count < 4:
-        raise RecipeError(f"extraction.layers: the target has {count} layers, and EAGLE-3 needs at least 4")
+    if count < 4:
+        raise RecipeError(f"the target has {count} layers, and EAGLE-3 needs at least 4")
     # Below seven layers, the usual choice names one twice.
-    chosen = settings.layers or ((2, count // 2, count - 3) if count >= 7 else (1, count // 2, count - 1))
-    check_in_range(chosen, shape)
-    return chosen
+    return (2, count // 2, count - 3) if count >= 7 else (1, count // 2, count - 1)
 
 
-def check_in_range(chosen: Iterable[int], shape: Shape) -> None:
+def layers(settings: ExtractionSettings, shape: Shape) -> tuple[int, ...]:
+    return settings.layers or usual_layers(shape)
+
+
+def check_in_range(chosen: Iterable[int], shape: Shape, key: str) -> None:
     count = shape.num_layers
     for layer in chosen:
         if not 0 <= layer < count:
-            raise RecipeError(f"extraction.layers: {layer} is out of range; the target has layers 0 to {count - 1}")
+            raise RecipeError(f"{key}: {layer} is out of range; the target has layers 0 to {count - 1}")
 
 
 def codec(settings: ExtractionSettings, shape: Shape) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from draftmill.drafters.hyperparameters import MUCH_DATA, by_data, by_data_in_ratio, nearest_power_of_two, rate_for
 from draftmill.errors import RecipeError
 from draftmill.nn.rope import servable_rope
-from draftmill.recipe import ExtractionSettings, TrainingSettings
+from draftmill.recipe import TrainingSettings
 from draftmill.store.manifest import StageSettings
 from draftmill.target import Shape, defaults
 
@@ -85,7 +85,7 @@ class BlockConfig(StageSettings):
 
 def default_layers(shape: Shape) -> list[int]:
     """Gives EAGLE-3's three and one between each pair, so that one extraction of five serves both."""
-    low, middle, high = defaults.layers(ExtractionSettings(), shape)
+    low, middle, high = defaults.usual_layers(shape)
     return sorted({low, (low + middle) // 2, middle, (middle + high + 1) // 2, high})
 
 

@@ -32,7 +32,7 @@ from draftmill.engines import TokenIds
 from draftmill.engines.serving import Speculation
 from draftmill.errors import RecipeError
 from draftmill.nn.losses import LOSSES, StateLoss
-from draftmill.recipe import ExtractionSettings, SettledTraining, TrainingSettings
+from draftmill.recipe import SettledTraining, TrainingSettings
 from draftmill.store.states import SampleStates
 from draftmill.target import Shape, Target, defaults
 from draftmill.target.weights import read_embedding, read_head
@@ -45,7 +45,7 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
     config_type = Eagle3Config
 
     def choose_layers(self, shape: Shape, offered: Sequence[int] | None) -> Sequence[int]:
-        return offered if offered and len(offered) == LAYER_COUNT else defaults.layers(ExtractionSettings(), shape)
+        return offered if offered and len(offered) == LAYER_COUNT else defaults.usual_layers(shape)
 
     def defaults(
         self, settings: TrainingSettings, shape: Shape, tokens: int, saved: Eagle3Config | None

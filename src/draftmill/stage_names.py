@@ -4,6 +4,8 @@ from typing import Literal, get_args
 
 StageName = Literal["tokenize", "generate", "ngram", "extract", "validate", "train", "export", "evaluate"]
 STAGES: tuple[StageName, ...] = get_args(StageName)
+DATASET_STAGES: tuple[StageName, ...] = ("tokenize", "generate", "extract", "validate")
+"""These have an artifact for each dataset, which the store keeps in a folder of the dataset's name."""
 
 
 def reaches(until: StageName, stage: StageName) -> bool:

@@ -1,9 +1,8 @@
-"""One release of draftmill, in a process of its own. Only names that every release has are used here."""
+"""A worker in a process of its own, so that its memory can be measured and several can warm up at once."""
 
 import multiprocessing
 import os
 import resource
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -25,14 +24,10 @@ Result = TypeVar("Result")
 _resources = ExitStack()
 
 
-class Release:
-    def __init__(self, site: str | None = None) -> None:
-        """`site` is a folder into which another release was installed."""
+class Worker:
+    def __init__(self) -> None:
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        path = sys.path
-        sys.path = [site, *path] if site else path  # The child starts with this.
         self._started = self._process.submit(_start_prefect)
-        sys.path = path
 
     def start(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
         return self._process.submit(work, *arguments)
@@ -90,7 +85,7 @@ def run_timed(values: dict[str, Any], until: Any) -> Timing:
 
 
 def serve(values: dict[str, Any]) -> dict[str, Any]:
-    """Launches SGLang with this release's plugin, and gives the engine settings that attach to it."""
+    """Launches SGLang with the capture plugin, and gives the engine settings that attach to it."""
     recipe = parse_recipe(values)
     target = resolve_target(recipe.target)[0]
     flags = capture_flags(sglang_layer_ids(target.architecture, recipe.extraction.layers))
