@@ -8,7 +8,6 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 from uuid import UUID
 
 from prefect import get_run_logger
@@ -19,6 +18,7 @@ from prefect.client.schemas.filters import ArtifactFilter
 from draftmill.errors import RecipeError, StoreError, first_line
 from draftmill.evaluation.benchmark_scores import describe_rows
 from draftmill.evaluation.comparison import describe_tau, title_of
+from draftmill.evaluation.results import BenchmarkScores
 from draftmill.flows.result import RunResult
 from draftmill.history.stored_runs import SHORT_ID, differing_settings, stored_runs
 from draftmill.report.build import PAGE_FILE
@@ -84,7 +84,7 @@ def _show(workspace: Workspace, summary: str, facts: Mapping[str, str], task_run
         logger.warning("The result did not reach the Prefect UI: %s", first_line(error))
 
 
-def _scores(benchmark: Mapping[str, Any]) -> str:
+def _scores(benchmark: BenchmarkScores) -> str:
     lines = [describe_rows(benchmark)]
     for name, overall in benchmark["drafters"].items():
         parts = {"overall": overall, **overall["by_category"]}.items()

@@ -1,9 +1,9 @@
 """What a run hands back."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, GetPydanticSchema
 
 from draftmill.drafters.stored import engine_of, family_and_config
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
@@ -12,6 +12,7 @@ from draftmill.evaluation.commands import serve_command
 from draftmill.evaluation.comparison import title_of
 from draftmill.evaluation.learning import learning_advice
 from draftmill.evaluation.recommendation import Advisor, Basis, Choice, Option
+from draftmill.evaluation.results import BenchmarkScores, Evaluation, results_in
 from draftmill.evaluation.servers import ServedDrafter
 from draftmill.evaluation.speeds import Speeds
 from draftmill.history.standing import sound_export, standing
@@ -20,6 +21,9 @@ from draftmill.stages.bench import advisor_for
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
 from draftmill.tasks.stages import StageResult, open_all
+
+_AS_IT_IS = GetPydanticSchema(lambda _, handler: handler(Any))
+"""Keeps pydantic from dropping or converting any part of a stored result."""
 
 
 class Recommendation(BaseModel):
@@ -48,7 +52,7 @@ class RunResult(BaseModel):
     """The HTML page."""
     acceptance: dict[str, float] = {}
     """Held-out τ of each drafter."""
-    evaluation: dict[str, Any] = {}
+    evaluation: Annotated[Evaluation, _AS_IT_IS] = {}
     """For each drafter, τ by dataset, position and context, and the live and served checks."""
     recommended: str | None = None
     """The fastest drafter. It is None if plain decoding is faster, or if nothing says which is."""
@@ -63,7 +67,7 @@ class RunResult(BaseModel):
     recommendation: Recommendation | None = None
     learning_advice: dict[str, str] = {}
     """For each trained drafter, whether more epochs or more data would help."""
-    benchmarks: list[dict[str, Any]] = []
+    benchmarks: Annotated[list[BenchmarkScores], _AS_IT_IS] = []
     """For each file of `evaluate --prompts`, each drafter's acceptance, in all and by category."""
     no_better: list[str] = []
     """The drafters that did not become the latest. The folders and the commands are then those of the latest."""
@@ -162,7 +166,7 @@ def _backend_of(made: Artifact) -> ServingBackend:
 def _serve_command(workspace: Workspace, made: Artifact, option: Option | None = None) -> str:
     recipe, target, backend = workspace.recipe, workspace.target, _backend_of(made)
     if made.manifest.spec.stage == "ngram":
-        results = made.manifest.stats[NGRAM]
+        results = results_in(made)
         budgets = {each["settings"]["draft_tokens"]: each["settings"] for each in results["by_budget"]}
         settings = budgets[option.draft_tokens] if option else results["settings"]
         speculation = ngram_speculation(settings, "", recipe.ngram.corpus_tokens)

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import polars as pl
-from prefect import task
 
 from draftmill.drafters.stored import family_and_config, load_exported
 from draftmill.engines.serving import ServerEngine
 from draftmill.evaluation.benchmark_scores import Benchmark, Scorer
+from draftmill.evaluation.results import BenchmarkScores
 from draftmill.evaluation.servers import Servers
 from draftmill.runtime.devices import claim_device, default_device
 from draftmill.samples.dataset import PROMPT_COLUMNS, DatasetChain
@@ -19,7 +19,7 @@ from draftmill.stages.evaluate import settings_for
 from draftmill.stages.step import Node, chain_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store.tables import read_rows
-from draftmill.tasks.stages import StageResult, finished, open_all, task_options
+from draftmill.tasks.stages import StageResult, finished, open_all, retried_task
 
 
 class Contest:
@@ -31,17 +31,17 @@ class Contest:
         self.asked_at = asked_at
 
 
-@task(**task_options("bench"))
+@retried_task("bench")
 def bench_task(workspace: Workspace, contest: Contest) -> Any:
     workspace.engine.release()
     workspace.checker.release()
     return finished(bench(workspace.store, contest.servers, contest.contenders, contest.asked_at))
 
 
-@task(**task_options("score benchmarks"))
+@retried_task("score benchmarks")
 def score_benchmarks_task(
     workspace: Workspace, stages: list[StageResult], benchmarks: list[Benchmark]
-) -> list[dict[str, Any]]:
+) -> list[BenchmarkScores]:
     recipe, target, engine = workspace.recipe, workspace.target, workspace.engine
     claim_device()
     if isinstance(engine, ServerEngine):

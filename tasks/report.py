@@ -4,7 +4,6 @@ import json
 import logging
 from typing import Any
 
-from prefect import task
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.runtime import task_run
@@ -14,12 +13,12 @@ from draftmill.report.build import ui_artifacts, write_report
 from draftmill.stages.graph import all_nodes
 from draftmill.stages.lookup import Lookup
 from draftmill.stages.workspace import Workspace
-from draftmill.tasks.stages import StageResult, finished, open_all, task_options
+from draftmill.tasks.stages import StageResult, finished, open_all, retried_task
 
 logger = logging.getLogger(__name__)
 
 
-@task(**task_options("report"))
+@retried_task("report")
 def write_report_task(
     workspace: Workspace,
     stages: list[StageResult],

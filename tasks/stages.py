@@ -7,11 +7,11 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar, cast
+from functools import partial, wraps
+from typing import Any, ParamSpec, Self, TypeVar, cast
 
-from prefect import task
+from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import State
 from prefect.states import Cancelled, Completed
 from pydantic import BaseModel
 
@@ -19,6 +19,7 @@ from draftmill.errors import StoppedError, TrainingError, first_line
 from draftmill.planning.disk_budget import bytes_for_training, check_disk_budget
 from draftmill.recipe import StageName, reaches
 from draftmill.runtime.progress import Meter, raise_if_stopped, watching
+from draftmill.samples.stats import answer_stats
 from draftmill.stages.graph import GRAPH
 from draftmill.stages.step import Node, Step
 from draftmill.stages.workspace import Workspace
@@ -28,6 +29,7 @@ from draftmill.store.pointers import note_work
 logger = logging.getLogger(__name__)
 
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 TRANSIENT_ERRORS = (ConnectionError, TimeoutError)
@@ -95,21 +97,27 @@ def with_retries(label: str, attempt: Callable[[], Result]) -> Result:
             time.sleep(0.1)
 
 
-def _is_transient(task: object, task_run: object, state: State[Any]) -> bool:
-    return isinstance(state.result(raise_on_failure=False), TRANSIENT_ERRORS)
-
-
-def task_options(stage: str, run_name: str = "", *, retries: int = len(RETRY_SECONDS)) -> dict[str, Any]:
+def task_options(name: str, run_name: str = "") -> dict[str, Any]:
     return {
-        "name": stage,
-        "task_run_name": f"{stage} {run_name}".strip(),
+        "name": name,
+        "task_run_name": f"{name} {run_name}".strip(),
         # The store is the cache. Prefect's own would stay Cached after an artifact is deleted.
         "cache_policy": NO_CACHE,
         "persist_result": False,
-        "retries": retries,
-        "retry_delay_seconds": list(RETRY_SECONDS),
-        "retry_condition_fn": _is_transient,
     }
+
+
+def retried_task(name: str, run_name: str = "") -> Callable[[Callable[Arguments, Result]], Task[Arguments, Result]]:
+    """Makes a task that `with_retries` tries again. Prefect's own retries can't start anew after progress."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Task[Arguments, Result]:
+        @wraps(function)
+        def retried(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+            return with_retries(name, partial(function, *arguments, **keywords))
+
+        return Task(retried, **task_options(name, run_name))
+
+    return decorate
 
 
 def finished(artifact: Artifact, dataset: str | None = None, drafter: str | None = None) -> Any:
@@ -137,7 +145,7 @@ def submit_node(
     return named.submit(workspace, node, inputs, must_be_stored, is_recipes_work, wait_for=list(wait_for))
 
 
-@task(**task_options("stage", retries=0))
+@task(**task_options("stage"))
 def _run_node(
     workspace: Workspace, node: Node, inputs: list[StageResult], must_be_stored: bool, is_recipes_work: bool
 ) -> Any:
@@ -173,10 +181,10 @@ def _run_node(
         return Cancelled(message=str(error), data=error)
 
 
-@task(**task_options("check room"))
+@retried_task("check room")
 def disk_budget_task(workspace: Workspace, generations: list[StageResult]) -> None:
     opened = {str(result.dataset): workspace.store.open(result.path) for result in generations}
-    drafters = workspace.drafters_for({name: made.manifest.stats["output_tokens"] for name, made in opened.items()})
+    drafters = workspace.drafters_for({name: answer_stats(made)["output_tokens"] for name, made in opened.items()})
     reserved = bytes_for_training(drafters.values()) if reaches(workspace.until, "train") else 0
     engine_kind = workspace.recipe.engine.kind
     check_disk_budget(workspace.store, workspace.extraction, workspace.target, engine_kind, opened, reserved)

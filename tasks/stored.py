@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from prefect import task
 from prefect.states import Completed
 
 from draftmill.errors import DataError
@@ -14,10 +13,10 @@ from draftmill.stages.lookup import Lookup
 from draftmill.stages.validate import enforce_thresholds
 from draftmill.stages.workspace import Workspace
 from draftmill.store.pointers import DATA, Part, move_latest, pointer_part, retire_work
-from draftmill.tasks.stages import StageResult, open_all, task_options
+from draftmill.tasks.stages import StageResult, open_all, retried_task
 
 
-@task(**task_options("find", "{dataset.name}"))
+@retried_task("find", "{dataset.name}")
 def find_stored_task(workspace: Workspace, dataset: DatasetSettings) -> Any:
     """Finds what the run needs of a dataset, and builds none of it."""
     lookup, needs_states = Lookup(workspace), reaches(workspace.until, "train")
@@ -32,7 +31,7 @@ def find_stored_task(workspace: Workspace, dataset: DatasetSettings) -> Any:
     return Completed(name="Cached", data=[StageResult.of(artifact, dataset.name) for artifact in found])
 
 
-@task(**task_options("latest"))
+@retried_task("latest")
 def move_latest_data_task(workspace: Workspace, stages: list[StageResult]) -> None:
     """Points at the datasets' results, and lets go of datasets that the recipe no longer has."""
     files, name, target = workspace.store.files, workspace.name, workspace.target
@@ -44,7 +43,7 @@ def move_latest_data_task(workspace: Workspace, stages: list[StageResult]) -> No
     retire_work(files, name, lambda stage, label: stage in per_dataset and label not in part.datasets)
 
 
-@task(**task_options("latest"))
+@retried_task("latest")
 def move_latest_drafters_task(workspace: Workspace, stages: list[StageResult], only_if_better: bool) -> dict[str, str]:
     """Points at each drafter that was measured, unless it is to stay back. Gives those that are, with the reasons."""
     made, target = open_all(workspace.store, stages), workspace.target

@@ -4,7 +4,6 @@ import time
 from contextlib import suppress
 from typing import Any, Literal
 
-from prefect import task
 from prefect.client.orchestration import get_client
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
@@ -17,13 +16,13 @@ from draftmill.stages.graph import inputs_of
 from draftmill.stages.lookup import Lookup
 from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
-from draftmill.tasks.stages import task_options
+from draftmill.tasks.stages import retried_task
 
 DATASET_DEPLOYMENT = "build-dataset/draftmill"
 POLL_SECONDS = 2
 
 
-@task(**task_options("dispatch", "{dataset.name}"))
+@retried_task("dispatch", "{dataset.name}")
 def run_on_worker_task(workspace: Workspace, dataset: DatasetSettings, until: Literal["generate", "validate"]) -> Any:
     lookup, last = Lookup(workspace, as_a_run_would=True), Node(until, dataset.name)
     if all((made := lookup.find(node)) and made.is_whole() for node in (*inputs_of(workspace.recipe, last), last)):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from draftmill.drafters.acceptance import walk
-from draftmill.drafters.speculate import DraftShape, Sampler
+from draftmill.drafters.speculate import Sampler
+from draftmill.engines.serving import DraftShape
 from draftmill.target.weights import read_head
 from tests.support.block import drafter_of, random_model
 from tests.support.eagle3 import random_sample

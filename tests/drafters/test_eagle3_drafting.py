@@ -12,10 +12,10 @@ from draftmill.drafters import Acceptance, speculate
 from draftmill.drafters.eagle3 import formats as sglang_format
 from draftmill.drafters.eagle3.batch import pack
 from draftmill.drafters.eagle3.drafting import CHAINS, TREES, Eagle3Drafter, replay_rejection, replay_shapes
-from draftmill.drafters.speculate import DraftShape
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sampling import distribution
+from draftmill.engines.serving import DraftShape
 from draftmill.evaluation.replay import sampler_of
 from draftmill.recipe import EngineSettings
 from draftmill.target.weights import read_embedding, read_head

@@ -1,7 +1,6 @@
 """The closing summary of a run."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -11,6 +10,7 @@ from draftmill.cli.text import printable, printable_command
 from draftmill.evaluation.benchmark_scores import describe_rows
 from draftmill.evaluation.comparison import ABOUT_INTERVALS, describe_lengths, describe_tau, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
+from draftmill.evaluation.results import BenchmarkScores, DrafterResults
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.flows.result import RunResult
 from draftmill.registry import NGRAM
@@ -75,7 +75,7 @@ def print_summary(result: RunResult) -> None:
         line(f"Serve:   {printable_command(command)}")
 
 
-def _checks(report: dict[str, Any]) -> Iterator[str]:
+def _checks(report: DrafterResults) -> Iterator[str]:
     if initial := report["initial"]:
         yield f"It started from a drafter with tau {_number(initial['tau'])}."
     if live := report["live"]:
@@ -138,14 +138,14 @@ def _names_faster(result: RunResult) -> bool:
     return len(result.evaluation) > 1 and any(result.recommended_by_dataset.values())
 
 
-def _benchmark_table(benchmark: dict[str, Any]) -> Table:
+def _benchmark_table(benchmark: BenchmarkScores) -> Table:
     table, drafters = Table(box=None, pad_edge=False), benchmark["drafters"]
     table.add_column("Category")
     for heading in ("rows", *(f"{title_of(name)} tau" for name in drafters)):
         table.add_column(heading, justify="right")
     categories = next(iter(drafters.values()))["by_category"]
     for category in (*categories, None):
-        counts = [each["by_category"].get(category, each) for each in drafters.values()]
+        counts = [each if category is None else each["by_category"][category] for each in drafters.values()]
         label = Text(printable(category or "(overall)"))
         table.add_row(label, str(counts[0]["samples"]), *(_number(each["tau"]) for each in counts))
     return table

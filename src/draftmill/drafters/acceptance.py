@@ -3,9 +3,31 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NotRequired, TypedDict
 
 SHORTEST_CONTEXT = 64
+
+
+class ContextAcceptance(TypedDict):
+    up_to: int
+    steps: int
+    tau: float
+
+
+class AcceptanceSummary(TypedDict):
+    tau: float | None
+    samples: int
+    steps: int
+    tokens: int
+    by_position: list[float | None]
+    by_context: list[ContextAcceptance]
+    tau_interval: NotRequired[tuple[float, float] | None]
+    """The 95% interval of a held-out τ. It is not stored, but worked out for a run's result."""
+
+
+class HeldOutSummary(AcceptanceSummary):
+    draft_length: int
+    by_dataset: dict[str, AcceptanceSummary]
 
 
 @dataclass
@@ -51,7 +73,7 @@ class Acceptance:
     def tau(self) -> float | None:
         return self.tokens / self.steps if self.steps else None
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> AcceptanceSummary:
         return {
             "tau": self.tau,
             "samples": self.samples,
@@ -81,7 +103,7 @@ def walk(matched: Sequence[int], prompt_length: int, draft_length: int) -> Accep
 
 def summary_by_dataset(
     samples: Iterable[tuple[str, Acceptance]], names: Sequence[str], draft_length: int
-) -> dict[str, Any]:
+) -> HeldOutSummary:
     overall = Acceptance(draft_length)
     by_dataset = {name: Acceptance(draft_length) for name in names}
     for dataset, acceptance in samples:

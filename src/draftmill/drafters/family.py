@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from draftmill.drafters.acceptance import Acceptance
 from draftmill.drafters.hyperparameters import Hyperparameters
-from draftmill.drafters.speculate import Drafter, DraftShape, Sampler
+from draftmill.drafters.speculate import Drafter, Sampler
 from draftmill.engines import TokenIds
-from draftmill.engines.serving import Speculation
+from draftmill.engines.serving import DraftShape, Speculation
 from draftmill.recipe import SettledTraining, TrainingSettings
 from draftmill.store.manifest import StageSettings
 from draftmill.store.states import SampleStates

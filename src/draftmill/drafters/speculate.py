@@ -31,16 +31,6 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class DraftShape:
-    """As SGLang's flags have it."""
-
-    steps: int
-    topk: int
-    draft_tokens: int
-    """One more than are drafted: the token that the target has just produced counts too."""
-
-
-@dataclass(frozen=True)
 class Sampler:
     temperature: float
     distribution: Callable[[torch.Tensor], torch.Tensor]

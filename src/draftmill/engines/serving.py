@@ -1,7 +1,7 @@
 """What draftmill needs to know of a program that serves drafters."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
 from draftmill.engines.protocol import Completion, Engine, GenerationRequest, Refusal, Sampling
@@ -14,6 +14,16 @@ BLOCK_ALGORITHMS = ("DFLASH", "DSPARK")
 NGRAM_ALGORITHM = "NGRAM"
 CORPUS_FILE = "corpus.jsonl"
 """In the n-gram drafter's folder."""
+
+
+@dataclass(frozen=True)
+class DraftShape:
+    """The size of a chain or a tree of drafted tokens, in the terms of SGLang's flags."""
+
+    steps: int
+    topk: int
+    draft_tokens: int
+    """One more than are drafted: the token that the target has just produced counts too."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +50,11 @@ class Speculation:
         return self.topk > 1 or self.ngram is not None
 
     @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.draft_length, self.topk, self.draft_tokens or self.draft_length + 1
+    def shape(self) -> DraftShape:
+        return DraftShape(self.draft_length, self.topk, self.draft_tokens or self.draft_length + 1)
+
+    def with_shape(self, shape: DraftShape) -> "Speculation":
+        return replace(self, draft_length=shape.steps, topk=shape.topk, draft_tokens=shape.draft_tokens)
 
 
 def ngram_speculation(settings: Mapping[str, Any], folder: str, corpus_tokens: int) -> Speculation:
@@ -99,9 +112,7 @@ class ServingBackend(Protocol):
         """Adds to the recipe's flags those that this host needs, to serve the target with a drafter of that size."""
         return settings.launch
 
-    def shape_flags(
-        self, steps: int, topk: int, draft_tokens: int, *, sampled: bool, algorithm: str = "EAGLE3"
-    ) -> list[str] | None:
+    def shape_flags(self, shape: DraftShape, algorithm: str, *, sampled: bool) -> list[str] | None:
         """Gives the words that choose a shape of draft, or None if it can't draft in that way."""
 
     def samples_drafts(self, speculation: Speculation, launch: LaunchSettings) -> bool:

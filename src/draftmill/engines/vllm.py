@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from draftmill.engines.serving import BLOCK_ALGORITHMS, ServingBackend, Speculation
+from draftmill.engines.serving import BLOCK_ALGORITHMS, DraftShape, ServingBackend, Speculation
 from draftmill.errors import RecipeError
 from draftmill.recipe import LaunchSettings
 from draftmill.target import Target
@@ -45,9 +45,7 @@ class VllmBackend(ServingBackend):
         words += ["--tensor-parallel-size", str(launch.tp)] if launch and launch.tp > 1 else []
         return shlex.join(words)
 
-    def shape_flags(
-        self, steps: int, topk: int, draft_tokens: int, *, sampled: bool, algorithm: str = "EAGLE3"
-    ) -> list[str] | None:
+    def shape_flags(self, shape: DraftShape, algorithm: str, *, sampled: bool) -> list[str] | None:
         if sampled and algorithm in BLOCK_ALGORITHMS:
-            return ["num_speculative_tokens", str(steps), "draft_sample_method", "probabilistic"]
-        return ["num_speculative_tokens", str(steps)] if topk == 1 and not sampled else None
+            return ["num_speculative_tokens", str(shape.steps), "draft_sample_method", "probabilistic"]
+        return ["num_speculative_tokens", str(shape.steps)] if shape.topk == 1 and not sampled else None

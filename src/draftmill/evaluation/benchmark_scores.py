@@ -14,6 +14,7 @@ from draftmill.drafters.family import ReplayingDrafter
 from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal, Sampling, TokenIds
 from draftmill.errors import DataError
 from draftmill.evaluation.replay import replayed
+from draftmill.evaluation.results import BenchmarkAcceptance, BenchmarkScores
 from draftmill.prompts.benchmarks import Benchmarks
 from draftmill.prompts.drawing import draw_rows
 from draftmill.prompts.prompt import Prompt
@@ -56,7 +57,7 @@ class Benchmark:
         return replace(self, prompts=new, overlapping=len(self.prompts) - len(new))
 
 
-def describe_rows(scores: Mapping[str, Any]) -> str:
+def describe_rows(scores: BenchmarkScores) -> str:
     """Says what became of the rows of a benchmark that was scored."""
     overlap = f", {scores['overlapping']:,} left out since they overlap the training data" * bool(scores["overlapping"])
     return f"{scores['source']}: {scores['rows']:,} rows scored, {len(scores['set_aside']):,} set aside{overlap}"
@@ -94,7 +95,7 @@ class Scorer:
     drafters: Mapping[str, tuple[ReplayingDrafter, int]]
     """Each with its draft length."""
 
-    def score(self, benchmark: Benchmark) -> dict[str, Any]:
+    def score(self, benchmark: Benchmark) -> BenchmarkScores:
         categories = sorted(set(benchmark.categories.values()))
         totals = {
             name: {key: Acceptance(length) for key in (None, *categories)}
@@ -113,8 +114,8 @@ class Scorer:
                         counts = replayed(drafter, [with_layers(result, self.layers, drafter.layers)], length)
                         for key in {None, benchmark.categories.get(result.sample_id)}:
                             totals[name][key].add(counts)
-        drafters = {
-            name: own[None].summary() | {"by_category": {key: own[key].summary() for key in categories}}
+        drafters: dict[str, BenchmarkAcceptance] = {
+            name: {**own[None].summary(), "by_category": {key: own[key].summary() for key in categories}}
             for name, own in totals.items()
         }
         return {

@@ -4,13 +4,14 @@ An evaluation maps each drafter's name to its held-out results. Those give its `
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import polars as pl
 
+from draftmill.drafters.acceptance import AcceptanceSummary
 from draftmill.drafters.family import AnyFamily
 from draftmill.drafters.registry import family_named
 from draftmill.evaluation.counts import SCHEMA, stored_counts, tau_interval
+from draftmill.evaluation.results import DrafterResults, Evaluation, results_in
 from draftmill.registry import DRAFTER_FAMILIES, NGRAM
 from draftmill.store import Artifact
 
@@ -18,17 +19,17 @@ MEASURING_STAGES = ("evaluate", "ngram")
 ABOUT_INTERVALS = "In brackets is the 95% interval, or ? where there are too few conversations for one."
 
 
-def collect_results(measured: Mapping[str, Artifact]) -> dict[str, Any]:
+def collect_results(measured: Mapping[str, Artifact]) -> Evaluation:
     """Builds an evaluation from each drafter's evaluate or ngram artifact. The baseline comes last."""
-    evaluation = {}
+    evaluation: Evaluation = {}
     for name in sorted(measured, key=lambda name: name == NGRAM):
-        ((family, results),) = measured[name].manifest.stats.items()
-        results = _with_intervals(results, measured[name])
+        (family,) = measured[name].manifest.stats
+        results = _with_intervals(results_in(measured[name]), measured[name])
         evaluation[name] = results if family == name else {**results, "family": family}
     return evaluation
 
 
-def _with_intervals(results: dict[str, Any], measured: Artifact) -> dict[str, Any]:
+def _with_intervals(results: DrafterResults, measured: Artifact) -> DrafterResults:
     """Adds a `tau_interval` beside each held-out τ. It is None for too few conversations, or without stored counts."""
     if (counts := stored_counts(measured)) is None:
         counts = pl.DataFrame(schema=SCHEMA)
@@ -39,7 +40,7 @@ def _with_intervals(results: dict[str, Any], measured: Artifact) -> dict[str, An
     return results | {"tau_interval": tau_interval(counts), "by_dataset": by_dataset}
 
 
-def describe_tau(results: Mapping[str, Any]) -> str:
+def describe_tau(results: AcceptanceSummary) -> str:
     """Gives τ with its 95% interval, or with a mark if it has none."""
     if results["tau"] is None:
         return "-"
@@ -47,7 +48,7 @@ def describe_tau(results: Mapping[str, Any]) -> str:
     return f"{results['tau']:.2f} ({interval[0]:.2f}-{interval[1]:.2f})" if interval else f"{results['tau']:.2f} (?)"
 
 
-def trained_only(evaluation: Mapping[str, Any]) -> dict[str, Any]:
+def trained_only(evaluation: Evaluation) -> Evaluation:
     return {name: results for name, results in evaluation.items() if name != NGRAM}
 
 
@@ -56,17 +57,17 @@ def title_of(name: str) -> str:
     return "n-gram" if name == NGRAM else family_named(name).title if name in DRAFTER_FAMILIES else name
 
 
-def describe_lengths(evaluation: Mapping[str, Any]) -> str:
+def describe_lengths(evaluation: Evaluation) -> str:
     lengths = {title_of(name): results["draft_length"] for name, results in evaluation.items()}
     if len(distinct := set(lengths.values())) == 1:
         return f"{distinct.pop()} drafted"
     return ", ".join(f"{length} drafted by {title}" for title, length in lengths.items())
 
 
-def family_of(name: str, results: Mapping[str, Any]) -> AnyFamily:
+def family_of(name: str, results: DrafterResults) -> AnyFamily:
     return family_named(results.get("family", name))
 
 
-def draft_passes(name: str, results: Mapping[str, Any], draft_length: int) -> int:
+def draft_passes(name: str, results: DrafterResults, draft_length: int) -> int:
     """Counts the forward passes that one draft takes. A look-up takes none."""
     return 0 if name == NGRAM else family_of(name, results).draft_passes(draft_length)

@@ -1,9 +1,9 @@
 """Why two greedy outputs differ: a near tie at the first differing token, or a fault."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from draftmill.engines import Completion
+from draftmill.evaluation.results import Divergence, OutputCheck
 from draftmill.integrity.meaning import NEAR_TIE
 from draftmill.store.states import SampleStates
 from draftmill.store.states.codecs import dequantized
@@ -16,12 +16,13 @@ MAX_UNEXPLAINED_SHARE = 0.1
 
 def find_divergences(
     states: Sequence[SampleStates], other_outputs: Mapping[str, list[int]], target: Target
-) -> list[dict[str, Any]]:
+) -> list[Divergence]:
     """Gives, where a sample's output is not the other one, the gap between the two tokens' logits as they part.
 
     Up to that token the two have one context, so the sample's own final state scores both.
     """
-    head, found = None, []
+    head = None
+    found: list[Divergence] = []
     for sample in states:
         if parting := _first_difference(
             sample.token_ids[sample.prompt_length :].tolist(), other_outputs[sample.sample_id]
@@ -34,12 +35,12 @@ def find_divergences(
     return found
 
 
-def compare_with_plain(served: Mapping[str, Completion], plain: Mapping[str, Completion]) -> dict[str, Any]:
+def compare_with_plain(served: Mapping[str, Completion], plain: Mapping[str, Completion]) -> OutputCheck:
     """Compares two servers' greedy outputs. The gaps come from the likeliest tokens that the plain one reported.
 
     For a token that is not among those, the gap is at least the one that is given.
     """
-    divergences = []
+    divergences: list[Divergence] = []
     for sample_id, answer in served.items():
         if parting := _first_difference(plain[sample_id].output_ids, answer.output_ids):
             at, _, other = parting
@@ -55,11 +56,11 @@ def _first_difference(one: Sequence[int], other: Sequence[int]) -> tuple[int, in
     return next(((at, a, b) for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), None)
 
 
-def changes_output(check: Mapping[str, Any]) -> bool:
+def changes_output(check: OutputCheck) -> bool:
     return (count_unexplained(check) or 0) > max(1, MAX_UNEXPLAINED_SHARE * int(check["samples"]))
 
 
-def count_unexplained(check: Mapping[str, Any]) -> int | None:
+def count_unexplained(check: OutputCheck) -> int | None:
     """Counts the differing outputs that did not part at a near tie. Results of format 1 don't say."""
     differing: int = check["samples"] - check["identical_outputs"]
     if differing and "divergences" not in check:
@@ -67,7 +68,7 @@ def count_unexplained(check: Mapping[str, Any]) -> int | None:
     return differing - sum(each["gap"] <= NEAR_TIE for each in check.get("divergences", ()))
 
 
-def describe_outputs(check: Mapping[str, Any]) -> str:
+def describe_outputs(check: OutputCheck) -> str:
     """Says how the outputs of a live or served check compare with plain decoding's."""
     text = f"{check['identical_outputs']} of {check['samples']} outputs equal plain decoding"
     if (unexplained := count_unexplained(check)) is None or check["identical_outputs"] == check["samples"]:

@@ -1,5 +1,6 @@
 """Whether more epochs or more data would help, from the validation curve."""
 
+from draftmill.samples.stats import training_stats
 from draftmill.store import Artifact
 
 NOTABLE_GAIN = 0.01
@@ -11,12 +12,12 @@ def has_converged(trained: Artifact) -> bool | None:
 
 
 def learning_advice(trained: Artifact) -> str | None:
-    return _judge_curve(trained)[1] if trained.manifest.stats["steps"] else None
+    return _judge_curve(trained)[1] if training_stats(trained)["steps"] else None
 
 
 def _judge_curve(trained: Artifact) -> tuple[bool | None, str]:
     """Gives whether the training has converged, and the advice that follows."""
-    if not (validation := trained.manifest.stats.get("validation")):
+    if not (validation := training_stats(trained).get("validation")):
         return None, "No samples were kept for validation, so nothing shows whether more epochs would help."
     taus = {each["epoch"]: each["tau"] for each in validation["by_epoch"]}
     last, best = max(taus), validation["best_epoch"]

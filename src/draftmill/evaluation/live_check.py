@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from draftmill.drafters import Acceptance, speculate
 from draftmill.drafters.family import ReplayingDrafter
@@ -10,6 +10,7 @@ from draftmill.drafters.speculate import Drafter, Sampler, Verifier
 from draftmill.engines import Engine, Sampling
 from draftmill.evaluation.divergence import count_unexplained, describe_outputs, find_divergences
 from draftmill.evaluation.replay import HeldOutPrompt, answer_all, replayed, sampler_of, states_of
+from draftmill.evaluation.results import LiveCheck, LiveSampling
 from draftmill.runtime.progress import track
 from draftmill.target import Target
 
@@ -27,13 +28,13 @@ class VerifyingEngine(Engine, Protocol):
 
 def live_check(
     drafter: ReplayingDrafter, engine: VerifyingEngine, target: Target, prompts: list[HeldOutPrompt], draft_length: int
-) -> dict[str, Any]:
+) -> LiveCheck:
     outputs, live = _speculate_on(prompts, drafter, engine, target, draft_length)
     plain = {prompt.request.sample_id: prompt.stored_output for prompt in prompts}
     sampled = [prompt.request for prompt in prompts if not prompt.was_greedy]
     plain |= answer_all(engine, sampled, Sampling())
     states = states_of(prompts, plain, engine, drafter.layers)
-    return {
+    return {  # type: ignore[typeddict-item]  # mypy wants the optional keys too, beside an unpacked dict.
         **live.summary(),
         "identical_outputs": sum(output == plain[sample_id] for sample_id, output in outputs.items()),
         "divergences": find_divergences(states, outputs, target),
@@ -48,7 +49,7 @@ def live_sampling(
     prompts: list[HeldOutPrompt],
     draft_length: int,
     sampling: Sampling,
-) -> dict[str, Any]:
+) -> LiveSampling:
     """Measures chains that are drawn from the drafter, and verified by rejection sampling."""
     sampler = sampler_of(sampling)
     _, live = _speculate_on(prompts, drafter.drafting(sampler), engine, target, draft_length, sampler)
@@ -80,7 +81,7 @@ def _speculate_on(
     return outputs, live
 
 
-def warn_of_disagreement(live: dict[str, Any]) -> None:
+def warn_of_disagreement(live: LiveCheck) -> None:
     """Only warns, since this loop is not the one that will serve."""
     if count_unexplained(live) != 0:
         logger.warning("In the draft-and-verify loop, %s", describe_outputs(live))

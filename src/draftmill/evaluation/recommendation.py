@@ -1,12 +1,12 @@
 """Which drafter to serve, and in which shape. A speed comes from a server, or from costs that the user gave."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import astuple, dataclass, replace
+from typing import Literal
 
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
-from draftmill.engines.serving import NGRAM_ALGORITHM, ServingBackend, Speculation
+from draftmill.engines.serving import NGRAM_ALGORITHM, DraftShape, ServingBackend, Speculation
 from draftmill.evaluation.comparison import draft_passes, family_of, title_of, trained_only
+from draftmill.evaluation.results import Evaluation
 from draftmill.evaluation.speeds import ServedShape, Speeds, describe_shape, requests
 from draftmill.recipe import EvaluationSettings
 from draftmill.registry import NGRAM
@@ -16,10 +16,9 @@ HOW_TO_MEASURE = "No speed has been measured. `draftmill bench RECIPE` serves ea
 
 
 @dataclass(frozen=True)
-class Option:
-    steps: int
-    topk: int
-    draft_tokens: int
+class Option(DraftShape):
+    """A shape in which a drafter could be served, with its acceptance length and what is known of its speed."""
+
     sampled: bool
     """The draft is drawn from the drafter's distribution, and not its likeliest tokens."""
     tau: float | None
@@ -32,14 +31,13 @@ class Option:
     """The server varies the draft's length with the load."""
 
     def applied_to(self, speculation: Speculation) -> Speculation:
-        shaped = replace(speculation, draft_length=self.steps, topk=self.topk, draft_tokens=self.draft_tokens)
+        shaped = speculation.with_shape(self)
         return replace(shaped, sampled=self.sampled, adaptive=self.adaptive)
 
     def flags_for(self, backend: ServingBackend) -> list[str] | None:
         if backend is SGLANG:
             return SGLANG.draft_flags(self._alone)
-        shape = self.steps, self.topk, self.draft_tokens
-        return backend.shape_flags(*shape, sampled=self.sampled, algorithm=self.algorithm)
+        return backend.shape_flags(self, self.algorithm, sampled=self.sampled)
 
     @property
     def description(self) -> str:
@@ -61,7 +59,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Advisor:
-    evaluation: Mapping[str, Any]
+    evaluation: Evaluation
     settings: EvaluationSettings
     speeds: Speeds | None = None
     """Of these drafters, under the same names."""
@@ -77,8 +75,8 @@ class Advisor:
         name = drafter or next(iter(trained_only(self.evaluation)), None)
         if name is None:
             return []
-        sweep = self.evaluation[name].get("sweep") or {"shapes": []}
-        options = [self._estimated(name, Option(**shape)) for shape in sweep["shapes"]]
+        sweep = self.evaluation[name].get("sweep")
+        options = [self._estimated(name, Option(**shape)) for shape in (sweep["shapes"] if sweep else ())]
         options = [option for option in options if self.takes_trees or option.topk == 1]
         options += [self._measured(shape) for shape in self.served(name)]
         # A shape that was served takes the place of its replay.
@@ -137,9 +135,11 @@ class Advisor:
         """Names, for each trained drafter, the fastest shape that its export's back end can serve."""
         sentences = []
         for name, results in trained_only(self.evaluation).items():
-            if results.get("sweep") and (best := self.best_option(name)) and best.speed_up:
+            sweep = results.get("sweep")
+            best = self.best_option(name) if sweep else None
+            if sweep and best and best.speed_up:
                 flags = " ".join(best.flags_for(SERVING_BACKENDS[results["engine"]]) or ())
-                temperature = self.speeds.temperature if self.speeds else results["sweep"]["temperature"]
+                temperature = self.speeds.temperature if self.speeds else sweep["temperature"]
                 sentences.append(
                     f"At temperature {temperature:g}, {title_of(name)} does best with {flags}: "
                     f"{self._describe_speed(best)}."
@@ -159,7 +159,7 @@ class Advisor:
 
     def _measured(self, served: ServedShape) -> Option:
         speculation, timing = served.speculation, served.at(self._load)
-        shape = *speculation.shape, speculation.sampled
+        shape = *astuple(speculation.shape), speculation.sampled
         return Option(*shape, timing.tau, timing.speed_up, speculation.algorithm, "measured", speculation.adaptive)
 
     def _estimated(self, name: str, option: Option) -> Option:

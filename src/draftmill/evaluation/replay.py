@@ -1,8 +1,7 @@
 """Replaying a drafter over held-out answers, in chains and trees of many shapes, at the temperature to be served."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,10 +9,12 @@ from torch import Tensor
 
 from draftmill.drafters import Acceptance
 from draftmill.drafters.family import ReplayingDrafter
-from draftmill.drafters.speculate import DraftShape, Sampler
+from draftmill.drafters.speculate import Sampler
 from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal, Sampling
 from draftmill.engines.sampling import distribution
+from draftmill.engines.serving import DraftShape
 from draftmill.errors import EngineError
+from draftmill.evaluation.results import Sweep, SweptShape
 from draftmill.recipe import EvaluationSettings
 from draftmill.runtime.devices import compute_dtype, default_device
 from draftmill.runtime.hashing import digest
@@ -129,7 +130,7 @@ def answers_at(
 
 def sweep_shapes(
     drafter: ReplayingDrafter, samples: Sequence[SampleStates], sampling: Sampling, target: Target
-) -> dict[str, Any]:
+) -> Sweep:
     device, sampler = default_device(), sampler_of(sampling, target.shape.logit_cap)
     head = read_head(target).to(device, compute_dtype(device)) if sampling.temperature else None
     totals: dict[tuple[DraftShape, bool], Acceptance] = {}
@@ -138,5 +139,15 @@ def sweep_shapes(
             for (shape, is_drawn), counts in drafter.replay_shapes(sample, head, sampler).items():
                 totals.setdefault((shape, is_drawn), Acceptance(shape.steps)).add(counts)
             meter.advance()
-    shapes = [{**asdict(shape), "sampled": is_drawn, "tau": counts.tau} for (shape, is_drawn), counts in totals.items()]
-    return {"samples": len(samples), **asdict(sampling), "shapes": shapes}
+    shapes = [
+        SweptShape(
+            steps=shape.steps,
+            topk=shape.topk,
+            draft_tokens=shape.draft_tokens,
+            sampled=is_drawn,
+            tau=counts.tokens / counts.steps,
+        )
+        for (shape, is_drawn), counts in totals.items()
+        if counts.steps
+    ]
+    return Sweep(samples=len(samples), temperature=sampling.temperature, top_p=sampling.top_p, shapes=shapes)

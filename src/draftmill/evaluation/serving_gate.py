@@ -6,19 +6,19 @@ nothing. Our side of the comparison is the trained model and not the export, or 
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from draftmill.drafters import Acceptance
 from draftmill.drafters.family import ReplayingDrafter
-from draftmill.drafters.speculate import DraftShape
 from draftmill.drafters.stored import engine_of, family_and_config, load_trained
 from draftmill.engines import Engine, Sampling
 from draftmill.engines.registry import SERVING_BACKENDS
+from draftmill.engines.serving import DraftShape
 from draftmill.engines.timing import served_tau
 from draftmill.errors import ServingGateError
 from draftmill.evaluation.divergence import changes_output, compare_with_plain, count_unexplained, describe_outputs
 from draftmill.evaluation.replay import HeldOutPrompt, replayed, sampler_of, states_of
+from draftmill.evaluation.results import ServedCheck, ServedSampling
 from draftmill.evaluation.servers import ServedDrafter, Servers
 from draftmill.recipe import EvaluationSettings
 from draftmill.runtime.devices import compute_dtype, default_device
@@ -41,7 +41,7 @@ def measure_serving(
     prompts: Sequence[HeldOutPrompt],
     trained: Artifact,
     exported: Artifact,
-) -> dict[str, Any]:
+) -> ServedCheck:
     """Serves the export, and the target alone. `prompts` are among those that the servers' workload checks.
 
     `engine` is released first, and starts again only for the states of outputs that are not the stored ones.
@@ -62,10 +62,17 @@ def measure_serving(
         for answers in (greedy, sampled)
     )
     drafter = family.drafter(load_trained(trained), target, default_device())
-    results = {
-        **compare_with_plain(greedy, plain.greedy),
-        "tau": served_tau(list(greedy.values())),
-        "offline_tau": replayed(drafter, greedy_states, length).tau,
+    tau = served_tau(list(greedy.values()))
+    offline_tau = replayed(drafter, greedy_states, length).tau
+    if tau is None or offline_tau is None:
+        raise ServingGateError(f"SGLang reported no verification steps, so nothing shows that {exported.uri} serves")
+    outputs = compare_with_plain(greedy, plain.greedy)
+    results: ServedCheck = {
+        "samples": outputs["samples"],
+        "identical_outputs": outputs["identical_outputs"],
+        "divergences": outputs["divergences"],
+        "tau": tau,
+        "offline_tau": offline_tau,
         "tolerance": settings.max_served_gap,
         "concurrency": served.at(settings.served_concurrency).concurrency,
         "tokens_per_second": served.at(settings.served_concurrency).tokens_per_second,
@@ -107,10 +114,8 @@ def replayed_sampling(
     return total
 
 
-def enforce_gate(served: dict[str, Any], tolerance: float, exported: Artifact) -> None:
+def enforce_gate(served: ServedCheck, tolerance: float, exported: Artifact) -> None:
     tau, offline = served["tau"], served["offline_tau"]
-    if tau is None or offline is None:
-        raise ServingGateError(f"SGLang reported no verification steps, so nothing shows that {exported.uri} serves")
     if (gap := abs(tau / offline - 1)) > tolerance:
         raise ServingGateError(
             f"SGLang serves the drafter at τ {tau:.2f}, and the trained model gives {offline:.2f} on the same outputs: "
@@ -130,7 +135,7 @@ def enforce_gate(served: dict[str, Any], tolerance: float, exported: Artifact) -
         _enforce_when_sampling(sampled, tolerance)
 
 
-def _enforce_when_sampling(sampled: Mapping[str, Any], tolerance: float) -> None:
+def _enforce_when_sampling(sampled: ServedSampling, tolerance: float) -> None:
     temperature, tau, offline = sampled["temperature"], sampled["tau"], sampled["offline_tau"]
     if sampled["was_greedy"]:
         raise ServingGateError(
@@ -144,14 +149,14 @@ def _enforce_when_sampling(sampled: Mapping[str, Any], tolerance: float) -> None
         )
 
 
-def warn_of_doubts(served: Mapping[str, Any], tolerance: float) -> None:
+def warn_of_doubts(served: ServedCheck, tolerance: float) -> None:
     if count_unexplained(served):
         logger.warning("Served by SGLang, %s", describe_outputs(served))
     if doubt := why_inconclusive({**served, "tolerance": tolerance}):
         logger.warning("%s", doubt)
 
 
-def why_inconclusive(served: Mapping[str, Any]) -> str | None:
+def why_inconclusive(served: ServedCheck) -> str | None:
     """Says so if an export whose drafts are never accepted would have passed too."""
     offline = served["offline_tau"]
     if 1 - 1 / offline > served.get("tolerance", EvaluationSettings().max_served_gap):

@@ -1,13 +1,15 @@
 """What servers measured, beside plain decoding: the result of `draftmill bench`, and of a run's last step."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from dataclasses import astuple
+from typing import Self
 
 from pydantic import BaseModel
 
 from draftmill.engines.serving import Speculation
 from draftmill.engines.timing import Timing
 from draftmill.evaluation.comparison import title_of
+from draftmill.evaluation.results import OutputCheck
 from draftmill.recipe import LaunchSettings
 from draftmill.store import Artifact, Store
 
@@ -39,7 +41,7 @@ class ServedShape(BaseModel):
     speculation: Speculation
     flags: Flags
     timings: list[Gain] = []
-    outputs: dict[str, Any] | None = None
+    outputs: OutputCheck | None = None
     """How its greedy outputs compare with plain decoding's."""
     fault: str | None = None
     """Why it must not be served in this way. It then has no timings."""
@@ -127,7 +129,7 @@ def speeds_of(measured: list[Speeds], revision: str, names: Mapping[str, str]) -
 def describe_shape(speculation: Speculation) -> str:
     if speculation.adaptive:
         return "a draft that adapts its length"
-    steps, topk, draft_tokens = speculation.shape
+    steps, topk, draft_tokens = astuple(speculation.shape)
     drafted = f"{draft_tokens - 1} {'sampled' if speculation.sampled else 'drafted'}"
     return f"{drafted} token{'s' * (draft_tokens > 2)}{f' in a tree of depth {steps}' if topk > 1 else ''}"
 

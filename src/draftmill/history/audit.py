@@ -11,6 +11,7 @@ from draftmill.errors import DamagedShardError, StoreError, StoreUnreachableErro
 from draftmill.integrity.samples import Finding
 from draftmill.runtime.progress import Meter, track
 from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.stats import verdict_stats
 from draftmill.samples.tables import (
     VERDICTS,
     ScaleCheck,
@@ -97,10 +98,12 @@ class _Auditor:
         verdicts = self._fresh_verdicts(dataset)
         if earlier:
             verdicts = self._compare(verdicts, earlier, name)
-        stats = (earlier.manifest.stats if earlier else {}) | summarise_verdicts(verdicts)
+        stats = summarise_verdicts(verdicts)
+        if earlier:
+            stats = verdict_stats(earlier) | stats
         if reason := breach(stats, self._settings, self._checker.target.shape):
             self._faults.append(Fault("too_many_quarantined", reason, name))
-        return stats
+        return dict(stats)
 
     def _fresh_verdicts(self, data: DatasetChain) -> pl.DataFrame:
         verdicts: list[Verdict] = []

@@ -82,9 +82,9 @@ def _rows(
                 "id": run.id,
                 "drafter": run.family_name,
                 "created": run.trained.manifest.created,
-                "tau": run.results.get("tau"),
+                "tau": run.results["tau"] if run.results else None,
                 "tau_interval": None if counts is None else tau_interval(counts),
-                "draft_length": run.results.get("draft_length"),
+                "draft_length": run.results["draft_length"] if run.results else None,
                 **_served_speed(run, run.speeds_among(measured), recipe.evaluation.served_concurrency),
                 "uri": run.export and run.export.uri,
                 "pinned": run.id in pins,
@@ -113,7 +113,8 @@ def _served_speed(run: StoredRun, speeds: Speeds | None, load: int) -> dict[str,
     if speeds and (ranked := speeds.ranked(speeds.nearest_load(load))):
         timing = ranked[0].at(speeds.nearest_load(load))
         return timing.model_dump(include={"tokens_per_second", "speed_up", "concurrency"})
-    if gate := run.results.get("served"):
+    gate = run.results.get("served") if run.results else None
+    if gate:
         speed_up = gate["tokens_per_second"] / gate["tokens_per_second_without_drafter"]
         return {
             "tokens_per_second": gate["tokens_per_second"],

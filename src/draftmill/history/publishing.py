@@ -3,11 +3,10 @@
 import json
 import logging
 from dataclasses import replace
-from typing import Any
 
 import polars as pl
-from huggingface_hub import ModelCardData
 
+from draftmill.drafters.model_card import as_code, model_card
 from draftmill.drafters.stored import CARD_FILE, CONFIG_FILE, engine_of, family_and_config
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
 from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, ngram_speculation
@@ -15,6 +14,7 @@ from draftmill.errors import RecipeError
 from draftmill.evaluation.comparison import collect_results
 from draftmill.evaluation.counts import stored_counts, tau_interval
 from draftmill.evaluation.recommendation import Advisor
+from draftmill.evaluation.results import DrafterResults, results_in
 from draftmill.evaluation.speeds import Speeds, speeds_of, stored_speeds
 from draftmill.history.destinations import HUB_ID, Destination
 from draftmill.history.listing import open_store, target_in
@@ -82,25 +82,17 @@ def _check_ngram_is_not_faster(run: StoredRun, recipe: Recipe, target: Target) -
 
 
 def _ngram_files(made: Artifact, target: Target, launch: LaunchSettings | None) -> dict[str, bytes]:
-    results, corpus_tokens = made.manifest.stats[NGRAM], made.manifest.spec.settings["corpus_tokens"]
+    results, corpus_tokens = results_in(made), made.manifest.spec.settings["corpus_tokens"]
     command = SGLANG.command(target, ngram_speculation(results["settings"], ".", corpus_tokens), launch)
-    is_named = target.model != _UNNAMED_TARGET
-    front = ModelCardData(
-        base_model=target.model if is_named else None, tags=[NGRAM, "speculative-decoding", "draftmill"]
-    )
-    card = f"""---
-{front.to_yaml()}
----
-
-# n-gram drafter{f" for {target.model}" if is_named else ""}
-
+    body = f"""\
 A corpus for SGLang's NGRAM algorithm, built with draftmill. `{CORPUS_FILE}` holds the target's answers, in plain text.
 Serve it from this folder:
 
-    {command}
+{as_code(command)}
 
 {_describe_results(stored_counts(made), results)}
 """
+    card = model_card("n-gram", body, _public_name(target), [NGRAM])
     return {name: made.read(made.shard(name)) for name in (CORPUS_FILE, RESULTS_FILE)} | {CARD_FILE: card.encode()}
 
 
@@ -114,28 +106,18 @@ def _naming(config: bytes, model: str) -> bytes:
 
 def _model_card(run: StoredRun, engine: str, target: Target, launch: LaunchSettings | None, path: str) -> str:
     (family, config), results = family_and_config(run.trained), run.results
-    is_named = target.model != _UNNAMED_TARGET
     sources = {data.name: _hub_set_of(data) for data in run.datasets}
-    front = ModelCardData(
-        base_model=target.model if is_named else None,
-        datasets=sorted({source for source in sources.values() if source}) or None,
-        tags=[run.family_name, "speculative-decoding", engine, "draftmill"],
-    )
-    speculation = family.speculation(config, path, results.get("draft_length") or family.draft_length(config))
+    speculation = family.speculation(config, path, results["draft_length"] if results else family.draft_length(config))
     backends = [b for name, b in SERVING_BACKENDS.items() if name == engine or _serves_as_it_is(run, target, name)]
-    commands = "".join(f"With {b.title}:\n\n    {b.command(target, speculation, launch)}\n\n" for b in backends)
+    commands = "".join(f"With {b.title}:\n\n{as_code(b.command(target, speculation, launch))}\n\n" for b in backends)
     speeds = run.speeds_among(stored_speeds(run.store))
+    taus = {name: each["tau"] for name, each in results["by_dataset"].items()} if results else {}
     rows = "".join(
         f"| {name} | {source or 'Not public'} | {_number(run.settings.get(f'datasets.{name}.samples'), ',')} "
-        f"| {_number(results.get('by_dataset', {}).get(name, {}).get('tau'), '.2f')} |\n"
+        f"| {_number(taus.get(name), '.2f')} |\n"
         for name, source in sorted(sources.items())
     )
-    return f"""---
-{front.to_yaml()}
----
-
-# {family.title} drafter{f" for {target.model}" if is_named else ""}
-
+    body = f"""\
 A speculative-decoding drafter, built with draftmill. It reads the target's hidden states {list(config.layers)}, as
 transformers numbers them, and fits only the weights that it was trained on.
 
@@ -148,6 +130,12 @@ transformers numbers them, and fits only the weights that it was trained on.
 | Dataset | Source | Samples | Acceptance length |
 |---|---|---|---|
 {rows}"""
+    hub_sets = sorted({source for source in sources.values() if source})
+    return model_card(family.title, body, _public_name(target), [run.family_name, engine], hub_sets)
+
+
+def _public_name(target: Target) -> str | None:
+    return None if target.model == _UNNAMED_TARGET else target.model
 
 
 def _hub_set_of(data: DatasetChain) -> str | None:
@@ -163,7 +151,7 @@ def _serves_as_it_is(run: StoredRun, target: Target, engine: str) -> bool:
     return family.algorithm in BLOCK_ALGORITHMS and has_hook and not family.ignored_options(config, engine)
 
 
-def _describe_results(counts: pl.DataFrame | None, results: dict[str, Any]) -> str:
+def _describe_results(counts: pl.DataFrame | None, results: DrafterResults | None) -> str:
     if not results:
         return "It has not been evaluated."
     interval = None if counts is None else tau_interval(counts)
@@ -174,7 +162,7 @@ def _describe_results(counts: pl.DataFrame | None, results: dict[str, Any]) -> s
     )
 
 
-def _describe_speed(speeds: Speeds | None, results: dict[str, Any]) -> str:
+def _describe_speed(speeds: Speeds | None, results: DrafterResults | None) -> str:
     if speeds and speeds.ranked(speeds.loads[0]):
         rows = ""
         for plain in speeds.plain:
@@ -184,7 +172,8 @@ def _describe_speed(speeds: Speeds | None, results: dict[str, Any]) -> str:
             rows += f"| {timing.speed_up:.2f} | `{flags}` |\n"
         heading = "| Requests | Tokens/s without it | With it | Speed-up | Its fastest draft |\n|---|---|---|---|---|"
         return f"Its speed was measured with {speeds.where}:\n\n{heading}\n{rows.rstrip()}"
-    if not (served := results.get("served")):
+    served = results.get("served") if results else None
+    if not served:
         return "Its serving speed has not been measured."
     return (
         f"Served by SGLang, {served['concurrency']} requests at a time, the target gave "

@@ -12,6 +12,7 @@ from draftmill.drafters.stored import TrainedWith, engine_of, family_and_config,
 from draftmill.engines.registry import DEFAULT_BACKEND
 from draftmill.errors import DataError, RecipeError
 from draftmill.evaluation.counts import count_table, replay_each, stored_counts
+from draftmill.evaluation.results import DrafterResults, results_in
 from draftmill.evaluation.speeds import Speeds, speeds_of
 from draftmill.recipe import Recipe
 from draftmill.registry import DRAFTER_FAMILIES, NGRAM
@@ -71,9 +72,8 @@ class StoredRun:
         return next((each for each in alike if each.manifest.spec.settings["served"]), alike[0])
 
     @property
-    def results(self) -> dict[str, Any]:
-        results: dict[str, Any] = self.evaluation.manifest.stats[self.family_name] if self.evaluation else {}
-        return results
+    def results(self) -> DrafterResults | None:
+        return results_in(self.evaluation) if self.evaluation else None
 
     @property
     def export(self) -> Artifact | None:
@@ -140,7 +140,7 @@ class StoredRun:
         family, config = family_and_config(self.trained)
         corpus = Corpus(self.datasets, keep_cut_off=self.settings["training.keep_cut_off"], layers=config.layers)
         drafter = family.drafter(load_trained(self.trained), target, default_device())
-        length = self.results.get("draft_length") or family.draft_length(config)
+        length = self.results["draft_length"] if self.results else family.draft_length(config)
         (replayed,) = replay_each([drafter], corpus.split(self.hyperparameters.held_out)[1], StoredStates(), length)
         return count_table(replayed, self.datasets)
 

@@ -75,3 +75,12 @@ def in_fp64(rows: Tensor, device: torch.device) -> Tensor:
 
 def fp64_zeros(rows: int, columns: int, device: torch.device) -> Tensor:
     return torch.zeros(rows, columns, dtype=torch.float64, device=device)
+
+
+def gaussian_like(aux: Tensor, row_counts: Sequence[int], seeds: Sequence[int]) -> Tensor:
+    """Draws the noise for packed states. Each sample has a seed, so ranks, batching and a resume change nothing."""
+    noise = torch.empty_like(aux)
+    generator = torch.Generator(aux.device)
+    for rows, seed in zip(noise.split(row_counts), seeds, strict=True):
+        rows.normal_(generator=generator.manual_seed(seed))
+    return noise

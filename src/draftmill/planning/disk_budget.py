@@ -11,6 +11,7 @@ from draftmill.drafters.planned import PlannedDrafter
 from draftmill.errors import StoreError
 from draftmill.recipe import ExtractionSettings
 from draftmill.runtime.excerpts import in_bytes
+from draftmill.samples.stats import answer_stats
 from draftmill.stages.extract import still_to_write
 from draftmill.stages.state_shards import extract_spec, layout_of
 from draftmill.store import Artifact, Spec, Store
@@ -29,7 +30,7 @@ class Amount:
 
     @classmethod
     def generated(cls, generations: Artifact) -> Self:
-        stats = generations.manifest.stats
+        stats = answer_stats(generations)
         return cls(generations.manifest.rows, stats["prompt_tokens"], stats["output_tokens"])
 
     @classmethod

@@ -21,6 +21,7 @@ from draftmill.planning.preflight import check_engine, check_states_and_drafters
 from draftmill.planning.rates import StageRates
 from draftmill.recipe import STAGES, reaches
 from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.stats import training_stats
 from draftmill.stages.graph import nodes_to_run
 from draftmill.stages.lookup import Lookup
 from draftmill.stages.state_shards import extract_spec, layout_of, spec_ahead
@@ -197,7 +198,7 @@ class _Planner:
         if (made := self._lookup.find(node)) is None or not made.is_whole():
             return planned
         if node.stage == "train":
-            planned = replace(planned, samples=made.manifest.rows, tokens=made.manifest.stats["tokens"])
+            planned = replace(planned, samples=made.manifest.rows, tokens=training_stats(made)["tokens"])
         return replace(planned, cached=True, bytes=sum(shard.size for shard in made.shards()), hours=0, assumptions=[])
 
     def _by_rate(self, node: Node, tokens: int, size: int, share_left: float, *notes: str) -> PlannedStage:

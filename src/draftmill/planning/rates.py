@@ -14,6 +14,7 @@ from draftmill.planning.disk_budget import Amount
 from draftmill.recipe import Recipe
 from draftmill.runtime.devices import default_device
 from draftmill.samples.dataset import GeneratedWith
+from draftmill.samples.stats import training_stats
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Store
 
@@ -96,7 +97,7 @@ class StageRates:
         ranks, measured = drafter.settled.ranks, []
         wanted = _what_costs_time(drafter.config.as_settings(), drafter.hyperparameters, ranks)
         for made in store.of_stage("train"):
-            trained, timing = TrainedWith.of(made.manifest.spec), made.manifest.stats.get("timing")
+            trained, timing = TrainedWith.of(made.manifest.spec), training_stats(made).get("timing")
             is_alike = (trained.revision, trained.family) == (self._target.revision, drafter.family_name)
             if is_alike and timing and timing["tokens"]:
                 theirs = _what_costs_time(trained.drafter, Hyperparameters.of(made.manifest.spec), timing["ranks"])

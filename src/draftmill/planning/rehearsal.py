@@ -17,6 +17,7 @@ from draftmill.planning.preflight import check_recipe
 from draftmill.planning.rates import rehearsal_store
 from draftmill.recipe import Recipe, parse_recipe
 from draftmill.runtime.progress import stop_on_exit
+from draftmill.samples.stats import verdict_stats
 from draftmill.samples.tables import describe_quarantine
 from draftmill.stages.graph import GRAPH, inputs_of, nodes_to_run
 from draftmill.stages.revisions import remember_revision
@@ -99,7 +100,9 @@ def _describe(stage: str, artifacts: Sequence[Artifact]) -> Outcome:
     if stage == "generate":
         tokens, cut_off = (sum(each[key] for each in stats) for key in ("output_tokens", "cut_off"))
         return "ok", f"{rows} answers of {tokens / max(1, rows):,.0f} tokens on average, {cut_off} of them cut off"
-    if stage == "validate" and (failing := next((each for each in stats if each["damaged"]), None)):
+    if stage == "validate" and (
+        failing := next((each for each in map(verdict_stats, artifacts) if each["damaged"]), None)
+    ):
         raise IntegrityError(f"{describe_quarantine(failing)}; docs/reference/integrity.md explains each code")
     if stage == "validate":
         tolerance = max(each["second_pass_tolerance"] for each in stats)

@@ -11,6 +11,7 @@ from draftmill.evaluation.comparison import title_of
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
 from draftmill.report.opening import add_answers, add_reuse, shown_settings
 from draftmill.runtime.hashing import digest
+from draftmill.samples.stats import verdict_stats
 from draftmill.stages.bench import advisor_for
 from draftmill.stages.step import Node, chain_of
 from draftmill.stages.workspace import Workspace
@@ -79,9 +80,9 @@ def write_report(
         content.built = max((artifact.manifest.created for artifact in artifacts), default="")[:16].replace("T", " at ")
         add_data(content, datasets, uses_of(corpus, held_out), workspace)
         add_reuse(content, datasets)
-        if judged := [dataset.verdicts.manifest.stats for dataset in datasets if dataset.find("validate")]:
-            for name, key in (("samples checked", "samples"), ("quarantined", "quarantined")):
-                content.headline.append((name, f"{sum(stats[key] for stats in judged):,}"))
+        if judged := [verdict_stats(dataset.verdicts) for dataset in datasets if dataset.find("validate")]:
+            content.headline.append(("samples checked", f"{sum(stats['samples'] for stats in judged):,}"))
+            content.headline.append(("quarantined", f"{sum(stats['quarantined'] for stats in judged):,}"))
         trained = {str(node.drafter): artifact for node, artifact in shared.items() if node.stage == "train"}
         for name, artifact in trained.items():
             with suppress(DamagedShardError):  # The next run trains again.

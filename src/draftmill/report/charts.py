@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from draftmill.evaluation.comparison import title_of
+from draftmill.evaluation.results import Evaluation
 from draftmill.report.content import Chart
 
 PERCENTILES = {"P10": 10, "median": 50, "P90": 90}
@@ -60,7 +61,7 @@ def training_chart(history: Mapping[str, Sequence[float]]) -> Chart:
     return _chart("training", "Training curves", panels)
 
 
-def acceptance_chart(evaluation: Mapping[str, Any]) -> Chart:
+def acceptance_chart(evaluation: Evaluation) -> Chart:
     longest = max(len(name[:_NAME_LENGTH]) for results in evaluation.values() for name in results["by_dataset"])
     datasets, positions, contexts = *_panels(1, 2.8, left=0.08 + 0.021 * longest), *_panels(2, 2.8)
     width = 0.8 / max(2, len(evaluation))

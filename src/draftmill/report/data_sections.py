@@ -17,6 +17,7 @@ from draftmill.report.labelling import label_sample
 from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.listing import BY_OUTPUT_LENGTH, Entry, load_samples, sample_table, to_entries
 from draftmill.samples.split import Corpus
+from draftmill.samples.stats import prompt_stats, verdict_stats
 from draftmill.samples.tables import REJECTS, all_findings, read_frame
 from draftmill.stages.sharding import refusals
 from draftmill.stages.workspace import Workspace
@@ -85,16 +86,16 @@ def _overview_row(dataset: DatasetChain, use: Use | None) -> list[Cell]:
     prompts, generations, verdicts = dataset.find("tokenize"), dataset.find("generate"), dataset.find("validate")
     return [
         dataset.name,
-        *((prompts.manifest.stats["rows_read"], prompts.manifest.rows) if prompts else (None, None)),
+        *((prompt_stats(prompts)["rows_read"], prompts.manifest.rows) if prompts else (None, None)),
         generations.manifest.rows if generations else None,
-        *((verdicts.manifest.stats["quarantined"], verdicts.manifest.rows) if verdicts else (None, None)),
+        *((verdict_stats(verdicts)["quarantined"], verdicts.manifest.rows) if verdicts else (None, None)),
         *((use.held_out, use.training) if use else (None, None)),
     ]
 
 
 def _funnel(dataset: DatasetChain, use: Use | None) -> Table:
     """Follows the rows from the source to training. Each step changes the count before it."""
-    stats = dataset.prompts.manifest.stats
+    stats = prompt_stats(dataset.prompts)
     tally = Tally.from_stats(stats)
     examples: dict[tuple[bool, str], str] = {}
     rejects = read_frame(dataset.prompts, prefix=REJECTS) if dataset.prompts.shards(REJECTS) else None
@@ -110,7 +111,7 @@ def _funnel(dataset: DatasetChain, use: Use | None) -> Table:
     if dataset.find("generate") and (refused := refusals(dataset.generations.shards())):
         steps.append(("Refused by the engine", -len(refused), f"Such as: {next(iter(refused.values()))}"))
     if dataset.find("validate"):
-        steps.append(("Quarantined", -dataset.verdicts.manifest.stats["quarantined"], "See the findings"))
+        steps.append(("Quarantined", -verdict_stats(dataset.verdicts)["quarantined"], "See the findings"))
     if use:
         steps += [("Left out of training", -count, _LEFT_OUT[why]) for why, count in use.left_out.items()]
         steps.append(("Held out", -use.held_out, "For evaluation; those that are left are trained on"))
@@ -132,7 +133,7 @@ def _findings(dataset: DatasetChain, samples: pl.DataFrame, recipe: Recipe) -> T
     example = pl.format("{}: {}", pl.col("sample_id").first(), pl.col("message").first())
     found = all_findings(samples).group_by("code", "severity").agg(pl.col("sample_id").n_unique(), example=example)
     rows: list[list[Cell]] = [list(row) for row in found.sort("severity", "code").iter_rows()]
-    stats, explained = dataset.verdicts.manifest.stats, samples.select(pl.col("explained").mean()).item()
+    stats, explained = verdict_stats(dataset.verdicts), samples.select(pl.col("explained").mean()).item()
     note = "" if explained is None else f"The final states explain {explained:.1%} of the checked tokens. "
     note += f"Of {stats['second_pass']} samples extracted again, {stats['second_pass_differs']} came out otherwise."
     if likeness := judge_likeness(stats, recipe.answer_temperature(dataset.name)):

@@ -1,22 +1,24 @@
 """The report on the drafters, and on what each stage cost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from draftmill.drafters.hyperparameters import as_text
 from draftmill.drafters.stored import HISTORY
 from draftmill.evaluation.comparison import ABOUT_INTERVALS, describe_lengths, describe_tau, title_of, trained_only
 from draftmill.evaluation.divergence import describe_outputs
 from draftmill.evaluation.recommendation import Advisor
+from draftmill.evaluation.results import DrafterResults, Evaluation, LiveCheck, ServedCheck
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.evaluation.speeds import requests
 from draftmill.report.charts import acceptance_chart, training_chart
 from draftmill.report.content import Cell, Chart, Content, Table
 from draftmill.runtime.excerpts import in_bytes
 from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.stats import OnlineStats, training_stats
 from draftmill.store import Artifact
 from draftmill.store.tensors import decode_tensors
 
@@ -31,12 +33,12 @@ def _about(drafter: str | None, part: Part) -> Part:
 def add_training(content: Content, trained: Artifact, drafter: str | None = None) -> None:
     if history := decode_tensors(trained.read(trained.shard(HISTORY))):
         content.drafter_charts.append(_about(drafter, training_chart(history)))
-    if trained.manifest.stats["steps"] and (chosen := trained.manifest.stats.get("chosen")) and chosen["settings"]:
+    if training_stats(trained)["steps"] and (chosen := training_stats(trained).get("chosen")) and chosen["settings"]:
         values: list[list[Cell]] = [[f"training.{key}", as_text(value)] for key, value in chosen["settings"].items()]
         why = f"The recipe leaves these open, and they follow from its {chosen['output_tokens']:,} output tokens."
         table = Table("chosen", "The settings that were chosen", ["Key", "Value"], values, why)
         content.drafter_tables.append(_about(drafter, table))
-    if validation := trained.manifest.stats.get("validation"):
+    if validation := training_stats(trained).get("validation"):
         rows: list[list[Cell]] = [
             [each["epoch"], round(each["tau"], 3), "exported" if each["epoch"] == validation["best_epoch"] else ""]
             for each in validation["by_epoch"]
@@ -45,7 +47,7 @@ def add_training(content: Content, trained: Artifact, drafter: str | None = None
         content.drafter_tables.append(
             _about(drafter, Table("epochs", "τ after each epoch", ["Epoch", "τ", "Choice"], rows, note))
         )
-    if (timing := trained.manifest.stats.get("timing")) and timing["tokens"]:
+    if (timing := training_stats(trained).get("timing")) and timing["tokens"]:
         waited, seconds = timing["waited_seconds"], timing["seconds"]
         row: list[Cell] = [
             _duration(seconds),
@@ -54,13 +56,13 @@ def add_training(content: Content, trained: Artifact, drafter: str | None = None
             f"{waited / seconds:.1%}",
         ]
         note = "For the process that waited longest, since the last resume."
-        if online := trained.manifest.stats.get("online"):
+        if online := training_stats(trained).get("online"):
             note += f" {_online_checks(online)}"
         columns = ["Time", "Tokens a second", "Waited for data", "Share"]
         content.costs.append(_about(drafter, Table("feeding", "Feeding the trainer", columns, [row], note)))
 
 
-def _online_checks(online: Mapping[str, Any]) -> str:
+def _online_checks(online: OnlineStats) -> str:
     left_out = ", ".join(f"{count} {code}" for code, count in online["left_out"].items()) or "none"
     return f"States were extracted online, and checked {online['checked']:,} times. Left out: {left_out}."
 
@@ -109,7 +111,7 @@ def add_held_out_results(content: Content, advisor: Advisor) -> None:
         content.drafter_tables.append(_ngram_budgets(ngram))
 
 
-def add_warm_start(content: Content, evaluation: Mapping[str, Any]) -> None:
+def add_warm_start(content: Content, evaluation: Evaluation) -> None:
     trained = trained_only(evaluation)
     for drafter, ours in trained.items():
         if not (initial := ours.get("initial")):
@@ -163,7 +165,7 @@ def add_shapes(content: Content, advisor: Advisor) -> None:
         content.drafter_tables.append(Table(key, f"Shapes of draft for {title_of(drafter)}", columns, rows, note))
 
 
-def _ngram_budgets(results: Mapping[str, Any]) -> Table:
+def _ngram_budgets(results: DrafterResults) -> Table:
     columns = ["Draft tokens", "Depth", "Breadth", "Match type", "From the corpus", "τ"]
     keys = "draft_tokens", "max_depth", "max_breadth", "match_type", "external_budget"
     rows = [[*(each["settings"][key] for key in keys), _rounded(each["tau"])] for each in results["by_budget"]]
@@ -175,16 +177,21 @@ def _ngram_budgets(results: Mapping[str, Any]) -> Table:
     return Table("ngram-budgets", "The n-gram drafter's best settings", columns, rows, note)
 
 
-def _real_checks(results: Mapping[str, Any]) -> list[str]:
-    checks = (("live", "A real draft-and-verify loop", "replay_tau"), ("served", "SGLang", "offline_tau"))
-    doubt = why_inconclusive(results["served"]) if results.get("served") else None
-    sentences = [
-        f"{who} gave τ {_rounded(check['tau'])} on {check['samples']} prompts, where the replay gives "
-        f"{_rounded(check[replayed])}; {describe_outputs(check)}."
-        for key, who, replayed in checks
-        if (check := results.get(key))
-    ]
-    if sampled := (results.get("served") or {}).get("sampled"):
+def _real_checks(results: DrafterResults) -> list[str]:
+    def describe(who: str, check: LiveCheck | ServedCheck, replayed: float | None) -> str:
+        return (
+            f"{who} gave τ {_rounded(check['tau'])} on {check['samples']} prompts, where the replay gives "
+            f"{_rounded(replayed)}; {describe_outputs(check)}."
+        )
+
+    live = results.get("live")
+    served = results.get("served")
+    sentences = [describe("A real draft-and-verify loop", live, live["replay_tau"])] if live else []
+    if not served:
+        return sentences
+    sentences.append(describe("SGLang", served, served["offline_tau"]))
+    doubt = why_inconclusive(served)
+    if sampled := served.get("sampled"):
         sentences.append(
             f"At temperature {sampled['temperature']:g}, SGLang gave τ {_rounded(sampled['tau'])}, where the replay "
             f"gives {_rounded(sampled['offline_tau'])}."

@@ -14,6 +14,7 @@ from draftmill.integrity.likeness import judge_likeness
 from draftmill.recipe import Recipe
 from draftmill.report.content import Cell, Content, Table
 from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.stats import answer_stats, training_stats, verdict_stats
 from draftmill.samples.tables import breach
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
@@ -54,7 +55,7 @@ def add_answers(
 def _doubts(workspace: Workspace, datasets: Sequence[DatasetChain]) -> str:
     recipe, sentences = workspace.recipe, []
     for data in (data for data in datasets if data.find("validate")):
-        stats = data.verdicts.manifest.stats
+        stats = verdict_stats(data.verdicts)
         if reason := breach(stats, recipe.validation, workspace.target.shape):
             sentences.append(f"No. In {data.name}, {reason}.")
         elif (likeness := judge_likeness(stats, recipe.answer_temperature(data.name))) and likeness.is_foreign:
@@ -63,7 +64,7 @@ def _doubts(workspace: Workspace, datasets: Sequence[DatasetChain]) -> str:
 
 
 def _soundness(datasets: Sequence[DatasetChain]) -> str:
-    stats = [data.verdicts.manifest.stats for data in datasets if data.find("validate")]
+    stats = [verdict_stats(data.verdicts) for data in datasets if data.find("validate")]
     if len(stats) < len(datasets):
         return f"Only {len(stats)} of {len(datasets)} datasets were validated." if stats else ""
     samples, quarantined, damaged = (sum(s[key] for s in stats) for key in ("samples", "quarantined", "damaged"))
@@ -77,7 +78,7 @@ def _soundness(datasets: Sequence[DatasetChain]) -> str:
 
 
 def _cut_off(datasets: Sequence[DatasetChain]) -> str | None:
-    stats = [data.generations.manifest.stats for data in datasets if data.find("generate")]
+    stats = [answer_stats(data.generations) for data in datasets if data.find("generate")]
     cut_off, stopped = (sum(each[key] for each in stats) for key in ("cut_off", "stopped"))
     if cut_off <= stopped:
         return None
@@ -89,14 +90,14 @@ def _cut_off(datasets: Sequence[DatasetChain]) -> str | None:
 
 def _convergence(name: str, trained: Artifact, drafters: int) -> str:
     sentences = [f"{title_of(name)}:"] if drafters > 1 else []
-    if trained.manifest.stats["steps"]:
+    if training_stats(trained)["steps"]:
         sentences.append({True: "Yes.", False: "Not yet.", None: "This run can't tell."}[has_converged(trained)])
     with suppress(DamagedShardError):
         losses = np.asarray(decode_tensors(trained.read(trained.shard(HISTORY))).get("loss", ()))
         if len(taken := losses[np.isfinite(losses)]) > 1:
             first, *_, last = (part.mean() for part in np.array_split(taken, min(10, len(taken))))
             sentences.append(f"The loss went from {first:.4g} to {last:.4g}, over {len(losses):,} steps.")
-    if skipped := trained.manifest.stats["skipped_steps"]:
+    if skipped := training_stats(trained)["skipped_steps"]:
         sentences.append(f"{skipped:,} steps were skipped, since their gradient was not finite.")
     return " ".join([*sentences, learning_advice(trained) or "It was only measured, and not trained."])
 

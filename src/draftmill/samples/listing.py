@@ -8,6 +8,7 @@ import polars as pl
 
 from draftmill.integrity.samples import Sample
 from draftmill.samples.dataset import PROMPT_COLUMNS, DatasetChain, to_sample
+from draftmill.samples.stats import prompt_stats
 from draftmill.samples.tables import PROMPTS, VERDICTS, decode_frame, read_frame, to_frame
 from draftmill.store.tables import decode_rows, read_rows
 
@@ -49,7 +50,7 @@ def sample_table(dataset: DatasetChain) -> pl.DataFrame:
 
 def with_source_id(dataset: DatasetChain, source_id: str) -> list[str]:
     """Finds the imported samples whose row has this id of its own."""
-    if not (prompts := dataset.find("tokenize")) or "answers" not in prompts.manifest.stats:
+    if not (prompts := dataset.find("tokenize")) or "answers" not in prompt_stats(prompts):
         return []
     rows = read_rows(prompts, ["sample_id", "source_id"], PROMPTS)
     return [row["sample_id"] for row in rows if row["source_id"] == source_id]

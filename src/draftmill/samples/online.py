@@ -13,7 +13,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -28,6 +27,7 @@ from draftmill.runtime.folders import scratch_folder
 from draftmill.samples.dataset import DatasetChain, to_generated
 from draftmill.samples.sources import REPLAY_BATCH_TOKENS, StatesBatch
 from draftmill.samples.split import Corpus
+from draftmill.samples.stats import OnlineStats
 from draftmill.samples.tables import VERDICTS, ScaleCheck, read_frame
 from draftmill.store import Artifact, ArtifactWriter
 from draftmill.store.files import Files
@@ -95,7 +95,7 @@ class OnlineStates:
         return {d.name: ScaleCheck(read_frame(d.verdicts, ["scales"], VERDICTS), d.layers) for d in self._datasets}
 
     @property
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> OnlineStats:
         return {"checked": self._checked, "left_out": dict(Counter(self.failed.values()))}
 
     def batches(self, samples: Sequence[SampleRef], fetch: Fetch = Artifact.read_large) -> Iterator[StatesBatch]:

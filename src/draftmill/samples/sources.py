@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from draftmill.runtime.progress import track
 from draftmill.runtime.threads import map_in_order
+from draftmill.samples.stats import OnlineStats
 from draftmill.store import Artifact, ArtifactWriter
 from draftmill.store.states import Fetch, SampleStates
 from draftmill.store.states.index import SampleRef, by_shard, fill_batches
@@ -19,7 +20,7 @@ StatesBatch = list[tuple[SampleRef, SampleStates]]
 
 class StateSource(Protocol):
     @property
-    def stats(self) -> dict[str, Any] | None:
+    def stats(self) -> OnlineStats | None:
         """What was checked and left out on the way, if the source checks anything."""
 
     def batches(self, samples: Sequence[SampleRef], fetch: Fetch = Artifact.read_large) -> Iterator[StatesBatch]:

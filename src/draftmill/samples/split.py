@@ -15,6 +15,7 @@ from draftmill.prompts.benchmarks import Benchmarks
 from draftmill.prompts.prompt import Prompt
 from draftmill.recipe import Recipe
 from draftmill.samples.dataset import PROMPT_COLUMNS, DatasetChain
+from draftmill.samples.stats import answer_stats
 from draftmill.samples.tables import PROMPTS, VERDICTS, passing_content, read_frame, stored_prompt
 from draftmill.store import Link, Spec
 from draftmill.store.states.index import MIN_OUTPUT_TOKENS, SampleRef, StatesShard
@@ -70,7 +71,7 @@ class Corpus:
     def output_tokens(self) -> int:
         """Counts the answers' tokens in the datasets that are trained on. It reads no shard."""
         weighted = (data for data in self.datasets if self.weights[data.name])
-        return sum(data.generations.manifest.stats["output_tokens"] for data in weighted)
+        return sum(answer_stats(data.generations)["output_tokens"] for data in weighted)
 
     @property
     def selection(self) -> dict[str, Any]:

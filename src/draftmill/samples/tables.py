@@ -16,6 +16,7 @@ from draftmill.integrity.tensors import MIN_SAMPLES_FOR_SCALE, check_scales
 from draftmill.prompts.prompt import Prompt
 from draftmill.recipe import ValidationSettings
 from draftmill.runtime.hashing import digest
+from draftmill.samples.stats import VerdictStats
 from draftmill.store import Artifact
 from draftmill.target import Shape, defaults
 
@@ -128,7 +129,7 @@ class ScaleCheck:
         return {sample_id: findings for sample_id, scales in rows if (findings := self.check(scales))}
 
 
-def summarise_verdicts(verdicts: pl.DataFrame) -> dict[str, Any]:
+def summarise_verdicts(verdicts: pl.DataFrame) -> VerdictStats:
     """Counts the samples: in all, quarantined, damaged, and by the codes of their errors and warnings."""
     found = all_findings(verdicts).unique(["sample_id", "severity", "code"])
     errors, warnings = (found.filter(severity=severity) for severity in ("error", "warning"))
@@ -150,16 +151,16 @@ def passing_content(states_fingerprint: str, verdicts: pl.DataFrame) -> str:
     return digest(states_fingerprint, verdicts.filter(~pl.col("quarantined"))["sample_id"].to_list())
 
 
-def describe_quarantine(stats: Mapping[str, Any]) -> str:
+def describe_quarantine(stats: VerdictStats) -> str:
     causes = ", ".join(f"{count} {code}" for code, count in stats["findings"].items())
     return f"{stats['quarantined']} of {stats['samples']} samples failed validation ({causes})"
 
 
-def has_shifted_rows(stats: Mapping[str, Any]) -> bool:
+def has_shifted_rows(stats: VerdictStats) -> bool:
     return "top_choices" in stats and TopChoices(**stats["top_choices"]).are_shifted
 
 
-def breach(stats: Mapping[str, Any], settings: ValidationSettings, shape: Shape) -> str | None:
+def breach(stats: VerdictStats, settings: ValidationSettings, shape: Shape) -> str | None:
     """Says why the dataset fails, if it does."""
     max_damaged, max_in_all = defaults.quarantine_ceilings(settings, shape)
     if stats["damaged"] > max_damaged * stats["samples"] or stats["quarantined"] > max_in_all * stats["samples"]:

@@ -5,16 +5,17 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from draftmill.drafters.stored import family_and_config
 from draftmill.engines.registry import SGLANG
-from draftmill.engines.serving import BLOCK_ALGORITHMS, Speculation, ngram_speculation
+from draftmill.engines.serving import BLOCK_ALGORITHMS, DraftShape, Speculation, ngram_speculation
 from draftmill.engines.timing import Served
 from draftmill.errors import EngineError, first_line
 from draftmill.evaluation.comparison import MEASURING_STAGES, collect_results
 from draftmill.evaluation.divergence import changes_output, compare_with_plain, describe_outputs
 from draftmill.evaluation.recommendation import Advisor
+from draftmill.evaluation.results import DrafterResults, Evaluation, OutputCheck, SweptShape, results_in
 from draftmill.evaluation.servers import ServedDrafter, Servers
 from draftmill.evaluation.speeds import STAGE, Flags, Gain, ServedShape, Speeds, speeds_of, stored_speeds
 from draftmill.recipe import EvaluationSettings
@@ -28,7 +29,7 @@ from draftmill.store.artifact import RESULTS_FILE
 logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 1
-_TREES = ((5, 4, 16), (3, 2, 8))
+_TREES = (DraftShape(steps=5, topk=4, draft_tokens=16), DraftShape(steps=3, topk=2, draft_tokens=8))
 """Steps, top-k and draft tokens, for a drafter that has no sweep."""
 _NEARLY = 0.97
 """A smaller draft that reaches this share of a larger one's τ is served in its place."""
@@ -45,19 +46,19 @@ class Contender:
 
     @classmethod
     def of_export(
-        cls, name: str, store: Store, exported: Artifact, results: Mapping[str, Any], settings: EvaluationSettings
+        cls, name: str, store: Store, exported: Artifact, results: DrafterResults | None, settings: EvaluationSettings
     ) -> Self:
         """`results` are those of its evaluation, if it has one."""
         family, config = family_and_config(store.open(exported.manifest.spec.link_to("train").path))
         length = settings.for_drafter(family.draft_length(config)).draft_length
-        swept = (results.get("sweep") or {}).get("shapes", ())
-        shapes = worth_serving(family.speculation(config, "", length), swept)
+        sweep = results.get("sweep") if results else None
+        shapes = worth_serving(family.speculation(config, "", length), sweep["shapes"] if sweep else ())
         return cls(name, exported.path, exported, shapes[: 1 + settings.served_shapes])
 
     @classmethod
     def of_ngram(cls, made: Artifact) -> Self:
         corpus_tokens = made.manifest.spec.settings["corpus_tokens"]
-        speculation = ngram_speculation(made.manifest.stats[NGRAM]["settings"], "", corpus_tokens)
+        speculation = ngram_speculation(results_in(made)["settings"], "", corpus_tokens)
         return cls(NGRAM, made.path, made, [speculation])
 
 
@@ -81,11 +82,11 @@ def advisor_for(workspace: Workspace, made: Mapping[Node, Artifact]) -> Advisor:
     return Advisor(evaluation, workspace.recipe.evaluation, speeds, SGLANG.verifies_trees(workspace.target))
 
 
-def _evaluation_in(made: Mapping[Node, Artifact]) -> dict[str, Any]:
+def _evaluation_in(made: Mapping[Node, Artifact]) -> Evaluation:
     return collect_results({str(node.drafter): each for node, each in made.items() if node.stage in MEASURING_STAGES})
 
 
-def worth_serving(chain: Speculation, swept: Sequence[Mapping[str, Any]]) -> list[Speculation]:
+def worth_serving(chain: Speculation, swept: Sequence[SweptShape]) -> list[Speculation]:
     """Lists the evaluated chain, and then the shapes that are likeliest to be faster at some load.
 
     Each takes a start of the server. An idle GPU verifies a large draft at little cost, and a busy one a short draft.
@@ -93,8 +94,7 @@ def worth_serving(chain: Speculation, swept: Sequence[Mapping[str, Any]]) -> lis
     half = replace(chain, draft_length=max(1, chain.draft_length // 2))
     if chain.algorithm in BLOCK_ALGORITHMS:
         return list(dict.fromkeys([chain, half]))
-    trees = [_smallest_good_tree(swept, usual) for usual in _TREES]
-    large, small = (replace(chain, draft_length=steps, topk=topk, draft_tokens=tokens) for steps, topk, tokens in trees)
+    large, small = (chain.with_shape(_smallest_good_tree(swept, usual)) for usual in _TREES)
     # SGLang's adaptive chains start from a length in its own table.
     adaptive = replace(chain, draft_length=3, adaptive=True)
     sampled = [replace(chain, sampled=True)] if any(shape["sampled"] for shape in swept) else []
@@ -102,13 +102,13 @@ def worth_serving(chain: Speculation, swept: Sequence[Mapping[str, Any]]) -> lis
     return list(dict.fromkeys([chain, large, *sampled, adaptive, small, half, longer]))
 
 
-def _smallest_good_tree(swept: Sequence[Mapping[str, Any]], usual: tuple[int, int, int]) -> tuple[int, int, int]:
-    trees = [shape for shape in swept if shape["topk"] > 1 and shape["draft_tokens"] <= usual[2]]
+def _smallest_good_tree(swept: Sequence[SweptShape], usual: DraftShape) -> DraftShape:
+    trees = [shape for shape in swept if shape["topk"] > 1 and shape["draft_tokens"] <= usual.draft_tokens]
     if not trees:
         return usual
     good = (shape for shape in trees if shape["tau"] >= _NEARLY * max(each["tau"] for each in trees))
     best = min(good, key=lambda shape: (shape["steps"], shape["draft_tokens"], -shape["tau"]))
-    return best["steps"], best["topk"], best["draft_tokens"]
+    return DraftShape(best["steps"], best["topk"], best["draft_tokens"])
 
 
 def bench_spec(servers: Servers, contenders: Sequence[Contender], asked_at: str | None = None) -> Spec:
@@ -167,7 +167,7 @@ def _serve(servers: Servers, contender: Contender, speculation: Speculation, pla
     return shape
 
 
-def _why_unsound(served: Served, outputs: Mapping[str, Any]) -> str | None:
+def _why_unsound(served: Served, outputs: OutputCheck) -> str | None:
     if changes_output(outputs):
         return f"it changes the target's output: {describe_outputs(outputs)}"
     if served.ignores_temperature:

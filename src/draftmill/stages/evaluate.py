@@ -15,6 +15,7 @@ from draftmill.errors import DataError
 from draftmill.evaluation.counts import COUNTS, INITIAL_COUNTS, count_table, replay_each
 from draftmill.evaluation.live_check import VerifyingEngine, live_check, live_sampling, warn_of_disagreement
 from draftmill.evaluation.replay import answers_at, choose_prompts, sweep_shapes
+from draftmill.evaluation.results import results_in
 from draftmill.evaluation.serving_gate import enforce_gate, measure_serving, warn_of_doubts
 from draftmill.recipe import EngineSettings, EvaluationSettings
 from draftmill.runtime.devices import claim_device, default_device
@@ -152,7 +153,7 @@ def evaluate(step: Step) -> Artifact:
         return writer.finish(shards, rows=len(replayed[0]), stats=results)
 
     evaluation = workspace.store.obtain(spec, build)
-    report = evaluation.manifest.stats[family_name]
+    report = results_in(evaluation)
     if report["live"]:
         warn_of_disagreement(report["live"])
     if report["served"]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from draftmill.drafters.family import AnyFamily
 from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.drafters.model_card import as_code, model_card
 from draftmill.drafters.stored import (
     CARD_FILE,
     CONFIG_FILE,
@@ -17,6 +18,7 @@ from draftmill.drafters.stored import (
 from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
 from draftmill.errors import DrafterFormatError
 from draftmill.recipe import ExportSettings
+from draftmill.samples.stats import training_stats
 from draftmill.stages.step import Stage
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.tensors import decode_tensors
@@ -72,30 +74,24 @@ def _write_model_card(target: Target, trained: Artifact, exported: ExportedWith,
         f"The same, as {backend.title} numbers them for this target": exported.layer_ids,
         **family_rows,
         "Training samples": f"{trained.manifest.rows:,}",
-        "Epochs": trained.manifest.stats.get("validation", {}).get("best_epoch", settings.epochs),
+        "Epochs": training_stats(trained).get("validation", {}).get("best_epoch", settings.epochs),
         **({"Started from the drafter of revision": f"`{settings.init}`"} if settings.init else {}),
     }
     table = "".join(f"| {label} | {value} |\n" for label, value in rows.items())
-    base_model = "" if target.is_local else f"base_model: {target.model}\n"
-    # In an indented block, no character of a folder's name can act as Markdown.
     command = backend.command(target, family.speculation(config, ".", family.draft_length(config)))
-    command = "    " + command.replace("\n", "\n    ")
-    return f"""---
-{base_model}tags: [{TrainedWith.of(trained.manifest.spec).family}, speculative-decoding, {exported.format}, draftmill]
----
-
-# {family.title} drafter
-
+    body = f"""\
 A speculative-decoding drafter, built with draftmill. Serve it with {backend.title}, from this folder,
 adding the flags that the target needs anyway, such as its tensor parallelism:
 
-{command}
+{as_code(command)}
 
 | | |
 |---|---|
 {table}
 The drafter shares the target's embedding, and fits no other model or revision.
 """
+    tags = [TrainedWith.of(trained.manifest.spec).family, exported.format]
+    return model_card(family.title, body, None if target.is_local else target.model, tags)
 
 
 STAGE = Stage(

@@ -20,6 +20,7 @@ from draftmill.recipe import GenerationSettings
 from draftmill.runtime.hashing import DIGEST_LENGTH, digest
 from draftmill.runtime.progress import track
 from draftmill.samples.dataset import GeneratedWith
+from draftmill.samples.stats import ImportedAnswers, prompt_stats
 from draftmill.samples.tables import PROMPTS, Encoded
 from draftmill.stages.answer_shards import answers_spec, commit_answers, finish_answers
 from draftmill.stages.sharding import PlannedShard, ids_checksum
@@ -51,12 +52,14 @@ class Importer:
         self._longest = 0
 
     @property
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> ImportedAnswers:
         commonest = self._samplings.most_common(1)
         return {
             "longest": self._longest,
             "sampling": commonest[0][0] if commonest else None,
-            "temperatures": [[sampling and sampling[0], rows] for sampling, rows in self._samplings.most_common(64)],
+            "temperatures": [
+                (sampling[0] if sampling else None, rows) for sampling, rows in self._samplings.most_common(64)
+            ],
         }
 
     def encode(self, prompt: Prompt) -> Encoded:
@@ -110,13 +113,13 @@ class Importer:
 
 def import_spec(settings: GenerationSettings, target: Target, prompts: Artifact | None, dataset: str) -> Spec:
     """The sampling is the one that most rows state. Where none does, greedy stands for unknown."""
-    answers = prompts.manifest.stats["answers"] if prompts else {}
-    temperature, top_p = answers.get("sampling") or (0, 1)
+    answers = prompt_stats(prompts)["answers"] if prompts else None
+    temperature, top_p = answers["sampling"] if answers and answers["sampling"] else (0, 1)
     imported_with = GeneratedWith(
         revision=IMPORTED,
         engine=IMPORTED,
         stop_token_ids=list(target.stop_token_ids),
-        max_new_tokens=answers.get("longest", 0),
+        max_new_tokens=answers["longest"] if answers else 0,
         temperature=temperature,
         top_p=top_p if temperature else 1,
         seed=0,

@@ -2,9 +2,13 @@
 
 import json
 import logging
+import os
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,10 +22,12 @@ from draftmill.errors import DataError
 from draftmill.evaluation.counts import COUNTS, SCHEMA
 from draftmill.recipe import parse_recipe
 from draftmill.registry import NGRAM
+from draftmill.runtime.children import Child, follow, reporting_to_parent
+from draftmill.runtime.folders import scratch_folder
 from draftmill.runtime.progress import raise_if_stopped
-from draftmill.runtime.side_process import run_aside, serve
 from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.split import by_claim, overlaps, split_boundary, why_unfit
+from draftmill.samples.stats import answer_stats
 from draftmill.samples.tables import encode_frame
 from draftmill.stages.own_answers import Answers, own_answers, own_answers_identity
 from draftmill.stages.step import Stage
@@ -107,19 +113,25 @@ def baseline_spec(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Spe
 
 def build_baseline(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:
     spec, store = baseline_spec(workspace, datasets), workspace.store
-    tokens = sum(dataset.generations.manifest.stats["output_tokens"] for dataset in datasets)
+    tokens = sum(answer_stats(dataset.generations)["output_tokens"] for dataset in datasets)
     if workspace.until == "ngram" or tokens < MIN_TOKENS_FOR_A_PROCESS:  # Nothing runs beside it, or not for long.
         return store.obtain_verified(spec, lambda writer: _build(writer, workspace, datasets))
     return store.obtain_verified(spec, lambda writer: _build_aside(writer, workspace, datasets))
 
 
 def _build_aside(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:
+    """Builds it in a process of its own, since it holds the GIL, and would slow the client that feeds the GPUs."""
     own_answers(workspace, datasets)  # That process has no engine, and finds them in the store.
     # The commit, so that a push to the hub meanwhile can't give the process another tokenizer.
     target = workspace.recipe.target.revised(revision=workspace.target.hub_revision)
     recipe = workspace.recipe.revised(target=target, drafters=(NGRAM,))
     paths = {dataset.name: [dataset.prompts.path, dataset.generations.path] for dataset in datasets}
-    run_aside(__name__, {"recipe": recipe.model_dump(mode="json", exclude_unset=True), "datasets": paths})
+    with ExitStack() as stack:
+        request = stack.enter_context(scratch_folder()) / "request.json"
+        request.write_text(
+            json.dumps({"recipe": recipe.model_dump(mode="json", exclude_unset=True), "datasets": paths})
+        )
+        follow([Child("the n-gram drafter's process", [sys.executable, "-P", "-m", __name__, str(request)], stack)])
     if (built := workspace.store.find(writer.spec)) is None:
         raise DataError("the target's tokenizer or a file in training.exclude changed during the run; run again")
     return replace(built, cached=False)
@@ -177,7 +189,9 @@ def _with_own_answers(held_out: Sequence[Text], answers: Mapping[str, Answers]) 
 
 
 if __name__ == "__main__":
-    serve(_build_for_parent)
+    os.nice(10)
+    with reporting_to_parent():
+        _build_for_parent(json.loads(Path(sys.argv[1]).read_text()))
 
 
 STAGE = Stage(

@@ -20,6 +20,7 @@ from draftmill.runtime.progress import track
 from draftmill.samples.dataset import DatasetChain, answered_by
 from draftmill.samples.sources import REPLAY_BATCH_TOKENS, StatesBatch, StateSource
 from draftmill.samples.split import why_unfit
+from draftmill.samples.stats import OnlineStats
 from draftmill.samples.tables import read_frame
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
@@ -115,7 +116,7 @@ class WithOwnAnswers:
     layers: Sequence[int]
 
     @property
-    def stats(self) -> dict[str, Any] | None:
+    def stats(self) -> OnlineStats | None:
         return self.stored.stats
 
     def batches(self, samples: Sequence[SampleRef], fetch: Fetch = Artifact.read_large) -> Iterator[StatesBatch]:

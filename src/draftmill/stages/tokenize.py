@@ -24,6 +24,7 @@ from draftmill.recipe import DatasetSettings
 from draftmill.runtime.excerpts import without_quotes
 from draftmill.runtime.hashing import digest
 from draftmill.runtime.progress import track
+from draftmill.samples.stats import prompt_stats
 from draftmill.samples.tables import IMPORTED_SCHEMA, PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA, Encoded
 from draftmill.stages.importing import Importer
 from draftmill.stages.sharding import ids_checksum
@@ -203,7 +204,7 @@ def _content(row: dict[str, Any]) -> list[Any]:
 
 def _enforce_max_rejected(prompts: Artifact, dataset: DatasetSettings) -> None:
     """Fails a dataset with too many unusable rows. It runs after the commit, so that the rejects can be read."""
-    stats = prompts.manifest.stats
+    stats = prompt_stats(prompts)
     tally = Tally.from_stats(stats)
     if not tally.rows_read:
         raise DataError(f"{dataset.source} is empty")
@@ -226,7 +227,7 @@ def _enforce_max_rejected(prompts: Artifact, dataset: DatasetSettings) -> None:
 def _warn_of_surprises(prompts: Artifact, dataset: DatasetSettings) -> None:
     if dataset.is_sampled and prompts.manifest.rows != dataset.limit:
         logger.warning("%s has only %d of the %d prompts asked for", dataset.name, prompts.manifest.rows, dataset.limit)
-    for name, count in prompts.manifest.stats["adaptations"].items():
+    for name, count in prompt_stats(prompts)["adaptations"].items():
         if name in NOTICES:
             logger.warning(
                 "%s: in %d prompts, the chat template has no place for %s", dataset.name, count, NOTICES[name]
@@ -239,7 +240,7 @@ def _summarise_split(keys: set[float]) -> dict[str, float]:
 
 def warn_if_one_sided(prompts: Artifact, dataset: str, held_out_share: float) -> None:
     """Says so now, since training would show it only after all the answers are paid for."""
-    split = prompts.manifest.stats.get("split") or _summarise_split(
+    split = prompt_stats(prompts).get("split") or _summarise_split(
         {row["split_key"] for row in read_rows(prompts, ["split_key"], PROMPTS)}
     )
     if split["lowest_key"] < held_out_share <= split["highest_key"]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from itertools import islice
+from typing import Any
 
 import polars as pl
 
@@ -18,6 +19,7 @@ from draftmill.runtime.hashing import digest
 from draftmill.runtime.progress import track
 from draftmill.runtime.threads import map_in_order
 from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.stats import prompt_stats, verdict_stats
 from draftmill.samples.tables import (
     SCHEMA,
     VERDICTS,
@@ -72,7 +74,7 @@ def validate(step: Step) -> Artifact:
 
 def enforce_thresholds(verdicts: Artifact, settings: ValidationSettings, target: Target, data: DatasetChain) -> None:
     """Fails a dataset with too many quarantined samples. It runs after the commit, so that the findings can be read."""
-    stats, look = verdicts.manifest.stats, "`draftmill inspect RECIPE --quarantined` shows them"
+    stats, look = verdict_stats(verdicts), "`draftmill inspect RECIPE --quarantined` shows them"
     if reason := breach(stats, settings, target.shape):
         is_damage = stats["damaged"] or has_shifted_rows(stats)
         again = f". To extract again, delete {data.states.uri}" if is_damage and not data.is_online else ""
@@ -82,7 +84,7 @@ def enforce_thresholds(verdicts: Artifact, settings: ValidationSettings, target:
 
 
 def report_likeness(verdicts: Artifact, dataset: str, assumed_temperature: float) -> None:
-    if judged := likeness.judge_likeness(verdicts.manifest.stats, assumed_temperature):
+    if judged := likeness.judge_likeness(verdict_stats(verdicts), assumed_temperature):
         logger.log(logging.WARNING if judged.is_foreign else logging.INFO, "%s: %s", dataset, judged.description)
 
 
@@ -179,12 +181,12 @@ def _build(step: Step, writer: ArtifactWriter) -> Artifact:
         table = encode_rows(rows, SCHEMA)
         shards.append(writer.commit(f"{VERDICTS}{number:05d}", inputs, table, suffix=PARQUET, rows=len(rows)))
 
-    stats = summarise_verdicts(verdicts)
+    stats: dict[str, Any] = dict(summarise_verdicts(verdicts))
     stats |= {"second_pass": len(compared), "second_pass_differs": sum(each.fails for each in compared.values())}
     stats |= second_pass.stats
     if data.is_imported:
         counts = checker.count_top_choices(second_pass.sound_states(sound.head(likeness.SAMPLES).to_dicts()))
-        stated = data.prompts.manifest.stats["answers"]["temperatures"]
+        stated = prompt_stats(data.prompts)["answers"]["temperatures"]
         stats |= {"top_choices": asdict(counts), "stated_temperatures": stated}
     content = passing_content(data.states.manifest.spec.fingerprint, verdicts)
     return writer.finish([*shards, *checks], rows=stats["samples"] - stats["quarantined"], content=content, stats=stats)

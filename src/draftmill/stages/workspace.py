@@ -23,6 +23,7 @@ from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.online import OnlineStates
 from draftmill.samples.sources import StateSource, StoredStates
 from draftmill.samples.split import Corpus, typical_of
+from draftmill.samples.stats import prompt_stats
 from draftmill.stages.recipe_names import name_in
 from draftmill.stages.revisions import under_stored_name
 from draftmill.stages.state_shards import OnePass, Precheck
@@ -138,7 +139,7 @@ class Workspace:
 
     def sampling_of(self, data: DatasetChain) -> Sampling:
         """Gives how the dataset's answers were drawn. For imported rows that don't say, the recipe does."""
-        if not data.is_imported or data.prompts.manifest.stats["answers"].get("sampling"):
+        if not data.is_imported or prompt_stats(data.prompts)["answers"].get("sampling"):
             return data.generated_with.sampling
         temperature = self.recipe.answer_temperature(data.name)
         return Sampling(temperature, self.recipe.generation.top_p) if temperature else Sampling()

@@ -1,10 +1,7 @@
-"""One process of a training, under torchrun. It tells the launcher what happens through lines on standard output."""
+"""One process of a training, under torchrun."""
 
 import argparse
-import json
-import logging
 import os
-import sys
 import threading
 import time
 from datetime import timedelta
@@ -12,16 +9,14 @@ from datetime import timedelta
 import torch
 from torch import distributed
 
-from draftmill.errors import DraftmillError, TrainingError
+from draftmill.errors import DraftmillError, TrainingError, WorkerLostError
 from draftmill.registry import register_family
-from draftmill.runtime.devices import rank_and_ranks
-from draftmill.runtime.progress import Meter, watching
+from draftmill.runtime.children import reporting_to_parent
 from draftmill.store import Shard, Store
 from draftmill.training.inputs import TrainingInputs
 from draftmill.training.loop import run_training
 from draftmill.training.shard_cache import read_shared
 
-MARK = "draftmill-rank: "
 PATIENCE = timedelta(hours=1)
 """The others wait while the first rank stores a checkpoint. A dead rank is noticed by its exit, not by this."""
 
@@ -33,20 +28,16 @@ def main() -> None:
     for name in ("port", "first_rank", "ranks"):
         parser.add_argument(name, type=int)
     # The family's import path comes from the launcher, since nothing in a store may choose what code runs.
-    parser.add_argument("family", nargs="*")
+    parser.add_argument("family", nargs=2)
     arguments = parser.parse_args()
-    if arguments.family:
-        register_family(*arguments.family)
+    register_family(*arguments.family)
     threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
-    logger = logging.getLogger("draftmill")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(_Forwarder())
-    try:
-        with watching(_tell_progress):
+    rank = arguments.first_rank + int(os.environ["LOCAL_RANK"])
+    with reporting_to_parent(only_errors=rank != 0):
+        try:
             _train(arguments)
-    except DraftmillError as error:
-        _tell(error=str(error), is_transient=isinstance(error, ConnectionError))
-        os._exit(1)  # A tidy exit would wait for the other ranks.
+        except DraftmillError as error:
+            raise (WorkerLostError if isinstance(error, ConnectionError) else TrainingError)(str(error)) from error
 
 
 def _train(arguments: argparse.Namespace) -> None:
@@ -76,21 +67,6 @@ def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
-
-
-def _tell(**message: object) -> None:
-    os.write(sys.stdout.fileno(), f"\n{MARK}{json.dumps(message)}\n".encode())
-
-
-def _tell_progress(meter: Meter) -> None:
-    if distributed.get_rank() == 0 and not meter.closed:
-        _tell(total=meter.total, done=meter.done, note=meter.note)
-
-
-class _Forwarder(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if rank_and_ranks()[0] == 0:
-            _tell(level=record.levelno, text=record.getMessage())
 
 
 if __name__ == "__main__":

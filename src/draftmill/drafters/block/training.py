@@ -22,6 +22,7 @@ from draftmill.nn.fused import fused, widened
 from draftmill.nn.long_context import stretched_positions
 from draftmill.nn.losses import LOSSES
 from draftmill.nn.rows import selected
+from draftmill.nn.states import gaussian_like
 from draftmill.runtime.hashing import digest
 from draftmill.store.states import SampleStates
 
@@ -266,7 +267,5 @@ def _draw_anchors(batch: Batch, most: int, seeds: Sequence[int]) -> tuple[Tensor
 
 
 def _with_noise(batch: Batch, sizes: Tensor, seeds: Sequence[int]) -> Batch:
-    noise, generator = torch.empty_like(batch.aux), torch.Generator(batch.aux.device)
-    for rows, seed in zip(noise.split(batch.row_counts), seeds, strict=True):
-        rows.normal_(generator=generator.manual_seed(seed))
+    noise = gaussian_like(batch.aux, batch.row_counts, seeds)
     return replace(batch, aux=batch.aux.addcmul(noise, sizes))

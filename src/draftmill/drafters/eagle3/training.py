@@ -17,6 +17,7 @@ from draftmill.drafters.eagle3.model import Eagle3Model, WorkingWeights, unroll
 from draftmill.nn.long_context import stretched_positions
 from draftmill.nn.losses import LOSSES, Objective, StateLoss
 from draftmill.nn.rows import rolled
+from draftmill.nn.states import gaussian_like
 from draftmill.runtime.devices import compute_dtype
 from draftmill.store.states import SampleStates
 from draftmill.target.weights import capped
@@ -27,14 +28,13 @@ CHUNK_ROWS = 4096
 
 
 def with_noise(batch: Batch, sizes: Tensor, step: int) -> Batch:
-    """`sizes` is each channel's standard deviation: [3 * hidden].
-
-    A sample's noise depends only on the step and on its lengths, so ranks, batching and a resume change nothing.
-    """
-    noise, generator, packing = torch.empty_like(batch.aux), torch.Generator(batch.aux.device), batch.packing
-    for rows, supervised in zip(noise.split(packing.row_counts), packing.supervised_counts, strict=True):
-        # Unlike that of text, the hash of whole numbers is the same in every process.
-        rows.normal_(generator=generator.manual_seed(hash((step, len(rows), supervised)) % 2**32))
+    """Adds noise to the aux states, so that a small corpus can't be learnt by heart. `sizes` is each channel's."""
+    packing = batch.packing
+    # Unlike that of text, the hash of whole numbers is the same in every process.
+    seeds = [
+        hash((step, *counts)) % 2**32 for counts in zip(packing.row_counts, packing.supervised_counts, strict=True)
+    ]
+    noise = gaussian_like(batch.aux, packing.row_counts, seeds)
     return replace(batch, aux=noise.mul_(sizes).add_(batch.aux))
 
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import product
-from typing import Any
 
-from draftmill.drafters.acceptance import Acceptance, summary_by_dataset
+from draftmill.drafters.acceptance import Acceptance, HeldOutSummary, summary_by_dataset
 from draftmill.drafters.baseline import Baseline, Sides, Text, Tokenizer
 from draftmill.drafters.ngram.automaton import SuffixAutomaton
 from draftmill.drafters.ngram.drafter import NgramConfig, NgramDrafter
@@ -32,7 +31,7 @@ def tune(
         counts = NgramDrafter(config, automaton).replay(_samples(texts), settings.concurrency)
         return [(texts[index], each) for index, each in counts]
 
-    def summary(config: NgramConfig, counts: list[tuple[Text, Acceptance]]) -> dict[str, Any]:
+    def summary(config: NgramConfig, counts: list[tuple[Text, Acceptance]]) -> HeldOutSummary:
         return summary_by_dataset(((text.dataset, each) for text, each in counts), datasets, config.draft_tokens - 1)
 
     _, automaton = corpus_of(sides.learnt)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from draftmill.engines.protocol import MemoryFit
-from draftmill.engines.serving import BLOCK_ALGORITHMS, ServerEngine, ServingBackend, Speculation
+from draftmill.engines.serving import BLOCK_ALGORITHMS, DraftShape, ServerEngine, ServingBackend, Speculation
 from draftmill.engines.sglang.command import (
     SAMPLING_FLAG,
     draft_flags,
@@ -81,10 +81,8 @@ class SGLangBackend(ServingBackend):
     def draft_flags(self, speculation: Speculation) -> list[str]:
         return draft_flags(speculation)
 
-    def shape_flags(
-        self, steps: int, topk: int, draft_tokens: int, *, sampled: bool, algorithm: str = "EAGLE3"
-    ) -> list[str]:
-        return shape_flags(steps, topk, draft_tokens, algorithm, sampled=sampled)
+    def shape_flags(self, shape: DraftShape, algorithm: str, *, sampled: bool) -> list[str]:
+        return shape_flags(shape, algorithm, sampled=sampled)
 
     def samples_drafts(self, speculation: Speculation, launch: LaunchSettings) -> bool:
         return speculation.sampled or speculation.algorithm in BLOCK_ALGORITHMS or SAMPLING_FLAG in launch.args

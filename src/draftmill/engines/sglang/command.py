@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, Speculation
+from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, DraftShape, Speculation
 from draftmill.errors import RecipeError
 from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.recipe.flags import VARIABLE, value_of
@@ -117,20 +117,20 @@ def speculative_flags(target: Target, speculation: Speculation) -> list[str]:
 
 
 def draft_flags(speculation: Speculation) -> list[str]:
-    flags = shape_flags(*speculation.shape, speculation.algorithm, sampled=speculation.sampled)
+    flags = shape_flags(speculation.shape, speculation.algorithm, sampled=speculation.sampled)
     return [*flags, "--speculative-adaptive"] if speculation.adaptive else flags
 
 
-def shape_flags(steps: int, topk: int, draft_tokens: int, algorithm: str, *, sampled: bool) -> list[str]:
+def shape_flags(shape: DraftShape, algorithm: str, *, sampled: bool) -> list[str]:
     """SGLang's draft tokens count the one that the target has just produced. DSpark and DFlash2 sample unasked."""
     if algorithm == "DSPARK":  # It refuses a number of draft tokens that is not its block's, but takes another block.
-        return ["--speculative-dspark-block-size", str(steps)]
+        return ["--speculative-dspark-block-size", str(shape.steps)]
     if algorithm == "DFLASH":
-        return ["--speculative-num-draft-tokens", str(draft_tokens)]
+        return ["--speculative-num-draft-tokens", str(shape.draft_tokens)]
     return [
-        *("--speculative-num-steps", str(steps)),
-        *("--speculative-eagle-topk", str(topk)),
-        *("--speculative-num-draft-tokens", str(draft_tokens)),
+        *("--speculative-num-steps", str(shape.steps)),
+        *("--speculative-eagle-topk", str(shape.topk)),
+        *("--speculative-num-draft-tokens", str(shape.draft_tokens)),
         *([SAMPLING_FLAG] if sampled else []),
     ]
 
