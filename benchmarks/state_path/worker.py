@@ -88,7 +88,7 @@ def serve(values: dict[str, Any]) -> dict[str, Any]:
     """Launches SGLang with the capture plugin, and gives the engine settings that attach to it."""
     recipe = parse_recipe(values)
     target = resolve_target(recipe.target)[0]
-    flags = capture_flags(sglang_layer_ids(target.architecture, recipe.extraction.layers))
+    flags = capture_flags(sglang_layer_ids(target.architecture, recipe.extraction.layers, "EAGLE3", target.family))
     server = LaunchedServer(target, recipe.engine.launch, flags, None)
     _resources.callback(server.stop)
     server.ensure_running()

@@ -41,7 +41,7 @@ def prepare(trainer: str, name: str, options: argparse.Namespace) -> Callable[[L
     if trainer in ("bf16", "fp8"):
         tensors = {"embedding": table.cpu(), "head": table, "mask_token": 0}
         setup = TrainingSetup(config, family.hyperparameters(settings, shape, config), tensors)
-        ours = Trainer(family.trainable(setup, DEVICE), Schedule(0.6 / hidden, 0.05, 100), settings.optimizer)
+        ours = Trainer(family.trainable(setup, DEVICE), Schedule(0.6 / hidden, 0.05, 100), settings.optimizer, 0)
 
         def our_step(lengths: Lengths) -> Callable[[], object]:
             samples = [random_sample(config, lengths.prompt, lengths.tokens, str(n)) for n in range(lengths.samples)]

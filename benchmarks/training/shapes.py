@@ -64,7 +64,7 @@ def new_trainer(config: Eagle3Config, head: Tensor, steps: int, *, fp8: bool) ->
     model.lm_head.weight.data.copy_(head)
     schedule = Schedule(0.6 / config.hidden_size, 0.05, steps)
     no_embedding = torch.empty(0)  # The benchmarks pack their own batches.
-    return Trainer(Eagle3Trainable(model, no_embedding, head, UNROLL_STEPS, DEVICE, fp8=fp8), schedule)
+    return Trainer(Eagle3Trainable(model, no_embedding, head, UNROLL_STEPS, DEVICE, fp8=fp8), schedule, "adamw", 0)
 
 
 def random_sample(config: Eagle3Config | BlockConfig, prompt: int, tokens: int, name: str = "") -> SampleStates:

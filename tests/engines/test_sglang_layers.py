@@ -2,6 +2,7 @@ import pytest
 
 from draftmill.engines.sglang.command import sglang_layer_ids
 from draftmill.errors import RecipeError
+from draftmill.target.families import family_of
 
 
 @pytest.mark.parametrize(
@@ -14,7 +15,7 @@ from draftmill.errors import RecipeError
     ],
 )
 def test_layers_are_numbered_as_the_class_does(architecture, ours, theirs):
-    assert sglang_layer_ids(architecture, ours) == theirs
+    assert sglang_layer_ids(architecture, ours, "EAGLE3", family_of(architecture)) == theirs
 
 
 @pytest.mark.parametrize(
@@ -27,4 +28,4 @@ def test_layers_are_numbered_as_the_class_does(architecture, ours, theirs):
 )
 def test_what_cannot_be_mapped_is_refused(architecture, layers, key):
     with pytest.raises(RecipeError, match=f"^{key}:"):
-        sglang_layer_ids(architecture, layers)
+        sglang_layer_ids(architecture, layers, "EAGLE3", family_of(architecture))

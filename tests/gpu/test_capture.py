@@ -36,7 +36,9 @@ def errors_by_part(found, expected):
 def test_states_of_both_modes_are_as_near_to_fp32_as_transformers_own_bf16(monkeypatch):
     target = target_of(os.environ.get("SMOLLM", SMOLLM))
     launch = LaunchSettings(python=str(Path(__file__).parent / "rig" / "python"), args=FLAGS)
-    server = LaunchedServer(target, launch, capture_flags(sglang_layer_ids(target.architecture, LAYERS)), None)
+    server = LaunchedServer(
+        target, launch, capture_flags(sglang_layer_ids(target.architecture, LAYERS, "EAGLE3", target.family)), None
+    )
     engine = SGLangEngine(target, EngineSettings(kind="sglang", urls=[server.url], spool=str(server.spool)), LAYERS)
     rng = np.random.default_rng(0)
     # Requests end at many different steps, so most batches are padded up to a graph's size.

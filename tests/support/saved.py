@@ -24,7 +24,7 @@ def save_drafter(folder, model, target, engine="sglang", config=None, tensors=No
     if engine == "vllm":
         fields, encode = vllm_format.vllm_config(model.config, target, 3), vllm_format.vllm_weights
     else:
-        ids = sglang_layer_ids(target.architecture, model.config.layers)
+        ids = sglang_layer_ids(target.architecture, model.config.layers, "EAGLE3", target.family)
         fields, encode = sglang_format.sglang_config(model.config, ids, "float32"), sglang_format.sglang_weights
     weights = safetensors.torch.load(encode(model.state_dict(), "float32")) | (tensors or {})
     folder.mkdir(parents=True, exist_ok=True)

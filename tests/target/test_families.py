@@ -79,7 +79,7 @@ def test_an_unknown_class_needs_its_numbering_stated_and_is_told_when_nothing_te
     stages = project.stages(model, "target.layer_numbering=inputs")
     assert "Nothing in this run tests target.layer_numbering" in caplog.text
     assert stages.validate().manifest.stats["damaged"] == 0  # Its norm multiplies by one plus the weight.
-    assert SGLANG.layer_ids(stages.target, [2, 4, 5]) == [2, 4, 5]
+    assert SGLANG.layer_ids(stages.target, [2, 4, 5], "EAGLE3") == [2, 4, 5]
 
 
 def test_a_class_without_a_hook_is_sent_to_vllm(project):

@@ -33,7 +33,7 @@ _WARM_RATE, _WARM_EPOCHS = 0.3, 0.5
 
 @dataclass(frozen=True)
 class Hyperparameters(StageSettings):
-    """The defaults here are what a manifest leaves unsaid. A recipe's defaults are in `training_defaults.py`."""
+    """The defaults here are what a manifest leaves unsaid. A recipe's defaults are in `target/defaults.py`."""
 
     epochs: int
     learning_rate: float

@@ -45,7 +45,7 @@ def check_runnable(target: Target, settings: EngineSettings) -> None:
 def check_capturable(target: Target, settings: EngineSettings, layers: Sequence[int]) -> None:
     """Raises a RecipeError if the recipe's engine can't give these layers of this target."""
     if backend := SERVING_BACKENDS.get(settings.kind):
-        backend.layer_ids(target, layers)
+        backend.layer_ids(target, layers, "EAGLE3")
     if backend is SGLANG and target.state_module != target.family.sglang_state_module:
         raise RecipeError(
             f"engine.kind: SGLang captures other states of {target.family.title} than export.engine would feed the "

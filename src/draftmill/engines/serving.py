@@ -96,10 +96,10 @@ class ServingBackend(Protocol):
     export_names_target: bool
     """Whether an export for it holds the target's name or folder."""
 
-    def layer_ids(self, target: Target, layers: Sequence[int], algorithm: str = "EAGLE3") -> list[int]:
+    def layer_ids(self, target: Target, layers: Sequence[int], algorithm: str) -> list[int]:
         """Converts our layer numbers to its own. Raises a RecipeError for layers that it can't serve."""
 
-    def layers_of(self, target: Target, ids: Sequence[int], algorithm: str = "EAGLE3") -> list[int]:
+    def layers_of(self, target: Target, ids: Sequence[int], algorithm: str) -> list[int]:
         """Converts its layer numbers to ours."""
 
     def command(self, target: Target, speculation: Speculation, launch: LaunchSettings | None = None) -> str:

@@ -14,14 +14,14 @@ class VllmBackend(ServingBackend):
     title = "vLLM"
     export_names_target = True  # speculators opens the target by that name.
 
-    def layer_ids(self, target: Target, layers: Sequence[int], algorithm: str = "EAGLE3") -> list[int]:
+    def layer_ids(self, target: Target, layers: Sequence[int], algorithm: str) -> list[int]:
         if algorithm not in BLOCK_ALGORITHMS:
             return list(layers)
         if layers[0] < 1:
             raise RecipeError(f"extraction.layers: vLLM serves a block drafter from layer 1 up, not {layers[0]}")
         return [layer - 1 for layer in layers]
 
-    def layers_of(self, target: Target, ids: Sequence[int], algorithm: str = "EAGLE3") -> list[int]:
+    def layers_of(self, target: Target, ids: Sequence[int], algorithm: str) -> list[int]:
         return [each + (algorithm in BLOCK_ALGORITHMS) for each in ids]
 
     def command(self, target: Target, speculation: Speculation, launch: LaunchSettings | None = None) -> str:

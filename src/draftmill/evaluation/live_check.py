@@ -34,8 +34,8 @@ def live_check(
     sampled = [prompt.request for prompt in prompts if not prompt.was_greedy]
     plain |= answer_all(engine, sampled, Sampling())
     states = states_of(prompts, plain, engine, drafter.layers)
-    return {  # type: ignore[typeddict-item]  # mypy wants the optional keys too, beside an unpacked dict.
-        **live.summary(),
+    return {
+        **live.summary(),  # type: ignore[typeddict-item]  # mypy expects the optional keys to come from here.
         "identical_outputs": sum(output == plain[sample_id] for sample_id, output in outputs.items()),
         "divergences": find_divergences(states, outputs, target),
         "replay_tau": replayed(drafter, states, draft_length).tau,

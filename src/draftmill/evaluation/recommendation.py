@@ -1,6 +1,6 @@
 """Which drafter to serve, and in which shape. A speed comes from a server, or from costs that the user gave."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
@@ -159,8 +159,18 @@ class Advisor:
 
     def _measured(self, served: ServedShape) -> Option:
         speculation, timing = served.speculation, served.at(self._load)
-        shape = *astuple(speculation.shape), speculation.sampled
-        return Option(*shape, timing.tau, timing.speed_up, speculation.algorithm, "measured", speculation.adaptive)
+        shape = speculation.shape
+        return Option(
+            shape.steps,
+            shape.topk,
+            shape.draft_tokens,
+            speculation.sampled,
+            timing.tau,
+            timing.speed_up,
+            speculation.algorithm,
+            "measured",
+            speculation.adaptive,
+        )
 
     def _estimated(self, name: str, option: Option) -> Option:
         """Nodes of one depth are drafted in one pass, so a wider tree costs only in verification."""

@@ -3,7 +3,9 @@
 A key is `NotRequired` if only some drafters have it, or if an earlier release did not store it.
 """
 
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, NotRequired, cast
+
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic takes no other.
 
 from draftmill.drafters.acceptance import AcceptanceSummary, HeldOutSummary
 from draftmill.samples.stats import OnlineStats

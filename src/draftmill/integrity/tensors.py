@@ -173,10 +173,6 @@ def errors_by_layer(
     return [max(_bound_of_most(rows), _bound_of_most(rows[-len(stored.final) :])) for rows in errors]
 
 
-def compare_aux(stored: SampleStates, fresh: SampleStates, layers: Sequence[int], max_error: float) -> Finding | None:
-    return compare(stored, fresh, len(layers)).judge(layers, max_error)
-
-
 def tolerance_for(least: float, repeat_error: float) -> float:
     """Widens the recipe's tolerance for an engine whose own extractions of one sample differ by `repeat_error`."""
     return max(least, min(REPEAT_ERROR_MARGIN * repeat_error, MAX_MEASURED_TOLERANCE))

@@ -87,15 +87,15 @@ class Plan:
     hours: float
     shortage: str | None
     """Why the states would not fit, and what would."""
-    totals: list[StageTotal] = field(default_factory=list)
-    gpu_hours: float = 0
-    peak_host_bytes: int = 0
-    peak_training_gpu_bytes: int = 0
+    totals: list[StageTotal]
+    gpu_hours: float
+    peak_host_bytes: int
+    peak_training_gpu_bytes: int
+    training: list[ChosenTraining]
     worst_case: WorstCase | None = None
     problems: list[str] = field(default_factory=list)
     """Why a run would fail on this host."""
     warnings: list[str] = field(default_factory=list)
-    training: list[ChosenTraining] = field(default_factory=list)
 
 
 def make_plan(lookup: Lookup) -> Plan:

@@ -30,7 +30,7 @@ def _about(drafter: str | None, part: Part) -> Part:
     return replace(part, key=f"{part.key}-{drafter}", title=f"{part.title}: {title_of(drafter)}") if drafter else part
 
 
-def add_training(content: Content, trained: Artifact, drafter: str | None = None) -> None:
+def add_training(content: Content, trained: Artifact, drafter: str | None) -> None:
     if history := decode_tensors(trained.read(trained.shard(HISTORY))):
         content.drafter_charts.append(_about(drafter, training_chart(history)))
     if training_stats(trained)["steps"] and (chosen := training_stats(trained).get("chosen")) and chosen["settings"]:

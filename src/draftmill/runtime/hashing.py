@@ -21,8 +21,5 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def file_checksum(path: Path) -> str:
-    state, block = xxhash.xxh3_128(), memoryview(bytearray(1 << 21))  # One block, which stays in the CPU's cache.
     with path.open("rb", buffering=0) as file:
-        while count := file.readinto(block):
-            state.update(block[:count])
-    return state.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

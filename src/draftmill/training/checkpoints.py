@@ -16,7 +16,7 @@ CHECKPOINT = "checkpoint-"
 
 
 class Checkpoints:
-    def __init__(self, writer: ArtifactWriter, trainer: Trainer, selection: BestEpoch, order: str = "") -> None:
+    def __init__(self, writer: ArtifactWriter, trainer: Trainer, selection: BestEpoch, order: str) -> None:
         """`order` tells apart the orders of samples that one fingerprint can have. A resume needs the same one."""
         self._writer = writer
         self._trainer, self._selection = trainer, selection

@@ -48,9 +48,7 @@ class Trainer:
     In a process group, every rank holds the whole model, and gradients are summed once for each step.
     """
 
-    def __init__(
-        self, trainable: Trainable[Any], schedule: Schedule, optimizer: str = "adamw", weight_decay: float = 0
-    ) -> None:
+    def __init__(self, trainable: Trainable[Any], schedule: Schedule, optimizer: str, weight_decay: float) -> None:
         self.trainable, self.model, self.schedule = trainable, trainable.model, schedule
         self._gradients = trainable.allocate_gradients()
         self._optimizers = _optimizers(trainable, optimizer, weight_decay)

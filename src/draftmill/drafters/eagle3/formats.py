@@ -221,7 +221,9 @@ def _layers(saved: Mapping[str, Any], target: Target) -> list[int]:
     ids, are_sglangs = layer_ids(saved)
     if ids is None:  # The engines' default is ours.
         return list(defaults.layers(ExtractionSettings(), target.shape))
-    layers = sorted(SGLANG.layers_of(target, ids) if are_sglangs else ids)  # Engines capture in the layers' order.
+    layers = sorted(
+        SGLANG.layers_of(target, ids, "EAGLE3") if are_sglangs else ids
+    )  # Engines capture in the layers' order.
     for_vllm, _ = layer_ids({LAYER_IDS: saved.get(LAYER_IDS)})
     if for_vllm and sorted(for_vllm) != layers:
         raise DrafterFormatError(

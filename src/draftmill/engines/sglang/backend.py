@@ -28,10 +28,10 @@ class SGLangBackend(ServingBackend):
     title = "SGLang"
     export_names_target = False
 
-    def layer_ids(self, target: Target, layers: Sequence[int], algorithm: str = "EAGLE3") -> list[int]:
+    def layer_ids(self, target: Target, layers: Sequence[int], algorithm: str) -> list[int]:
         return sglang_layer_ids(target.architecture, layers, algorithm, target.family)
 
-    def layers_of(self, target: Target, ids: Sequence[int], algorithm: str = "EAGLE3") -> list[int]:
+    def layers_of(self, target: Target, ids: Sequence[int], algorithm: str) -> list[int]:
         return layers_of_sglang_ids(target.architecture, ids, algorithm, target.family)
 
     def command(self, target: Target, speculation: Speculation, launch: LaunchSettings | None = None) -> str:

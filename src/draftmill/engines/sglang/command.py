@@ -13,7 +13,7 @@ from draftmill.errors import RecipeError
 from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.recipe.flags import VARIABLE, value_of
 from draftmill.target import Target
-from draftmill.target.families import FAMILIES, UNKNOWN, Family, Numbering, family_of
+from draftmill.target.families import FAMILIES, UNKNOWN, Family, Numbering
 from draftmill.target.profiles import KIMI
 
 _FLAGS = ("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend")
@@ -25,10 +25,7 @@ _MASKED_ABOVE_TOP_1 = {"fa3"}
 _SPARSE_CLASSES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 """Their own back end takes no tree, and any other would attend to other tokens than the model does."""
 
-LLAMA_CLASSES, DEEPSEEK_CLASSES = (
-    tuple(name for family in FAMILIES if family.numbering.get("EAGLE3") == numbering for name in family.classes)
-    for numbering in ("outputs", "deepseek")
-)
+_DEEPSEEK_CLASSES = [name for each in FAMILIES if each.numbering.get("EAGLE3") == "deepseek" for name in each.classes]
 
 SAMPLING_FLAG = "--speculative-use-rejection-sampling"
 _KIMI_PARSERS = ("--reasoning-parser", "--tool-call-parser")
@@ -62,9 +59,7 @@ def _without_back_ends(args: Sequence[str]) -> list[str]:
     return [word for before, word in pairs if before not in _FLAGS and word.partition("=")[0] not in _FLAGS]
 
 
-def sglang_layer_ids(
-    architecture: str, layers: Sequence[int], algorithm: str = "EAGLE3", family: Family | None = None
-) -> list[int]:
+def sglang_layer_ids(architecture: str, layers: Sequence[int], algorithm: str, family: Family) -> list[int]:
     """`family` is the target's own, which may hold a numbering that the recipe states."""
     numbering = _numbering(architecture, algorithm, family)
     lowest = {"outputs": 1, "inputs": 0, "deepseek": 2}[numbering]
@@ -73,9 +68,7 @@ def sglang_layer_ids(
     return [layer - (numbering == "outputs") for layer in layers]
 
 
-def layers_of_sglang_ids(
-    architecture: str, ids: Sequence[int], algorithm: str = "EAGLE3", family: Family | None = None
-) -> list[int]:
+def layers_of_sglang_ids(architecture: str, ids: Sequence[int], algorithm: str, family: Family) -> list[int]:
     numbering = _numbering(architecture, algorithm, family)
     are_outputs = numbering == "outputs" or (numbering == "deepseek" and ids[0] == 1)
     return [each + are_outputs for each in ids]
@@ -86,8 +79,7 @@ def capture_ids(target: Target, layers: Sequence[int]) -> list[int]:
     return sglang_layer_ids(target.architecture, layers, "EAGLE3", target.family)
 
 
-def _numbering(architecture: str, algorithm: str, family: Family | None) -> Numbering:
-    family = family or family_of(architecture)
+def _numbering(architecture: str, algorithm: str, family: Family) -> Numbering:
     if numbering := family.numbering.get(algorithm):
         return numbering
     if family is UNKNOWN:
@@ -106,7 +98,7 @@ def speculative_flags(target: Target, speculation: Speculation) -> list[str]:
         corpus = f"{speculation.path}/{CORPUS_FILE}"
         return ngram_flags(speculation.ngram, corpus, speculation.ngram["corpus_tokens"])
     # The drafter would inherit the target's back end, and on some GPUs an MLA target's takes nothing but MLA.
-    needs_own_backend = target.architecture in DEEPSEEK_CLASSES and not speculation.uses_mla
+    needs_own_backend = target.architecture in _DEEPSEEK_CLASSES and not speculation.uses_mla
     needs_own_backend &= speculation.algorithm not in BLOCK_ALGORITHMS  # SGLang replaces such a back end for those.
     return [
         *("--speculative-algorithm", speculation.algorithm),

@@ -47,8 +47,7 @@ class ByteBudget:
 
 
 class Spool:
-    def __init__(self, folder: Path, layer_count: int | None = None) -> None:
-        """Without a `layer_count`, the states of any number of layers are taken."""
+    def __init__(self, folder: Path, layer_count: int) -> None:
         self.folder, self._layer_count = folder, layer_count
         self._last_arrival = self._listed_at = 0.0
         self._listing: set[str] = set()
@@ -100,8 +99,7 @@ class Spool:
         rows = len(request.token_ids) - 1
         if not np.array_equal(tensors["token_ids"].numpy(), request.token_ids[:-1]):
             raise EngineError(f"{failed}: the states are of other tokens than were sent")
-        layer_count = self._layer_count or max(1, tensors["aux"].shape[-1] // hidden_size)
-        expected = (rows, layer_count * hidden_size), (rows - request.prompt_length + 1, hidden_size)
+        expected = (rows, self._layer_count * hidden_size), (rows - request.prompt_length + 1, hidden_size)
         if (shapes := (tuple(tensors["aux"].shape), tuple(tensors["final"].shape))) != expected:
             raise EngineError(f"{failed}: the states have the shapes {shapes}, not {expected}")
         token_ids = torch.tensor(request.token_ids, dtype=torch.long)

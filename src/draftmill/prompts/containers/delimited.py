@@ -5,19 +5,19 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import IO
 
 from draftmill.errors import DataError
 from draftmill.prompts.containers.json_rows import Cell
-from draftmill.prompts.containers.streams import lines
+from draftmill.prompts.containers.streams import Lookahead, lines
 from draftmill.prompts.rows import MAX_ROW_CHARACTERS, TOO_LONG, column_name
 
 DELIMITERS = ",;\t|"
 MAX_TITLE_LINES = 20
 _MAX_HEADER_CHARACTERS = 100_000
 _BAD_QUOTE = 'a quote is not closed, or one within a quoted cell is not written ""'
-# What databases, pandas and R write for an absent value.
-_NULLS = ("\\N", "NULL", "NaN", "NA")
+_NULL = "\\N"
+_NULL_WORDS = ("NULL", "NaN", "NA")
+"""Databases, pandas and R write these for an absent value. In a question they are text: each can be an option."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def read_delimited(text: IO[str], header: Header) -> Iterator[Cell]:
+def read_delimited(text: Lookahead, header: Header, question_columns: Collection[str]) -> Iterator[Cell]:
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
     feed = _Feed(islice(lines(text), header.line, None))
     names = [column_name(cell) for cell in header.columns]
@@ -77,7 +77,7 @@ def read_delimited(text: IO[str], header: Header) -> Iterator[Cell]:
                 yield feed.first_number, None, _recover(feed, header, too_long=isinstance(error, _TooLongError))
                 continue
         if any(cell.strip() for cell in cells) and [column_name(cell) for cell in cells] != names:
-            yield _row(feed.first_number, cells, names)
+            yield _row(feed.first_number, cells, names, question_columns)
 
 
 def _recover(feed: "_Feed", header: Header, *, too_long: bool) -> str:
@@ -102,13 +102,15 @@ def _read_cells(feed: "_Feed", header: Header) -> list[str]:
     return next(csv.reader(feed, delimiter=delimiter, strict=True, skipinitialspace=header.padded), [])
 
 
-def _row(number: int, cells: list[str], names: list[str]) -> Cell:
+def _row(number: int, cells: list[str], names: list[str], question_columns: Collection[str]) -> Cell:
     named = len(names) - next(index for index, name in enumerate(reversed(names)) if name)
     if any(cell.strip() for cell in cells[len(names) if named > 1 else 1 :]) or len(cells) < named:
         return number, None, f"the row has {len(cells)} cells, and the header {named}; a quote may be missing"
     row: dict[str, str] = {}
     for name, cell in zip(names, cells, strict=False):
-        if name and row.setdefault(name, value := "" if cell in _NULLS else cell) != value:
+        is_absent = cell == _NULL or (cell in _NULL_WORDS and name not in question_columns)
+        value = "" if is_absent else cell
+        if name and row.setdefault(name, value) != value:
             return number, None, f"the header names {name!r} twice"
     return number, row, None
 

@@ -7,10 +7,10 @@ any size, and give up at the first bad row.
 import json
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from draftmill.errors import DataError
-from draftmill.prompts.containers.streams import lines
+from draftmill.prompts.containers.streams import Lookahead, lines
 from draftmill.prompts.rows import (
     MAX_ROW_CHARACTERS,
     TOO_LONG,
@@ -56,7 +56,7 @@ def _is_whole_value(head: str) -> bool:
         return False
 
 
-def read_json_lines(text: IO[str]) -> Iterator[Cell]:
+def read_json_lines(text: Lookahead) -> Iterator[Cell]:
     for number, line in lines(text):
         if line is None:
             yield number, None, TOO_LONG
@@ -67,7 +67,7 @@ def read_json_lines(text: IO[str]) -> Iterator[Cell]:
                 yield number, None, str(error)
 
 
-def read_json_values(text: IO[str]) -> Iterator[Cell]:
+def read_json_values(text: Lookahead) -> Iterator[Cell]:
     cursor = _Cursor(text)
     while cursor.next_character() and cursor.take(_REMARKS) and cursor.next_character():
         wrapped = cursor.take(_WRAPPER)
@@ -95,7 +95,7 @@ def _array(cursor: "_Cursor") -> Iterator[Cell]:
 class _Cursor:
     """A window on the text that holds at least the row being read."""
 
-    def __init__(self, text: IO[str]) -> None:
+    def __init__(self, text: Lookahead) -> None:
         self._text = text
         self._window, self._at, self._line = "", 0, 1
         self._decoder = json.JSONDecoder(strict=False)

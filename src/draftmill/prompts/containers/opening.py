@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 from draftmill.errors import DataError, first_line
 from draftmill.prompts.containers import streams
@@ -27,10 +27,21 @@ from draftmill.recipe import DatasetSettings
 Block = Callable[[], Iterator[Row]]
 """The least that can be read on its own: a row group of Parquet, or all of any other file."""
 
-_HEAD_BYTES = 1 << 18
+_HEAD_SIZE = 1 << 18
+_READ_BYTES = 1 << 22
+"""From a remote file, each read is a request."""
 _MOST_GROWTH, _ALWAYS_UNPACKED_BYTES = 200, 64 << 20
-_BY_SUFFIX = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".txt": "text"}
+_BY_SUFFIX = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".txt": "text",
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+}
 _JSON_START = re.compile(r'\{\s*["}]|\[\s*[\[\]{"]')
+_PARQUET = b"PAR1"
 # An Arrow file is these bytes, and then a stream.
 _ARROW_FILE, _ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
 _NOT_DATA = {
@@ -47,15 +58,19 @@ def open_blocks(file: SourceFile, dataset: DatasetSettings) -> Iterator[list[Blo
     with ExitStack() as stack:
         with _explained(file):
             stored = stack.enter_context(file.open())
-            stream, suffix = stack.enter_context(streams.decompressed(stored, file.uri))
-            magic = stream.read(len(_ARROW_FILE))
-            if is_parquet := magic.startswith(b"PAR1") or dataset.container == "parquet":
+            is_parquet = stored.read(len(_PARQUET)) == _PARQUET
+            stored.seek(0)
+            if not is_parquet:
+                content, suffix = stack.enter_context(streams.decompressed(_buffered(stored, _READ_BYTES), file.uri))
+                stream = _buffered(content, _HEAD_SIZE)
+                magic = stream.peek()[: len(_ARROW_FILE)]
+                is_parquet = magic.startswith(_PARQUET) or dataset.container == "parquet"
+                if is_parquet:  # Parquet is read from its end, so a compressed one is unpacked first.
+                    stored = _unpack(stream, stored, stack.enter_context(tempfile.TemporaryFile()))
+            if is_parquet:
                 # pyarrow takes half a second to import.
-                from draftmill.prompts.containers.parquet import ParquetRows
+                from draftmill.prompts.containers.arrow import ParquetRows
 
-                if stream is not stored:  # Parquet is read from its end.
-                    packed, stored = stored, stack.enter_context(tempfile.TemporaryFile())
-                    _unpack(streams.Rewound(magic, stream), packed, stored)
                 table = ParquetRows(stored, row_format.main_columns, row_format.all_columns)
 
         def of_group(group: int) -> Iterator[Row]:
@@ -67,13 +82,13 @@ def open_blocks(file: SourceFile, dataset: DatasetSettings) -> Iterator[list[Blo
             from draftmill.prompts.containers.arrow import read_arrow
 
             with _explained(file):
-                whole = io.BufferedReader(streams.Rewound(magic.removeprefix(_ARROW_FILE), stream))
-                for number, value, fault in read_arrow(whole, row_format.main_columns, row_format.all_columns):
+                stream.read(len(_ARROW_FILE) if magic == _ARROW_FILE else 0)
+                for number, value, fault in read_arrow(stream, row_format.main_columns, row_format.all_columns):
                     yield Row(Place(file.name, number, None), value, fault)
 
         def of_text() -> Iterator[Row]:
             with _explained(file):
-                cells = _text_cells(magic + stream.read(_HEAD_BYTES), stream, suffix, dataset, row_format)
+                cells = _text_cells(stream, suffix, dataset, row_format)
                 for number, (line, value, fault) in enumerate(cells, start=1):
                     yield Row(Place(file.name, number, line), value, fault)
 
@@ -83,11 +98,16 @@ def open_blocks(file: SourceFile, dataset: DatasetSettings) -> Iterator[list[Blo
             yield [of_arrow if magic.startswith((_ARROW_FILE, _ARROW_STREAM)) else of_text]
 
 
-def _unpack(content: io.RawIOBase, packed: IO[bytes], copy: IO[bytes]) -> None:
+def _buffered(file: Any, size: int) -> io.BufferedReader:
+    return io.BufferedReader(file, size)
+
+
+def _unpack(content: IO[bytes], packed: IO[bytes], copy: IO[bytes]) -> IO[bytes]:
     while block := content.read(1 << 20):
         copy.write(block)
         if copy.tell() > max(_ALWAYS_UNPACKED_BYTES, _MOST_GROWTH * packed.tell()):
             raise DataError(f"it unpacks to over {_MOST_GROWTH} times its size; if it is sound, unpack it yourself")
+    return copy
 
 
 @contextmanager
@@ -101,51 +121,45 @@ def _explained(file: SourceFile) -> Iterator[None]:
     except UnicodeError as error:
         raise DataError(f"{file.uri} is not valid text: {first_line(error)}") from error
     except OSError as error:
+        if type(error) is OSError and error.errno is None:  # As bz2 and pyarrow report data that they can't unpack.
+            raise DataError(f"{file.uri} is damaged, or was cut short: {first_line(error)}") from error
         raise DataError(f"can't read {file.uri}: {error.strerror or first_line(error)}") from error
 
 
 def _text_cells(
-    start: bytes, rest: IO[bytes], suffix: str, dataset: DatasetSettings, row_format: RowFormat
+    stream: io.BufferedReader, suffix: str, dataset: DatasetSettings, row_format: RowFormat
 ) -> Iterator[Cell]:
+    """The recipe's `container` says what the text is, or else the suffix. Only a file with neither goes by content."""
+    start = stream.peek()
     for magic, what in _NOT_DATA.items():
         if start.startswith(magic):
             raise DataError(f"it is {what}")
     if start[257:262] == b"ustar":
         raise DataError("it is a tar archive; unpack it, and name the folder")
-    encoding = streams.encoding_of(start, dataset.encoding)
-    sample = io.TextIOWrapper(io.BytesIO(start), encoding, "replace").read()
-    # Bytes that the encoding lacks become lone surrogates, so that only their rows are set aside.
-    text = io.TextIOWrapper(io.BufferedReader(streams.Rewound(start, rest), 1 << 20), encoding, "surrogateescape")
-    if not (opening := sample.lstrip("\ufeff \t\n")):
+    text = streams.Lookahead(streams.decoded(stream, dataset.encoding), _HEAD_SIZE)
+    opening = text.head.lstrip("\ufeff \t\n")
+    container = dataset.container or _BY_SUFFIX.get(suffix)
+    if container == "jsonl" or (not opening and container != "text"):
         return read_json_lines(text)
-
-    container: str | None = dataset.container
     unremarked = without_remarks(opening)
-    looks_like_json = _JSON_START.match(unremarked) and suffix not in (".csv", ".tsv")
-    if container == "jsonl":
-        return read_json_lines(text)
-    if container == "json" or (container is None and (looks_like_json or suffix in (".json", ".jsonl", ".ndjson"))):
+    if container == "json" or (container is None and _JSON_START.match(unremarked)):
         return read_json_values(text) if runs_over_lines(unremarked) else read_json_lines(text)
     if "\0" in opening[:16] or opening.count("\0") > len(opening) / 100 + 8:
         raise DataError("it is not text, and not Parquet")
-    if container != "text":
-        container = container or _BY_SUFFIX.get(suffix)
-        # Excel's "Unicode text" is a table in a .txt file. Otherwise, there a comma is just a comma.
-        delimiters = "\t" if container == "text" or dataset.container == "tsv" else DELIMITERS
-        header = find_header(sample, row_format.main_columns, delimiters)
-        if header and (container != "text" or header.columns[1:] or header.line == 1):
-            return read_delimited(text, header)
-        if container in ("csv", "tsv"):
-            raise DataError(
-                f"no header names a column of prompts, and the first line is {opening.splitlines()[0][:200]!r}; "
-                "name the column with columns.prompt, or use container: text for one prompt a line with no header"
-            )
-        if container is None:
-            raise DataError("it is not JSON, Parquet or a table of prompts; for one prompt a line, set container: text")
-    return _plain_lines(text)
+    if container == "text":
+        return _plain_lines(text)
+    header = find_header(text.head, row_format.main_columns, "\t" if dataset.container == "tsv" else DELIMITERS)
+    if header:
+        return read_delimited(text, header, row_format.question_columns)
+    if container is None:
+        raise DataError("it is not JSON, Parquet or a table of prompts; for one prompt a line, set container: text")
+    raise DataError(
+        f"no header names a column of prompts, and the first line is {opening.splitlines()[0][:200]!r}; "
+        "name the column with columns.prompt, or use container: text for one prompt a line with no header"
+    )
 
 
-def _plain_lines(text: IO[str]) -> Iterator[Cell]:
+def _plain_lines(text: streams.Lookahead) -> Iterator[Cell]:
     for number, line in streams.lines(text):
         if line is None:
             yield number, None, TOO_LONG

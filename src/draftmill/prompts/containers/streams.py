@@ -1,4 +1,4 @@
-"""From stored bytes to lines of text: compression, encodings and line endings."""
+"""From stored bytes to lines of text: decompression, decoding and line endings."""
 
 import bz2
 import gzip
@@ -12,51 +12,26 @@ from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
 from typing import IO, Any
 
-import zstandard
-
 from draftmill.errors import DataError, first_line
 from draftmill.prompts.rows import MAX_ROW_CHARACTERS
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".zip")
-DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile, zstandard.ZstdError)
+_COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".zip")
+DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zipfile.BadZipFile)
 
 _BYTE_ORDER_MARK = "\ufeff"
 
 
-class _ZstdFile(io.RawIOBase):
-    """zstandard's own reader takes a file that was cut short for a whole one."""
+def _open_zstd(file: IO[bytes]) -> Any:
+    import pyarrow as pa  # It takes half a second. zstandard's reader would take a file that was cut for a whole one.
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self._frame: Any = None
-        self._decoded = memoryview(b"")
-        self._unused = b""
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._decoded:
-            # A little at a time, since one byte can stand for thirty thousand.
-            data, self._unused = self._unused or self._file.read(4096), b""
-            if not data:
-                if self._frame:
-                    raise EOFError("it ends in the middle of its data")
-                return 0
-            self._frame = self._frame or zstandard.ZstdDecompressor().decompressobj()
-            self._decoded = memoryview(self._frame.decompress(data))
-            if self._frame.eof:
-                self._frame, self._unused = None, self._frame.unused_data
-        size = min(len(buffer), len(self._decoded))
-        buffer[:size], self._decoded = self._decoded[:size], self._decoded[size:]
-        return size
+    return pa.CompressedInputStream(file, "zstd")
 
 
 _DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
     (b"\x1f\x8b",): gzip.open,
     tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.open,
     (b"\xfd7zXZ\x00",): lzma.open,
-    (b"\x28\xb5\x2f\xfd",): lambda file: io.BufferedReader(_ZstdFile(file)),
+    (b"\x28\xb5\x2f\xfd",): _open_zstd,
 }
 
 
@@ -66,7 +41,7 @@ def decompressed(file: IO[bytes], name: str) -> Iterator[tuple[IO[bytes], str]]:
     start = file.read(10)
     file.seek(0)
     path = PurePosixPath(name.lower())
-    suffix = path.with_suffix("").suffix if path.suffix in COMPRESSED_SUFFIXES else path.suffix
+    suffix = path.with_suffix("").suffix if path.suffix in _COMPRESSED_SUFFIXES else path.suffix
     with ExitStack() as stack:
         if start.startswith(b"PK\x03\x04"):
             archive = stack.enter_context(zipfile.ZipFile(file))
@@ -91,28 +66,29 @@ def _only_member(archive: zipfile.ZipFile) -> str:
     return names[0]
 
 
-class Rewound(io.RawIOBase):
-    """A stream whose start was read already, to see what it is."""
-
-    def __init__(self, start: bytes, rest: IO[bytes]) -> None:
-        self._start, self._rest = io.BytesIO(start), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._start.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
+def decoded(stream: io.BufferedReader, encoding: str | None) -> IO[str]:
+    """Without an `encoding`, it is the form of Unicode that the json module would take."""
+    # Bytes that the encoding lacks become lone surrogates, so that only their rows are set aside.
+    return io.TextIOWrapper(stream, encoding or json.detect_encoding(stream.peek()[:4]), "surrogateescape")
 
 
-def encoding_of(start: bytes, named: str | None) -> str:
-    # The json module tells UTF-8, -16 and -32 apart, with a byte-order mark or without.
-    detected = json.detect_encoding(start[:4])
-    return named if named and detected == "utf-8" else detected
+class Lookahead:
+    """Text whose first characters can be looked at before it is read."""
+
+    def __init__(self, text: IO[str], size: int) -> None:
+        self.head = text.read(size)
+        self._unread = io.StringIO(self.head)
+        self._rest = text
+
+    def read(self, size: int) -> str:
+        return self._unread.read(size) or self._rest.read(size)
+
+    def readline(self, size: int) -> str:
+        line = self._unread.readline(size)
+        return line if line.endswith("\n") else line + self._rest.readline(size - len(line))
 
 
-def lines(text: IO[str]) -> Iterator[tuple[int, str | None]]:
+def lines(text: Lookahead) -> Iterator[tuple[int, str | None]]:
     """Each line with its number and its line end. None stands for one that is too long."""
     number = 0
     while line := text.readline(MAX_ROW_CHARACTERS + 1):

@@ -6,6 +6,7 @@ from typing import Any
 from draftmill.prompts.formats import glaive, questions, tagged
 from draftmill.prompts.formats.envelopes import REQUEST_COLUMNS, batch_part, request_in
 from draftmill.prompts.formats.fields import (
+    MEDIA_KEYS,
     fields_of,
     first_of,
     holds,
@@ -78,6 +79,8 @@ class RowFormat:
         own = self._prompt if self._is_named else [*PROMPT_COLUMNS, "instruction", *REQUEST_COLUMNS]
         self.main_columns = {*self._conversation, *own}
         """A table's header has one of these."""
+        self.question_columns = {*own, *ALPACA_COLUMNS, *SIDE_COLUMNS - MEDIA_KEYS}
+        """These can hold a part of the question."""
         others = {
             *self._system,
             *self._tools,

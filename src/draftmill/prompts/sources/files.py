@@ -1,10 +1,11 @@
 """A dataset's files, wherever they lie."""
 
-import io
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import IO, Any, Protocol
+
+from fsspec.spec import AbstractBufferedFile
 
 
 @dataclass(frozen=True)
@@ -29,42 +30,20 @@ class Source(Protocol):
         """JSON that changes whenever the content does."""
 
 
-class RemoteFile(io.RawIOBase):
-    """Fetches only what is read, and a little more when it is read in order."""
-
-    _MAX_READ_AHEAD = 1 << 24
+class RemoteFile(AbstractBufferedFile):  # type: ignore[misc]
+    """A file of which only what is read is fetched. `explained` turns a failure into an error that names the source."""
 
     def __init__(
         self, size: int, fetch: Callable[[int, int], bytes], explained: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self._size, self._fetch, self._explained = size, fetch, explained
-        self._position = self._held_from = self._in_order = 0
-        self._held = b""
+        super().__init__(fs=None, path="", size=size, cache_type="none")
+        self._fetch = fetch
+        self._explained = explained
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = max(0, offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence])
-        if position != self._position:
-            self._position, self._in_order = position, 0
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        start, end = self._position, min(self._position + len(buffer), self._size)
-        if start >= end:
-            return 0
-        held_to = self._held_from + len(self._held)
-        if not self._held_from <= start <= end <= held_to:
-            kept = self._held[start - self._held_from :] if self._held_from <= start else b""
-            first, last = start + len(kept), min(end + min(self._in_order, self._MAX_READ_AHEAD), self._size)
-            with self._explained():
-                if len(fetched := self._fetch(first, last)) != last - first:
-                    raise ConnectionError(f"asked for {last - first} bytes, and got {len(fetched)}")
-            self._held_from, self._held = start, kept + fetched
-        buffer[: end - start] = memoryview(self._held)[start - self._held_from : end - self._held_from]
-        self._position, self._in_order = end, self._in_order + end - start
-        return end - start
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        wanted = min(end, self.size) - start
+        with self._explained():
+            fetched = self._fetch(start, start + wanted)
+            if len(fetched) != wanted:  # It would pass for the end of the file.
+                raise ConnectionError(f"asked for {wanted} bytes, and got {len(fetched)}")
+        return fetched
