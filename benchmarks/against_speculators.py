@@ -60,14 +60,14 @@ def new_dspark(run: StoredRun, options: dict[str, Any]) -> Any:
     config.num_key_value_heads = ours.num_kv_heads
     own = {"verifier_name_or_path": target.model, "target_layer_ids": ours.layers, "draft_vocab_size": ours.vocab_size}
     own |= {"block_size": ours.drafts, "markov_rank": ours.rank}
-    own["mask_token_id"] = choose_mask_token(read_embedding(target), run.corpus.outputs(run.sides()[0]))
+    own["mask_token_id"] = choose_mask_token(read_embedding(target), run.sample_set.outputs(run.sides()[0]))
     return DSparkDraftModel.from_training_args(config, **options | own)
 
 
 def new_eagle3(run: StoredRun, options: dict[str, Any]) -> Any:
-    target, layers = run.target, run.corpus.layers
+    target, layers = run.target, run.sample_set.layers
     size = run.drafter.config.draft_vocab_size
-    vocabulary = most_frequent_tokens(run.corpus.outputs(run.sides()[0]), target.shape.vocab_size, size)
+    vocabulary = most_frequent_tokens(run.sample_set.outputs(run.sides()[0]), target.shape.vocab_size, size)
     config = create_transformer_layer_config(target.model, 1, "llama", "silu", options["sliding_window"], [])
     t2d = torch.zeros(target.shape.vocab_size, dtype=torch.bool).index_fill_(0, vocabulary, True)
     own = {"verifier_name_or_path": target.model, "target_layer_ids": layers, "draft_vocab_size": len(vocabulary)}
@@ -138,7 +138,7 @@ def main() -> None:
     run = StoredRun(arguments.overrides, arguments.recipe)
     for rate in arguments.learning_rates:
         print(f"speculators at {rate:g}: τ {train_and_score(run, rate, arguments.noise)}", flush=True)
-    if ours := run.store.find(training_spec(run.drafter, run.corpus)):
+    if ours := run.store.find(training_spec(run.drafter, run.sample_set)):
         print(f"draftmill: τ {taus_of(run, load_trained(ours))}")
 
 

@@ -36,7 +36,7 @@ def held_out_tau(file: Path, overrides: list[str], codec: str, seed: int) -> tup
     for batch in StoredStates().batches(exact.sides()[2]):
         accepted = drafter.replay([states for _, states in batch], length)
         counts += zip([sample.dataset for sample, _ in batch], accepted, strict=True)
-    return summary_by_dataset(counts, exact.corpus.names, length)["tau"], len(counts)
+    return summary_by_dataset(counts, exact.sample_set.names, length)["tau"], len(counts)
 
 
 def main() -> None:

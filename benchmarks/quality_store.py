@@ -44,11 +44,11 @@ class StoredRun:
         datasets = [Lookup(workspace).dataset(dataset.name) for dataset in self.recipe.datasets]
         if not all(dataset.find("validate") for dataset in datasets):
             raise SystemExit(f"first run: draftmill run {file} --until validate, with the same --set")
-        self.corpus = workspace.corpus_of(datasets, self.drafter.layers)
-        self.drafter = self.drafter.for_data(self.corpus.output_tokens)
+        self.sample_set = workspace.sample_set_of(datasets, self.drafter.layers)
+        self.drafter = self.drafter.for_data(self.sample_set.output_tokens)
 
     def train(self) -> Artifact:
-        return train_drafter(self.store, self.drafter, self.corpus, StoredStates())
+        return train_drafter(self.store, self.drafter, self.sample_set, StoredStates())
 
     def sides(self) -> tuple[list[SampleRef], list[SampleRef], list[SampleRef]]:
         """Gives the training, validation and held-out samples."""
@@ -56,4 +56,4 @@ class StoredRun:
             self.drafter.hyperparameters,
             StatesLayout(self.target.shape.hidden_size, len(self.drafter.layers)),
         )
-        return split_samples(self.corpus, layout, settings.held_out, settings.validation)
+        return split_samples(self.sample_set, layout, settings.held_out, settings.validation)

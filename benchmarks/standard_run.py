@@ -89,7 +89,7 @@ def train_speculators(recipe: Path, overrides: Sequence[str], rate: float, epoch
 
 def tau_in_long_contexts(run: StoredRun, exported: Artifact, long: Sequence[SampleStates]) -> tuple[float, float]:
     """Gives τ on those questions without their long contexts, and with them."""
-    family, captured = run.drafter.family, run.corpus.datasets[0].layers
+    family, captured = run.drafter.family, run.sample_set.datasets[0].layers
     drafter = family.drafter(load_exported(family, exported, run.target), run.target, default_device())
     asked = {states.sample_id for states in long}
     short = read_copies(StoredStates(), [sample for sample in run.sides()[2] if sample.sample_id in asked])
@@ -133,7 +133,7 @@ def ways_of(contenders: Sequence[Contender]) -> dict[ServedDrafter, str]:
 def check_sampling(run: StoredRun, way: ServedDrafter, engine: ServerEngine, extractor: Engine, count: int) -> str:
     """Serves held-out prompts at temperature 1, and replays the very same answers."""
     target, family, sampling = run.target, run.drafter.family, Sampling(1)
-    prompts = choose_prompts(run.corpus, run.sides()[2], target, count, StoredStates())
+    prompts = choose_prompts(run.sample_set, run.sides()[2], target, count, StoredStates())
     answers = list(engine.generate([[prompt.request for prompt in prompts]], sampling, logprobs=False))
     states = states_of(prompts, {a.sample_id: a.output_ids for a in answers}, extractor, run.drafter.layers)
     drafter = family.drafter(load_exported(family, way.files, target), target, default_device())
@@ -171,7 +171,7 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
     for _ in range(options.jobs):  # They import torch while the target answers.
         processes.submit(check_recipe_in, options.recipe, options.overrides)
     datasets = list(threads.map(lambda name: chain_of(name, build(workspace, Node("validate", name))), recipe.weights))
-    say(f"The answers have {workspace.corpus_of(datasets).output_tokens:,} tokens")
+    say(f"The answers have {workspace.sample_set_of(datasets).output_tokens:,} tokens")
 
     given = options.recipe, options.overrides
     ours = {

@@ -101,7 +101,8 @@ def _samples(stages: Sequence[StageResult]) -> dict[str, str]:
 
 def _history(workspace: Workspace) -> list[tuple[str, str, str]]:
     """Gives each drafter's path, what changed since the one of its family before it, and a line for the card."""
-    runs, history = [run for run in stored_runs(workspace.store) if not run.is_copy], []
+    runs = [run for run in stored_runs(workspace.store) if not run.is_copy]
+    history = []
     for index, run in enumerate(runs[:_SHOWN_RUNS]):
         changes = f"the first {run.family_name}"
         if before := next((other for other in runs[index + 1 :] if other.family_name == run.family_name), None):

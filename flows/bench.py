@@ -32,11 +32,11 @@ from draftmill.tasks.stages import StageResult
 
 
 class BenchRow(BaseModel):
-    """One way to serve. Plain decoding has no drafter."""
+    """A row is one way to serve. Plain decoding has no drafter."""
 
     drafter: str | None
     draft: str | None = None
-    """Its shape, in words."""
+    """This describes the draft's shape in words."""
     command: str
     timings: list[Gain]
     fault: str | None = None
@@ -111,14 +111,16 @@ def _prompts_of(lookup: Lookup, name: str) -> DatasetChain:
 
 
 def _describe(workspace: Workspace, stored: Artifact, contenders: Sequence[Contender]) -> BenchResult:
-    speeds, target = Speeds.of(stored), workspace.target
+    speeds = Speeds.of(stored)
+    target = workspace.target
     files = {contender.source: contender.files for contender in contenders}
 
     def row_of(shape: ServedShape | None) -> BenchRow:
         if shape is None:
             command = SGLANG.plain_command(target, speeds.plain_flags.launch)
             return BenchRow(drafter=None, command=command, timings=list(map(_without_gain, speeds.plain)))
-        if isinstance(made := files[shape.source], Artifact):
+        made = files[shape.source]
+        if isinstance(made, Artifact):
             command = serve_command(SGLANG, target, made, shape.speculation, shape.flags.launch)
         else:
             command = SGLANG.command(target, shape.speculation, shape.flags.launch)

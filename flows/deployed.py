@@ -63,7 +63,8 @@ def _recipe(name: str, overrides: Sequence[str], store: str, keys: dict[str, Any
     options: dict[str, Any] = {"overrides": [*given, *overrides], "store_may_default_to_here": False}
     if name.startswith(S3_SCHEME):
         folder, _, file = name.rpartition("/")
-        if (text := Files(folder).read(file)) is None:
+        text = Files(folder).read(file)
+        if text is None:
             raise RecipeError(f"{name}: no such recipe file")
         return recipe_from_text(text, name, **options)
     return recipe_from_text(name.encode(), **options) if ": " in name or "\n" in name else load_recipe(name, **options)
@@ -172,6 +173,6 @@ def follow(
 
 @flow(name="build-dataset", **FLOW_OPTIONS)
 def build_dataset(recipe: dict[str, Any], until: Literal["generate", "validate"] = "validate") -> RunResult:
-    """One dataset of a run with on_workers. That run starts it, and gives it the recipe."""
+    """Builds one dataset of a run with on_workers. That run starts it, and gives it the recipe."""
     send_logs_to_prefect()
     return run_pipeline(parse_recipe(recipe), Scope(until=until, is_part=True))

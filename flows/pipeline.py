@@ -16,7 +16,7 @@ from draftmill.evaluation.benchmark_scores import Benchmark, read_benchmark
 from draftmill.evaluation.comparison import MEASURING_STAGES
 from draftmill.flows.announcing import announce_failure, announce_result
 from draftmill.flows.result import RunResult, name_the_standing, summarise_run
-from draftmill.history.by_id import say_what_was_taken, take_data, take_drafter
+from draftmill.history.by_id import log_reused_artifacts, take_data, take_drafter
 from draftmill.history.following import check_no_latest_is_lost, is_up_to_date, latest_runs, starting_from
 from draftmill.planning.hardware import idle_hardware
 from draftmill.planning.preflight import check_recipe
@@ -72,7 +72,8 @@ def running(workspace: Workspace, *, takes_gpu_slot: bool) -> Iterator[None]:
     """Gives a flow's tasks their progress bars, their claim on the store and their turn on the GPUs."""
     # polars installs a SIGINT handler that restarts system calls, so Ctrl-C would not end the wait for a task.
     signal.siginterrupt(signal.SIGINT, True)
-    slot, bars = GpuSlot(), ProgressBars()
+    slot = GpuSlot()
+    bars = ProgressBars()
     with ExitStack() as stack:  # Left in the other order: the tasks stop, then the engine, and then the slot is free.
         stack.enter_context(workspace.store.in_use())
         for path in workspace.stored_starts:
@@ -114,7 +115,8 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
         register(workspace.store, workspace.name, recipe)
     with running(workspace, takes_gpu_slot=scope.takes_gpu_slot):
         try:
-            (run := _Run(workspace, scope, stages, given)).run()
+            run = _Run(workspace, scope, stages, given)
+            run.run()
             scores = score_benchmarks_task.submit(workspace, stages, benchmarks).result() if benchmarks else []
         except DraftmillError as error:
             if scope.is_part:
@@ -150,7 +152,8 @@ def run_following(recipe: Recipe, scope: Scope) -> RunResult:
     workspace = open_workspace(recipe)
     check_no_latest_is_lost(workspace)
     data = run_pipeline(recipe, replace(scope, until="validate"))
-    made, latest = open_all(workspace.store, data.stages), latest_runs(workspace)
+    made = open_all(workspace.store, data.stages)
+    latest = latest_runs(workspace)
     datasets = [chain_of(name, made) for name in recipe.weights]
     up_to_date = [name for name, run in latest.items() if is_up_to_date(run, workspace, datasets)]
     if len(up_to_date) == len(recipe.trained_drafters):
@@ -171,13 +174,16 @@ def _read_benchmark(workspace: Workspace, source: str) -> Benchmark:
 
 
 class _Run:
-    """One pass over the graph. A dataset or a drafter that fails lets the others finish and commit."""
+    """Makes one pass over the graph. A dataset or a drafter that fails lets the others finish and commit."""
 
     def __init__(
         self, workspace: Workspace, scope: Scope, stages: list[StageResult], given: Mapping[Node, Artifact]
     ) -> None:
         """`stages` gets the results in the graph's order, and so has them after a failure too."""
-        self._workspace, self._recipe, self._scope, self._stages = workspace, workspace.recipe, scope, stages
+        self._workspace = workspace
+        self._recipe = workspace.recipe
+        self._scope = scope
+        self._stages = stages
         self._nodes = [node for node in nodes_to_run(self._recipe, scope.until) if node.drafter not in scope.skips]
         self.kept_back: dict[str, str] = {}
         """The drafters that did not become the latest, each with the reason."""
@@ -194,11 +200,14 @@ class _Run:
             self._finish({d.name: [find_stored_task.submit(workspace, d)] for d in self._recipe.datasets})
         # The baseline needs no states and no GPU, so it runs beside the extraction.
         baseline = self._submit([node for node in self._nodes_per("baseline") if not self._failures])
-        if builds_data and reaches(scope.until, "extract") and self._going_on():
+        remaining = self._datasets_not_failed() if builds_data else []
+        if remaining and reaches(scope.until, "extract"):
             # Only now are the states of all datasets known by their size.
-            generations = [self._results[Node("generate", dataset.name)] for dataset in self._going_on()]
+            generations = [self._results[Node("generate", dataset.name)] for dataset in remaining]
             disk_budget_task.submit(workspace, generations).result()
             self._build_datasets(scope.until, on_workers_until="validate" if self._must_see_all_sizes() else None)
+        elif remaining:
+            self._build_datasets(scope.until, on_workers_until=None)
         self._raise_first_failure("dataset")
 
         self._stages += [self._results[node] for node in self._nodes_per("dataset") if node in self._results]
@@ -206,7 +215,7 @@ class _Run:
             move_latest_data_task.submit(workspace, list(self._stages)).result()
         self._stages += [future.result() for future in baseline]
         if scope.since == "train":
-            say_what_was_taken(workspace.store, open_all(workspace.store, self._stages))
+            log_reused_artifacts(workspace.store, open_all(workspace.store, self._stages))
         self._build_drafters()
         if scope.moves_latest and scope.until in MEASURING_STAGES:
             self.kept_back = move_latest_drafters_task.submit(workspace, self._stages, scope.only_if_better).result()
@@ -233,17 +242,18 @@ class _Run:
     def _nodes_per(self, kind: str) -> list[Node]:
         return [node for node in self._nodes if GRAPH[node.stage].per == kind]
 
-    def _going_on(self) -> list[DatasetSettings]:
+    def _datasets_not_failed(self) -> list[DatasetSettings]:
         return [dataset for dataset in self._recipe.datasets if dataset.name not in self._failures]
 
     def _must_see_all_sizes(self) -> bool:
         """Tells whether a worker waits for the disk budget. If not it goes straight on, and loads the target once."""
-        extraction, free = self._recipe.extraction, self._workspace.store.files.free_bytes()
+        extraction = self._recipe.extraction
+        free = self._workspace.store.files.free_bytes()
         return extraction.mode == "stored" and bool(extraction.budget_gb or free is not None)
 
     def _build_datasets(self, until: StageName, on_workers_until: Literal["generate", "validate"] | None) -> None:
         chains: dict[str, Chain] = {}
-        for dataset in self._going_on():
+        for dataset in self._datasets_not_failed():
             # Once a worker has built the dataset, the tasks here find it cached.
             dispatched: Chain = []
             if self._scope.on_workers and on_workers_until:
@@ -268,7 +278,7 @@ class _Run:
             else:
                 self._stages.append(self._results[node])
                 if node.stage == "train" and self._scope.since == "evaluate":
-                    say_what_was_taken(self._workspace.store, open_all(self._workspace.store, self._stages[-1:]))
+                    log_reused_artifacts(self._workspace.store, open_all(self._workspace.store, self._stages[-1:]))
 
     def _submit(self, nodes: list[Node], wait_for: Sequence[PrefectFuture[Any]] = ()) -> Chain:
         futures: dict[Node, PrefectFuture[Any]] = {}
@@ -289,14 +299,14 @@ class _Run:
         return list(futures.values())
 
     def _finish(self, chains: dict[str, Chain]) -> None:
-        names = {chain[-1]: name for name, chain in chains.items()}
+        names = {chain[-1]: name for name, chain in chains.items() if chain}
         for last in as_completed(list(names)):
             name = names[last]
             try:
                 self._results |= {stage.node: stage for future in chains[name] for stage in as_list(future.result())}
             except DraftmillError as error:
                 self._failures[name] = error
-                if self._going_on():
+                if self._datasets_not_failed():
                     logger.warning("%s failed, and the other datasets go on: %s", name, error)
 
     def _raise_first_failure(self, kind: str) -> None:

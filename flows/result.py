@@ -31,11 +31,11 @@ class Recommendation(BaseModel):
     """The one that `command` serves. It is None if the target is faster without one."""
     command: str
     speed_up: float | None
-    """Of the fastest drafter, over plain decoding."""
+    """This is the fastest drafter's speed over that of plain decoding."""
     basis: Basis
     """`measured`; `assumed`, from the recipe's costs; or `unmeasured`, and then the drafter is simply the first."""
     commands: dict[str, str]
-    """For each drafter in its own best shape, the fastest first."""
+    """There is one for each drafter in its own best shape, the fastest first."""
 
 
 class RunResult(BaseModel):
@@ -43,17 +43,17 @@ class RunResult(BaseModel):
     drafter: str | None = None
     """The first trained drafter's export folder; or, if the run exported none, the n-gram drafter's."""
     drafters: dict[str, str] = {}
-    """Each drafter's folder."""
+    """This has each drafter's folder."""
     serve_command: str | None = None
-    """For `drafter`."""
+    """This serves `drafter`."""
     serve_commands: dict[str, str] = {}
-    """For each drafter, with the chain that was evaluated. `recommendation` has the best shapes."""
+    """These serve each drafter with the chain that was evaluated. `recommendation` has the best shapes."""
     report: str | None = None
     """The HTML page."""
     acceptance: dict[str, float] = {}
     """Held-out τ of each drafter."""
     evaluation: Annotated[Evaluation, _AS_IT_IS] = {}
-    """For each drafter, τ by dataset, position and context, and the live and served checks."""
+    """This has each drafter's τ by dataset, position and context, and its live and served checks."""
     recommended: str | None = None
     """The fastest drafter. It is None if plain decoding is faster, or if nothing says which is."""
     recommended_by_dataset: dict[str, str | None] = {}
@@ -66,9 +66,9 @@ class RunResult(BaseModel):
     """What servers measured of these drafters."""
     recommendation: Recommendation | None = None
     learning_advice: dict[str, str] = {}
-    """For each trained drafter, whether more epochs or more data would help."""
+    """This says of each trained drafter whether more epochs or more data would help."""
     benchmarks: Annotated[list[BenchmarkScores], _AS_IT_IS] = []
-    """For each file of `evaluate --prompts`, each drafter's acceptance, in all and by category."""
+    """This has each drafter's acceptance on each file of `evaluate --prompts`, in all and by category."""
     no_better: list[str] = []
     """The drafters that did not become the latest. The folders and the commands are then those of the latest."""
 
@@ -97,21 +97,25 @@ def name_the_standing(
                 result.serve_commands[name] = _serve_command(workspace, made)
     names = (*(each.name for each in workspace.recipe.trained_drafters), NGRAM)
     if first := next((name for name in names if name in result.drafters), None):
-        result.drafter, result.serve_command = result.drafters[first], result.serve_commands.get(first)
+        result.drafter = result.drafters[first]
+        result.serve_command = result.serve_commands.get(first)
     if kept_back:
         result.no_better = sorted(kept_back)
         reasons = " ".join(f"The new {title_of(name)} drafter stays back: {why}." for name, why in kept_back.items())
         if result.recommendation and set(kept_back) == {NGRAM} and result.recommendation.drafter != NGRAM:
             result.recommendation.commands.pop(NGRAM, None)
         else:
-            result.recommended, result.recommendation, result.advice = None, None, "Keep serving the latest."
+            result.recommended = None
+            result.recommendation = None
+            result.advice = "Keep serving the latest."
         result.advice = f"{result.advice} {reasons} `draftmill promote` overrules that."
 
 
 def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
     made = open_all(workspace.store, (stage for stage in stages if stage.drafter))
     advisor = advisor_for(workspace, made)
-    evaluation, choice = advisor.evaluation, advisor.choose()
+    evaluation = advisor.evaluation
+    choice = advisor.choose()
     servable = {str(n.drafter): each for kind in ("export", "ngram") for n, each in made.items() if n.stage == kind}
     folders = {name: each.uri for name, each in servable.items()}
     commands = {
@@ -138,7 +142,8 @@ def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
 
 
 def _recommend(workspace: Workspace, advisor: Advisor, choice: Choice, servable: dict[str, Artifact]) -> Recommendation:
-    target, commands = workspace.target, {}
+    target = workspace.target
+    commands = {}
     for name, option in choice.options.items():
         if advisor.speeds:  # To the letter as it was served, whatever the recipe or this host would give now.
             served = advisor.served(name)[0]
@@ -147,15 +152,15 @@ def _recommend(workspace: Workspace, advisor: Advisor, choice: Choice, servable:
             commands[name] = _serve_command(workspace, servable[name], option)
     name, best = next(iter(choice.options.items()))
     if best.speed_up is None or choice.drafter:
-        drafter, command = name, commands[name]
+        drafter = name
+        command = commands[name]
     elif advisor.speeds:
-        drafter, command = None, SGLANG.plain_command(target, advisor.speeds.plain_flags.launch)
+        drafter = None
+        command = SGLANG.plain_command(target, advisor.speeds.plain_flags.launch)
     else:
         backend = _backend_of(servable[name])
-        drafter, command = (
-            None,
-            backend.plain_command(target, backend.serving_launch(workspace.recipe.engine, target, 0)),
-        )
+        drafter = None
+        command = backend.plain_command(target, backend.serving_launch(workspace.recipe.engine, target, 0))
     return Recommendation(drafter=drafter, command=command, speed_up=best.speed_up, basis=best.basis, commands=commands)
 
 
@@ -164,7 +169,9 @@ def _backend_of(made: Artifact) -> ServingBackend:
 
 
 def _serve_command(workspace: Workspace, made: Artifact, option: Option | None = None) -> str:
-    recipe, target, backend = workspace.recipe, workspace.target, _backend_of(made)
+    recipe = workspace.recipe
+    target = workspace.target
+    backend = _backend_of(made)
     if made.manifest.spec.stage == "ngram":
         results = results_in(made)
         budgets = {each["settings"]["draft_tokens"]: each["settings"] for each in results["by_budget"]}

@@ -62,7 +62,8 @@ class GpuSlot:
                     logger.info("Waiting for another run to free %s", limit_name())
                     tell_at = float("inf")
                 time.sleep(0.1)
-            self._resources, self._held = stack.pop_all(), True
+            self._resources = stack.pop_all()
+            self._held = True
 
     def give_back(self) -> None:
         with self._lock:

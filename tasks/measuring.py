@@ -46,15 +46,19 @@ def score_benchmarks_task(
     claim_device()
     if isinstance(engine, ServerEngine):
         engine.connect()  # Before a drafter is on the GPU: a server refuses GPUs that are unevenly full.
-    made, drafters, seen = open_all(workspace.store, stages), {}, []
+    made = open_all(workspace.store, stages)
+    drafters = {}
+    seen = []
     for node in (node for node in made if node.stage == "export"):
         trained = made[Node("train", drafter=node.drafter)]
         family, _ = family_and_config(trained)
         drafter = family.drafter(load_exported(family, made[node], target), target, default_device())
         drafters[str(node.drafter)] = drafter, settings_for(recipe.evaluation, trained).draft_length
         seen.append(seen_by(trained))
-    datasets, learnt = [chain_of(name, made) for name in recipe.weights], pl.concat(seen)
-    longest, layers = workspace.max_new_tokens, workspace.extraction.layers or ()
+    datasets = [chain_of(name, made) for name in recipe.weights]
+    learnt = pl.concat(seen)
+    longest = workspace.max_new_tokens
+    layers = workspace.extraction.layers or ()
     sampling = workspace.served_sampling(datasets)
     scorer = Scorer(engine, layers, sampling, longest, target.shape.context_length, drafters)
     return [scorer.score(each.without(learnt, _texts_of(datasets, set(learnt["sample_id"])))) for each in benchmarks]

@@ -30,7 +30,8 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
     if record.name == "prefect.task_runs":
         return not (is_ours or text.startswith(_NOT_RUN))
     if is_ours:
-        record.levelno, record.levelname = logging.ERROR, "ERROR"
+        record.levelno = logging.ERROR
+        record.levelname = "ERROR"
     return True
 
 

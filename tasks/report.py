@@ -30,7 +30,7 @@ def write_report_task(
     """A stage that passes a threshold commits its artifact and then fails, so the store knows more than `stages`."""
     results = open_all(workspace.store, stages)
     # A run that got its datasets from the store may have other weights' generations.
-    lookup = Lookup(workspace, as_a_run_would=True, keep_answers=True if stages else None, known=results)
+    lookup = Lookup(workspace, only_reusable=True, keep_answers=True if stages else None, known=results)
     data = {node: found for node in all_nodes(workspace.recipe, []) if node.dataset and (found := lookup.find(node))}
     made = write_report(
         workspace, data | results, serve_commands=serve_commands, failure=failure, command=command, advice=advice

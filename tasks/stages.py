@@ -45,10 +45,10 @@ class StageResult(BaseModel):
     uri: str
     rows: int
     path: str
-    """Within the store."""
+    """This is its path within the store."""
     drafter: str | None = None
     new: int | None = None
-    """Of the rows of `generate` and `extract`, those that this run computed. The rest were reused."""
+    """For `generate` and `extract`, this counts the rows that this run computed. The rest were reused."""
 
     @classmethod
     def of(cls, artifact: Artifact, dataset: str | None = None, drafter: str | None = None) -> Self:
@@ -91,7 +91,8 @@ def with_retries(label: str, attempt: Callable[[], Result]) -> Result:
             if failures == len(RETRY_SECONDS):
                 raise
             logger.warning("%s is tried again in %g s, after: %s", label, RETRY_SECONDS[failures], first_line(error))
-        until, failures = time.monotonic() + RETRY_SECONDS[failures], failures + 1
+        until = time.monotonic() + RETRY_SECONDS[failures]
+        failures = failures + 1
         while time.monotonic() < until:
             raise_if_stopped()
             time.sleep(0.1)
@@ -149,7 +150,8 @@ def submit_node(
 def _run_node(
     workspace: Workspace, node: Node, inputs: list[StageResult], must_be_stored: bool, is_recipes_work: bool
 ) -> Any:
-    store, label = workspace.store, str(node.dataset or node.drafter)
+    store = workspace.store
+    label = str(node.dataset or node.drafter)
 
     def note(*paths: str) -> None:
         if is_recipes_work:
@@ -160,7 +162,8 @@ def _run_node(
 
     def attempt() -> Artifact:
         keep_answers = workspace.recipe.generation.keep_answers
-        stage, step = GRAPH[node.stage], Step(workspace, node, open_all(store, inputs), keep_answers=keep_answers)
+        stage = GRAPH[node.stage]
+        step = Step(workspace, node, open_all(store, inputs), keep_answers=keep_answers)
         if must_be_stored and not workspace.store.find(stage.spec(step)):
             raise TrainingError(
                 "the store has no drafter for these settings; give those of its run, or run train first"
@@ -171,7 +174,8 @@ def _run_node(
             return made
         planned = [store.locate(spec) for spec in (stage.spec(step), *stage.also_writes(step))]
         note(*planned)
-        if (made := stage.build(step)).path not in planned:
+        made = stage.build(step)
+        if made.path not in planned:
             note(made.path)
         return made
 

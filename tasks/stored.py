@@ -19,7 +19,8 @@ from draftmill.tasks.stages import StageResult, open_all, retried_task
 @retried_task("find", "{dataset.name}")
 def find_stored_task(workspace: Workspace, dataset: DatasetSettings) -> Any:
     """Finds what the run needs of a dataset, and builds none of it."""
-    lookup, needs_states = Lookup(workspace), reaches(workspace.until, "train")
+    lookup = Lookup(workspace)
+    needs_states = reaches(workspace.until, "train")
     nodes = [node for node in nodes_to_run(workspace.recipe, workspace.until) if node.dataset == dataset.name]
     found = [artifact for node in nodes if (artifact := lookup.find(node)) and artifact.is_whole()]
     if len(found) < len(nodes):
@@ -34,7 +35,9 @@ def find_stored_task(workspace: Workspace, dataset: DatasetSettings) -> Any:
 @retried_task("latest")
 def move_latest_data_task(workspace: Workspace, stages: list[StageResult]) -> None:
     """Points at the datasets' results, and lets go of datasets that the recipe no longer has."""
-    files, name, target = workspace.store.files, workspace.name, workspace.target
+    files = workspace.store.files
+    name = workspace.name
+    target = workspace.target
     part = Part(model=target.model, revision=target.revision)
     for stage in stages:
         part.datasets.setdefault(str(stage.dataset), {})[stage.stage] = stage.path
@@ -46,8 +49,10 @@ def move_latest_data_task(workspace: Workspace, stages: list[StageResult]) -> No
 @retried_task("latest")
 def move_latest_drafters_task(workspace: Workspace, stages: list[StageResult], only_if_better: bool) -> dict[str, str]:
     """Points at each drafter that was measured, unless it is to stay back. Gives those that are, with the reasons."""
-    made, target = open_all(workspace.store, stages), workspace.target
-    moved, kept_back = {}, {}
+    made = open_all(workspace.store, stages)
+    target = workspace.target
+    moved = {}
+    kept_back = {}
     for name in (str(stage.drafter) for stage in stages if stage.stage in MEASURING_STAGES):
         if reason := why_kept_back(workspace, name, made, only_if_better=only_if_better):
             kept_back[name] = reason

@@ -24,7 +24,8 @@ POLL_SECONDS = 2
 
 @retried_task("dispatch", "{dataset.name}")
 def run_on_worker_task(workspace: Workspace, dataset: DatasetSettings, until: Literal["generate", "validate"]) -> Any:
-    lookup, last = Lookup(workspace, as_a_run_would=True), Node(until, dataset.name)
+    lookup = Lookup(workspace, only_reusable=True)
+    last = Node(until, dataset.name)
     if all((made := lookup.find(node)) and made.is_whole() for node in (*inputs_of(workspace.recipe, last), last)):
         return Completed(name="Cached")
 

@@ -23,7 +23,7 @@ def plan(recipe: Recipe) -> "Plan":
     from draftmill.stages.lookup import Lookup
     from draftmill.stages.workspace import open_workspace
 
-    return make_plan(Lookup(open_workspace(recipe), as_a_run_would=True))
+    return make_plan(Lookup(open_workspace(recipe), only_reusable=True))
 
 
 def run(recipe: Recipe, until: StageName = "evaluate") -> "RunResult":
@@ -111,7 +111,8 @@ def scaling(recipe: Recipe, shares: Sequence[float]) -> dict[str, Any]:
 
     with prefect_api():
         results = train_on_shares(recipe, [*sorted(set(shares)), 1])
-    by_path, trained = {run.trained.path: run for run in stored_runs(open_store(recipe))}, {}
+    by_path = {run.trained.path: run for run in stored_runs(open_store(recipe))}
+    trained = {}
     for name in (each.name for each in recipe.trained_drafters):
         runs = [by_path[s.path] for result in results for s in result.stages if (s.stage, s.drafter) == ("train", name)]
         trained[name] = describe_scaling(runs, counts_of(runs, recipe))

@@ -74,6 +74,6 @@ class StoppedError(DraftmillError):
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut down to fit inside one of ours."""
+    """Gives a library's error, cut down to fit inside one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__

@@ -199,7 +199,7 @@ def fitted(target, kind, samples, **keys):
 
 def test_fitted_first_weights_draft_before_any_training(generated, target):
     stages = generated.stages("drafters=dspark", f"extraction.layers={LAYERS}")
-    samples = read_copies(StoredStates(), stages.corpus().split(0.2)[0])
+    samples = read_copies(StoredStates(), stages.sample_set().split(0.2)[0])
 
     def tau(kind, initialisation):
         counts = fitted(target, kind, samples, initialisation=initialisation).replay(samples, 7)

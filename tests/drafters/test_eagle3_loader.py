@@ -31,7 +31,7 @@ def references(lengths, per_shard):
 
 @pytest.mark.parametrize("partitions", [1, 3])
 def test_an_epoch_streams_each_sample_once_in_bounded_batches(validated, partitions):
-    samples, _ = validated.stages("extraction.shard_mb=0.03").corpus().split(0.2)
+    samples, _ = validated.stages("extraction.shard_mb=0.03").sample_set().split(0.2)
     plan = plan_epoch(samples, 120, partitions, seed=0, epoch=0, window_bytes=200_000)
 
     assert plan[-1].window >= 2

@@ -13,7 +13,7 @@ from draftmill.drafters.ngram.matching import Matcher
 from draftmill.drafters.ngram.sglang_format import ExternalCorpus, external_corpus
 from draftmill.drafters.ngram.trees import TOKEN
 from draftmill.drafters.ngram.trie import Trie
-from tests.support.ngram import PlainCorpus, corpus_of
+from tests.support.ngram import PlainCorpus, sample_set_of
 
 
 def drafted(corpus, tail, total_len=None):
@@ -93,7 +93,7 @@ def test_eviction_follows_inserts_and_not_matches():
 @pytest.mark.parametrize("breadth", [1, 2, 5])
 def test_the_most_frequent_of_many_children_are_drafted_while_others_are_evicted(breadth):
     settings = {"max_depth": 2, "max_breadth": breadth, "draft_tokens": 6, "match_type": "PROB", "capacity": 50}
-    corpus, plain = corpus_of(settings), PlainCorpus(settings)
+    corpus, plain = sample_set_of(settings), PlainCorpus(settings)
     for token in np.random.default_rng(breadth).integers(1, 60, 1500).tolist():
         corpus.batch_put([[0, token]])
         plain.put([0, token])

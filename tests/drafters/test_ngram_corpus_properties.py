@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.ngram import PlainCorpus, corpus_of, replay, scenario
+from tests.support.ngram import PlainCorpus, replay, sample_set_of, scenario
 
 
 def assert_well_formed(trees, tails, width):
@@ -24,7 +24,7 @@ def test_stateful_and_stateless_drafts_equal_brute_force(match_type, evicting, e
     drafted = evictions = 0
     for seed in range(30 if evicting and not external else 8):
         settings, documents, operations = scenario(seed, match_type, evicting=evicting, external=external)
-        corpus, plain, open_requests = corpus_of(settings, documents), PlainCorpus(settings, documents), set()
+        corpus, plain, open_requests = sample_set_of(settings, documents), PlainCorpus(settings, documents), set()
         for kind, arguments, trees in replay(corpus, operations):
             if kind == "put":
                 for tokens in arguments[0]:
@@ -53,7 +53,7 @@ def test_stateful_and_stateless_drafts_equal_brute_force(match_type, evicting, e
 def test_stateful_equals_stateless_over_long_runs(match_type):
     for seed in range(100, 130):
         settings, _, operations = scenario(seed, match_type, evicting=True, external=False, steps=300)
-        corpus = corpus_of(settings)
+        corpus = sample_set_of(settings)
         for kind, arguments, trees in replay(corpus, operations):
             if kind == "get":
                 stateless = corpus.batch_match(arguments[1])

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -218,3 +220,36 @@ def test_a_mistake_names_its_key(project, override, message):
 def test_more_layers_can_be_captured_than_any_drafter_reads(project):
     stages = project.stages("extraction.layers=[1, 2, 4, 5, 7]")
     assert (stages.extraction.layers, stages.drafter.layers) == ((1, 2, 4, 5, 7), (2, 4, 5))
+
+
+def test_its_own_keys_reach_it_and_its_fingerprint(validated):
+    def trained(options):
+        return validated.stages(f"drafters=[{{name: toy, options: {options}}}]").train().manifest.spec
+
+    usual, narrow = trained({}), trained({"width": 16})
+    assert (usual.settings["drafter"]["width"], narrow.settings["drafter"]["width"]) == (64, 16)
+    assert usual.fingerprint != narrow.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("{name: toy, options: {wide: 3}}", "drafters.toy.options: Toy has no option wide; it has width"),
+        ("{name: toy, options: {width: 0}}", "drafters.toy.options.width: .* greater than 0"),
+        ("{name: eagle3, options: {width: 8}}", "has no option width; it has none"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_any_work(project, entry, message):
+    with pytest.raises(RecipeError, match=message):
+        draftmill.plan(project.recipe(f"drafters=[{entry}]"))
+
+
+def test_the_command_line_finds_an_installed_family_by_its_entry_point(project, tmp_path):
+    metadata = tmp_path / "site" / "toy-1.0.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text("[draftmill.families]\ninstalled = tests.families.toy:ToyFamily\n")
+    path = os.pathsep.join([str(metadata.parent), *sys.path])
+    command = [sys.executable, "-m", "draftmill", "plan", project.recipe_file, "--set", "drafters=installed", "--json"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["stages"][-1]["drafter"] == "installed"

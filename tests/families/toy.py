@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import safetensors.torch
 import torch
+from pydantic import BaseModel, PositiveInt
 from torch import nn
 from torch.nn import functional as F
 
@@ -26,11 +27,16 @@ BLOCK = 3
 NO_LABEL = -100
 
 
+class ToyOptions(BaseModel):
+    width: PositiveInt | None = None
+
+
 @dataclass(frozen=True)
 class ToyConfig(StageSettings):
     hidden_size: int
     vocab_size: int
     layers: list[int]
+    width: int
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,9 @@ class ToyModel(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.config = config
-        self.fuse = nn.Linear(len(config.layers) * config.hidden_size, config.hidden_size)
-        self.embed = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.heads = nn.Linear(config.hidden_size, BLOCK * config.vocab_size)
+        self.fuse = nn.Linear(len(config.layers) * config.hidden_size, config.width)
+        self.embed = nn.Embedding(config.vocab_size, config.width)
+        self.heads = nn.Linear(config.width, BLOCK * config.vocab_size)
 
     def forward(self, aux, newest):
         state = self.fuse(F.rms_norm(aux.to(self.fuse.weight), aux.shape[-1:])) + self.embed(newest)
@@ -108,12 +114,13 @@ class Toy(ReplayingDrafter):
 class ToyFamily(DrafterFamily[ToyConfig, ToyModel]):
     title = "Toy"
     config_type = ToyConfig
+    options_type = ToyOptions
 
     def choose_layers(self, shape, offered):
         return offered or LAYERS
 
     def configure(self, settings, shape, layers):
-        return ToyConfig(shape.hidden_size, shape.vocab_size, list(layers))
+        return ToyConfig(shape.hidden_size, shape.vocab_size, list(layers), settings.options.width or shape.hidden_size)
 
     def new_model(self, config):
         return ToyModel(config)

@@ -68,7 +68,7 @@ def test_damaged_states(generated_kimi, kind):
 
     lenient = kimi.stages(LENIENT)
     assert errors(lenient) == {victim: {code}}
-    assert victim not in {sample.sample_id for side in lenient.corpus().split(0.2) for sample in side}
+    assert victim not in {sample.sample_id for side in lenient.sample_set().split(0.2) for sample in side}
 
 
 def test_int4_hides_none_of_that_damage_and_its_own_error_is_no_finding(generated_kimi):
@@ -192,5 +192,5 @@ def test_a_cut_off_answer_is_counted_and_kept_unless_the_recipe_says_otherwise(k
     short = "generation.max_new_tokens=30"
     stats = kimi.stages(short).validate().manifest.stats
     assert (stats["warnings"], stats["quarantined"]) == ({"cut_off": 6}, 0)
-    assert kimi.stages(short).corpus().left_out["sums"] == {}
-    assert kimi.stages(short, "training.keep_cut_off=false").corpus().left_out["sums"] == {"cut_off": 6}
+    assert kimi.stages(short).sample_set().left_out["sums"] == {}
+    assert kimi.stages(short, "training.keep_cut_off=false").sample_set().left_out["sums"] == {"cut_off": 6}

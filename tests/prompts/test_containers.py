@@ -236,3 +236,23 @@ def test_pandas_times_do_not_hide_what_is_wrong():
     sink = io.BytesIO()
     pq.write_table(pa.table({"q": ["a"], "at": pa.array([1_700_000_000_123_456_789], pa.timestamp("ns"))}), sink)
     assert "no prompt among the keys q, at" in read_bytes(sink.getvalue(), "p.parquet").rejects[0].reason
+
+
+@pytest.mark.parametrize("word", ["NaN", "NULL", "NA"])
+def test_a_word_for_nothing_stays_in_a_question_and_its_options(word):
+    (text,) = read_bytes(f"question,A,B,C,D\nWhat is 0/0?,0,{word},Infinity,undefined\n", "quiz.csv").texts
+    assert all(option in text.splitlines() for option in ("A. 0", f"B. {word}", "C. Infinity", "D. undefined"))
+    assert read_bytes(f"prompt\n{word}\n", "p.csv").texts == [word]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Write a haiku.", "Question\tWhy is the sky blue?", "Question\tWhy is grass green?"],
+        ['{"a": 1} - pretty-print this JSON', "Write a haiku."],
+        ["Question\tWhy is the sky blue?", "Question\tWhy is grass green?"],
+        ["prompt", "Write a haiku."],
+    ],
+)
+def test_every_line_of_a_text_file_is_a_prompt(lines):
+    assert read_bytes("\n".join(lines), "prompts.txt").texts == lines

@@ -26,12 +26,12 @@ def test_it_is_served_at_the_offline_tau(project, attention):
     keys = "training.epochs=6", "extraction.shard_mb=1", "generation.shard_rows=64", "evaluation.max_served_gap=0.005"
     model = save_tiny_model(project.folder / "model", config)
     stages = project.stages(f"target.model={model}", f"training.attention={attention}", *keys)
-    corpus = stages.corpus()
-    assert min(sample.prompt_tokens for side in corpus.split(0.2) for sample in side) > ORIGINAL_CONTEXT
+    sample_set = stages.sample_set()
+    assert min(sample.prompt_tokens for side in sample_set.split(0.2) for sample in side) > ORIGINAL_CONTEXT
     config = load_exported(stages.drafter.family, stages.export(), stages.target).config
     assert (config.rope["rope_type"], bool(config.mla)) == ("yarn", attention == "mla")
 
-    engine = SGLangEngine(stages.target, EngineSettings(kind="sglang", launch={"python": PYTHON}), corpus.layers)
+    engine = SGLangEngine(stages.target, EngineSettings(kind="sglang", launch={"python": PYTHON}), sample_set.layers)
     served = stages.evaluate(engine)["served"]
     assert served["identical_outputs"] == served["samples"] >= 24
     assert served["tau"] > 1.4

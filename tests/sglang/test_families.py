@@ -39,7 +39,7 @@ def test_states_equal_transformers_and_the_drafter_passes_the_gate(project, monk
     project.write_prompts("sums", 100)
     keys = "training.epochs=4", "extraction.shard_mb=1", "generation.shard_rows=64", "evaluation.max_served_gap=0.01"
     stages = project.stages(f"target.model={save_family(project.folder / 'model', name)}", *keys)
-    layers = stages.corpus().layers
+    layers = stages.sample_set().layers
     args = "--chunked-prefill-size 32 --speculative-draft-attention-backend torch_native"
     settings = EngineSettings(kind="sglang", launch={"python": PYTHON, "args": args, "startup_minutes": 5})
     compared, states_of = [], serving_gate.states_of

@@ -18,7 +18,7 @@ from draftmill.errors import EngineError, ServingGateError
 from draftmill.flows.build import build_drafter
 from draftmill.recipe import EngineSettings
 from draftmill.runtime.progress import watching
-from draftmill.samples.split import by_claim
+from draftmill.samples.split import in_priority_order
 from draftmill.stages.ngram import split_texts
 from draftmill.store.tables import read_rows
 from tests.sglang.support import API_KEY, PYTHON, running_server, sglang_processes
@@ -78,7 +78,7 @@ def test_the_printed_ngram_command_serves_in_just_the_steps_that_the_stage_repor
     keys = "drafters=ngram", "evaluation.draft_length=7", "ngram.concurrency=1", "generation.max_new_tokens=24"
     result, stages = build_drafter(project.recipe(*keys)), project.stages(*keys)
     assert "external-corpus-path" in result.serve_command
-    datasets = by_claim(stages.answered(), stages.recipe.weights)
+    datasets = in_priority_order(stages.answered(), stages.recipe.weights)
     held_out = split_texts(stages.workspace, datasets).held_out
     requests = [GenerationRequest(str(n), text.tokens[: text.prompt_length], 24) for n, text in enumerate(held_out)]
 

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from draftmill.drafters.ngram.sglang_format import external_corpus
 from tests.support.models import SMOLLM
-from tests.support.ngram import PlainCorpus, corpus_of, replay, scenario
+from tests.support.ngram import PlainCorpus, replay, sample_set_of, scenario
 
 pytestmark = pytest.mark.sglang
 
@@ -39,7 +39,7 @@ def paths(trees):
 
 
 def our_paths(job, documents=None):
-    corpus = corpus_of(job["settings"], documents or job.get("documents"))
+    corpus = sample_set_of(job["settings"], documents or job.get("documents"))
     return [paths(trees) for kind, _, trees in replay(corpus, job["operations"]) if kind == "get"]
 
 
@@ -128,7 +128,7 @@ def test_sglang_overlooks_a_suffix_that_arrives_after_it_was_missing(sglang):
 def test_both_refuse_the_same_settings(sglang, change):
     assert "must be" in sglang.answers[str(change)]["error"].lower()
     with pytest.raises(ValueError, match=next(iter(change))):
-        corpus_of(SMALL | change)
+        sample_set_of(SMALL | change)
 
 
 def test_the_loader_reads_our_export_right_at_its_limit(sglang):

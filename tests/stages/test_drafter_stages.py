@@ -64,7 +64,7 @@ def test_damaged_fits_are_made_again(validated, caplog):
 
 def test_the_trainer_refuses_a_shard_that_was_damaged_after_validation(validated):
     stages = validated.stages()
-    states = stages.corpus().datasets[0].states
+    states = stages.sample_set().datasets[0].states
     file = Path(states.shard_uri(states.shards()[0]))
     file.write_bytes(file.read_bytes()[::-1])
     with pytest.raises(DamagedShardError, match=file.name):
@@ -82,10 +82,10 @@ def test_a_prompt_in_two_datasets_counts_once_and_leaves_their_artifacts_alone(v
     validated.stages().validate("sums")
     stages = validated.stages(f"datasets.stories.source={validated.folder / 'sums.jsonl'}", "datasets.stories.limit=20")
     assert stages.validate("sums").cached
-    corpus = stages.corpus()
-    ids = [sample.sample_id for side in corpus.split(0.3) for sample in side]
+    sample_set = stages.sample_set()
+    ids = [sample.sample_id for side in sample_set.split(0.3) for sample in side]
     assert len(ids) == len(set(ids))
-    left_out = sum(corpus.left_out.values(), Counter())
+    left_out = sum(sample_set.left_out.values(), Counter())
     assert (len(ids) + left_out.total(), left_out["duplicate"] > 15) == (44, True)
 
 
@@ -99,13 +99,13 @@ def test_a_benchmarks_prompts_are_on_neither_side_and_cost_only_the_training(val
 
     stages = validated.stages(f"training.exclude={validated.folder / 'exam.txt'}")
     assert (stages.validate().cached, trained(stages).cached) == (True, False)
-    assert stages.corpus().left_out["sums"]["benchmark"] == 6
-    assert not {s.sample_id for side in stages.corpus().split(0.3) for s in side} & {r["sample_id"] for r in leaked}
+    assert stages.sample_set().left_out["sums"]["benchmark"] == 6
+    assert not {s.sample_id for side in stages.sample_set().split(0.3) for s in side} & {r["sample_id"] for r in leaked}
 
 
 def test_each_side_gets_a_prompt_and_a_single_prompt_is_explained(validated):
-    corpus = validated.stages().corpus()
-    assert len(corpus.split(1e-9)[1]) == len(corpus.split(1 - 1e-9)[0]) == 1
+    sample_set = validated.stages().sample_set()
+    assert len(sample_set.split(1e-9)[1]) == len(sample_set.split(1 - 1e-9)[0]) == 1
     with pytest.raises(DataError, match="two different prompts"):
         trained(validated.stages(f"datasets=[{{name: sums, source: {validated.folder / 'sums.jsonl'}, limit: 1}}]"))
 
@@ -144,7 +144,7 @@ def test_the_export_has_sglangs_layout(validated):
 def test_d2t_gives_the_commonest_tokens_of_the_training_side(validated):
     stages = validated.stages("training.draft_vocab_size=8", "training.held_out=0.5")
     weights = safetensors.torch.load_file(Path(stages.export().uri, "model.safetensors"))
-    training = {sample.sample_id for sample in stages.corpus().split(0.5)[0]}
+    training = {sample.sample_id for sample in stages.sample_set().split(0.5)[0]}
     rows = [row for name in ("sums", "stories") for row in read_rows(stages.generate(name))]
     tokens = torch.tensor([token for row in rows if row["sample_id"] in training for token in row["output_ids"]])
     counts, chosen = tokens.bincount(minlength=320), torch.arange(8) + weights["d2t"]

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 from draftmill.runtime.progress import watching
-from draftmill.samples.split import by_claim
+from draftmill.samples.split import in_priority_order
 from draftmill.stages.ngram import split_texts
 from tests.support.project import with_fault
 
 
 def sides_of(stages):
-    workspace, datasets = stages.workspace, by_claim(stages.answered(), stages.recipe.weights)
+    workspace, datasets = stages.workspace, in_priority_order(stages.answered(), stages.recipe.weights)
     return split_texts(workspace, datasets)
 
 

@@ -16,7 +16,7 @@ ONLINE = "extraction.mode=online"
 
 def damaging(stages, damage, which):
     """After validation, so that only the checks on the way to the trainer can see it."""
-    chosen = {sample.sample_id for sample in which(stages.corpus().split(0.2)[0])}
+    chosen = {sample.sample_id for sample in which(stages.sample_set().split(0.2)[0])}
     return with_fault(stages, "extract", lambda results: (damage(r) if r.sample_id in chosen else r for r in results))
 
 
@@ -129,18 +129,18 @@ def test_two_ranks_fed_through_s3_train_what_one_process_does(generated, bucket)
 
 def test_extraction_ends_with_the_training_though_the_buffer_has_room(generated, monkeypatch):
     stages = generated.stages(ONLINE, "training.epochs=200")
-    online = stages.source(corpus := stages.corpus())
+    online = stages.source(sample_set := stages.sample_set())
     monkeypatch.setattr(Trainer, "step", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        train_drafter(stages.store, stages.drafter, corpus, online)
-    assert online.stats["checked"] < 100 * len(corpus.split(0.2)[0])
+        train_drafter(stages.store, stages.drafter, sample_set, online)
+    assert online.stats["checked"] < 100 * len(sample_set.split(0.2)[0])
 
 
 def test_held_out_samples_that_fail_are_counted(generated):
     keys = ONLINE, "validation.max_quarantined=0.5", "evaluation={live_samples: 0, sweep_samples: 0}"
     stages = generated.stages(*keys)
     trained(stages)
-    held_out = stages.corpus().split(0.2)[1]
+    held_out = stages.sample_set().split(0.2)[1]
     broken = {sample.sample_id for sample in held_out[:2]}
     with_fault(
         stages, "extract", lambda all_: (replace(r, aux=r.aux / 0) if r.sample_id in broken else r for r in all_)

@@ -280,7 +280,7 @@ def test_a_warm_start_keeps_the_saved_layers_and_vocabulary_and_follows_its_weig
     folder = save_drafter(generated.folder / "start", model := drafter_of(layers=[1, 3, 6]), target)
     keys = f"training.init={folder}", "extraction.layers=[2, 4, 5]", "training.learning_rate=1e-6"
     ours = load_trained(first := trained(stages := generated.stages(*keys)))
-    assert (stages.corpus().layers, ours.config) == ([1, 3, 6], model.config)
+    assert (stages.sample_set().layers, ours.config) == ([1, 3, 6], model.config)
     torch.testing.assert_close(ours.state_dict(), model.state_dict(), atol=1e-4, rtol=0)
     assert not torch.equal(ours.fc.weight, model.fc.weight)
 

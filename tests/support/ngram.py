@@ -95,7 +95,7 @@ class PlainCorpus:
             yield taken.path
 
 
-def corpus_of(settings, documents=()):
+def sample_set_of(settings, documents=()):
     return NgramCorpus(**settings, external=SuffixAutomaton(documents) if documents else None)
 
 

@@ -17,7 +17,7 @@ class Prebuilt:
         return self._copy(folder, "generated", Project, lambda project: project.stages().answered())
 
     def validated(self, folder):
-        return self._copy(folder, "validated", self.generated, lambda project: project.stages().corpus())
+        return self._copy(folder, "validated", self.generated, lambda project: project.stages().sample_set())
 
     def finished(self, folder):
         from draftmill.flows.build import build_drafter

@@ -127,15 +127,15 @@ class Stages:
     def chain(self, name):
         return chain_of(name, self.up_to(Node("validate", name)))
 
-    def corpus(self):
-        return self.workspace.corpus_of([self.chain(name) for name in self.recipe.weights], self.drafter.layers)
+    def sample_set(self):
+        return self.workspace.sample_set_of([self.chain(name) for name in self.recipe.weights], self.drafter.layers)
 
-    def source(self, corpus):
-        return self.workspace.state_source(corpus)
+    def source(self, sample_set):
+        return self.workspace.state_source(sample_set)
 
     def train(self):
-        corpus = self.corpus()
-        return train_drafter(self.store, self.drafter, corpus, self.source(corpus))
+        sample_set = self.sample_set()
+        return train_drafter(self.store, self.drafter, sample_set, self.source(sample_set))
 
     def export(self):
         return export(self.store, self.target, self.train(), self.recipe.export)

@@ -60,7 +60,7 @@ def test_a_dead_rank_ends_the_others_and_a_run_resumes_under_any_number(validate
         with pytest.raises(StoppedError):
             trained(validated.stages(*settings))
         stages = validated.stages(*settings)
-        killed = stages.store.writer(training_spec(stages.drafter, stages.corpus()))
+        killed = stages.store.writer(training_spec(stages.drafter, stages.sample_set()))
         killed.commit("job-killed", "", b"left behind", suffix=".pt", rows=0)
         with pytest.raises(WorkerLostError, match="a training process on this host died") as lost:
             trained(validated.stages(*settings, "training.processes=2"))

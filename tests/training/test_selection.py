@@ -29,8 +29,8 @@ def test_the_best_epoch_is_exported_also_after_a_resume(validated, monkeypatch):
     assert len(taus) < 40
     assert taus[-1] < max(taus) == taus[validation["best_epoch"] - 1]
 
-    corpus = stages.corpus()
-    (training, held_out), chosen = corpus.split(0.2), corpus.validation(0.2, 0.25, 10**6)
+    sample_set = stages.sample_set()
+    (training, held_out), chosen = sample_set.split(0.2), sample_set.validation(0.2, 0.25, 10**6)
     assert not set(chosen) & set(held_out)
     assert (stats["training_samples"], validation["samples"]) == (len(training) - len(chosen), len(chosen))
     drafter = Eagle3Drafter(load_trained(unbroken), read_embedding(stages.target), default_device())
@@ -56,11 +56,11 @@ def test_two_ranks_that_are_fed_online_through_a_small_buffer_stop_together(vali
 
 
 def test_the_validation_samples_stay_within_their_limits(validated):
-    corpus = validated.stages().corpus()
-    assert 100 < sum(sample.tokens for sample in corpus.validation(0.2, 0.9, 200)) <= 200
-    assert len(corpus.validation(0.2, 0.99, 10**6)) == len(corpus.split(0.2)[0]) - 1
-    lengths = sorted(sample.tokens for sample in corpus.validation(0.2, 0.9, 10**6))
-    short = [sample.tokens for sample in corpus.validation(0.2, 0.9, 10**6, lengths[-1] - 1)]
+    sample_set = validated.stages().sample_set()
+    assert 100 < sum(sample.tokens for sample in sample_set.validation(0.2, 0.9, 200)) <= 200
+    assert len(sample_set.validation(0.2, 0.99, 10**6)) == len(sample_set.split(0.2)[0]) - 1
+    lengths = sorted(sample.tokens for sample in sample_set.validation(0.2, 0.9, 10**6))
+    short = [sample.tokens for sample in sample_set.validation(0.2, 0.9, 10**6, lengths[-1] - 1)]
     assert sorted(short) == [length for length in lengths if length < lengths[-1]] != []
     assert "validation" not in trained(validated.stages()).manifest.stats  # Too few for the default share.
 

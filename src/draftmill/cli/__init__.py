@@ -13,7 +13,9 @@ from draftmill.cli.parser import build_parser
 from draftmill.cli.text import printable
 from draftmill.errors import DraftmillError, RecipeError
 
-EXIT_FAILED, EXIT_BAD_RECIPE, EXIT_INTERRUPTED = 1, 2, 130
+EXIT_FAILED = 1
+EXIT_BAD_RECIPE = 2
+EXIT_INTERRUPTED = 130
 
 # Defaults only, and set before the libraries that read them are imported.
 _ENVIRONMENT = {

@@ -57,7 +57,7 @@ class _Display(logging.Handler):
             self._print(f"{meter.label}: {describe(meter)}")
 
     def log_until(self, stop: threading.Event) -> None:
-        """On a timer, and not as work arrives: it arrives a batch at a time, and its first item gives no true rate."""
+        """Logs on a timer, since work arrives a batch at a time, and its first item gives no true rate."""
         while not stop.wait(LOG_LINE_SECONDS):
             with self._meters_lock:
                 moved = {meter: meter.advanced for meter, logged in self._logged.items() if meter.advanced > logged}
@@ -82,7 +82,8 @@ class _Display(logging.Handler):
 def display() -> Iterator[None]:
     """Shows progress and logs. What a library prints goes there too, so that it can't end up in the JSON."""
     console = Console(file=sys.stderr)
-    handler, logger = _Display(console), logging.getLogger("draftmill")
+    handler = _Display(console)
+    logger = logging.getLogger("draftmill")
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     with ExitStack() as stack:

@@ -96,7 +96,8 @@ def publish(
 def _print_drafters(rows: Sequence[dict[str, Any]]) -> None:
     lines = [["Id", "Drafter", "Trained (UTC)", "tau", "95% interval", "Served", "Kept as", "Differs in"]]
     for row in rows:
-        interval, speed = row["tau_interval"], row["tokens_per_second"]
+        interval = row["tau_interval"]
+        speed = row["tokens_per_second"]
         lines.append(
             [
                 row["id"][:SHORT_ID],

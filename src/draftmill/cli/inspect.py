@@ -18,7 +18,8 @@ from draftmill.samples.listing import BY_OUTPUT_LENGTH, load_samples, sample_tab
 from draftmill.stages.lookup import Lookup
 from draftmill.stages.workspace import open_workspace
 
-DEFAULT_COUNT, SHOWN_CHARACTERS = 3, 2000
+DEFAULT_COUNT = 3
+SHOWN_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ def inspect(recipe: Recipe, *, as_json: bool, **choices: Any) -> None:
     with display():
         workspace = open_workspace(recipe, until="validate")
         datasets = [Lookup(workspace).dataset(dataset.name) for dataset in wanted]
-        if not (tables := [table for dataset in datasets if len(table := sample_table(dataset))]):
+        tables = [table for dataset in datasets if len(table := sample_table(dataset))]
+        if not tables:
             raise DataError(f"{recipe.store} holds no samples of this recipe; give the same --set as its run had")
         listed = pl.concat(tables)
         chosen = to_entries(
@@ -75,7 +77,8 @@ def _choose(samples: pl.DataFrame, selection: Selection) -> pl.DataFrame:
 
     if selection.sample is not None:
         found = samples.filter(pl.col("sample_id").str.starts_with(printable(selection.sample)))
-        if (count := found["sample_id"].n_unique()) != 1:
+        count = found["sample_id"].n_unique()
+        if count != 1:
             raise DataError(f"{count or 'no'} samples have an id that starts with {selection.sample!r}")
         return found
     if count := selection.shortest or selection.longest or 0:

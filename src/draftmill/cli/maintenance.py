@@ -10,7 +10,7 @@ from draftmill.errors import IntegrityError, RecipeError, StoreError
 from draftmill.history.audit import audit_store
 from draftmill.history.garbage import Collector, GivenUp
 from draftmill.history.stored_runs import SHORT_ID, find_run, stored_runs
-from draftmill.integrity.likeness import judge_likeness
+from draftmill.integrity.authorship import judge_authorship
 from draftmill.recipe import Recipe, load_recipe
 from draftmill.runtime.excerpts import in_bytes
 from draftmill.stages.lookup import Lookup
@@ -33,8 +33,8 @@ def validate(recipe: Recipe, *, as_json: bool) -> None:
                 line = f"{found['samples']:,} samples checked, {found['quarantined']:,} quarantined"
                 line += f" ({codes})" if codes else ""
             print(f"{name}: {line}")
-            if likeness := judge_likeness(found, recipe.answer_temperature(name)):
-                print(f"{name}: {likeness.description}")
+            if authorship := judge_authorship(found, recipe.answer_temperature(name)):
+                print(f"{name}: {authorship.description}")
         for fault in result.faults:
             print(printable(f"FAULT {fault.code}: {f'{fault.dataset}: ' if fault.dataset else ''}{fault.message}"))
         print(f"{result.shards:,} shards and {result.bytes / 1e6:,.1f} MB read; faults: {len(result.faults) or 'none'}")
@@ -55,12 +55,14 @@ def gc(
     recipes = [load_recipe(name, overrides) for name in recipe_names]
     with display():
         lookups = [Lookup(open_workspace(recipe)) for recipe in recipes]
-        if len(stores := {lookup.workspace.store.files.uri() for lookup in lookups}) > 1:
+        stores = {lookup.workspace.store.files.uri() for lookup in lookups}
+        if len(stores) > 1:
             raise RecipeError(f"store: the recipes must share one, and have {' and '.join(sorted(stores))}")
         store = lookups[0].workspace.store
         runs = stored_runs(store) if drop_states else []
         ids = frozenset(find_run(runs, store, recipes[0], wanted).id for wanted in drop_states)
-        collector, given_up = Collector(store, lookups), GivenUp(frozenset(forget), ids, forget_unclaimed)
+        collector = Collector(store, lookups)
+        given_up = GivenUp(frozenset(forget), ids, forget_unclaimed)
         offers = [(_flags_for(choice), size) for choice, size in collector.offers(given_up)]
         found = collector.delete(given_up) if delete else collector.garbage(given_up)
 

@@ -15,7 +15,9 @@ from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import load_dataset_settings
 from draftmill.runtime.excerpts import shortened
 
-SHOWN_PROMPTS, SHOWN_REJECTS, SHOWN_CHARACTERS = 5, 20, 300
+SHOWN_PROMPTS = 5
+SHOWN_REJECTS = 20
+SHOWN_CHARACTERS = 300
 
 
 def prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> None:
@@ -79,7 +81,8 @@ def _print_reject(reject: Reject, notes: TextIO) -> None:
 
 
 def _as_json(prompt: Prompt) -> dict[str, Any]:
-    if (answer := prompt.answer) and answer.tokens:
+    answer = prompt.answer
+    if answer and answer.tokens:
         ids = {"prompt_ids": answer.tokens.prompt_ids.tolist(), "output_ids": answer.tokens.output_ids.tolist()}
         return {"id": answer.source_id, **ids}
     recorded = {"answer": answer.message} if answer else {}
@@ -87,7 +90,8 @@ def _as_json(prompt: Prompt) -> dict[str, Any]:
 
 
 def _described(kept: Kept[None]) -> str:
-    prompt, answer = kept.prompt, kept.prompt.answer
+    prompt = kept.prompt
+    answer = kept.prompt.answer
     if answer and answer.tokens:
         sizes = f"{len(answer.tokens.prompt_ids):,} prompt ids and {len(answer.tokens.output_ids):,} output ids"
         return f"{answer.source_id or '-'}  {kept.place}: {sizes}"

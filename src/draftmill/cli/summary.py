@@ -139,7 +139,8 @@ def _names_faster(result: RunResult) -> bool:
 
 
 def _benchmark_table(benchmark: BenchmarkScores) -> Table:
-    table, drafters = Table(box=None, pad_edge=False), benchmark["drafters"]
+    table = Table(box=None, pad_edge=False)
+    drafters = benchmark["drafters"]
     table.add_column("Category")
     for heading in ("rows", *(f"{title_of(name)} tau" for name in drafters)):
         table.add_column(heading, justify="right")

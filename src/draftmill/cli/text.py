@@ -23,7 +23,7 @@ def _is_harmless(char: str) -> bool:
 
 
 def print_table(lines: list[list[str]]) -> None:
-    """Not with rich, which would cut an id or a setting short to fit the terminal."""
+    """Prints whole cells, where rich would cut an id or a setting short to fit the terminal."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print(printable("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()))

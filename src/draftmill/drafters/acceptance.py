@@ -40,10 +40,10 @@ class Acceptance:
     tokens: int = 0
     """Produced by verification steps. An output's first token comes from the prefill, and is not counted."""
     reached: list[int] = field(init=False)
-    """For each draft position, the steps in which it decided: all before it were accepted, and the output went on."""
+    """This counts the steps that reached each draft position: all before it were accepted, and the output went on."""
     accepted: list[int] = field(init=False)
     context_steps: Counter[int] = field(default_factory=Counter)
-    """By the power of two that the step's context does not pass."""
+    """This counts the steps by the power of two that the step's context does not pass."""
     context_tokens: Counter[int] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
@@ -90,7 +90,7 @@ class Acceptance:
 
 
 def walk(matched: Sequence[int], prompt_length: int, draft_length: int) -> Acceptance:
-    """From the accepted length of a draft at each output token.
+    """Counts the verification steps, from the accepted length of a draft at each output token.
 
     Only the tokens where a step really starts count; an average over all would flatter easy stretches.
     """

@@ -41,8 +41,8 @@ class Baseline:
     documents: int
     tokens: int
     by_budget: dict[int, dict[str, Any]]
-    """For each number of draft tokens, the best `settings` and their held-out acceptance."""
+    """This has the best `settings` and their held-out acceptance, for each number of draft tokens."""
     counts: dict[int, list[tuple[Text, Acceptance]]]
-    """For each number of draft tokens, the acceptance on each held-out text."""
+    """This has the acceptance on each held-out text, for each number of draft tokens."""
     sweep: list[dict[str, Any]]
     """All the `settings` that were tried, each with its `tau` on the tuning samples."""

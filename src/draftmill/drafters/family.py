@@ -21,7 +21,7 @@ from draftmill.target import Shape, Target
 Config = TypeVar("Config", bound=StageSettings)
 """The drafter's architecture. It has at least the fields `hidden_size` and `layers`, the target's that it reads."""
 Model = TypeVar("Model", bound=nn.Module)
-"""Its weights. It keeps its `config` as an attribute."""
+"""A drafter's model holds its weights, and keeps its `config` as an attribute."""
 Batch = TypeVar("Batch")
 
 INITIAL_WEIGHTS = "initial"
@@ -31,7 +31,7 @@ EXPORTED_DRAFT_LENGTH = 3
 
 @dataclass(frozen=True)
 class TrainingSetup(Generic[Config]):
-    """All that a rank builds its model and its step from."""
+    """Holds all that a rank builds its model and its step from."""
 
     config: Config
     hyperparameters: Hyperparameters
@@ -42,21 +42,21 @@ class TrainingSetup(Generic[Config]):
 @dataclass(frozen=True)
 class Export:
     config: dict[str, Any]
-    """For config.json."""
+    """This is written to config.json."""
     weights: bytes
-    """For model.safetensors."""
+    """These are written to model.safetensors."""
     card_rows: dict[str, str] = field(default_factory=dict)
     """More rows for the model card's table."""
 
 
 @dataclass(frozen=True)
 class TrainingCost:
-    """For `plan`, until a training has been measured."""
+    """`plan` estimates from this, until a training has been measured."""
 
     layer_rows: int
     """The rows whose activations in one decoder layer are held at once, summed over layers."""
     relative_time: float = 1
-    """Of a token, beside EAGLE-3's on the same target."""
+    """This is the time for a token, over EAGLE-3's on the same target."""
 
 
 class Trainable(Protocol[Batch]):
@@ -64,7 +64,7 @@ class Trainable(Protocol[Batch]):
 
     @property
     def model(self) -> nn.Module:
-        """The master weights, in fp32."""
+        """Gives the master weights, in fp32."""
 
     def matrices(self) -> list[Tensor]:
         """Lists the parameters that Muon updates and that decay. All others get AdamW."""

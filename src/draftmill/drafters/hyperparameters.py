@@ -24,11 +24,13 @@ MUCH_DATA = 30_000_000
 """From here on, a head and a loss that need many tokens take the place of those that suit few."""
 MOST_MICRO_BATCHES = 8
 """A step has at most these, unless the recipe has more processes. Up to that, their number changes no result."""
-_SMALLEST_SHARE, _LARGEST_BATCH = 2048, 8192
+_SMALLEST_SHARE = 2048
+_LARGEST_BATCH = 8192
 """A GPU is slow on fewer tokens than the first, and a large drafter's activations fill it at the second."""
 _HIGHEST_RATE = 3e-3
-_WARM_RATE, _WARM_EPOCHS = 0.3, 0.5
-"""As shares of a new drafter's."""
+_WARM_RATE = 0.3
+_WARM_EPOCHS = 0.5
+"""These are shares of a new drafter's."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class PlannedDrafter:
     name: str
     family_name: str
     settings: TrainingSettings
-    """As the recipe gives them."""
+    """These are as the recipe gives them."""
     target: Target
     layers: tuple[int, ...]
     start: WarmStart | None = None
@@ -57,8 +57,9 @@ class PlannedDrafter:
 
     @cached_property
     def chosen(self) -> dict[str, Any]:
-        """The value of each `training` key that the recipe leaves to the rules."""
-        shape, saved = self.target.shape, self.start.config if self.start else None
+        """Gives the value of each `training` key that the recipe leaves to the rules."""
+        shape = self.target.shape
+        saved = self.start.config if self.start else None
         rules = shared_defaults(self.settings, shape, self.tokens)
         rules |= self.family.defaults(self.settings, shape, self.tokens, saved)
         if self.start:
@@ -67,7 +68,8 @@ class PlannedDrafter:
 
     @cached_property
     def settled(self) -> SettledTraining:
-        """All its settings. It gets no more processes than a step has micro-batches, since the rest would only wait."""
+        """Gives all its settings, with no more processes than a step has micro-batches, since the rest would only
+        wait."""
         fields = self.settings.model_dump(exclude_unset=True) | self.chosen
         processes = min(self.settings.processes, fields["accumulation"])
         hosts = self.settings.hosts[: fields["accumulation"] // processes - 1]
@@ -96,7 +98,8 @@ class PlannedDrafter:
 
     def load_start(self) -> Any:
         """Loads the saved drafter that training starts from, or gives None."""
-        init, start = self.settings.init, self.start
+        init = self.settings.init
+        start = self.start
         return load_start(init, start.revision, self.target, self.family_name) if init and start else None
 
     def warm_start_notes(self, given_layers: Sequence[int] | None, key: str = "extraction.layers") -> list[str]:

@@ -16,12 +16,12 @@ _YARN_MAY_LACK = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 Size = Annotated[int, Field(ge=1, le=2**24)]
 
 MAX_TABLE_ERROR = 0.01
-"""As a share of its length. Rounding to bf16 gives 0.002."""
+"""The error is a share of a row's length. Rounding to bf16 gives 0.002."""
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class DecoderFields(BaseModel):
-    """With transformers' defaults."""
+    """Holds a decoder's config, with transformers' defaults."""
 
     hidden_size: Size
     intermediate_size: Size
@@ -41,7 +41,7 @@ class DecoderFields(BaseModel):
 
 
 def read_rope(fields: DecoderFields, known: Collection[str] = tuple(ROPE_KEYS)) -> dict[str, Any]:
-    """As in transformers 5, the older key wins."""
+    """Reads the rope's parameters. As in transformers 5, the older key wins."""
     given = {"rope_theta": fields.rope_theta, **fields.rope_parameters, **fields.rope_scaling}
     # On text, the three axes of a multimodal rope all count the same positions.
     given = {key: value for key, value in given.items() if value is not None and not key.startswith("mrope_")}

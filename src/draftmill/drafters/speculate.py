@@ -15,17 +15,19 @@ from draftmill.drafters.acceptance import Acceptance
 class Draft:
     tokens: list[int]
     parents: list[int] | None = None
-    """For a tree, the earlier index that each token follows, or -1 for the text itself. None makes a chain."""
+    """In a tree, this is the earlier index that each token follows, or -1 for the text itself. None makes a chain."""
     proposal: torch.Tensor | None = None
     """For a chain that was sampled, what each token was drawn from: [tokens, vocabulary]."""
 
     def accepted(self, wanted: Callable[[list[int]], int | None]) -> list[int]:
-        """The indices along the path that the target takes. `wanted` gives its next token after such a path."""
+        """Gives the indices along the path that the target takes. `wanted` gives its next token after such a path."""
         path: list[int] = []
-        end, token = -1, wanted(path)
+        end = -1
+        token = wanted(path)
         for index, parent in enumerate(self.parents or range(-1, len(self.tokens) - 1)):
             if parent == end and self.tokens[index] == token:
-                path.append(end := index)
+                end = index
+                path.append(end)
                 token = wanted(path)
         return path
 
@@ -34,7 +36,7 @@ class Draft:
 class Sampler:
     temperature: float
     distribution: Callable[[torch.Tensor], torch.Tensor]
-    """From the target's logits to what it samples from, with that temperature and any top-p."""
+    """This maps the target's logits to what it samples from, with that temperature and any top-p."""
     generator: torch.Generator
 
     def draw(self, weights: torch.Tensor) -> torch.Tensor:
@@ -57,10 +59,10 @@ class DraftSession(Protocol):
 class Drafter(Protocol):
     @property
     def layers(self) -> Sequence[int]:
-        """The target's layers whose states the drafter reads."""
+        """Gives the target's layers whose states the drafter reads."""
 
     def session(self) -> AbstractContextManager[DraftSession]:
-        """The drafter's state for one request."""
+        """Gives the drafter's state for one request."""
 
 
 class Verifier(Protocol):
@@ -77,7 +79,8 @@ class Verifier(Protocol):
     def logits(
         self, tokens: Sequence[int], predictions: int, parents: Sequence[int] | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """As `append`, with [predictions, vocabulary] for the choices. Only sampling needs it."""
+        """Does what `append` does, but gives logits [predictions, vocabulary] for the choices. Only sampling needs
+        it."""
 
     def keep(self, indices: Sequence[int]) -> None:
         """Of the tokens that were read last, forget all but these, which are a path from the first."""
@@ -104,7 +107,8 @@ def speculate(
         while not finished():
             draft = session.propose([*prompt_ids, *output], aux, draft_length)
             produced, aux = _verify(target, output[-1], draft, sampler)
-            matched, before = len(produced) - 1, len(output)
+            matched = len(produced) - 1
+            before = len(output)
             for token in produced:
                 output.append(token)
                 if finished():
@@ -114,7 +118,7 @@ def speculate(
 
 
 def _verify(target: Verifier, newest: int, draft: Draft, sampler: Sampler | None) -> tuple[list[int], Tensor]:
-    """One pass over the newest token and the draft. Gives the accepted tokens and the target's own, with states."""
+    """Runs the newest token and the draft, and gives the accepted tokens and the target's own, with their states."""
     parents = [-1, *(parent + 1 for parent in draft.parents)] if draft.parents else None
     tokens = [newest, *draft.tokens]
     if sampler and draft.proposal is not None:

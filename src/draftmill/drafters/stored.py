@@ -14,8 +14,11 @@ from draftmill.store.manifest import StageSettings
 from draftmill.store.tensors import decode_tensors
 from draftmill.target import Target
 
-WEIGHTS, HISTORY = "weights", "history"
-CONFIG_FILE, WEIGHTS_FILE, CARD_FILE = "config.json", "model.safetensors", "README.md"
+WEIGHTS = "weights"
+HISTORY = "history"
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+CARD_FILE = "README.md"
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,8 @@ def warm_start(init: str, target: Target, family: str | None = None, *, key: str
 
 def load_start(init: str, revision: str, target: Target, family: str | None = None) -> Any:
     """Loads the saved drafter, if it is still the one that the fingerprint names."""
-    if (start := warm_start(init, target, family)).revision != revision:
+    start = warm_start(init, target, family)
+    if start.revision != revision:
         raise DrafterFormatError(f"training.init: {init} has changed since the run began; run again")
     return start.load(target)
 
@@ -127,7 +128,8 @@ def _json_object(file: Path) -> dict[str, Any]:
     try:
         if file.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"it has more than {MAX_JSON_BYTES:,} bytes")
-        if not isinstance(fields := json.loads(file.read_bytes()), dict):
+        fields = json.loads(file.read_bytes())
+        if not isinstance(fields, dict):
             raise ValueError("it is no object")
     except (OSError, ValueError, RecursionError) as error:
         raise DrafterFormatError(f"{file.name} can't be read as JSON: {first_line(error)}") from None

@@ -72,7 +72,7 @@ class TransformersEngine:
                 yield from states
 
     def verifier(self, layers: Sequence[int]) -> "CachedSequence":
-        """The target's side of a draft-and-verify loop, for one request."""
+        """Gives the target's side of a draft-and-verify loop, for one request."""
         return CachedSequence(self, layers)
 
     def release(self) -> None:
@@ -110,7 +110,7 @@ class TransformersEngine:
 
     @cached_property
     def _batch_tokens(self) -> int:
-        """The recipe's, or on a GPU as many as take a quarter of the memory that the model leaves."""
+        """Gives the recipe's, or on a GPU as many as take a quarter of the memory that the model leaves."""
         if self._device.type != "cuda" or "batch_tokens" in self._settings.model_fields_set:
             return self._settings.batch_tokens
         with self._running():
@@ -145,14 +145,16 @@ class TransformersEngine:
     def _decode(
         self, model: Any, batch: list[GenerationRequest], sampling: Sampling, layers: Sequence[int]
     ) -> list[Completion]:
-        """Not `model.generate`, which would apply the model's own penalties and share one seed across the batch."""
+        """Decodes without `model.generate`, which would apply the model's own penalties and share one seed in a
+        batch."""
         width = max(len(request.prompt_ids) for request in batch)
         tokens = torch.zeros(len(batch), width, dtype=torch.long)
         mask = torch.zeros_like(tokens)
         for row, request in enumerate(batch):  # Padded on the left, so that every row's next token is the last column.
             tokens[row, -len(request.prompt_ids) :] = torch.tensor(request.prompt_ids)
             mask[row, -len(request.prompt_ids) :] = 1
-        tokens, mask = tokens.to(self._device), mask.to(self._device)
+        tokens = tokens.to(self._device)
+        mask = mask.to(self._device)
         positions = (mask.cumsum(-1) - 1).clamp(min=0)
         cache = new_cache(model)
 
@@ -167,7 +169,8 @@ class TransformersEngine:
             options = {"past_key_values": cache, "logits_to_keep": 1, "output_hidden_states": bool(layers)}
             forward = model(tokens, attention_mask=mask, position_ids=positions, **options)
             if layers:
-                aux, final = _join_aux(forward, layers).cpu(), forward.hidden_states[-1][:, -1:].to("cpu", copy=True)
+                aux = _join_aux(forward, layers).cpu()
+                final = forward.hidden_states[-1][:, -1:].to("cpu", copy=True)
                 for row, i in enumerate(active):  # The cut takes the padding off the prompt's rows.
                     captured[i].append((aux[row, -len(batch[i].prompt_ids) :], final[row]))
             logits = forward.logits[:, -1]
@@ -189,7 +192,9 @@ class TransformersEngine:
             if len(going) < len(active):
                 rows = torch.tensor(going, dtype=torch.long, device=self._device)
                 cache.reorder_cache(rows)
-                tokens, mask, positions = tokens[rows], mask[rows], positions[rows]
+                tokens = tokens[rows]
+                mask = mask[rows]
+                positions = positions[rows]
                 active = [active[row] for row in going]
             mask = torch.cat([mask, torch.ones_like(tokens)], dim=-1)
             positions = positions[:, -1:] + 1
@@ -210,7 +215,8 @@ class TransformersEngine:
         # Padded on the right, where causal attention hides the padding without a mask.
         tokens = torch.nn.utils.rnn.pad_sequence([ids[:-1] for ids in sequences], batch_first=True)
         output = model(tokens.to(self._device), output_hidden_states=True, use_cache=False, logits_to_keep=1)
-        aux, final = _join_aux(output, layers).cpu(), output.hidden_states[-1].cpu()
+        aux = _join_aux(output, layers).cpu()
+        final = output.hidden_states[-1].cpu()
         return [
             SampleStates(
                 sample_id=request.sample_id,
@@ -224,7 +230,7 @@ class TransformersEngine:
 
 
 class CachedSequence:
-    """One request's KV cache. It meets the drafters' `Verifier` protocol."""
+    """Holds one request's KV cache. It meets the drafters' `Verifier` protocol."""
 
     def __init__(self, engine: TransformersEngine, layers: Sequence[int]) -> None:
         self._engine = engine
@@ -245,7 +251,8 @@ class CachedSequence:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         with self._engine._running() as model:
             self._cache = new_cache(model) if self._cache is None else self._cache
-            self._earlier, self._length = self._length, self._length + len(tokens)
+            self._earlier = self._length
+            self._length = self._length + len(tokens)
             inputs = {"position_ids": torch.arange(self._earlier, self._length, device=model.device)[None]}
             is_tree = parents is not None and list(parents) != list(range(-1, len(tokens) - 1))
             if not has_plain_attention(model):
@@ -264,14 +271,17 @@ class CachedSequence:
         return output.logits[0], _join_aux(output, self._layers)[0]
 
     def keep(self, indices: Sequence[int]) -> None:
-        kept, end = [self._earlier + index for index in indices], self._earlier + len(indices)
+        kept = [self._earlier + index for index in indices]
+        end = self._earlier + len(indices)
         if self._undo is None:
             for layer in self._cache.layers:
                 for held in (layer.keys, layer.values):  # [1, heads, tokens, head_dim]
                     held[:, :, self._earlier : end] = held[:, :, kept]
-                layer.keys, layer.values = layer.keys[:, :, :end], layer.values[:, :, :end]
+                layer.keys = layer.keys[:, :, :end]
+                layer.values = layer.values[:, :, :end]
         elif end < self._length:
-            (self._cache, tokens), self._length = self._undo, self._earlier
+            (self._cache, tokens) = self._undo
+            self._length = self._earlier
             self.logits([tokens[index] for index in indices], 1)
         self._length = end
 

@@ -34,17 +34,17 @@ class Completion:
     """Exactly as produced: with the stop token if there was one, and never with one that there wasn't."""
     finish_reason: Literal["stop", "length"]
     logprobs: list[float]
-    """Of each output token, under the model's own distribution: before temperature and top-p. Empty if unknown."""
+    """These are the output tokens' own, before temperature and top-p. The array is empty if they are unknown."""
     verification_steps: int | None = None
-    """If the engine ran a drafter."""
+    """The steps are known if the engine ran a drafter."""
     revision: str | None = None
-    """Of the weights that gave it, if it comes from the store."""
+    """This names the weights that gave the answer, if it comes from the store."""
     states: "SampleStates | None" = None
     """As `extract` would give them, if they were asked for and could be captured."""
     rivals: Sequence[Mapping[int, float]] = ()
-    """For each output token, the logprobs of the likeliest tokens there, if they were asked for."""
+    """These are the logprobs of the likeliest tokens at each output position, if they were asked for."""
     seconds: float = field(default=0, compare=False)
-    """From its request to its reply, on a server."""
+    """This is the time from its request to its reply, on a server."""
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Engine(Protocol):
     def generate(
         self, groups: Iterable[Sequence[GenerationRequest]], sampling: Sampling, *, layers: Sequence[int] = ()
     ) -> Iterator[Completion | Refusal]:
-        """With `layers`, it also captures the states that it computes on the way."""
+        """Answers the requests. With `layers`, it also captures the states that it computes on the way."""
 
     def extract(
         self, groups: Iterable[Sequence[ExtractionRequest]], layers: Sequence[int]
@@ -101,5 +101,5 @@ class MemoryFit:
     concurrency: int
     fraction: float
     weight_bytes: int
-    """On each card."""
+    """This is the size of the weights on each card."""
     cache_tokens: int

@@ -18,7 +18,7 @@ def choose_tokens(logits: torch.Tensor, sampling: Sampling, uniform: torch.Tenso
 
 
 def distribution(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """At a temperature above 0."""
+    """Gives the probabilities to sample from, at a temperature above 0."""
     probabilities = ((logits - logits.amax(-1, keepdim=True)).double() / sampling.temperature).softmax(-1)
     if sampling.top_p < 1:
         ranked, order = probabilities.sort(-1, descending=True)

@@ -13,7 +13,7 @@ BLOCK_ALGORITHMS = ("DFLASH", "DSPARK")
 """These draft a chain in one pass."""
 NGRAM_ALGORITHM = "NGRAM"
 CORPUS_FILE = "corpus.jsonl"
-"""In the n-gram drafter's folder."""
+"""This file lies in the n-gram drafter's folder."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class Speculation:
     """A drafter, as a server is told of it."""
 
     algorithm: str
-    """In SGLang's spelling, such as EAGLE3."""
+    """It is written in SGLang's spelling, such as EAGLE3."""
     path: str
     draft_length: int
     uses_mla: bool = False
     topk: int = 1
     draft_tokens: int | None = None
-    """Those of a tree, with the target's newest token. A chain has one more than its length."""
+    """This is a tree's size, with the target's newest token. A chain has one more than its length."""
     sampled: bool = False
     adaptive: bool = False
     """The server varies the draft's length with the load, and with what it accepts."""

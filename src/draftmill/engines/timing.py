@@ -21,7 +21,9 @@ RIVALS = 8
 _TURNS = 4
 """A load is timed on this many prompts for each request in flight, where there are enough."""
 _WARM_UP_TOKENS = 8
-_PROBES, _PROBE_TOKENS, _PROBE_TEMPERATURE = 4, 6, 100.0
+_PROBES = 4
+_PROBE_TOKENS = 6
+_PROBE_TEMPERATURE = 100.0
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Timing(BaseModel):
     concurrency: int
     samples: int
     tau: float | None
-    """None for plain decoding."""
+    """This is None for plain decoding."""
     tokens_per_second: float
 
 
@@ -57,7 +59,7 @@ class Served:
     greedy: dict[str, Completion]
     """The answers to the workload's checked prompts, by their ids."""
     sampled: dict[str, Completion]
-    """The same at the workload's temperature. It is empty if that is 0."""
+    """These are the timings at the workload's temperature. There are none if that is 0."""
     ignores_temperature: bool
 
     def at(self, load: int) -> Timing:
@@ -66,7 +68,9 @@ class Served:
 
 
 def time_server(engine: ServerEngine, workload: Workload, label: str, *, is_plain: bool) -> Served:
-    checked, timings, sampled = workload.checked, [], {}
+    checked = workload.checked
+    timings = []
+    sampled = {}
     greedy = _answer(engine, checked, (), Sampling(), len(checked), f"check {label}", RIVALS if is_plain else 0)
     for load in workload.loads:
         counted = workload.prompts[: max(workload.least_samples, _TURNS * load)]
@@ -120,7 +124,8 @@ def _answer(
     rivals: int = 0,
 ) -> dict[str, Completion]:
     """Keeps `load` requests in flight, with `fillers` if need be, until all of `requests` are answered."""
-    wanted, answers = {request.sample_id for request in requests}, {}
+    wanted = {request.sample_id for request in requests}
+    answers = {}
     endless = ([replace(filler, sample_id=f"filler-{filler.sample_id}")] for filler in cycle(fillers))
     results = engine.generate(chain([requests], endless), sampling, logprobs=False, rivals=rivals, in_flight=load)
     with closing(results), track(label, "samples", len(requests)) as meter:

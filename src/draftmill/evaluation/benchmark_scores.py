@@ -37,7 +37,7 @@ class Benchmark:
     source: str
     prompts: list[Kept[TokenIds]]
     categories: dict[str, str]
-    """By a prompt's id, if its row has one."""
+    """This has each prompt's category by its id, if its row has one."""
     set_aside: list[str]
     """The place and the reason of each row that gave no prompt."""
     overlapping: int = 0
@@ -88,12 +88,12 @@ def _category(row: Any) -> str | None:
 class Scorer:
     engine: Engine
     layers: Sequence[int]
-    """All that the engine captures. Each drafter reads its own among them."""
+    """These are all that the engine captures. Each drafter reads its own among them."""
     sampling: Sampling
     max_new_tokens: int
     context_length: int
     drafters: Mapping[str, tuple[ReplayingDrafter, int]]
-    """Each with its draft length."""
+    """Each comes with its draft length."""
 
     def score(self, benchmark: Benchmark) -> BenchmarkScores:
         categories = sorted(set(benchmark.categories.values()))
@@ -101,7 +101,9 @@ class Scorer:
             name: {key: Acceptance(length) for key in (None, *categories)}
             for name, (_, length) in self.drafters.items()
         }
-        waiting, refused, scored = iter(benchmark.prompts), list(benchmark.set_aside), 0
+        waiting = iter(benchmark.prompts)
+        refused = list(benchmark.set_aside)
+        scored = 0
         with track("score the benchmark", "prompts", len(benchmark.prompts)) as meter:
             while group := list(islice(waiting, _PROMPTS_AT_ONCE)):
                 for result in self._answered(group):

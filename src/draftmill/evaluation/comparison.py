@@ -31,7 +31,8 @@ def collect_results(measured: Mapping[str, Artifact]) -> Evaluation:
 
 def _with_intervals(results: DrafterResults, measured: Artifact) -> DrafterResults:
     """Adds a `tau_interval` beside each held-out τ. It is None for too few conversations, or without stored counts."""
-    if (counts := stored_counts(measured)) is None:
+    counts = stored_counts(measured)
+    if counts is None:
         counts = pl.DataFrame(schema=SCHEMA)
     by_dataset = {
         name: each | {"tau_interval": tau_interval(counts.filter(pl.col("dataset") == name))}
@@ -59,7 +60,8 @@ def title_of(name: str) -> str:
 
 def describe_lengths(evaluation: Evaluation) -> str:
     lengths = {title_of(name): results["draft_length"] for name, results in evaluation.items()}
-    if len(distinct := set(lengths.values())) == 1:
+    distinct = set(lengths.values())
+    if len(distinct) == 1:
         return f"{distinct.pop()} drafted"
     return ", ".join(f"{length} drafted by {title}" for title, length in lengths.items())
 

@@ -19,12 +19,14 @@ from draftmill.store.states.index import SampleRef
 
 logger = logging.getLogger(__name__)
 
-COUNTS, INITIAL_COUNTS = "counts", "initial-counts"
+COUNTS = "counts"
+INITIAL_COUNTS = "initial-counts"
 """The evaluate artifact's shards: of the drafter, and of the one that its training started from."""
 SCHEMA = {"sample_id": pl.String, "dataset": pl.String, "split_key": pl.Float64, "tokens": pl.Int64, "steps": pl.Int64}
-RESAMPLES, CONFIDENCE = 2000, 0.95
+RESAMPLES = 2000
+CONFIDENCE = 0.95
 MIN_CONVERSATIONS = 5
-"""With fewer, a bootstrap interval is far too narrow to mean anything."""
+"""With fewer conversations, a bootstrap interval is far too narrow to mean anything."""
 
 Interval = tuple[float, float]
 Replayed = list[tuple[SampleRef, Acceptance]]
@@ -73,7 +75,7 @@ def tau_interval(counts: pl.DataFrame) -> Interval | None:
 
 @dataclass(frozen=True)
 class Difference:
-    """One drafter's τ less another's, on the same prompts."""
+    """Holds one drafter's τ less another's, on the same prompts."""
 
     tau: float
     interval: Interval | None

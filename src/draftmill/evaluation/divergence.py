@@ -11,7 +11,7 @@ from draftmill.target import Target
 from draftmill.target.weights import capped, read_head
 
 MAX_UNEXPLAINED_SHARE = 0.1
-"""Of the outputs. In a mixture of experts, a token that is routed otherwise can move the logits past a near tie."""
+"""This share of outputs may differ, since a token that goes to another expert can move logits past a near tie."""
 
 
 def find_divergences(
@@ -71,7 +71,8 @@ def count_unexplained(check: OutputCheck) -> int | None:
 def describe_outputs(check: OutputCheck) -> str:
     """Says how the outputs of a live or served check compare with plain decoding's."""
     text = f"{check['identical_outputs']} of {check['samples']} outputs equal plain decoding"
-    if (unexplained := count_unexplained(check)) is None or check["identical_outputs"] == check["samples"]:
+    unexplained = count_unexplained(check)
+    if unexplained is None or check["identical_outputs"] == check["samples"]:
         return text
     widest = max(check["divergences"], key=lambda each: each["gap"], default=None)
     if widest and not unexplained:

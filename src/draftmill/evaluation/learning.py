@@ -17,16 +17,19 @@ def learning_advice(trained: Artifact) -> str | None:
 
 def _judge_curve(trained: Artifact) -> tuple[bool | None, str]:
     """Gives whether the training has converged, and the advice that follows."""
-    if not (validation := training_stats(trained).get("validation")):
+    validation = training_stats(trained).get("validation")
+    if not validation:
         return None, "No samples were kept for validation, so nothing shows whether more epochs would help."
     taus = {each["epoch"]: each["tau"] for each in validation["by_epoch"]}
-    last, best = max(taus), validation["best_epoch"]
+    last = max(taus)
+    best = validation["best_epoch"]
     more_data = "More data is the likelier gain, and `draftmill scaling` measures it."
     if best < last:
         return True, f"Validation τ peaked at epoch {best} of {last}, so more epochs would not help. {more_data}"
     if last - 1 not in taus:
         return None, "One epoch gives no validation curve; train for two or more to see whether more would help."
-    if (gain := taus[last] / taus[last - 1] - 1) > NOTABLE_GAIN:
+    gain = taus[last] / taus[last - 1] - 1
+    if gain > NOTABLE_GAIN:
         return False, f"Validation τ still rose by {gain:.1%} in the last epoch, so more epochs would probably help."
     flat = f"Validation τ rose by only {gain:.1%} in the last epoch, so more epochs would help little."
     return True, f"{flat} {more_data}"

@@ -64,7 +64,8 @@ def _speculate_on(
     draft_length: int,
     sampler: Sampler | None = None,
 ) -> tuple[dict[str, list[int]], Acceptance]:
-    live, outputs = Acceptance(draft_length), {}
+    live = Acceptance(draft_length)
+    outputs = {}
     with track("evaluate live, sampling" if sampler else "evaluate live", "samples", len(prompts)) as meter:
         for prompt in prompts:
             outputs[prompt.request.sample_id], acceptance = speculate(

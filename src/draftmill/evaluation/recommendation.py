@@ -23,7 +23,7 @@ class Option(DraftShape):
     """The draft is drawn from the drafter's distribution, and not its likeliest tokens."""
     tau: float | None
     speed_up: float | None = None
-    """Over plain decoding."""
+    """This is the speed over that of plain decoding."""
     algorithm: str = "EAGLE3"
     basis: Basis = "unmeasured"
     """Whether a server gave the speed-up, or it follows from the recipe's costs, or there is none."""
@@ -62,7 +62,7 @@ class Advisor:
     evaluation: Evaluation
     settings: EvaluationSettings
     speeds: Speeds | None = None
-    """Of these drafters, under the same names."""
+    """These are the same drafters' speeds, under the same names."""
     takes_trees: bool = True
     """Whether a server can verify a tree for this target. If not, it can't serve the n-gram drafter either."""
 
@@ -106,7 +106,8 @@ class Advisor:
             return None
         speeds = {}
         for name, results in self.evaluation.items():
-            if (tau := (results["by_dataset"][dataset] if dataset else results)["tau"]) is None:
+            tau = (results["by_dataset"][dataset] if dataset else results)["tau"]
+            if tau is None:
                 return None
             length = results["draft_length"]
             speeds[name] = self._estimated(name, Option(length, 1, length + 1, False, tau)).speed_up or 0
@@ -125,7 +126,8 @@ class Advisor:
         if best.speed_up > 1:
             text = f"Serve the {title_of(name)} drafter, with {best.description}: {self._describe_speed(best)}."
         else:
-            text, others = "Serve the target without a drafter.", [(name, best), *others]
+            text = "Serve the target without a drafter."
+            others = [(name, best), *others]
         for other, option in others:
             text += f" At its best, with {option.description}, {title_of(other)} gives {self._describe_speed(option)}."
         text += f" {self.speeds.describe_loads()}" if self.speeds else f" {self.describe_costs()} {HOW_TO_MEASURE}"
@@ -158,7 +160,8 @@ class Advisor:
         return self.speeds.nearest_load(self.settings.served_concurrency)
 
     def _measured(self, served: ServedShape) -> Option:
-        speculation, timing = served.speculation, served.at(self._load)
+        speculation = served.speculation
+        timing = served.at(self._load)
         shape = speculation.shape
         return Option(
             shape.steps,

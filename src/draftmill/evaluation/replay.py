@@ -21,7 +21,7 @@ from draftmill.runtime.hashing import digest
 from draftmill.runtime.progress import track
 from draftmill.samples.dataset import answered_by
 from draftmill.samples.sources import StateSource, read_copies
-from draftmill.samples.split import Corpus
+from draftmill.samples.split import SampleSet
 from draftmill.store.states import SampleStates
 from draftmill.store.states.index import MIN_OUTPUT_TOKENS, SampleRef
 from draftmill.target import Target
@@ -41,12 +41,12 @@ class HeldOutPrompt:
 
 
 def choose_prompts(
-    corpus: Corpus, held_out: Sequence[SampleRef], target: Target, count: int, source: StateSource
+    sample_set: SampleSet, held_out: Sequence[SampleRef], target: Target, count: int, source: StateSource
 ) -> list[HeldOutPrompt]:
     """Draws `count` held-out prompts. Ids are hashes, so the lowest are a fair draw from all datasets."""
     by_id = {sample.sample_id: sample for sample in held_out}
-    generation = corpus.typical.generated_with
-    was_greedy = not generation.temperature and all(answered_by(d.generations, target) for d in corpus.datasets)
+    generation = sample_set.typical.generated_with
+    was_greedy = not generation.temperature and all(answered_by(d.generations, target) for d in sample_set.datasets)
     prompts = []
     for states in read_copies(source, [by_id[sample_id] for sample_id in sorted(by_id)[:count]]):
         longest = min(generation.max_new_tokens, target.shape.context_length - states.prompt_length)
@@ -70,7 +70,8 @@ def states_of(
     prompts: Sequence[HeldOutPrompt], outputs: Mapping[str, list[int]], engine: Engine, layers: Sequence[int]
 ) -> list[SampleStates]:
     """Gets the outputs' states. Where an output starts the stored one, those in the store are used."""
-    states, requests = [], []
+    states = []
+    requests = []
     for prompt in prompts:
         sample_id, prompt_ids = prompt.request.sample_id, prompt.request.prompt_ids
         if outputs[sample_id] == prompt.stored_output[: len(outputs[sample_id])]:
@@ -116,22 +117,23 @@ def sampler_of(sampling: Sampling, logit_cap: float | None = None) -> Sampler:
 
 
 def answers_at(
-    sampling: Sampling, prompts: Sequence[HeldOutPrompt], corpus: Corpus, target: Target, engine: Engine
+    sampling: Sampling, prompts: Sequence[HeldOutPrompt], sample_set: SampleSet, target: Target, engine: Engine
 ) -> list[SampleStates]:
     """Gets answers that were drawn with `sampling`: the stored ones, if these weights drew them in that way."""
-    if sampling == corpus.typical.generated_with.sampling and all(
-        answered_by(d.generations, target) for d in corpus.datasets
+    if sampling == sample_set.typical.generated_with.sampling and all(
+        answered_by(d.generations, target) for d in sample_set.datasets
     ):
         return [prompt.stored for prompt in prompts]
     outputs = answer_all(engine, [prompt.request for prompt in prompts], sampling)
-    states = states_of(prompts, outputs, engine, corpus.layers)
+    states = states_of(prompts, outputs, engine, sample_set.layers)
     return sorted((s for s in states if len(s.final) >= MIN_OUTPUT_TOKENS), key=lambda sample: sample.sample_id)
 
 
 def sweep_shapes(
     drafter: ReplayingDrafter, samples: Sequence[SampleStates], sampling: Sampling, target: Target
 ) -> Sweep:
-    device, sampler = default_device(), sampler_of(sampling, target.shape.logit_cap)
+    device = default_device()
+    sampler = sampler_of(sampling, target.shape.logit_cap)
     head = read_head(target).to(device, compute_dtype(device)) if sampling.temperature else None
     totals: dict[tuple[DraftShape, bool], Acceptance] = {}
     with track("evaluate draft shapes", "samples", len(samples)) as meter:

@@ -18,7 +18,7 @@ class Divergence(TypedDict):
     sample_id: str
     position: int
     gap: float
-    """Between the two tokens' logits."""
+    """This is the gap between the two tokens' logits."""
 
 
 class OutputCheck(TypedDict):
@@ -117,7 +117,7 @@ class DrafterResults(HeldOutSummary, total=False):
 
 
 Evaluation = dict[str, DrafterResults]
-"""Each drafter's results, by its name in the recipe."""
+"""An evaluation has each drafter's results, by its name in the recipe."""
 
 
 class BenchmarkAcceptance(AcceptanceSummary):

@@ -83,8 +83,9 @@ class Servers:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What decides the measurements, apart from the drafters and the host."""
-        launch, workload = self._settings.launch, self.workload
+        """Gives what decides the measurements, apart from the drafters and the host."""
+        launch = self._settings.launch
+        workload = self.workload
         assert launch
         return {
             "revision": self.target.revision,
@@ -119,7 +120,8 @@ class Servers:
         if drafter:
             folder = drafter.files
             if isinstance(folder, Artifact):  # The store may be on S3.
-                stored, folder = folder, stack.enter_context(scratch_folder())
+                stored = folder
+                folder = stack.enter_context(scratch_folder())
                 stored.copy_to(folder)
             speculation = replace(drafter.speculation, path=str(folder))
         # A server that crashes on these prompts would do so again, and a restart would count against its speed.

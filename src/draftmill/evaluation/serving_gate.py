@@ -47,7 +47,9 @@ def measure_serving(
     `engine` is released first, and starts again only for the states of outputs that are not the stored ones.
     """
     family, config = family_and_config(trained)
-    target, length, sampling = servers.target, settings.draft_length, servers.workload.sampling
+    target = servers.target
+    length = settings.draft_length
+    sampling = servers.workload.sampling
     way = ServedDrafter(exported, family.speculation(config, "", length), engine_of(exported))
     engine.release()
     served = servers.serve(way, family.title)
@@ -103,8 +105,10 @@ def replayed_sampling(
     """Replays sampled answers. With `draws`, drafts are drawn from the drafter, if its family can be drawn from."""
     if not draws:
         return replayed(drafter, samples, length)
-    device, total = default_device(), Acceptance(length)
-    head, sampler = read_head(target).to(device, compute_dtype(device)), sampler_of(sampling, target.shape.logit_cap)
+    device = default_device()
+    total = Acceptance(length)
+    head = read_head(target).to(device, compute_dtype(device))
+    sampler = sampler_of(sampling, target.shape.logit_cap)
     for sample in samples:
         if len(sample.final) >= MIN_OUTPUT_TOKENS:
             counts = drafter.replay_shapes(sample, head, sampler).get((DraftShape(length, 1, length + 1), True))
@@ -115,8 +119,10 @@ def replayed_sampling(
 
 
 def enforce_gate(served: ServedCheck, tolerance: float, exported: Artifact) -> None:
-    tau, offline = served["tau"], served["offline_tau"]
-    if (gap := abs(tau / offline - 1)) > tolerance:
+    tau = served["tau"]
+    offline = served["offline_tau"]
+    gap = abs(tau / offline - 1)
+    if gap > tolerance:
         raise ServingGateError(
             f"SGLang serves the drafter at τ {tau:.2f}, and the trained model gives {offline:.2f} on the same outputs: "
             f"a gap of {gap:.1%}, past evaluation.max_served_gap. The export is {exported.uri}. Likely causes:\n"
@@ -136,7 +142,9 @@ def enforce_gate(served: ServedCheck, tolerance: float, exported: Artifact) -> N
 
 
 def _enforce_when_sampling(sampled: ServedSampling, tolerance: float) -> None:
-    temperature, tau, offline = sampled["temperature"], sampled["tau"], sampled["offline_tau"]
+    temperature = sampled["temperature"]
+    tau = sampled["tau"]
+    offline = sampled["offline_tau"]
     if sampled["was_greedy"]:
         raise ServingGateError(
             f"With the drafter, SGLang decodes greedily at temperature {temperature:g}, as it does on a CPU and on "

@@ -29,11 +29,11 @@ class Flags(BaseModel):
 
 class Gain(Timing):
     speed_up: float
-    """Over plain decoding at the same load."""
+    """This is the speed over that of plain decoding at the same load."""
 
 
 class ServedShape(BaseModel):
-    """One drafter, served in one way."""
+    """Holds the speeds of one drafter, served in one way."""
 
     drafter: str
     source: str
@@ -56,7 +56,7 @@ class ServedShape(BaseModel):
 
 class Speeds(BaseModel):
     revision: str
-    """Of the target."""
+    """This is the target's revision."""
     temperature: float
     gpus: list[str]
     plain: list[Timing]
@@ -84,7 +84,7 @@ class Speeds(BaseModel):
 
     @property
     def stops_paying_at(self) -> int | None:
-        """The lowest load from which on no drafter is faster than plain decoding."""
+        """Gives the lowest load from which on no drafter is faster than plain decoding."""
         paying = [load for load in self.loads if self.best(load)]
         return next((load for load in self.loads if load > max(paying, default=0)), None)
 

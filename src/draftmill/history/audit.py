@@ -75,7 +75,9 @@ def audit_store(lookup: Lookup) -> Audit:
 
 class _Auditor:
     def __init__(self, lookup: Lookup, result: Audit, meter: Meter) -> None:
-        self._settings, self._faults, self._meter = lookup.workspace.recipe.validation, result.faults, meter
+        self._settings = lookup.workspace.recipe.validation
+        self._faults = result.faults
+        self._meter = meter
         self._checker = lookup.workspace.checker
 
     def is_whole(self, artifact: Artifact | None, dataset: str | None) -> bool:
@@ -87,7 +89,8 @@ class _Auditor:
         return len(self._faults) == before
 
     def check_dataset(self, dataset: DatasetChain) -> dict[str, Any]:
-        name, states = dataset.name, dataset.find("extract")
+        name = dataset.name
+        states = dataset.find("extract")
         tokens_whole = all(
             [self.is_whole(dataset.find("tokenize"), name), self.is_whole(dataset.find("generate"), name)]
         )

@@ -32,13 +32,14 @@ from draftmill.target.files import fetch
 
 
 def find_contenders(lookup: Lookup, ids: Sequence[str], saved: Sequence[str]) -> list[Contender]:
-    """With none named, it takes each of the recipe's drafters: the one that its settings reach, or else its latest."""
+    """Finds the named drafters, or else each of the recipe's: the one that its settings reach, or else its latest."""
     workspace = lookup.workspace
     runs = stored_runs(workspace.store)
     if ids or saved:
         named = [*(_by_id(workspace, each) for each in ids), *(_saved(workspace, each) for each in saved)]
         return list({contender.source: contender for contender in named}.values())
-    recipe, found = workspace.recipe, []
+    recipe = workspace.recipe
+    found = []
     for name in (entry.name for entry in recipe.trained_drafters):
         trained = lookup.find(Node("train", drafter=name))
         if trained or latest_stages(workspace.store, recipe, name):
@@ -73,7 +74,8 @@ def _of_run(workspace: Workspace, name: str, run: StoredRun) -> Contender:
 
 def _saved(workspace: Workspace, path: str) -> Contender:
     """The folder is served as it is, so that the printed command is the tested one."""
-    folder, settings = Path(path).absolute(), workspace.recipe.evaluation
+    folder = Path(path).absolute()
+    settings = workspace.recipe.evaluation
     if (folder / CORPUS_FILE).is_file():
         try:
             ngram = json.loads((folder / RESULTS_FILE).read_bytes())["settings"]

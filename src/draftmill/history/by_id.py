@@ -31,7 +31,8 @@ def take_drafter(recipe: Recipe, wanted: str) -> Taken:
     run.check_is_for(target_in(store, recipe))
     run.check_has_its_data()
     recipe, given = _on_data(recipe, run.datasets)
-    name, layers = run.family_name, tuple(family_and_config(run.trained)[1].layers)
+    name = run.family_name
+    layers = tuple(family_and_config(run.trained)[1].layers)
     drafters = (DrafterSettings(name=name, layers=layers), *((NGRAM,) if NGRAM in recipe.drafters else ()))
     # The n-gram drafter is measured beside it, and so must hold out the same prompts.
     split = {"held_out": run.hyperparameters.held_out, "keep_cut_off": run.settings["training.keep_cut_off"]}
@@ -49,9 +50,11 @@ def take_data(recipe: Recipe, wanted: str) -> Taken:
         run.check_is_for(target_in(store, recipe))
         run.check_has_its_data()
         return _on_data(recipe, run.datasets)
-    if not (pointer := read_latest(store.files, name_in(store, recipe)).get(DATA)):
+    pointer = read_latest(store.files, name_in(store, recipe)).get(DATA)
+    if not pointer:
         raise DataError(f"recipe {recipe.name} has validated no data in {store.files.uri()}; run build-data first")
-    if pointer.revision != (revision := target_in(store, recipe).revision):
+    revision = target_in(store, recipe).revision
+    if pointer.revision != revision:
         raise RecipeError(f"target.model: the latest data is of revision {pointer.revision}, and not {revision}")
     datasets = [
         DatasetChain(name, chain_behind(store, paths["generate"], paths["validate"]).artifacts)
@@ -76,7 +79,7 @@ def _on_data(recipe: Recipe, datasets: Sequence[DatasetChain]) -> Taken:
     return recipe.revised(**changes), given
 
 
-def say_what_was_taken(store: Store, taken: Mapping[Node, Artifact]) -> None:
+def log_reused_artifacts(store: Store, taken: Mapping[Node, Artifact]) -> None:
     """Names the drafters, or else the data, that a run found and did not build. Warns if the store has newer ones."""
     drafters = {node: artifact for node, artifact in taken.items() if node.stage == "train"}
     runs = stored_runs(store) if drafters else []
@@ -92,7 +95,8 @@ def say_what_was_taken(store: Store, taken: Mapping[Node, Artifact]) -> None:
             made = verdicts.manifest
             logger.info("%s: took the %d samples that were validated on %s", node.dataset, made.rows, made.created)
             newer = (a.manifest for a in store.of_dataset("validate", str(node.dataset)))
-            if (other := next(newer, made)).created > made.created:
+            other = next(newer, made)
+            if other.created > made.created:
                 logger.warning(
                     "%s: the store has %d samples that were validated later, on %s. Give latest to take those",
                     *(node.dataset, other.rows, other.created),

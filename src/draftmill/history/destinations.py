@@ -29,7 +29,8 @@ class Destination:
     def of(cls, place: str, *, public: bool = False, replace: bool = False) -> Self:
         if "://" not in place:
             return cls(Path(place).absolute(), None, public, replace)
-        if not HUB_ID.fullmatch(repository := place.removeprefix(HUB_SCHEME)):
+        repository = place.removeprefix(HUB_SCHEME)
+        if not HUB_ID.fullmatch(repository):
             raise RecipeError(f"DESTINATION: {repository!r:.100} is not a folder or {HUB_SCHEME}OWNER/NAME")
         return cls(None, repository, public, replace)
 
@@ -51,7 +52,8 @@ class Destination:
             raise RecipeError(f"DESTINATION: {folder} is not empty; --replace overwrites the drafter's files in it")
         make_folder(folder.parent)
         with tempfile.TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder if exists else folder.parent) as scratch:
-            make_folder(staged := Path(scratch, "drafter"))
+            staged = Path(scratch, "drafter")
+            make_folder(staged)
             for name, data in files.items():
                 write_file(staged / name, data)
             if exists:

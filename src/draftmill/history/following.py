@@ -13,7 +13,7 @@ from draftmill.recipe.drafters import DrafterSettings
 from draftmill.runtime.folders import cache_folder
 from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.lineage import seen_by
-from draftmill.samples.split import Corpus
+from draftmill.samples.split import SampleSet
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
 from draftmill.store.files import S3_SCHEME
@@ -25,14 +25,16 @@ logger = logging.getLogger(__name__)
 def latest_runs(workspace: Workspace) -> dict[str, StoredRun]:
     """Gives the recipe's latest drafters by their names in it, for those that have one."""
     store, recipe = workspace.store, workspace.recipe
-    runs, names = stored_runs(store), [each.name for each in recipe.trained_drafters]
+    runs = stored_runs(store)
+    names = [each.name for each in recipe.trained_drafters]
     pointed_at = (name for name in names if latest_stages(store, recipe, name))
     return {name: find_run(runs, store, recipe, f"{LATEST}:{name}") for name in pointed_at}
 
 
 def check_no_latest_is_lost(workspace: Workspace) -> None:
     """An earlier release kept no copy of a pointer. Without the pointer, `follow` would start from nothing."""
-    files, recipe = workspace.store.files, workspace.recipe
+    files = workspace.store.files
+    recipe = workspace.recipe
     if read_latest(files, workspace.name) or set(recipe_names(files)) - {workspace.name}:
         return
     for run in stored_runs(workspace.store):
@@ -50,17 +52,18 @@ def is_up_to_date(run: StoredRun, workspace: Workspace, datasets: Sequence[Datas
         {link.path for link in spec.links_to("generate")} == {data.generations.path for data in datasets}
         and TrainedWith.of(spec).revision == workspace.target.revision
         and Hyperparameters.of(spec).held_out == workspace.held_out_share
-        and Corpus.selection_in(spec) == workspace.corpus_of(datasets).selection
+        and SampleSet.selection_in(spec) == workspace.sample_set_of(datasets).selection
     )
 
 
 def starting_from(workspace: Workspace, runs: Mapping[str, StoredRun], datasets: Sequence[DatasetChain]) -> Recipe:
     """Gives the recipe in which each drafter trains on from its run. What has learnt a benchmark starts afresh."""
-    excluded = workspace.corpus_of(datasets).excluded_ids
+    excluded = workspace.sample_set_of(datasets).excluded_ids
     entries: list[str | DrafterSettings] = []
     for entry in workspace.recipe.drafters:
         own = DrafterSettings(name=entry) if isinstance(entry, str) else entry
-        if not (run := runs.get(own.name)):
+        run = runs.get(own.name)
+        if not run:
             entries.append(entry)
         elif excluded and not excluded.isdisjoint(seen_by(run.trained)["sample_id"]):
             logger.info("%s starts afresh: drafter %s was trained on prompts of training.exclude", own.name, run.label)

@@ -46,7 +46,7 @@ _FINGERPRINT = re.compile(r"[0-9a-f]{20}")
 class Garbage:
     path: str
     files: list[str]
-    """Only those that draftmill wrote, the manifest first."""
+    """These are only those that draftmill wrote, the manifest first."""
     size: int
 
 
@@ -76,7 +76,8 @@ class Collector:
         self._live = read_runs(store.files)[0]
         self._pinned = {f"{stage}/{each}" for each in pinned_ids(store.files) for stage in ("train", "ngram")}
         self._held: dict[str, set[str]] = defaultdict(set)
-        """By a recipe's name; and what only one of its drafters needs, by NAME:DRAFTER."""
+        """This has what each recipe needs under its name, and what only one of its drafters needs under
+        NAME:DRAFTER."""
         claimed: set[str] = set()
         for name in recipe_names(store.files):
             self._held[name] = set()
@@ -118,7 +119,8 @@ class Collector:
             *(GivenUp(states_of=frozenset(ids)) for ids in sharing.values()),
             GivenUp(unclaimed=True),
         ]
-        freed, found = sum(each.size for each in self.garbage(given_up)), []
+        freed = sum(each.size for each in self.garbage(given_up))
+        found = []
         for choice in choices:
             both = replace(given_up, unclaimed=given_up.unclaimed or choice.unclaimed)
             both = replace(both, recipes=both.recipes | choice.recipes, states_of=both.states_of | choice.states_of)
@@ -128,7 +130,9 @@ class Collector:
 
     def delete(self, given_up: GivenUp) -> list[Garbage]:
         """Deletes the garbage that no run has claimed since the listing, and returns that."""
-        files, found, deleted = self._store.files, self.garbage(given_up), []
+        files = self._store.files
+        found = self.garbage(given_up)
+        deleted = []
         for holder in sorted(given_up.recipes, reverse=True):
             self._forget(*holder.split(":"))
         for garbage in found:
@@ -154,7 +158,8 @@ class Collector:
         stateless = {f"train/{each}" for each in given_up.states_of}
         by_recipe: dict[str, set[str]] = defaultdict(set)
         for holder, paths in self._held.items():
-            if given_up.recipes.isdisjoint([holder, name := holder.partition(":")[0]]):
+            name = holder.partition(":")[0]
+            if given_up.recipes.isdisjoint([holder, name]):
                 by_recipe[name] |= paths
         for paths in (self._pinned, *by_recipe.values()):
             drafters = self._drafters_among(paths)
@@ -172,9 +177,11 @@ class Collector:
 
     def _with_sources(self, paths: Iterable[str]) -> set[str]:
         """Adds all that they were made from, but for states and their verdicts, which need a reason of their own."""
-        found, waiting = set(), list(paths)
+        found = set()
+        waiting = list(paths)
         while waiting:
-            if (path := waiting.pop()) not in found:
+            path = waiting.pop()
+            if path not in found:
                 found.add(path)
                 if _stage_of(path) not in (_REPORT, BENCH):
                     waiting += (source for source in self._sources(path) if _stage_of(source) not in _OF_STATES)

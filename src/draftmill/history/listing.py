@@ -71,7 +71,9 @@ def counts_of(runs: Sequence[StoredRun], recipe: Recipe) -> list[pl.DataFrame]:
 def _rows(
     store: Store, recipe: Recipe, runs: Sequence[StoredRun], tables: Sequence[pl.DataFrame | None]
 ) -> list[dict[str, Any]]:
-    pins, latest, rows = pinned_ids(store.files), _latest_of(store), []
+    pins = pinned_ids(store.files)
+    latest = _latest_of(store)
+    rows = []
     own = None
     with suppress(RecipeError):  # A list of the store's drafters needs no name.
         own = name_in(store, recipe)

@@ -41,7 +41,8 @@ def publish(recipe: Recipe, destination: Destination, wanted: str, base_model: s
         choices = " or ".join(f"{LATEST}:{each.name}" for each in recipe.trained_drafters)
         raise RecipeError(f"--id: the recipe has several drafters; give {choices}")
     store = open_store(recipe)
-    found, target = find_drafter(store, recipe, wanted), target_in(store, recipe)
+    found = find_drafter(store, recipe, wanted)
+    target = target_in(store, recipe)
     named = target
     if target.is_local or base_model:
         named = replace(target, model=base_model or _UNNAMED_TARGET, revision="", commit=None)
@@ -82,7 +83,8 @@ def _check_ngram_is_not_faster(run: StoredRun, recipe: Recipe, target: Target) -
 
 
 def _ngram_files(made: Artifact, target: Target, launch: LaunchSettings | None) -> dict[str, bytes]:
-    results, corpus_tokens = results_in(made), made.manifest.spec.settings["corpus_tokens"]
+    results = results_in(made)
+    corpus_tokens = made.manifest.spec.settings["corpus_tokens"]
     command = SGLANG.command(target, ngram_speculation(results["settings"], ".", corpus_tokens), launch)
     body = f"""\
 A corpus for SGLang's NGRAM algorithm, built with draftmill. `{CORPUS_FILE}` holds the target's answers, in plain text.
@@ -105,7 +107,8 @@ def _naming(config: bytes, model: str) -> bytes:
 
 
 def _model_card(run: StoredRun, engine: str, target: Target, launch: LaunchSettings | None, path: str) -> str:
-    (family, config), results = family_and_config(run.trained), run.results
+    (family, config) = family_and_config(run.trained)
+    results = run.results
     sources = {data.name: _hub_set_of(data) for data in run.datasets}
     speculation = family.speculation(config, path, results["draft_length"] if results else family.draft_length(config))
     backends = [b for name, b in SERVING_BACKENDS.items() if name == engine or _serves_as_it_is(run, target, name)]
@@ -167,7 +170,8 @@ def _describe_speed(speeds: Speeds | None, results: DrafterResults | None) -> st
         rows = ""
         for plain in speeds.plain:
             best = speeds.ranked(plain.concurrency)[0]
-            timing, flags = best.at(plain.concurrency), " ".join(SGLANG.draft_flags(best.speculation))
+            timing = best.at(plain.concurrency)
+            flags = " ".join(SGLANG.draft_flags(best.speculation))
             rows += f"| {plain.concurrency} | {plain.tokens_per_second:,.0f} | {timing.tokens_per_second:,.0f} "
             rows += f"| {timing.speed_up:.2f} | `{flags}` |\n"
         heading = "| Requests | Tokens/s without it | With it | Speed-up | Its fastest draft |\n|---|---|---|---|---|"

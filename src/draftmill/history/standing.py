@@ -61,7 +61,8 @@ def why_kept_back(
     if not earlier or earlier[first].path == made[Node(first, drafter=name)].path:  # type: ignore[arg-type]
         return None
     if name == NGRAM:
-        lead, only_if_better = _ngram_lead(made[Node("ngram", drafter=name)], earlier[measured]), False
+        lead = _ngram_lead(made[Node("ngram", drafter=name)], earlier[measured])
+        only_if_better = False
     else:
         lead = _lead(workspace, name, made, earlier)
     if lead is None:
@@ -77,9 +78,12 @@ def _lead(
     workspace: Workspace, name: str, made: Mapping[Node, Artifact], earlier: Mapping[str, Artifact]
 ) -> Difference | None:
     """Compares two trained drafters on prompts that neither has seen, by stored counts where those are alike."""
-    trained, evaluation = made[Node("train", drafter=name)], made[Node("evaluate", drafter=name)]
-    own, settings = stored_counts(evaluation), evaluation.manifest.spec.settings
-    init, measured = Hyperparameters.of(trained.manifest.spec).init, earlier.get("evaluate")
+    trained = made[Node("train", drafter=name)]
+    evaluation = made[Node("evaluate", drafter=name)]
+    own = stored_counts(evaluation)
+    settings = evaluation.manifest.spec.settings
+    init = Hyperparameters.of(trained.manifest.spec).init
+    measured = earlier.get("evaluate")
     theirs = stored_counts(measured) if measured else None
     lead = None
     if "export" in earlier and init == revision_of(earlier["export"]):
@@ -112,12 +116,15 @@ def _replayed(
     workspace: Workspace, made: Mapping[Node, Artifact], trained: Artifact, length: int
 ) -> pl.DataFrame | None:
     """Replays a drafter on this run's held-out samples, apart from any that it was trained on."""
-    (family, config), datasets = family_and_config(trained), [chain_of(name, made) for name in workspace.recipe.weights]
-    corpus = workspace.corpus_of(datasets, config.layers)
-    samples = unseen(corpus.split(workspace.held_out_share)[1], datasets, seen_by(trained))
-    source = held_out_source(workspace, datasets, workspace.state_source(corpus), config.layers)
+    (family, config) = family_and_config(trained)
+    datasets = [chain_of(name, made) for name in workspace.recipe.weights]
+    sample_set = workspace.sample_set_of(datasets, config.layers)
+    samples = unseen(sample_set.split(workspace.held_out_share)[1], datasets, seen_by(trained))
+    source = held_out_source(workspace, datasets, workspace.state_source(sample_set), config.layers)
     claim_device()
-    if isinstance(workspace.engine, ServerEngine) and (corpus.is_online or own_answers_identity(workspace, datasets)):
+    if isinstance(workspace.engine, ServerEngine) and (
+        sample_set.is_online or own_answers_identity(workspace, datasets)
+    ):
         workspace.engine.connect()  # Before a drafter is on the GPU: a server refuses GPUs that are unevenly full.
     drafter = family.drafter(load_trained(trained), workspace.target, default_device())
     return count_table(replay_each([drafter], samples, source, length)[0], datasets)
@@ -129,7 +136,8 @@ def _ngram_lead(own: Artifact, other: Artifact) -> Difference | None:
         return None
 
     def by_conversation(made: Artifact) -> pl.DataFrame | None:
-        if (counts := stored_counts(made)) is None:
+        counts = stored_counts(made)
+        if counts is None:
             return None
         totals = counts.group_by("split_key").agg(pl.col("tokens", "steps").sum())
         return totals.with_columns(sample_id=pl.col("split_key"))
@@ -146,7 +154,8 @@ def _difference(own: pl.DataFrame | None, other: pl.DataFrame | None) -> Differe
 def promote(recipe: Recipe, wanted: str, slot: str | None = None) -> tuple[str, str]:
     """Makes a stored drafter the recipe's latest, whatever its τ. Gives its id, and its name in the recipe."""
     store = open_store(recipe)
-    name, target = name_in(store, recipe), target_in(store, recipe)
+    name = name_in(store, recipe)
+    target = target_in(store, recipe)
     found = find_drafter(store, recipe, wanted)
     if isinstance(found, StoredRun):
         found.check_is_for(target)
@@ -155,7 +164,8 @@ def promote(recipe: Recipe, wanted: str, slot: str | None = None) -> tuple[str, 
             raise DataError(f"the weights of drafter {found.label} are damaged; run its recipe again")
         chain = [found.trained, sound_export(store, target, found.trained, found.export), found.evaluation]
     else:
-        slot, chain = NGRAM, [found]
+        slot = NGRAM
+        chain = [found]
     stages = {each.manifest.spec.stage: each.path for each in chain if each}
     register(store, name, recipe)
     move_latest(

@@ -20,7 +20,7 @@ from draftmill.runtime.devices import default_device
 from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.lineage import chain_behind
 from draftmill.samples.sources import StoredStates
-from draftmill.samples.split import Corpus
+from draftmill.samples.split import SampleSet
 from draftmill.stages.recipe_names import name_in
 from draftmill.store import Artifact, Store
 from draftmill.store.pointers import pointer_part, read_latest
@@ -32,7 +32,7 @@ SHORT_ID = 8
 
 @dataclass(frozen=True)
 class StoredRun:
-    """One training. Its exports and their evaluations are listed the newest first."""
+    """A stored run is one training. Its exports and their evaluations are listed the newest first."""
 
     store: Store
     trained: Artifact
@@ -59,12 +59,12 @@ class StoredRun:
 
     @property
     def is_copy(self) -> bool:
-        """Whether it is someone's saved drafter, which was only measured here."""
+        """Tells whether it is someone's saved drafter, which was only measured here."""
         return not self.hyperparameters.epochs
 
     @cached_property
     def evaluation(self) -> Artifact | None:
-        """The newest at the first one's draft length, and a served one if there is any, so that τ stays as listed."""
+        """Gives the newest at the first one's draft length, a served one if possible, so that τ stays as listed."""
         if not self.evaluations:
             return None
         length = self.evaluations[-1].manifest.spec.settings["draft_length"]
@@ -77,7 +77,7 @@ class StoredRun:
 
     @property
     def export(self) -> Artifact | None:
-        """The one that was evaluated, if any was."""
+        """Gives the export that was evaluated, if any was."""
         path = self.evaluation and self.evaluation.manifest.spec.link_to("export").path
         return next((each for each in self.exports if each.path == path), self.exports[0] if self.exports else None)
 
@@ -90,7 +90,7 @@ class StoredRun:
 
     @cached_property
     def datasets(self) -> list[DatasetChain]:
-        """What the store still has of its data."""
+        """Gives what the store still has of its data."""
         newest = self.evaluations[0].manifest.spec if self.evaluations else None  # Whose states `gc` keeps.
         spec = newest or self.trained.manifest.spec
         pairs = zip(spec.links_to("generate"), spec.links_to("validate"), strict=True)
@@ -102,8 +102,9 @@ class StoredRun:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """All that shaped it, by the recipe's keys where it has one."""
-        spec, training = self.trained.manifest.spec, asdict(self.hyperparameters)
+        """Gives all that shaped it, by the recipe's keys where it has one."""
+        spec = self.trained.manifest.spec
+        training = asdict(self.hyperparameters)
         training |= training.pop("objective") | {key: spec.settings.get(key) for key in ("exclude", "weights")}
         training["keep_cut_off"] = spec.settings.get("keep_cut_off", True)
         settings: dict[str, Any] = {"target.revision": TrainedWith.of(spec).revision}
@@ -138,14 +139,15 @@ class StoredRun:
         if self.datasets[0].is_online:
             raise DataError(f"drafter {self.label} has no stored states to replay; run `draftmill evaluate --id` on it")
         family, config = family_and_config(self.trained)
-        corpus = Corpus(self.datasets, keep_cut_off=self.settings["training.keep_cut_off"], layers=config.layers)
+        sample_set = SampleSet(self.datasets, keep_cut_off=self.settings["training.keep_cut_off"], layers=config.layers)
         drafter = family.drafter(load_trained(self.trained), target, default_device())
         length = self.results["draft_length"] if self.results else family.draft_length(config)
-        (replayed,) = replay_each([drafter], corpus.split(self.hyperparameters.held_out)[1], StoredStates(), length)
+        (replayed,) = replay_each([drafter], sample_set.split(self.hyperparameters.held_out)[1], StoredStates(), length)
         return count_table(replayed, self.datasets)
 
     def check_is_for(self, target: Target) -> None:
-        if (revision := TrainedWith.of(self.trained.manifest.spec).revision) != target.revision:
+        revision = TrainedWith.of(self.trained.manifest.spec).revision
+        if revision != target.revision:
             raise RecipeError(
                 f"target.model: drafter {self.label} is for the weights of revision {revision}, "
                 f"and the recipe's are {target.revision}"
@@ -171,7 +173,9 @@ def stored_runs(store: Store) -> list[StoredRun]:
         wanted = {(source.path, source.manifest.content) for source in sources}
         return [a for a in artifacts if any((link.path, link.content) in wanted for link in a.manifest.spec.upstream)]
 
-    all_exports, all_evaluations, runs = store.of_stage("export"), store.of_stage("evaluate"), []
+    all_exports = store.of_stage("export")
+    all_evaluations = store.of_stage("evaluate")
+    runs = []
     find_chain = cache(partial(chain_behind, store))
     for trained in store.of_stage("train"):
         exports = made_from(all_exports, [trained])

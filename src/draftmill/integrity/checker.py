@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from draftmill.integrity.likeness import TopChoices
+from draftmill.integrity.authorship import TopChoices
 from draftmill.integrity.meaning import MeaningCheck
 from draftmill.integrity.samples import Finding, Generated, Sample
 from draftmill.integrity.structure import check_structure
@@ -16,14 +16,14 @@ from draftmill.store.states import SampleStates, StatesHeader
 from draftmill.target import Target
 
 _AS_IT_WAS_SERVED = ("wrong_prompt_ending", "doubled_bos")
-"""Only warnings for imported token ids: the model did see that prompt."""
+"""These are only warnings for imported token ids: the model did see that prompt."""
 
 
 @dataclass
 class Outcome:
     findings: list[Finding] = field(default_factory=list)
     scales: list[float] | None = None
-    """Of each aux state, and then of the final one."""
+    """These are the scales of each aux state, and then of the final one."""
     explained: float | None = None
 
     @property
@@ -84,9 +84,12 @@ class Checker:
         expected: Expectations,
     ) -> list[Outcome]:
         by_id = {states.sample_id: states for states in stored}
-        outcomes, readable, layers = [], [], expected.header["layers"]
+        outcomes = []
+        readable = []
+        layers = expected.header["layers"]
         for sample in samples:
-            outcomes.append(outcome := Outcome())
+            outcome = Outcome()
+            outcomes.append(outcome)
             if reason := refused.get(sample.sample_id):
                 outcome.findings.append(Finding("refused", f"The engine could not extract it: {reason}."))
             elif malformed := list(check_form(by_id.get(sample.sample_id), sample, self.target.shape, layers)):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftmill.integrity.likeness import MIN_SAMPLE_GAIN, POSITIONS, TEMPERATURES, TopChoices, is_clear_gain
+from draftmill.integrity.authorship import MIN_SAMPLE_GAIN, POSITIONS, TEMPERATURES, TopChoices, is_clear_gain
 from draftmill.integrity.samples import IMPORTED, Finding, Generated
 from draftmill.integrity.tensors import as_array, in_fp32, lower_median, row_norms
 from draftmill.runtime.devices import release_memory
@@ -19,12 +19,15 @@ from draftmill.target.weights import capped, read_final_norm, read_head
 
 # Generation and extraction round differently, and in a mixture of experts they can route a token differently.
 # So each position has a margin, and a few may miss it.
-NEAR_TIE, LOGPROB_MARGIN, LOGPROB_SHARE = 0.25, 0.5, 0.1
+NEAR_TIE = 0.25
+LOGPROB_MARGIN = 0.5
+LOGPROB_SHARE = 0.1
 RARE_TAIL = 0.01
 MAX_UNEXPLAINED = 0.25
 NORMED_RMS = (0.8, 1.1)
 _LOGITS_AT_ONCE = 16_000_000
-LARGE_HEAD, GPU_BYTES_LEFT_FREE = 100_000_000, 16_000_000_000
+LARGE_HEAD = 100_000_000
+GPU_BYTES_LEFT_FREE = 16_000_000_000
 """A head of that many weights is too slow on a CPU. The GPU may also hold the target, which must not run short."""
 
 
@@ -70,7 +73,8 @@ class MeaningCheck:
         is_top = logits.amax(-1, keepdim=True) - logits <= NEAR_TIE  # [positions, vocabulary]
         beside = (states.prompt_length + at[:, None] + torch.tensor([0, -1, 1])).clamp(max=len(states.token_ids) - 1)
         tokens = states.token_ids[beside].long()  # [positions, 3]: each row's own, the one before and the one after.
-        found, scores = int(is_top.gather(-1, tokens[:, :1]).sum()), logits.gather(-1, tokens)
+        found = int(is_top.gather(-1, tokens[:, :1]).sum())
+        scores = logits.gather(-1, tokens)
         gains = [_sums(scores[:, side] - scores[:, 0]) for side in (1, 2)]
         expected = [float((logits / t).softmax(-1)[is_top].sum()) if t else len(at) for t in TEMPERATURES]
         return TopChoices(len(at), found, expected, gains)
@@ -87,7 +91,8 @@ class MeaningCheck:
         if sample.revision != self._target.revision:  # Its log-probabilities are another model's.
             sample = replace(sample, logprobs=sample.logprobs[:0])
         code, missed = _misses(sample, at, logits, temperature)
-        explained, count = 1 - missed / len(at), f"{len(at) - missed} of {len(at)} checked tokens"
+        explained = 1 - missed / len(at)
+        count = f"{len(at) - missed} of {len(at)} checked tokens"
         rms = self._rms_without_the_norms_weight(in_fp32(as_array(states.final)[at.numpy()]))
         if rms and not NORMED_RMS[0] < rms < NORMED_RMS[1]:
             message = f"The final state is not from after the final norm: without its weight, the RMS is {rms:.3g}."
@@ -125,12 +130,14 @@ def _norm_divisors(target: Target) -> list[np.ndarray]:
 
     A channel whose weight is nearly zero tells nothing, so it is divided by infinity and not counted.
     """
-    if (weight := read_final_norm(target)) is None:
+    weight = read_final_norm(target)
+    if weight is None:
         return []
     divisors = []
     for offset in target.family.norm_offsets:
         factor = weight.float() + offset
-        if (used := factor.abs() > 1e-4).any():
+        used = factor.abs() > 1e-4
+        if used.any():
             divisors.append((factor * used.sum().sqrt()).where(used, torch.inf).numpy())
     return divisors
 
@@ -162,7 +169,7 @@ def _explains(sample: Generated, at: Tensor, logits: Tensor, temperature: float)
 
 
 def _favours_neighbours(sample: Generated, at: Tensor, shift: int, logits: Tensor) -> bool:
-    """Whether the rows suit the tokens next to theirs far better than their own, at whatever temperature."""
+    """Tells whether the rows suit the tokens next to theirs far better than their own, at whatever temperature."""
     if _explains(sample, at, logits, 0):
         return False
     tokens = torch.tensor(sample.output_ids, dtype=torch.long)
@@ -175,7 +182,7 @@ def _sums(values: Tensor) -> list[float]:
 
 
 def _misses(sample: Generated, at: Tensor, logits: Tensor, temperature: float) -> tuple[str, int]:
-    """How many of the output's tokens `at` are not explained by `logits`, and by which test."""
+    """Tells how many of the output's tokens `at` are not explained by `logits`, and by which test."""
     own = logits.gather(-1, torch.tensor(sample.output_ids, dtype=torch.long)[at, None])  # [positions, 1]
     missed = 0
     if not temperature:

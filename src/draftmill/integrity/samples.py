@@ -51,7 +51,7 @@ class Generated:
     finish_reason: str
     split_key: float
     revision: str
-    """Of the weights that answered."""
+    """This names the weights that answered."""
 
 
 @dataclass(frozen=True)
@@ -65,15 +65,16 @@ def marker_ids(target: Target, tokens: tuple[str, str] | None) -> tuple[int | No
 
 
 def starts_in_thought(sample: Sample, target: Target) -> bool:
-    """Whether the prompt has opened the reasoning, as Kimi's does."""
+    """Tells whether the prompt has opened the reasoning, as Kimi's does."""
     opening, closing = marker_ids(target, target.profile.think)
     ends = (opening, closing, *target.stop_token_ids)
     return next((token == opening for token in sample.prompt_ids[:-9:-1].tolist() if token in ends), False)
 
 
 def label_answer(sample: Sample, target: Target) -> list[AnswerLabel]:
-    """One label for each output token. A marker belongs to the part that it opens or closes."""
-    think, calls = target.profile.think, target.profile.call_section or target.profile.call
+    """Gives one label for each output token. A marker belongs to the part that it opens or closes."""
+    think = target.profile.think
+    calls = target.profile.call_section or target.profile.call
     opens: dict[int | None, AnswerLabel] = {marker_ids(target, think)[0]: "thinking"}
     opens[marker_ids(target, calls)[0]] = "tool call"
     closes = {"thinking": marker_ids(target, think)[1], "tool call": marker_ids(target, calls)[1]}
@@ -90,8 +91,9 @@ def label_answer(sample: Sample, target: Target) -> list[AnswerLabel]:
 
 
 def runs(labels: list[str] | list[AnswerLabel]) -> list[tuple[str, int, int]]:
-    """Each stretch of one label, with its start and end."""
-    found, start = [], 0
+    """Gives each stretch of one label, with its start and end."""
+    found = []
+    start = 0
     for label, group in groupby(labels):
         found.append((str(label), start, start := start + len(list(group))))
     return found

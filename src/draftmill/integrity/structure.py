@@ -22,7 +22,8 @@ _BARE_CALL = re.compile(
 )
 _BETWEEN_CALLS = re.compile(r"^[\s;,]*(<\|python_tag\|>\s*)?")
 
-LOOP_REPEATS, LONGEST_LOOP = 4, 2048
+LOOP_REPEATS = 4
+LONGEST_LOOP = 2048
 # An answer that ended by itself may have been asked to repeat, so it gets more rope.
 LOOP_TOKENS = {"length": 48, "stop": 512}
 
@@ -41,7 +42,8 @@ def bare_call(text: str, sample: Sample, target: Target) -> str | None:
 
 def check_tool_calls(tokens: list[int], sample: Sample, target: Target, template: ChatTemplate) -> Iterator[Finding]:
     """`tokens` are the answer without its reasoning and its stop token."""
-    profile, finished = target.profile, sample.finish_reason == "stop"
+    profile = target.profile
+    finished = sample.finish_reason == "stop"
     if profile.call is None:
         if finished and (call := bare_call(template.decode(tokens), sample, target)):
             yield from _check_objects(call, sample)
@@ -52,7 +54,8 @@ def check_tool_calls(tokens: list[int], sample: Sample, target: Target, template
     names |= dict(zip("[]", profile.call_section or (), strict=False))
     letters = {profile.token_ids[token]: letter for letter, token in names.items() if token}
     marks = [(position, letters[token]) for position, token in enumerate(tokens) if token in letters]
-    order, one = "".join(letter for _, letter in marks), "(:)" if profile.call_arguments else "()"
+    order = "".join(letter for _, letter in marks)
+    one = "(:)" if profile.call_arguments else "()"
     whole = rf"(\[({re.escape(one)})+\])*" if profile.call_section else f"({re.escape(one)})*"
     # An answer that was cut off is balanced if some ending would make it so.
     endings = [one[cut:] + end for cut in range(len(one) + 1) for end in ("", "]")]
@@ -120,7 +123,7 @@ def check_structure(sample: Sample, target: Target, template: ChatTemplate) -> I
 
 
 def _check_prompt(sample: Sample, template: ChatTemplate) -> Iterator[Finding]:
-    """On the decoded tokens, so that it doesn't just repeat the steps that made them."""
+    """Checks the decoded tokens, so that it doesn't just repeat the steps that made them."""
     text = template.decode(sample.prompt_ids.tolist())
     if lost := set(lost_parts(sample.prompt, text)):  # A tokenizer may normalise text, or lack a rare character.
         lost &= set(lost_parts(sample.prompt, text, _letters))
@@ -154,7 +157,8 @@ def _check_ending(sample: Sample, target: Target) -> Iterator[Finding]:
 
 def _check_answer(sample: Sample, target: Target, template: ChatTemplate) -> Iterator[Finding]:
     labels = np.array(label_answer(sample, target), dtype=object)
-    body, finished = sample.output_ids[labels != "stop"], sample.finish_reason == "stop"
+    body = sample.output_ids[labels != "stop"]
+    finished = sample.finish_reason == "stop"
     if not len(body) or (finished and not template.decode(body.tolist()).strip()):
         yield Finding("empty_output", "The output is empty.")
         return
@@ -162,7 +166,8 @@ def _check_answer(sample: Sample, target: Target, template: ChatTemplate) -> Ite
         yield Finding("loop", f"The output ends by repeating {loop[0]} tokens, {loop[1]} times or more.")
 
     opening, closing = marker_ids(target, target.profile.think)
-    opened, closed = starts_in_thought(sample, target) + int((body == opening).sum()), int((body == closing).sum())
+    opened = starts_in_thought(sample, target) + int((body == opening).sum())
+    closed = int((body == closing).sum())
     response = sample.output_ids[labels == "response"]
     if opened > 1 or closed > 1:
         yield Finding("think_repeated", f"Reasoning opens {opened} and closes {closed} times.")
@@ -178,7 +183,7 @@ def _check_answer(sample: Sample, target: Target, template: ChatTemplate) -> Ite
 
 
 def _loop(tokens: TokenIds, least_tokens: int) -> tuple[int, int] | None:
-    """The period and the repeats, if the end is one stretch over and over."""
+    """Gives the period and the repeats, if the end is one stretch over and over."""
     backwards = tokens[::-1]
     for period in (np.flatnonzero(backwards[1 : LONGEST_LOOP + 1] == backwards[0]) + 1).tolist():
         span = max(least_tokens, LOOP_REPEATS * period)

@@ -34,7 +34,7 @@ MAX_DIFFERING_ROWS = 0.3
 SAME_SAMPLE_CORRELATION = 0.5
 REPEAT_ERROR_MARGIN = 2
 MAX_MEASURED_TOLERANCE = 0.5
-"""With a wider one, distant layers would pass for each other."""
+"""With a wider tolerance, distant layers would pass for each other."""
 
 
 def as_array(tensor: Tensor) -> np.ndarray:
@@ -91,8 +91,9 @@ def layer_names(layers: Sequence[int]) -> list[str]:
 
 @np.errstate(all="ignore")  # The states may hold NaN or infinity.
 def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Finding], list[float] | None]:
-    """Also each layer's scale: its median row's RMS, since a first token's can be a thousand times the others'."""
-    names, width = layer_names(layers), states.final.shape[1]
+    """Also gives each layer's scale, as its median row's RMS: a first token's can be a thousand times the others'."""
+    names = layer_names(layers)
+    width = states.final.shape[1]
     aux, final = (as_array(each).reshape(len(each), -1, width) for each in (states.aux, states.final))
     # One pass over the data: a NaN or an infinity anywhere in a row shows in its norm.
     norms = [*row_norms(pieces_in_fp32(aux)).T, *row_norms(pieces_in_fp32(final)).T]
@@ -100,7 +101,8 @@ def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Find
         if not math.isfinite(norm.max()):
             return [Finding("not_finite", f"Row {np.isfinite(norm).argmin()} of {name} holds NaN or infinity.")], None
 
-    findings, medians = [], [lower_median(norm) for norm in norms]
+    findings = []
+    medians = [lower_median(norm) for norm in norms]
     # The embedding of a token that was never trained can be zero.
     for name, norm, median in list(zip(names, norms, medians, strict=True))[layers[0] == 0 :]:
         if dead := [row for row, length in enumerate(norm.tolist()) if length <= 1e-6 * median]:
@@ -137,7 +139,7 @@ class Comparison:
     """All that the verdict needs of two extractions, whatever the tolerance."""
 
     errors: list[float]
-    """For each layer, the relative error that all but `MAX_DIFFERING_ROWS` of its rows stay within."""
+    """This has each layer's relative error, which all but `MAX_DIFFERING_ROWS` of its rows stay within."""
     is_related: bool
 
     def judge(self, layers: Sequence[int], max_error: float) -> Finding | None:
@@ -183,5 +185,6 @@ def _bound_of_most(errors: Tensor) -> float:
 
 
 def _correlation(a: Tensor, b: Tensor) -> float:
-    a, b = a.float(), b.float()
+    a = a.float()
+    b = b.float()
     return F.cosine_similarity(a - a.mean(0), b - b.mean(0)).median().item()

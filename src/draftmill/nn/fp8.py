@@ -27,7 +27,8 @@ def quantize(x: Tensor, dtype: torch.dtype) -> tuple[Scaled, Scaled]:
 
         data, transposed = cast_both_ways(x, scale, dtype, padding)
     else:
-        data, transposed = (x / scale).to(dtype), F.pad(x.T / scale, (0, padding)).contiguous().to(dtype)
+        data = (x / scale).to(dtype)
+        transposed = F.pad(x.T / scale, (0, padding)).contiguous().to(dtype)
     return Scaled(data, scale), Scaled(transposed, scale)
 
 

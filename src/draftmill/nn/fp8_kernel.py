@@ -6,13 +6,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE, ADDED = 128, 2048
+TILE = 128
+ADDED = 2048
 
 
 def cast_both_ways(x: Tensor, scale: Tensor, dtype: torch.dtype, padding: int) -> tuple[Tensor, Tensor]:
     """[rows, columns] and [columns, rows + padding]"""
     rows, columns = x.shape
-    data, transposed = torch.empty_like(x, dtype=dtype), x.new_empty(columns, rows + padding, dtype=dtype)
+    data = torch.empty_like(x, dtype=dtype)
+    transposed = x.new_empty(columns, rows + padding, dtype=dtype)
     grid = triton.cdiv(columns, TILE), triton.cdiv(rows + padding, TILE)
     _cast[grid](x, scale, data, transposed, rows, rows + padding, columns, TILE, num_warps=8)
     return data, transposed
@@ -48,6 +50,8 @@ def add_into(total: Tensor, part: Tensor) -> None:
 
 @triton.jit
 def _add(total: tl.tensor, part: tl.tensor, stride: tl.int32, columns: tl.int32, ADDED: tl.constexpr) -> None:
-    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * ADDED + tl.arange(0, ADDED)
-    inside, places = column < columns, total + row * stride + column
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * ADDED + tl.arange(0, ADDED)
+    inside = column < columns
+    places = total + row * stride + column
     tl.store(places, tl.load(places, inside) + tl.load(part + row * columns + column, inside).to(tl.float32), inside)

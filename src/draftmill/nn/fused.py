@@ -38,7 +38,7 @@ def uncompiled(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """At least fp32."""
+    """Casts to at least fp32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 

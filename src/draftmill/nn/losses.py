@@ -34,7 +34,8 @@ class StateLoss(NamedTuple):
     scale: Tensor  # [hidden]
 
     def score(self, head_inputs: Tensor, final: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-        """The weighted losses, and the gradient of `head_inputs` [rows, steps, hidden]. `final` is [rows, hidden]."""
+        """Gives the weighted losses, and the gradient of `head_inputs` [rows, steps, hidden]. `final` is [rows,
+        hidden]."""
         gap = head_inputs * self.scale - final[:, None]
         pull = gap @ self.metric * share[..., None]
         return (gap * pull).sum(-1), 2 * pull * self.scale

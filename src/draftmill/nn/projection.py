@@ -37,7 +37,9 @@ class Projection:
         self, parts: Sequence[Tensor], dtype: torch.dtype, columns: slice = slice(None), gains: Sequence[Tensor] = ()
     ) -> None:
         self.parts, self.columns = parts, columns
-        self._dtype, self._gains, self._learns = dtype, gains, parts[0].requires_grad
+        self._dtype = dtype
+        self._gains = gains
+        self._learns = parts[0].requires_grad
         self.refresh()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -50,7 +52,7 @@ class Projection:
         self._weight = self._working_copy()
 
     def forward(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The product, and what `backward` needs."""
+        """Gives the product, and what `backward` needs."""
         return F.linear(x, self._weight), (x,)
 
     def add_product(self, x: Tensor, total: Tensor) -> None:
@@ -143,7 +145,9 @@ class Projections:
     """Keeps the working copies of a model's matrices in step with their master weights."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, *, fp8: bool) -> None:
-        self._master, self.dtype, self._fp8 = model, dtype, fp8
+        self._master = model
+        self.dtype = dtype
+        self._fp8 = fp8
         self._all: list[Projection] = []
 
     def add(

@@ -7,13 +7,13 @@ from torch import Tensor
 
 
 def rolled(x: Tensor, rows: int) -> Tensor:
-    """As `x.roll(rows, 0)`."""
+    """Gives `x.roll(rows, 0)`."""
     result: Tensor = _Roll.apply(x, rows) if rows % len(x) else x  # type: ignore[no-untyped-call]
     return result
 
 
 def selected(x: Tensor, distinct_rows: Tensor) -> Tensor:
-    """As `x[distinct_rows]`."""
+    """Gives `x[distinct_rows]`."""
     result: Tensor = _Select.apply(x, distinct_rows)  # type: ignore[no-untyped-call]
     return result
 
@@ -21,7 +21,8 @@ def selected(x: Tensor, distinct_rows: Tensor) -> Tensor:
 class _Roll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, rows: int) -> Tensor:
-        ctx.rows, cut = rows, -rows % len(x)
+        ctx.rows = rows
+        cut = -rows % len(x)
         return torch.cat([x[cut:], x[:cut]])
 
     @staticmethod

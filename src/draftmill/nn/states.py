@@ -9,7 +9,7 @@ from draftmill.store.states import SampleStates
 from draftmill.store.states.codecs import dequantized
 
 _FINAL_RIDGE = 1e-2
-"""As a share of the mean variance."""
+"""The ridge is a share of the mean variance."""
 SMALLEST_CHANNEL = 1e-3
 _LARGEST_SCALE = 2
 """Times the median."""
@@ -26,10 +26,13 @@ def joined(parts: Sequence[Tensor], device: torch.device, dtype: torch.dtype = t
 def state_metric(samples: Sequence[SampleStates], device: torch.device) -> Tensor:
     """M, [hidden, hidden]: by `d M d`, all directions count alike, and the mean final state is 1 from the others."""
     hidden = in_fp64(samples[0].final, device).shape[1]
-    total, products, count = torch.zeros(hidden, device=device).double(), fp64_zeros(hidden, hidden, device), 0
+    total = torch.zeros(hidden, device=device).double()
+    products = fp64_zeros(hidden, hidden, device)
+    count = 0
     for final in (in_fp64(sample.final, device) for sample in samples):
         products.addmm_(final.T, final)
-        total, count = total + final.sum(0), count + len(final)
+        total = total + final.sum(0)
+        count = count + len(final)
     covariance = products / count - torch.outer(total, total) / count**2
     # From the products, so that states that never vary still have a scale.
     ridge = _FINAL_RIDGE * covariance.diagonal().mean().clamp(min=SMALLEST_CHANNEL * products.trace() / count / hidden)
@@ -39,7 +42,7 @@ def state_metric(samples: Sequence[SampleStates], device: torch.device) -> Tenso
 
 
 def final_scale(samples: Iterable[SampleStates], device: torch.device) -> Tensor:
-    """Each channel's size, [hidden]. The target's last norm sets it, and the drafter's would take too long to learn it.
+    """Gives each channel's size, [hidden], which the target's last norm sets and a drafter would be slow to learn.
 
     The few huge channels are capped, since at first they would turn the drafter's noise into huge logits.
     """
@@ -48,7 +51,7 @@ def final_scale(samples: Iterable[SampleStates], device: torch.device) -> Tensor
 
 
 def aux_spread(samples: Iterable[SampleStates], device: torch.device) -> Tensor:
-    """Each channel's standard deviation, [layers * hidden]. Not over prompts, whose first token has huge states."""
+    """Gives each channel's standard deviation, without prompts, whose first token has huge states."""
     mean, square = channel_moments(in_fp64(sample.aux[sample.prompt_length - 1 : -1], device) for sample in samples)
     return (square - mean**2).clamp(min=0).sqrt()
 

@@ -23,7 +23,9 @@ from draftmill.stages.tokenize import encoding_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Shard, Spec, Store
 
-ASSUMED_ROWS, ASSUMED_PROMPT_TOKENS, ASSUMED_OUTPUT_TOKENS = 10_000, 512, 1536
+ASSUMED_ROWS = 10_000
+ASSUMED_PROMPT_TOKENS = 512
+ASSUMED_OUTPUT_TOKENS = 1536
 _TOKENIZED_PROMPTS = 200
 
 
@@ -39,7 +41,8 @@ class Estimate:
 
     def at_longest(self, workspace: Workspace) -> Self:
         """Gives the estimate if every answer that is not stored yet runs to `max_new_tokens`."""
-        samples, shape = max(1, self.amount.samples), workspace.target.shape
+        samples = max(1, self.amount.samples)
+        shape = workspace.target.shape
         room = shape.context_length - self.amount.prompt_tokens // samples
         longest = min(workspace.max_new_tokens, room)
         answered = self.answered if self.about_outputs else samples
@@ -61,7 +64,9 @@ def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: Data
     spec = generate_spec(workspace, prompts, dataset.name)
     if prompts and prompts.manifest.rows:
         table = read_frame(prompts, ["sample_id", pl.col("prompt_ids").list.len().cast(pl.Int64)], PROMPTS)
-        ids, samples, about_prompts = set(table["sample_id"]), len(table), list[str]()
+        ids = set(table["sample_id"])
+        samples = len(table)
+        about_prompts = list[str]()
         prompt_tokens = int(table["prompt_ids"].sum())
     else:
         ids, samples, prompt_tokens, about_prompts = _from_the_source(workspace, dataset)
@@ -107,7 +112,9 @@ def _from_the_source(workspace: Workspace, dataset: DatasetSettings) -> tuple[se
             f"Assumed: a remote source has {count}, of {ASSUMED_PROMPT_TOKENS} tokens; --until tokenize measures them"
         )
         return set(), samples, samples * ASSUMED_PROMPT_TOKENS, [note]
-    ids, lengths, template = set(), list[int](), workspace.template
+    ids = set()
+    lengths = list[int]()
+    template = workspace.template
     for item in PromptReader(dataset, resolve_source(dataset), lambda prompt: None):
         if isinstance(item, Kept):
             ids.add(item.prompt.id)

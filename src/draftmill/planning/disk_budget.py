@@ -65,7 +65,8 @@ def check_disk_budget(
     if not unfinished:
         return
     layout = layout_of(settings, target.shape)
-    everything, free = Amount.total(map(Amount.generated, generations.values())), store.files.free_bytes()
+    everything = Amount.total(map(Amount.generated, generations.values()))
+    free = store.files.free_bytes()
     new = Amount.total(Amount.generated(generations[name]) for name in unfinished)
     if free is not None and new.bytes_in(layout) + reserved > free:
         # Only then is it worth a closer look.
@@ -84,9 +85,11 @@ def shortage(
     store: Store, settings: ExtractionSettings, shape: Shape, amount: Amount, new_bytes: int, reserved: int = 0
 ) -> str | None:
     """Says why the states of `amount` don't fit, and what would. `new_bytes` of them are still to be written."""
-    budget, free = 1e9 * (settings.budget_gb or math.inf), store.files.free_bytes()
+    budget = 1e9 * (settings.budget_gb or math.inf)
+    free = store.files.free_bytes()
     free = None if free is None else max(0, free - reserved)
-    needed = amount.bytes_in(layout := layout_of(settings, shape))
+    layout = layout_of(settings, shape)
+    needed = amount.bytes_in(layout)
     if needed > budget:
         reason = f"the states need {in_bytes(needed)}, and extraction.budget_gb allows {in_bytes(budget)}"
     elif free is not None and new_bytes > free:

@@ -61,10 +61,12 @@ def examine(recipe: Recipe) -> Iterator[Check]:
     yield from sources
     if recipe.engine.launch:
         yield attempt("SGLang", lambda: ("ok", f"version {SGLANG.installed_version(recipe.engine)}"))
-    yield (store := attempt("store", doctor.store))
+    store = attempt("store", doctor.store)
+    yield store
     if store.status == "failed":
         doctor.recipe = recipe.model_copy(update={"store": os.devnull + "-store"})  # The other checks need none.
-    yield (target := attempt("target", doctor.target))
+    target = attempt("target", doctor.target)
+    yield target
     if "workspace" not in vars(doctor):
         return
     if recipe.engine.urls:
@@ -105,7 +107,7 @@ class _Doctor:
 
     @cached_property
     def plan(self) -> Plan:
-        return make_plan(Lookup(self.workspace, as_a_run_would=True))
+        return make_plan(Lookup(self.workspace, only_reusable=True))
 
     def store(self) -> Outcome:
         self.recipe.check_store_is_named()
@@ -121,7 +123,8 @@ class _Doctor:
         check_runnable(workspace.target, self.recipe.engine)
         if reaches(workspace.until, "extract"):
             check_states_and_drafters(workspace, workspace.until)
-        target, shape = workspace.target, workspace.target.shape
+        target = workspace.target
+        shape = workspace.target.shape
         return (
             "ok",
             f"{target.architecture}, {shape.num_layers} layers of {shape.hidden_size}, {target.profile.name} profile",
@@ -139,7 +142,9 @@ class _Doctor:
         return "ok", f"{', '.join(self.recipe.engine.urls)} serve the target"
 
     def engine_gpus(self) -> Outcome:
-        fit, gpus, launch = check_engine_gpus(self.workspace), list_gpus(), self.recipe.engine.launch
+        fit = check_engine_gpus(self.workspace)
+        gpus = list_gpus()
+        launch = self.recipe.engine.launch
         if not gpus:
             if launch:
                 return "warning", "this host has no GPU, so SGLang starts only if it is set up for a CPU"
@@ -177,7 +182,8 @@ class _Doctor:
         )
 
     def training(self, *, has_plan: bool) -> Outcome:
-        settings, gpus = [drafter.settings for drafter in self.workspace.drafters.values()], list_gpus()
+        settings = [drafter.settings for drafter in self.workspace.drafters.values()]
+        gpus = list_gpus()
         processes, ranks = max(each.processes for each in settings), max(each.ranks for each in settings)
         if 0 < len(gpus) < processes:
             return "failed", f"training.processes is {processes}, and this host has {len(gpus)} GPUs; lower it"
@@ -192,11 +198,13 @@ class _Doctor:
         return "ok", f"{ranks} process(es), each on a {gpus[0].name}"
 
     def room_for_spool(self) -> Outcome:
-        folder, shape = SGLANG.spool_place(self.recipe.engine), self.workspace.target.shape
+        folder = SGLANG.spool_place(self.recipe.engine)
+        shape = self.workspace.target.shape
         prompt = max(dataset.max_prompt_tokens or 2048 for dataset in self.recipe.datasets)
         tokens = min(shape.context_length, prompt + self.workspace.max_new_tokens)
         longest = 2 * tokens * (layout_of(self.workspace.extraction, shape).layer_count + 1) * shape.hidden_size
-        found = f"{folder} has {in_bytes(free := free_bytes(folder))} free, and a long sample takes {in_bytes(longest)}"
+        free = free_bytes(folder)
+        found = f"{folder} has {in_bytes(free)} free, and a long sample takes {in_bytes(longest)}"
         return ("ok", found) if free > 2 * longest else ("failed", f"{found}; set engine.spool to a larger folder")
 
     def room_in_store(self) -> Outcome:
@@ -206,7 +214,8 @@ class _Doctor:
         found = f"the run adds about {in_bytes(self.plan.new_bytes)}" + (
             f", and {in_bytes(free)} are free" if free else ""
         )
-        if (worst := self.plan.worst_case) and worst.shortage:
+        worst = self.plan.worst_case
+        if worst and worst.shortage:
             return (
                 "warning",
                 f"{found}, but long answers need {in_bytes(worst.new_bytes)}; see extraction.codec",
@@ -214,7 +223,8 @@ class _Doctor:
         return "ok", found
 
     def store_rates(self) -> Outcome:
-        files, data = self.workspace.store.files, os.urandom(_PROBE_BYTES)
+        files = self.workspace.store.files
+        data = os.urandom(_PROBE_BYTES)
         probes = [f".probe-{uuid.uuid4().hex}" for _ in range(SHARD_WORKERS)]
 
         def rate_of(move: Callable[[str], object]) -> float:
@@ -244,7 +254,8 @@ class _Doctor:
         return "ok", found
 
     def host_memory(self) -> Outcome:
-        needed, memory = self.plan.peak_host_bytes, psutil.virtual_memory()
+        needed = self.plan.peak_host_bytes
+        memory = psutil.virtual_memory()
         free = f"{in_bytes(memory.available)} of {in_bytes(memory.total)}"
         found = f"the run takes about {in_bytes(needed)}, and {free} are free"
         if needed <= memory.available:

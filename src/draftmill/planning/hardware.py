@@ -23,7 +23,8 @@ from draftmill.training.launch import allocated_nodes
 
 _PROCESS_BYTES = 1_500_000_000
 """Python, with torch and transformers."""
-_IN_TRANSIT_BYTES, _FIT_BYTES = 4_000_000_000, 17_000_000_000
+_IN_TRANSIT_BYTES = 4_000_000_000
+_FIT_BYTES = 17_000_000_000
 """The most states on their way from each server, and read for the first weights."""
 _TRAINING_BYTES_PER_PARAMETER = 18
 """Weights, gradients and two moments in fp32, and a copy in bf16."""
@@ -31,7 +32,8 @@ _TRAINING_BYTES_PER_PARAMETER = 18
 
 def check_engine_gpus(workspace: Workspace) -> MemoryFit | None:
     """Raises an EngineError if a launched SGLang could not start on this host's GPUs."""
-    settings, launch = workspace.recipe.engine, workspace.recipe.engine.launch
+    settings = workspace.recipe.engine
+    launch = workspace.recipe.engine.launch
     if launch and launch.tp > 1 and not list_gpus() and not any(word.startswith("--device") for word in launch.args):
         raise EngineError(f"engine.launch.tp is {launch.tp}, and this host has no GPU; run it where the GPUs are")
     return SGLANG.fit_here(settings, workspace.target)
@@ -39,7 +41,9 @@ def check_engine_gpus(workspace: Workspace) -> MemoryFit | None:
 
 def idle_hardware(workspace: Workspace) -> Iterator[str]:
     """Says which GPUs or nodes a run would leave idle."""
-    recipe, gpus, nodes = workspace.recipe, len(list_gpus()), len(allocated_nodes())
+    recipe = workspace.recipe
+    gpus = len(list_gpus())
+    nodes = len(allocated_nodes())
     drafters = list(workspace.drafters.values()) if reaches(workspace.until, "train") else []
     shares_gpus = bool(drafters and recipe.extraction.is_online and not recipe.engine.urls)
     for_engine = engine_gpus(workspace)
@@ -60,7 +64,8 @@ def idle_hardware(workspace: Workspace) -> Iterator[str]:
                 f"start draftmill on one of them, with a training.accumulation of {nodes * settings.processes}, "
                 "no training.hosts, and online an extraction.buffer that all of them see"
             )
-        if (world_size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
+        world_size = os.environ.get("WORLD_SIZE", "1")
+        if world_size not in ("", "1"):
             yield (
                 f"WORLD_SIZE is {world_size}, but draftmill joins no other launcher's ranks. It trains on "
                 f"{settings.ranks} of its own, by training.processes and training.hosts"
@@ -79,13 +84,16 @@ def engine_gpus(workspace: Workspace) -> int:
 
 def peak_host_bytes(workspace: Workspace, drafters: Iterable[PlannedDrafter], amount: Amount, *, on_gpus: bool) -> int:
     """Estimates the most host memory that a run takes at once. docs/guides/kimi.md has the terms."""
-    recipe, shape, extraction = workspace.recipe, workspace.target.shape, workspace.extraction
+    recipe = workspace.recipe
+    shape = workspace.target.shape
+    extraction = workspace.extraction
     engine = 0
     if not on_gpus:  # On a CPU, the target runs in fp32.
         engine = sum(weight_sizes(workspace.target).values()) * (1 if workspace.target.dtype == "float32" else 2)
     if not reaches(workspace.until, "extract"):
         return _PROCESS_BYTES + engine
-    stored = amount.bytes_in(layout := layout_of(extraction, shape))
+    layout = layout_of(extraction, shape)
+    stored = amount.bytes_in(layout)
     exact = amount.bytes_in(StatesLayout(shape.hidden_size, layout.layer_count))
     table = 2 * shape.vocab_size * shape.hidden_size
     shards = (2 * SHARD_WORKERS + 2 * len(recipe.datasets)) * defaults.shard_bytes(extraction, shape)
@@ -105,7 +113,8 @@ def peak_host_bytes(workspace: Workspace, drafters: Iterable[PlannedDrafter], am
 
 def peak_training_gpu_bytes(workspace: Workspace, drafters: Iterable[PlannedDrafter]) -> int:
     """Estimates what one GPU holds in training: the drafter, its optimizer, the teacher's head and the activations."""
-    shape, peaks = workspace.target.shape, [0]
+    shape = workspace.target.shape
+    peaks = [0]
     for drafter in drafters if reaches(workspace.until, "train") else ():
         activations = drafter.training_cost.layer_rows * 2 * (10 * shape.hidden_size + 3 * shape.intermediate_size)
         head = 2 * shape.vocab_size * shape.hidden_size

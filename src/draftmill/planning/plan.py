@@ -24,12 +24,15 @@ from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.stats import training_stats
 from draftmill.stages.graph import nodes_to_run
 from draftmill.stages.lookup import Lookup
-from draftmill.stages.state_shards import extract_spec, layout_of, spec_ahead
+from draftmill.stages.state_shards import expected_extract_spec, extract_spec, layout_of
 from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
 
 # Bytes in Parquet, roughly. They are a thousandth of the states'.
-_PER_PROMPT_TOKEN, _PER_OUTPUT_TOKEN, _PER_VERDICT, _PER_CORPUS_TOKEN = 3, 6, 150, 4
+_PER_PROMPT_TOKEN = 3
+_PER_OUTPUT_TOKEN = 6
+_PER_VERDICT = 150
+_PER_CORPUS_TOKEN = 4
 _ON_THE_ENGINE = ("generate", "extract", "validate", "evaluate")
 
 
@@ -43,7 +46,7 @@ class PlannedStage:
     bytes: int
     """That its artifact has, or will have."""
     hours: float
-    """Still to go."""
+    """These are the hours still to go."""
     assumptions: list[str] = field(default_factory=list)
     """Empty if all was measured."""
     drafter: str | None = None
@@ -135,8 +138,12 @@ class _Planner:
     """Each stage has a method that estimates a node of it, as if that had to run."""
 
     def __init__(self, lookup: Lookup, estimates: Mapping[str, Estimate]) -> None:
-        self._lookup, self._workspace = lookup, (workspace := lookup.workspace)
-        self._recipe, self._store, self._target = workspace.recipe, workspace.store, workspace.target
+        self._lookup = lookup
+        workspace = lookup.workspace
+        self._workspace = workspace
+        self._recipe = workspace.recipe
+        self._store = workspace.store
+        self._target = workspace.target
         self._rates = StageRates(workspace)
         self._rate = cache(self._rates.of)
         self._estimates = estimates
@@ -148,7 +155,8 @@ class _Planner:
     def plan(self) -> Plan:
         stages = [self._plan_node(node) for node in nodes_to_run(self._recipe)]
         to_run = [stage for stage in stages if not stage.cached]
-        new_states, short = sum(s.bytes for s in to_run if s.stage == "extract") - self._written_states, None
+        new_states = sum(s.bytes for s in to_run if s.stage == "extract") - self._written_states
+        short = None
         if new_states > 0:
             reserved = bytes_for_training(self._drafters.values())
             extraction = self._workspace.extraction
@@ -195,14 +203,16 @@ class _Planner:
             "evaluate": self._evaluate,
         }
         planned = replace(estimators.get(node.stage, self._on_held_out)(node), drafter=node.drafter)
-        if (made := self._lookup.find(node)) is None or not made.is_whole():
+        made = self._lookup.find(node)
+        if made is None or not made.is_whole():
             return planned
         if node.stage == "train":
             planned = replace(planned, samples=made.manifest.rows, tokens=training_stats(made)["tokens"])
         return replace(planned, cached=True, bytes=sum(shard.size for shard in made.shards()), hours=0, assumptions=[])
 
     def _by_rate(self, node: Node, tokens: int, size: int, share_left: float, *notes: str) -> PlannedStage:
-        expected, rate = self._estimates[str(node.dataset)], self._rate(node.stage)
+        expected = self._estimates[str(node.dataset)]
+        rate = self._rate(node.stage)
         lengths = [*expected.about_prompts, *(expected.about_outputs if node.stage != "tokenize" else ())]
         assumed = [*lengths, *notes, *([rate.assumption] if share_left and rate.assumption else [])]
         hours = share_left * tokens / rate.tokens_per_second / 3600
@@ -229,11 +239,13 @@ class _Planner:
         return self._by_rate(node, amount.output_tokens, size, self._share_unanswered(node))
 
     def _extract(self, node: Node) -> PlannedStage:
-        amount, extraction = self._amount_of(node), self._workspace.extraction
+        amount = self._amount_of(node)
+        extraction = self._workspace.extraction
         if extraction.is_online:
             return self._by_rate(node, amount.tokens, 0, 0)
         size = amount.bytes_in(layout_of(extraction, self._target.shape))
-        self._written_states += (written := self._bytes_written(node, size))
+        written = self._bytes_written(node, size)
+        self._written_states += written
         left = 1 - written / max(1, size)
         left = max(0, left - self._share_unanswered(node)) if extraction.mode == "one_pass" else left
         zstd = ["Assumed: zstd compresses states 1.4 times"] if extraction.codec == "zstd" and size else []
@@ -241,14 +253,18 @@ class _Planner:
 
     def _bytes_written(self, node: Node, size: int) -> int:
         """Counts the states that an unfinished run has stored, or a run on an earlier version of the dataset."""
-        store, target, extraction, name = self._store, self._target, self._workspace.extraction, str(node.dataset)
-        if ((states := self._lookup.find(node)) and states.is_whole()) or not store.files.children("extract"):
+        store = self._store
+        target = self._target
+        extraction = self._workspace.extraction
+        name = str(node.dataset)
+        states = self._lookup.find(node)
+        if (states and states.is_whole()) or not store.files.children("extract"):
             return 0
         if generations := _generated(self._lookup, name).find("generate"):
             spec = extract_spec(extraction, target, self._recipe.engine.kind, generations, name)
             return size - unwritten(store, spec, target, generations).bytes_in(layout_of(extraction, target.shape))
         expected = self._estimates[name]
-        spec = spec_ahead(store, extraction, target, expected.generations)
+        spec = expected_extract_spec(store, extraction, target, expected.generations)
         alike = [
             made.path for made in store.of_dataset("extract", name) if made.manifest.spec.settings == spec.settings
         ]
@@ -268,7 +284,8 @@ class _Planner:
         return self._on_held_out(node, _PER_CORPUS_TOKEN * tokens)
 
     def _train(self, node: Node) -> PlannedStage:
-        drafter, estimates = self._drafters[str(node.drafter)], self._estimates
+        drafter = self._drafters[str(node.drafter)]
+        estimates = self._estimates
         an_epoch = sum(weight * estimates[name].amount.tokens for name, weight in self._recipe.weights.items())
         tokens = round(drafter.settled.epochs * drafter.settled.share * (1 - self._held_out) * an_epoch)
         rates = [self._rates.of_training(drafter)]
@@ -281,15 +298,14 @@ class _Planner:
         if drafter.settled.may_choose_epoch:
             notes.append("At most: validation samples are not trained on, and training stops when τ no longer rises")
         hours = tokens / min(rate.tokens_per_second for rate in rates) / 3600
-        samples, size = (
-            round((1 - self._held_out) * self._amount.samples),
-            torch.float32.itemsize * drafter.count_parameters(),
-        )
+        samples = round((1 - self._held_out) * self._amount.samples)
+        size = torch.float32.itemsize * drafter.count_parameters()
         return PlannedStage(node.stage, None, False, samples, tokens, size, hours, list(dict.fromkeys(notes)))
 
     def _evaluate(self, node: Node) -> PlannedStage:
         """Adds the replay of the held-out samples that the last evaluation did not have, at one GPU's training rate."""
-        planned, drafter = self._on_held_out(node), self._drafters[str(node.drafter)]
+        planned = self._on_held_out(node)
+        drafter = self._drafters[str(node.drafter)]
         timed = next((made.manifest.rows for made in self._store.of_stage("evaluate")), 0)
         if planned.samples <= timed:
             return planned

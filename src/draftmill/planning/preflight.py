@@ -33,7 +33,8 @@ def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
     """Checks all that a run up to `until` will need, and opens the recipe for it."""
     recipe.check_store_is_named()
     _check_not_one_of_many()
-    if (until := recipe.last_stage(until)) == "ngram" and NGRAM not in recipe.drafters:
+    until = recipe.last_stage(until)
+    if until == "ngram" and NGRAM not in recipe.drafters:
         raise RecipeError("drafters: it leaves out ngram, so the run can't stop there")
     for dataset in recipe.datasets:
         check_source(dataset)
@@ -123,9 +124,11 @@ def _check_training(settings: TrainingSettings) -> None:
 
     from draftmill.drafters.hyperparameters import most_micro_batches
 
-    if (batches := most_micro_batches(settings)) % settings.ranks:
+    batches = most_micro_batches(settings)
+    if batches % settings.ranks:
         logger.warning("%d processes can't share %d batches a step evenly, so some will wait", settings.ranks, batches)
-    if 0 < (gpus := torch.cuda.device_count()) < settings.processes:
+    gpus = torch.cuda.device_count()
+    if 0 < gpus < settings.processes:
         raise RecipeError(f"training.processes: {settings.processes} is more than this host's {gpus} GPUs")
     if settings.fp8 and gpus and torch.cuda.get_device_capability() < (8, 9):
         raise RecipeError(f"training.fp8: {torch.cuda.get_device_name()} has no FP8")

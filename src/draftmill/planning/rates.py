@@ -19,7 +19,7 @@ from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Store
 
 ASSUMED_MINUTES = 5
-"""For a stage whose time hardly grows with the data."""
+"""This is assumed for a stage whose time hardly grows with the data."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class _Reference:
 # Rounded from docs/benchmarks.md, apart from generation on GPUs, which is a guess.
 _CPU = _Reference("a CPU", 30, 576, {"generate": 150, "extract": 350, "validate": 5000, "train": 700})
 _GPUS = _Reference("GPUs", 61, 7168, {"generate": 2000, "extract": 27_000, "validate": 42_000, "train": 29_000})
-_TOKENIZED_PER_SECOND, _MOST_SPEED_UP = 250_000, 20
+_TOKENIZED_PER_SECOND = 250_000
+_MOST_SPEED_UP = 20
 
 
 def rehearsal_store(recipe: Recipe) -> Store:
@@ -51,7 +52,9 @@ class StageRates:
     """`generate` counts output tokens, `tokenize` prompt tokens, and the others both."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self._recipe, self._store, self._target = workspace.recipe, workspace.store, workspace.target
+        self._recipe = workspace.recipe
+        self._store = workspace.store
+        self._target = workspace.target
         self._rehearsal = rehearsal_store(self._recipe)
         self.on_gpus = self._recipe.engine.kind == "sglang" or default_device().type == "cuda"
 
@@ -81,7 +84,8 @@ class StageRates:
         """Yields each stretch of work: its start, its end and its tokens."""
         for made in store.of_stage(stage):
             with suppress(StoreError):  # Its generations may have been collected.
-                if (work := made.manifest.work) and work.samples and (amount := self._generated(store, made)):
+                work = made.manifest.work
+                if work and work.samples and (amount := self._generated(store, made)):
                     tokens = amount.output_tokens if stage == "generate" else amount.tokens
                     end = datetime.fromisoformat(made.manifest.created).timestamp()
                     yield end - work.seconds, end, tokens * work.samples / amount.samples
@@ -94,10 +98,12 @@ class StageRates:
         return Amount.generated(generations) if ours and generations.manifest.rows else None
 
     def _earlier_training(self, store: Store, drafter: PlannedDrafter) -> Rate | None:
-        ranks, measured = drafter.settled.ranks, []
+        ranks = drafter.settled.ranks
+        measured = []
         wanted = _what_costs_time(drafter.config.as_settings(), drafter.hyperparameters, ranks)
         for made in store.of_stage("train"):
-            trained, timing = TrainedWith.of(made.manifest.spec), training_stats(made).get("timing")
+            trained = TrainedWith.of(made.manifest.spec)
+            timing = training_stats(made).get("timing")
             is_alike = (trained.revision, trained.family) == (self._target.revision, drafter.family_name)
             if is_alike and timing and timing["tokens"]:
                 theirs = _what_costs_time(trained.drafter, Hyperparameters.of(made.manifest.spec), timing["ranks"])

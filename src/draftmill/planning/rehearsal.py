@@ -26,7 +26,9 @@ from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact, Store
 from draftmill.store.manifest import MANIFEST_FILE
 
-SAMPLES, MIN_PER_DATASET, SERVED_SAMPLES = 32, 8, 4
+SAMPLES = 32
+MIN_PER_DATASET = 8
+SERVED_SAMPLES = 4
 
 
 def rehearse(recipe: Recipe) -> Iterator[Check]:
@@ -44,7 +46,8 @@ def rehearse(recipe: Recipe) -> Iterator[Check]:
     try:
         with stop_on_exit():
             for name, step in steps:
-                yield (check := attempt(f"rehearse {name}", step))
+                check = attempt(f"rehearse {name}", step)
+                yield check
                 if check.status == "failed":
                     return
     finally:
@@ -96,7 +99,8 @@ def _build(workspace: Workspace, nodes: Sequence[Node], made: dict[Node, Artifac
 
 
 def _describe(stage: str, artifacts: Sequence[Artifact]) -> Outcome:
-    stats, rows = [each.manifest.stats for each in artifacts], sum(each.manifest.rows for each in artifacts)
+    stats = [each.manifest.stats for each in artifacts]
+    rows = sum(each.manifest.rows for each in artifacts)
     if stage == "generate":
         tokens, cut_off = (sum(each[key] for each in stats) for key in ("output_tokens", "cut_off"))
         return "ok", f"{rows} answers of {tokens / max(1, rows):,.0f} tokens on average, {cut_off} of them cut off"

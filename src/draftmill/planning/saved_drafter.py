@@ -20,7 +20,8 @@ def recipe_for_saved_drafter(recipe: Recipe, drafter: str) -> Recipe:
     drafters = (family, NGRAM) if NGRAM in recipe.drafters else (family,)
     recipe = recipe.revised(training=training, drafters=drafters)
     workspace = open_workspace(recipe)
-    lookup, saved = Lookup(workspace, as_a_run_would=True), workspace.drafters[family]
+    lookup = Lookup(workspace, only_reusable=True)
+    saved = workspace.drafters[family]
     if not all(lookup.find(Node("extract", dataset.name)) for dataset in recipe.datasets):
         # Only the held-out samples need states, and storing them all could take terabytes.
         recipe = recipe.revised(extraction=recipe.extraction.revised(mode="online"))

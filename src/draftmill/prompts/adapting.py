@@ -99,7 +99,7 @@ NOTICES = {
 
 
 def adapted(prompt: Prompt, names: Collection[str]) -> tuple[Prompt, list[str]]:
-    """The prompt as the template gets it, and those of `names` that changed it."""
+    """Gives the prompt as the template gets it, and those of `names` that changed it."""
     applied = []
     for name, adapt in _ADAPTATIONS.items():
         if name in names and ((changed := adapt(prompt)).messages, changed.tools) != (prompt.messages, prompt.tools):
@@ -109,7 +109,8 @@ def adapted(prompt: Prompt, names: Collection[str]) -> tuple[Prompt, list[str]]:
 
 
 def lost_parts(prompt: Prompt, text: str, reduced: Callable[[str], str] = str) -> Iterator[str]:
-    """Which of `system`, `tools`, `user`, `assistant`, `calls` and `tool` have something that the rendered text lacks.
+    """Tells which of `system`, `tools`, `user`, `assistant`, `calls` and `tool` have something that the rendered
+    text lacks.
 
     It counts, because a tool's name or a parameter's is usually also in the question, and calls repeat each other.
     """
@@ -141,7 +142,7 @@ def lost_parts(prompt: Prompt, text: str, reduced: Callable[[str], str] = str) -
 
 
 def lost_call_text(prompt: Prompt, text: str) -> bool:
-    """Whether the rendered text lacks words that an assistant turn has beside its calls."""
+    """Tells whether the rendered text lacks words that an assistant turn has beside its calls."""
     return not all(_count(m["content"].strip(), text) for m in prompt.messages if "tool_calls" in m)
 
 
@@ -159,6 +160,6 @@ def _leaves(value: Any) -> Iterator[str]:
 
 
 def _words(texts: list[str]) -> list[str]:
-    """The longest run of ASCII letters and digits in each text, which no quoting changes."""
+    """Gives the longest run of ASCII letters and digits in each text, which no quoting changes."""
     runs = (re.findall("[0-9A-Za-z]+", str(text)) for text in texts[:MOST_COUNTED])
     return [max(found, key=len) for found in runs if found]

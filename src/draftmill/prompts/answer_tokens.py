@@ -30,7 +30,8 @@ class AnswerEncoder:
     """Renders each answer after one fixed question, since templates rewrite a turn once others follow it."""
 
     def __init__(self, target: Target, template: ChatTemplate) -> None:
-        self._template, self._stop_ids = template, target.stop_token_ids
+        self._template = template
+        self._stop_ids = target.stop_token_ids
         self._asked = template.render(Prompt([_QUESTION])).text
         self._asked_ids = template.encode_as_written(self._asked)
         self._markers = target.profile.think or _PLAIN_MARKERS
@@ -61,11 +62,13 @@ class AnswerEncoder:
     def _parted(self, message: Message) -> tuple[Message, str]:
         """A server with no parser leaves the reasoning in the content, and some leave the stop token."""
         message = dict(message)
-        reasoning, content = message.pop("reasoning_content", ""), message["content"]
+        reasoning = message.pop("reasoning_content", "")
+        content = message["content"]
         opening, closing = self._markers
         if not reasoning and self._template.profile.think and (closing in content or content.startswith(opening)):
             reasoning, _, content = content.lstrip().removeprefix(opening).partition(closing)
-        if (end := self._end.search(content)) and not content[end.end() :].strip():
+        end = self._end.search(content)
+        if end and not content[end.end() :].strip():
             content = content[: end.start()]
         return message | {"content": content}, reasoning
 
@@ -76,7 +79,8 @@ class AnswerEncoder:
         if whole.startswith(self._asked) and reasoning.strip() in (text := whole[len(self._asked) :]):
             return text
         # Many templates drop a finished turn's reasoning, or even its markers.
-        frame, whole = self._frame, self._turn(message) if reasoning else whole
+        frame = self._frame
+        whole = self._turn(message) if reasoning else whole
         if not whole.startswith(frame.header):
             raise UnusableRowError("the chat template starts a recorded answer otherwise than it asks for one")
         if frame.is_closed and reasoning.strip():

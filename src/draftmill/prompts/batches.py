@@ -17,7 +17,7 @@ from draftmill.runtime.progress import raise_if_stopped
 
 
 def draw_joined_rows(source: Source, dataset: DatasetSettings) -> Generator[Row, None, None]:
-    """As `draw_rows`, but a request comes with its result, and the two count as one row."""
+    """Draws as `draw_rows` does, but a request comes with its result, and the two count as one row."""
     every_row = dataset.model_copy(update={"limit": None})
     with closing(_joined(source, dataset if dataset.is_sampled else every_row, every_row)) as rows:
         yield from islice(rows, None if dataset.is_sampled else dataset.limit)
@@ -27,7 +27,8 @@ def _joined(source: Source, drawn: DatasetSettings, every_row: DatasetSettings) 
     results = None
     with ExitStack() as stack:
         for row in stack.enter_context(closing(draw_rows(source, drawn))):
-            if not (part := batch_part(row.value)):
+            part = batch_part(row.value)
+            if not part:
                 yield row
                 continue
             if results is None:  # Only a source with a batch in it is read twice.

@@ -39,7 +39,8 @@ class Benchmarks:
 
     def shared_with(self, text: str) -> Iterator[Words]:
         """Yields each whole prompt, and each run of words, that both the text and a benchmark have."""
-        if (words := _words(text)) in self._whole:
+        words = _words(text)
+        if words in self._whole:
             yield words
         for length, runs in self._runs.items():
             yield from runs.intersection(_runs(words, length))

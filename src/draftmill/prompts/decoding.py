@@ -10,7 +10,9 @@ from draftmill.prompts.templating import ChatTemplate
 DECODED = "decoded"
 """The key that marks such a turn. Its prompt's system text, tools and earlier answers are not known apart."""
 
-_FIRST, _ANSWER, _SECOND = "PROBEQUESTION", "PROBEANSWER", "PROBEFOLLOWUP"
+_FIRST = "PROBEQUESTION"
+_ANSWER = "PROBEANSWER"
+_SECOND = "PROBEFOLLOWUP"
 
 
 class PromptDecoder:
@@ -29,7 +31,7 @@ class PromptDecoder:
         self._marks = (opening, closing) if opening and closing else None
 
     def decode(self, prompt_ids: Sequence[int]) -> tuple[Prompt, bool]:
-        """The user's turns, or else the whole text as one; and whether they are the whole prompt."""
+        """Gives the user's turns, or else the whole text as one; and whether they are the whole prompt."""
         text = self._template.decode(prompt_ids)
         turns = self._user_turns(text)
         is_whole = len(turns) == 1 and text == self._head + turns[0] + self._tail
@@ -42,6 +44,6 @@ class PromptDecoder:
         return [turn for piece in text.split(opening)[1:] if (turn := piece.partition(closing)[0]).strip()]
 
     def _written(self, *texts: str) -> str:
-        """As it reads once it has been through the tokenizer, which may respace it."""
+        """Gives the text as it reads once it has been through the tokenizer, which may respace it."""
         turns = [{"role": "assistant" if number % 2 else "user", "content": text} for number, text in enumerate(texts)]
         return self._template.decode(self._template.encode(self._template.render(Prompt(turns)).text))

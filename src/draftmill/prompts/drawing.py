@@ -20,7 +20,8 @@ from draftmill.runtime.progress import raise_if_stopped
 # Files are often ordered by topic, so a remote sample comes from this many blocks at once...
 BLOCKS_IN_A_ROUND = 16
 # ...or from as few as this, where they are so large that they hold many times the quota.
-FEWEST_BLOCKS, QUOTAS_IN_A_ROUND = 4, 10
+FEWEST_BLOCKS = 4
+QUOTAS_IN_A_ROUND = 10
 
 
 def draw_rows(source: Source, dataset: DatasetSettings) -> Generator[Row, None, None]:
@@ -62,7 +63,7 @@ def _shuffled(source: Source, dataset: DatasetSettings) -> Iterator[Row]:
 
 
 def _scattered_blocks(files: Sequence[SourceFile], dataset: DatasetSettings, stack: ExitStack) -> Iterator[Block]:
-    """One block of each file in turn. A file is opened when its turn first comes."""
+    """Yields one block of each file in turn. A file is opened when its turn first comes."""
 
     def seeded(count: int, salt: str) -> list[int]:
         return sorted(range(count), key=lambda index: _rank(dataset.seed, salt, -index))

@@ -10,7 +10,8 @@ IGNORED_ANSWERS = (
 
 
 def describe_passed_over(source: Source) -> str | None:
-    if not (names := source.passed_over):
+    names = source.passed_over
+    if not names:
         return None
     return (
         f"{len(names):,} file(s) of the folder are not read: {shortened(', '.join(names), 300)}. A .txt file beside "

@@ -47,7 +47,7 @@ class Prompt:
     group: str | None = None
     """What the source calls its conversation or problem."""
     answer: Answer | None = None
-    """Only with `answers: import`."""
+    """There is one only with `answers: import`."""
 
     @cached_property
     def id(self) -> str:
@@ -55,7 +55,7 @@ class Prompt:
 
     @property
     def split_key(self) -> float:
-        """A number in [0, 1] that decides between training and held-out.
+        """Gives a number in [0, 1] that decides between training and held-out.
 
         It comes from the group, or else the first user turn alone. So all turns of a conversation, and one problem
         under several system prompts, spacings or datasets, fall on one side.
@@ -78,13 +78,14 @@ class Conversation:
     left_out: tuple[tuple[int, str], ...] = ()
     """What the row says that no prompt can hold: the turn, or 0 for what comes before the first, and the reason."""
     answers: Mapping[int, list[Answer]] = field(default_factory=dict)
-    """With `answers: import`, by the length of their prompt. Then the other turns are no prompts."""
+    """With `answers: import`, these are kept by the length of their prompt. The other turns are then no prompts."""
 
     def prompt_lengths(self) -> list[int]:
-        """For each turn that the assistant answers, how many messages come before its answer."""
+        """Gives the number of messages before each turn that the assistant answers."""
         if self.answers:
             return list(self.answers)
-        lengths, awaited = [], False
+        lengths = []
+        awaited = False
         for index, message in enumerate(self.messages):
             if message["role"] == "assistant" and awaited and not self.last_only:
                 lengths.append(index)

@@ -131,13 +131,16 @@ class PromptReader(Generic[Prepared]):
             raise type(error)(f"{message}. `draftmill prompts` shows the text") from None
 
     def _read(self) -> Iterator[Kept[Prepared] | Reject]:
-        draw, tally = draw_joined_rows if self._dataset.imports_answers else draw_rows, self.tally
+        draw = draw_joined_rows if self._dataset.imports_answers else draw_rows
+        tally = self.tally
         with closing(draw(self._source, self._dataset)) as rows:
             for row in self._shots.reading_ahead(map(self._parse, rows), self._questions):
-                yield from (items := list(self._account(row.place, list(self._outcomes(row)))))
+                items = list(self._account(row.place, list(self._outcomes(row))))
+                yield from items
                 if tally.prompts == self._quota:
                     return
-                unusable, last = tally.rows_set_aside["unusable"], items[-1] if items else None
+                unusable = tally.rows_set_aside["unusable"]
+                last = items[-1] if items else None
                 is_junk = unusable >= MOST_JUNK_ROWS and tally.unusable_share > max(0.5, self._dataset.max_rejected)
                 if is_junk and isinstance(last, Reject):
                     raise DataError(
@@ -146,7 +149,7 @@ class PromptReader(Generic[Prepared]):
                     )
 
     def check_named_columns(self) -> None:
-        """After reading. A row may lack an optional column, but if all do, its name is misspelt."""
+        """Runs after reading. A row may lack an optional column, but if all do, its name is misspelt."""
         if self.tally.rows_kept and (unseen := self._format.unseen_columns):
             raise DataError(f"no row has the column {min(unseen)}, which `columns` names")
 
@@ -174,14 +177,15 @@ class PromptReader(Generic[Prepared]):
             return _Parsed(row.place, None, error)
 
     def _questions(self, row: _Parsed) -> list[str]:
-        """The user turns of the row's main prompt, unless its side of the split is settled."""
+        """Gives the user turns of the row's main prompt, unless its side of the split is settled."""
         if row.group or isinstance(conversation := row.conversation, UnusableRowError):
             return []
         length = conversation.prompt_lengths()[-1 if self._dataset.turn == "last" else 0]
         return Prompt(conversation.messages[:length]).texts("user")
 
     def _outcomes(self, row: _Parsed) -> Iterator[Kept[Prepared] | tuple[int, UnusableRowError]]:
-        if isinstance(conversation := row.conversation, UnusableRowError):
+        conversation = row.conversation
+        if isinstance(conversation, UnusableRowError):
             yield 1, conversation
             return
         lengths = conversation.prompt_lengths()
@@ -212,7 +216,8 @@ class PromptReader(Generic[Prepared]):
     def _group(self, columns: dict[str, Any]) -> str | None:
         if not self._dataset.group_by:
             return None
-        if (name := column_name(self._dataset.group_by)) not in columns:
+        name = column_name(self._dataset.group_by)
+        if name not in columns:
             raise UnusableRowError(f"the row has no column {name}, which `group_by` names")
         value = "" if columns[name] is None else str(columns[name])
         return (re.sub(r"_\d+$", "", value) if self._dataset.numbered_pieces else value) or None
@@ -248,7 +253,7 @@ class PromptReader(Generic[Prepared]):
 
 
 def holds_ignored_answers(dataset: DatasetSettings, source: Source) -> bool:
-    """Whether the recipe says nothing of answers, though the source's first rows have some."""
+    """Tells whether the recipe says nothing of answers, though the source's first rows have some."""
     if dataset.answers:
         return False
     top = {"answers": "import", "limit": min(dataset.limit or _ROWS_WITH_ANSWERS, _ROWS_WITH_ANSWERS), "shuffle": False}

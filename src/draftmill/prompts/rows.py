@@ -31,7 +31,7 @@ class DuplicateError(UnusableRowError):
 @dataclass(frozen=True, slots=True)
 class Place:
     file: str
-    """Within the source; empty if the source is one file."""
+    """This is its path within the source, and is empty if the source is one file."""
     row: int
     """Counted from 1 in each file."""
     line: int | None
@@ -72,7 +72,8 @@ def within_nesting(value: Any) -> Any:
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = (item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list))
-        if not (level := [child for container in containers for child in container]):
+        level = [child for container in containers for child in container]
+        if not level:
             return value
     raise UnusableRowError(TOO_DEEP)
 

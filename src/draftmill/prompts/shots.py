@@ -9,7 +9,8 @@ import xxhash
 
 from draftmill.prompts.formats.fields import folded
 
-ROWS_AHEAD, CHARACTERS_AHEAD = 1024, 32_000_000
+ROWS_AHEAD = 1024
+CHARACTERS_AHEAD = 32_000_000
 FEWEST_QUESTIONS = 4
 
 Item = TypeVar("Item")
@@ -31,7 +32,8 @@ class Shots:
         waiting: deque[tuple[Item, Sequence[str]]] = deque()
         characters = 0
         for row in rows:
-            waiting.append((row, turns := questions(row)))
+            turns = questions(row)
+            waiting.append((row, turns))
             characters += sum(map(len, turns))
             if turns[1:]:
                 self._learn([_key(turn) for turn in turns])
@@ -42,7 +44,7 @@ class Shots:
         yield from (row for row, _ in waiting)
 
     def question_of(self, turns: Sequence[str]) -> str | None:
-        """The first of these user turns that is no shot, or None if they have no shots."""
+        """Gives the first of these user turns that is no shot, or None if they have no shots."""
         keys = [_key(turn) for turn in turns[:-1]] if self._after_turn else []
         histories = enumerate(_histories(keys), start=1)
         shots = max((count for count, key in histories if _is_shot(self._after_history, key)), default=0)
@@ -66,5 +68,5 @@ def _key(turn: str) -> int:
 
 
 def _histories(keys: list[int]) -> list[int]:
-    """A key for the first turn, one for the first two, and so on."""
+    """Gives a key for the first turn, one for the first two, and so on."""
     return list(accumulate(keys, lambda history, key: hash((history, key))))

@@ -41,7 +41,8 @@ _REMEDIES = {
     "tool": ("calls_as_text",),
 }
 
-_SYSTEM, _USER = {"role": "system", "content": "PROBESYSTEM"}, {"role": "user", "content": "PROBEQUESTION"}
+_SYSTEM = {"role": "system", "content": "PROBESYSTEM"}
+_USER = {"role": "user", "content": "PROBEQUESTION"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A text"}}, "required": ["a"]}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": "PROBETOOL", "parameters": _PARAMETERS}}
 _CALL = {"id": "functions.probe:0", "type": "function", "function": {"name": "probe", "arguments": {"a": "PROBECALL"}}}
@@ -69,11 +70,11 @@ class ChatTemplate:
         self._lock = threading.Lock()
         vocabulary: dict[str, int] = tokenizer.get_vocab()
         self.control_tokens = {vocabulary[t]: t for t in _control_texts(tokenizer, profile) if t in vocabulary}
-        """By their ids."""
+        """These are kept by their ids."""
         self._control_text = re.compile("|".join(map(re.escape, sorted(self.control_tokens.values()))) or "(?!)")
         self._token_ids = set(vocabulary.values())
         self.longest_token = max(map(len, vocabulary))
-        """In characters, or in the bytes that stand for them."""
+        """The length is in characters, or in the bytes that stand for them."""
 
         self._adaptations = self._needed_adaptations()
         self._tools_marker = self._working_tools_marker()
@@ -107,7 +108,8 @@ class ChatTemplate:
             lost = set(lost_parts(prompt, rendering.text))
             lost |= {"call_text"} if lost_call_text(prompt, rendering.text) else set()
             untried = (way for part in sorted(lost) for way in _REMEDIES.get(part, ()) if way not in adaptations)
-            if (remedy := next(untried, None)) is None:
+            remedy = next(untried, None)
+            if remedy is None:
                 break
             adaptations.add(remedy)
         if lost:
@@ -118,7 +120,7 @@ class ChatTemplate:
         return rendering
 
     def render_finished(self, conversation: Prompt) -> str:
-        """A conversation that ends in an answer, with no request for another."""
+        """Renders a conversation that ends in an answer, with no request for another."""
         return self._render(conversation, self._adaptations_for(conversation), asks=False).text
 
     @property
@@ -131,7 +133,7 @@ class ChatTemplate:
 
     @cached_property
     def own_splitting(self) -> dict[str, Any] | None:
-        """How the model's `tokenizer.json` splits text before it is merged, if transformers splits it otherwise.
+        """Tells how the model's `tokenizer.json` splits text, if transformers splits it otherwise.
 
         transformers rebuilds that part from the tokenizer's class, and so drops SmolLM2's splitting of digits. Engines
         read prompts through transformers, but the model still writes the tokens that it was trained on.
@@ -146,7 +148,8 @@ class ChatTemplate:
 
     @cached_property
     def _writer(self) -> Tokenizer | None:
-        if (parts := self.own_splitting) is None:
+        parts = self.own_splitting
+        if parts is None:
             return None
         with self._lock:
             used = json.loads(self._tokenizer.backend_tokenizer.to_str())
@@ -163,7 +166,7 @@ class ChatTemplate:
 
     @cached_property
     def generation_prompts(self) -> dict[str, str]:
-        """What the template adds to ask for an answer, after a `user` turn and after a `tool` result."""
+        """Gives what the template adds to ask for an answer, after a `user` turn and after a `tool` result."""
         endings = {}
         for role, messages in (("user", [_USER]), ("tool", [_USER, *_EXCHANGE])):
             prompt, _ = adapted(Prompt(messages), self._adaptations)
@@ -242,7 +245,7 @@ class ChatTemplate:
 
 
 def _control_texts(tokenizer: Any, profile: Profile) -> set[str]:
-    """Not only the special tokens: `<think>` and its like are often plain added ones."""
+    """Lists more than the special tokens, since `<think>` and its like are often plain added ones."""
     source = template_source(tokenizer)
     added = tokenizer.added_tokens_decoder.values()
     marks = {t.content for t in added if t.special or (t.content.startswith(("<", "[")) and t.content in source)}

@@ -170,7 +170,8 @@ class DatasetSettings(Settings):
 
 def checked_source(source: str) -> str:
     if source.startswith(HUB_SCHEME):
-        if not (found := re.fullmatch(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)/?", source)):
+        found = re.fullmatch(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)/?", source)
+        if not found:
             raise ValueError("a hub set is hf://owner/name; `revision`, `config`, `split` and `files` choose within it")
         return HUB_SCHEME + found[1]
     if "://" in source and not re.fullmatch(r"s3://[\w.-]+(/.*)?", source):

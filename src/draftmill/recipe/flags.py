@@ -37,7 +37,8 @@ def hide_secrets(args: Sequence[str]) -> tuple[tuple[str, ...], dict[str, str]]:
         value = word
         if word.startswith("--"):
             flag, *values = re.split(r"[= ]", word, maxsplit=1)
-            own, value = [flag], "".join(values)
+            own = [flag]
+            value = "".join(values)
         name = flag.lstrip("-").replace("_", "-").lower()
         is_secret = value and (_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
         if VARIABLE.fullmatch(value):

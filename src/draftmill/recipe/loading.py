@@ -61,7 +61,8 @@ def _slot(section: object, parts: list[str], key: str) -> tuple[Any, list[str]]:
         raise RecipeError(f"{key}: {parts[0]} is not inside a mapping")
     names = [str(entry.get("name")) if isinstance(entry, dict) else None for entry in section]
     for length in range(len(parts), 0, -1):  # A name may hold dots.
-        if (name := ".".join(parts[:length])) in names:
+        name = ".".join(parts[:length])
+        if name in names:
             return names.index(name), parts[length:]
     if parts[0] in map(str, range(len(section))):
         return int(parts[0]), parts[1:]
@@ -97,7 +98,8 @@ def _finish(
     fields: dict[str, Any], name: str, file: str | None, overrides: Sequence[str], store_may_default_to_here: bool
 ) -> Recipe:
     keys = digest(yaml.safe_dump({key: value for key, value in fields.items() if key != "store"}))
-    if isinstance(datasets := fields.get("datasets"), list):  # So that an override finds a bare name.
+    datasets = fields.get("datasets")
+    if isinstance(datasets, list):  # So that an override finds a bare name.
         fields["datasets"] = [{"name": entry} if isinstance(entry, str) else entry for entry in datasets]
     for override in overrides:
         if override.lstrip().startswith("drafters."):
@@ -108,7 +110,8 @@ def _finish(
     if not origin.is_named:
         fields["name"] = re.sub(r"[^\w.-]|^\W", "_", name)[:64]
     if fields.get("store") is None:
-        if not (shared := os.environ.get(STORE_VARIABLE)) and not store_may_default_to_here:
+        shared = os.environ.get(STORE_VARIABLE)
+        if not shared and not store_may_default_to_here:
             raise RecipeError(f"store: give one in the recipe or the parameters, or set {STORE_VARIABLE} on the worker")
         fields["store"] = shared or Recipe.model_fields["store"].default
     _anchor_paths(fields, Path.cwd())
@@ -200,16 +203,20 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
         anchor(section.get("training"), "init", may_be_hub_id=True)
     anchor(fields.get("target"), "model", may_be_hub_id=True)
     anchor(fields.get("target"), "chat_template")
-    if isinstance(engine := fields.get("engine"), dict):
+    engine = fields.get("engine")
+    if isinstance(engine, dict):
         anchor(engine, "spool")
         # A bare name is looked up on the PATH.
-        if isinstance(launch := engine.get("launch"), dict) and "/" in str(launch.get("python")):
+        launch = engine.get("launch")
+        if isinstance(launch, dict) and "/" in str(launch.get("python")):
             anchor(launch, "python")
-    if isinstance(datasets := fields.get("datasets"), list):
+    datasets = fields.get("datasets")
+    if isinstance(datasets, list):
         for dataset in datasets:
             if isinstance(dataset, dict) and "source" in dataset:
                 dataset["source"] = _anchored_source(dataset["source"], folder)
-    if isinstance(training := fields.get("training"), dict) and "exclude" in training:
+    training = fields.get("training")
+    if isinstance(training, dict) and "exclude" in training:
         training["exclude"] = [_anchored_source(source, folder) for source in as_list(training["exclude"])]
 
 

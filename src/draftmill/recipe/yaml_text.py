@@ -19,7 +19,8 @@ def parse_yaml(text: bytes | str, *, allows_repeats: bool = False) -> Any:
 class _BoundedLoader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         """Counts the values as if every alias were written out. One that contains itself passes the limit too."""
-        count, waiting = 0, [node]
+        count = 0
+        waiting = [node]
         while waiting:
             value = waiting.pop()
             inner = (

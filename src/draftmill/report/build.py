@@ -18,7 +18,8 @@ from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
 
 STAGE_VERSION = 4
-PAGE_FILE, UI_FILE = "report.html", "artifacts.json"
+PAGE_FILE = "report.html"
+UI_FILE = "artifacts.json"
 
 
 def write_report(
@@ -31,10 +32,11 @@ def write_report(
     advice: str | None = None,
 ) -> Artifact:
     """Reports on the artifacts that were `found`, which go as far as the run got."""
-    recipe, datasets = workspace.recipe, [chain_of(dataset.name, found) for dataset in workspace.recipe.datasets]
+    recipe = workspace.recipe
+    datasets = [chain_of(dataset.name, found) for dataset in workspace.recipe.datasets]
     shared = {node: artifact for node, artifact in found.items() if node.drafter}
     artifacts = [*(artifact for dataset in datasets for artifact in dataset.artifacts), *shared.values()]
-    corpus = workspace.corpus_of(datasets) if all(dataset.find("validate") for dataset in datasets) else None
+    sample_set = workspace.sample_set_of(datasets) if all(dataset.find("validate") for dataset in datasets) else None
     held_out = workspace.held_out_share
     advisor = advisor_for(workspace, shared)
     spec = Spec(
@@ -45,7 +47,7 @@ def write_report(
             "model": workspace.target.model,
             "datasets": {dataset.name: len(dataset.artifacts) for dataset in datasets},
             "built": [[artifact.manifest.created, artifact.manifest.seconds] for artifact in artifacts],
-            "use": {"held_out": held_out, **(corpus.selection if corpus else {})},
+            "use": {"held_out": held_out, **(sample_set.selection if sample_set else {})},
             "serve_commands": serve_commands,
             "draft_cost": recipe.evaluation.draft_cost,
             "verify_cost": recipe.evaluation.verify_cost,
@@ -76,9 +78,11 @@ def write_report(
 
         commands = {title_of(drafter): command for drafter, command in (serve_commands or {}).items()}
         content = Content(workspace.target.model, workspace.target.revision, failure, commands)
-        content.recipe, content.settings, content.command = recipe.name, shown_settings(recipe), command
+        content.recipe = recipe.name
+        content.settings = shown_settings(recipe)
+        content.command = command
         content.built = max((artifact.manifest.created for artifact in artifacts), default="")[:16].replace("T", " at ")
-        add_data(content, datasets, uses_of(corpus, held_out), workspace)
+        add_data(content, datasets, uses_of(sample_set, held_out), workspace)
         add_reuse(content, datasets)
         if judged := [verdict_stats(dataset.verdicts) for dataset in datasets if dataset.find("validate")]:
             content.headline.append(("samples checked", f"{sum(stats['samples'] for stats in judged):,}"))

@@ -18,7 +18,9 @@ from draftmill.report.content import Chart
 PERCENTILES = {"P10": 10, "median": 50, "P90": 90}
 
 _COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#4b5563")
-_CURVE_POINTS, _NAME_LENGTH, _PANEL_INCHES = 300, 22, 3.4
+_CURVE_POINTS = 300
+_NAME_LENGTH = 22
+_PANEL_INCHES = 3.4
 _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "draftmill"}
 
 

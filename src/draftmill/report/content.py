@@ -27,7 +27,7 @@ class Chart:
     image: str
     """A data URI, of all its panels in a row."""
     panels: tuple[str, ...] = ()
-    """Each alone, so that a narrow page can stack them."""
+    """Each is drawn alone, so that a narrow page can stack them."""
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Content:
     revision: str
     failure: str | None
     serve_commands: dict[str, str]
-    """By the drafter's name."""
+    """These are kept by the drafter's name."""
     advice: str | None = None
     headline: list[tuple[str, str]] = field(default_factory=list)
     overview: list[Table] = field(default_factory=list)
@@ -60,6 +60,6 @@ class Content:
     settings: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     answers: list[tuple[str, str]] = field(default_factory=list)
-    """Each after its question."""
+    """Each follows its question."""
     command: str | None = None
     """The recommended one."""

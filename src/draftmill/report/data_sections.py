@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from draftmill.errors import DamagedShardError, DataError
-from draftmill.integrity.likeness import judge_likeness
+from draftmill.integrity.authorship import judge_authorship
 from draftmill.prompts.adapting import NOTICES
 from draftmill.prompts.reader import Tally
 from draftmill.recipe import Recipe
@@ -16,13 +16,14 @@ from draftmill.report.content import Cell, Content, DatasetSection, Table
 from draftmill.report.labelling import label_sample
 from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.listing import BY_OUTPUT_LENGTH, Entry, load_samples, sample_table, to_entries
-from draftmill.samples.split import Corpus
+from draftmill.samples.split import SampleSet
 from draftmill.samples.stats import prompt_stats, verdict_stats
 from draftmill.samples.tables import REJECTS, all_findings, read_frame
 from draftmill.stages.sharding import refusals
 from draftmill.stages.workspace import Workspace
 
-EXTREMES, QUARANTINED_SHOWN = 2, 5
+EXTREMES = 2
+QUARANTINED_SHOWN = 5
 
 _LEFT_OUT = {
     "benchmark": "Overlaps a benchmark in training.exclude",
@@ -41,27 +42,30 @@ class Use:
     training: int = 0
 
 
-def uses_of(corpus: Corpus | None, held_out_share: float) -> dict[str, Use]:
+def uses_of(sample_set: SampleSet | None, held_out_share: float) -> dict[str, Use]:
     try:
-        if corpus is None:
+        if sample_set is None:
             return {}
-        training, held_out = (Counter(sample.dataset for sample in side) for side in corpus.split(held_out_share))
+        training, held_out = (Counter(sample.dataset for sample in side) for side in sample_set.split(held_out_share))
     except (DataError, DamagedShardError):  # The run has failed for the same reason, and the report says so.
         return {}
-    return {name: Use(corpus.left_out[name], held_out[name], training[name]) for name in corpus.names}
+    return {name: Use(sample_set.left_out[name], held_out[name], training[name]) for name in sample_set.names}
 
 
 def add_data(content: Content, datasets: Sequence[DatasetChain], uses: Mapping[str, Use], checked: Workspace) -> None:
     rows: list[list[Cell]] = []
     lengths: list[list[Cell]] = []
     for dataset in datasets:
-        content.datasets.append(section := DatasetSection(dataset.name))
+        section = DatasetSection(dataset.name)
+        content.datasets.append(section)
         rows.append(_overview_row(dataset, uses.get(dataset.name)))
         try:
             if dataset.find("tokenize"):
                 section.tables.append(_funnel(dataset, uses.get(dataset.name)))
-            if len(table := sample_table(dataset)):
-                prompts, outputs = table["prompt_tokens"].to_list(), table["output_tokens"].to_list()
+            table = sample_table(dataset)
+            if len(table):
+                prompts = table["prompt_tokens"].to_list()
+                outputs = table["output_tokens"].to_list()
                 reasons = [len(table.filter(finish_reason=reason)) for reason in ("stop", "length")]
                 spreads = [" / ".join(f"{mark:,}" for mark in percentiles(side)) for side in (prompts, outputs)]
                 lengths.append([dataset.name, *spreads, min(outputs), max(outputs), *reasons])
@@ -83,7 +87,9 @@ def add_data(content: Content, datasets: Sequence[DatasetChain], uses: Mapping[s
 
 
 def _overview_row(dataset: DatasetChain, use: Use | None) -> list[Cell]:
-    prompts, generations, verdicts = dataset.find("tokenize"), dataset.find("generate"), dataset.find("validate")
+    prompts = dataset.find("tokenize")
+    generations = dataset.find("generate")
+    verdicts = dataset.find("validate")
     return [
         dataset.name,
         *((prompt_stats(prompts)["rows_read"], prompts.manifest.rows) if prompts else (None, None)),
@@ -133,11 +139,12 @@ def _findings(dataset: DatasetChain, samples: pl.DataFrame, recipe: Recipe) -> T
     example = pl.format("{}: {}", pl.col("sample_id").first(), pl.col("message").first())
     found = all_findings(samples).group_by("code", "severity").agg(pl.col("sample_id").n_unique(), example=example)
     rows: list[list[Cell]] = [list(row) for row in found.sort("severity", "code").iter_rows()]
-    stats, explained = verdict_stats(dataset.verdicts), samples.select(pl.col("explained").mean()).item()
+    stats = verdict_stats(dataset.verdicts)
+    explained = samples.select(pl.col("explained").mean()).item()
     note = "" if explained is None else f"The final states explain {explained:.1%} of the checked tokens. "
     note += f"Of {stats['second_pass']} samples extracted again, {stats['second_pass_differs']} came out otherwise."
-    if likeness := judge_likeness(stats, recipe.answer_temperature(dataset.name)):
-        note += f" {likeness.description[0].upper()}{likeness.description[1:]}."
+    if authorship := judge_authorship(stats, recipe.answer_temperature(dataset.name)):
+        note += f" {authorship.description[0].upper()}{authorship.description[1:]}."
     return Table(f"findings-{dataset.name}", "Findings", ["Code", "Severity", "Samples", "Example"], rows, note)
 
 

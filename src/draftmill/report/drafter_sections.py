@@ -47,8 +47,10 @@ def add_training(content: Content, trained: Artifact, drafter: str | None) -> No
         content.drafter_tables.append(
             _about(drafter, Table("epochs", "τ after each epoch", ["Epoch", "τ", "Choice"], rows, note))
         )
-    if (timing := training_stats(trained).get("timing")) and timing["tokens"]:
-        waited, seconds = timing["waited_seconds"], timing["seconds"]
+    timing = training_stats(trained).get("timing")
+    if timing and timing["tokens"]:
+        waited = timing["waited_seconds"]
+        seconds = timing["seconds"]
         row: list[Cell] = [
             _duration(seconds),
             round(timing["tokens"] / seconds),
@@ -74,7 +76,8 @@ def _duration(seconds: float) -> str:
 def add_held_out_results(content: Content, advisor: Advisor) -> None:
     evaluation = advisor.evaluation
     content.drafter_charts.append(acceptance_chart(evaluation))
-    names, ours = [title_of(drafter) for drafter in evaluation], next(iter(evaluation.values()))
+    names = [title_of(drafter) for drafter in evaluation]
+    ours = next(iter(evaluation.values()))
     content.headline += [(f"τ, {name}", describe_tau(r)) for name, r in zip(names, evaluation.values(), strict=True)]
 
     def add(key: str, title: str, columns: list[str], rows: list[list[Cell]], note: str = "") -> None:
@@ -92,7 +95,8 @@ def add_held_out_results(content: Content, advisor: Advisor) -> None:
         note += " The last column goes by the recipe's costs, so it need not name the higher τ."
         for row, name in zip(rows, [*ours["by_dataset"], None], strict=True):
             row.append(title_of(best) if (best := advisor.fastest_on(name)) else None)
-    notes, trained = note, trained_only(evaluation)
+    notes = note
+    trained = trained_only(evaluation)
     for name, results in trained.items():
         if checks := [*([_online_checks(results["online"])] if "online" in results else []), *_real_checks(results)]:
             notes = " ".join([notes, *([f"For {title_of(name)}:"] if len(trained) > 1 else []), *checks])
@@ -114,7 +118,8 @@ def add_held_out_results(content: Content, advisor: Advisor) -> None:
 def add_warm_start(content: Content, evaluation: Evaluation) -> None:
     trained = trained_only(evaluation)
     for drafter, ours in trained.items():
-        if not (initial := ours.get("initial")):
+        initial = ours.get("initial")
+        if not initial:
             continue
         pairs = [(name, each["tau"], ours["by_dataset"][name]["tau"]) for name, each in initial["by_dataset"].items()]
         rows: list[list[Cell]] = [
@@ -129,7 +134,8 @@ def add_warm_start(content: Content, evaluation: Evaluation) -> None:
 
 
 def add_speeds(content: Content, advisor: Advisor) -> None:
-    if (speeds := advisor.speeds) is None:
+    speeds = advisor.speeds
+    if speeds is None:
         return
     rows: list[list[Cell]] = [["No drafter", *(f"{each.tokens_per_second:,.0f} tokens/s" for each in speeds.plain)]]
     sound = (shape for shape in speeds.served if not shape.fault)
@@ -143,7 +149,8 @@ def add_shapes(content: Content, advisor: Advisor) -> None:
     content.advice = choice.text if (choice := advisor.choose()) else None
     trained = trained_only(advisor.evaluation)
     for drafter, results in trained.items():
-        if not (sweep := results.get("sweep")):
+        sweep = results.get("sweep")
+        if not sweep:
             continue
         options = [option for option in advisor.ranked_options(drafter) if not option.adaptive]
         best_of_size = {(option.topk > 1, option.sampled, option.draft_tokens): option for option in reversed(options)}

@@ -14,14 +14,15 @@ from draftmill.target import Target
 
 TEMPLATE = "template"
 _ROLE_LABELS = {"system": "system", "user": "user", "assistant": "history", "tool": "tool result"}
-_UNFINISHED_CHARACTER, _MOST_TOKENS_A_CHARACTER = "\ufffd", 4
+_UNFINISHED_CHARACTER = "\ufffd"
+_MOST_TOKENS_A_CHARACTER = 4
 
 
 @dataclass(frozen=True)
 class Part:
     label: str
     start: int
-    """Within the prompt, or within the output."""
+    """This counts from the start of the prompt, or of the output."""
     tokens: int
     text: str
 
@@ -62,7 +63,8 @@ class Labelled:
 
 
 def label_sample(entry: Entry, sample: Sample, target: Target, template: ChatTemplate) -> Labelled:
-    prompt_ids, output_ids = sample.prompt_ids.tolist(), sample.output_ids.tolist()
+    prompt_ids = sample.prompt_ids.tolist()
+    output_ids = sample.output_ids.tolist()
     prompt, output = _pieces(prompt_ids, template), _pieces(output_ids, template)
     answer: list[str] = list(label_answer(sample, target))
     if bare_call("".join(output), sample, target):
@@ -87,7 +89,7 @@ def label_sample(entry: Entry, sample: Sample, target: Target, template: ChatTem
 
 
 def _pieces(ids: Sequence[int], template: ChatTemplate) -> list[str]:
-    """Each token's text. A character that spans tokens goes to the last of them."""
+    """Gives each token's text. A character that spans tokens goes to the last of them."""
     pieces: list[str] = []
     before = start = 0
     for end in range(1, len(ids) + 1):
@@ -97,13 +99,15 @@ def _pieces(ids: Sequence[int], template: ChatTemplate) -> list[str]:
             pieces.append("")
         else:
             pieces.append(text)
-            before, start = start, end
+            before = start
+            start = end
     return pieces
 
 
 def _label_prompt(sample: Sample, pieces: list[str], target: Target, template: ChatTemplate) -> list[str]:
     """Only what the tokens hold gets a label, so a turn that was dropped shows as absent."""
-    text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
+    text = "".join(pieces)
+    ends = list(accumulate(map(len, pieces)))
     is_control = [token in template.control_tokens for token in sample.prompt_ids.tolist()]
     stops = (at for at, token in enumerate(sample.prompt_ids.tolist()) if token in target.stop_token_ids)
     turn_ends = {ends[at] - len(pieces[at]) for at in stops}
@@ -114,9 +118,11 @@ def _label_prompt(sample: Sample, pieces: list[str], target: Target, template: C
             ("thinking", message.get("reasoning_content")),
             (_ROLE_LABELS[message["role"]], message["content"]),
         ):
-            if (words := (words or "").strip()) and (at := _find(text, words, cursor, turn_ends)) >= 0:
+            words = (words or "").strip()
+            if words and (at := _find(text, words, cursor, turn_ends)) >= 0:
                 cursor = at + len(words)
-                first, last = bisect_right(ends, at), bisect_left(ends, cursor)
+                first = bisect_right(ends, at)
+                last = bisect_left(ends, cursor)
                 while first and not pieces[first - 1] and labels[first - 1] == TEMPLATE:
                     first -= 1
                 labels[first : last + 1] = [label] * (last + 1 - first)

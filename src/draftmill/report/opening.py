@@ -10,7 +10,7 @@ from draftmill.drafters.stored import HISTORY
 from draftmill.errors import DamagedShardError
 from draftmill.evaluation.comparison import title_of
 from draftmill.evaluation.learning import has_converged, learning_advice
-from draftmill.integrity.likeness import judge_likeness
+from draftmill.integrity.authorship import judge_authorship
 from draftmill.recipe import Recipe
 from draftmill.report.content import Cell, Content, Table
 from draftmill.samples.dataset import DatasetChain
@@ -53,13 +53,14 @@ def add_answers(
 
 
 def _doubts(workspace: Workspace, datasets: Sequence[DatasetChain]) -> str:
-    recipe, sentences = workspace.recipe, []
+    recipe = workspace.recipe
+    sentences = []
     for data in (data for data in datasets if data.find("validate")):
         stats = verdict_stats(data.verdicts)
         if reason := breach(stats, recipe.validation, workspace.target.shape):
             sentences.append(f"No. In {data.name}, {reason}.")
-        elif (likeness := judge_likeness(stats, recipe.answer_temperature(data.name))) and likeness.is_foreign:
-            sentences.append(f"Perhaps not. In {data.name}, {likeness.description}.")
+        elif (authorship := judge_authorship(stats, recipe.answer_temperature(data.name))) and authorship.is_foreign:
+            sentences.append(f"Perhaps not. In {data.name}, {authorship.description}.")
     return " ".join(sentences)
 
 
@@ -94,7 +95,8 @@ def _convergence(name: str, trained: Artifact, drafters: int) -> str:
         sentences.append({True: "Yes.", False: "Not yet.", None: "This run can't tell."}[has_converged(trained)])
     with suppress(DamagedShardError):
         losses = np.asarray(decode_tensors(trained.read(trained.shard(HISTORY))).get("loss", ()))
-        if len(taken := losses[np.isfinite(losses)]) > 1:
+        taken = losses[np.isfinite(losses)]
+        if len(taken) > 1:
             first, *_, last = (part.mean() for part in np.array_split(taken, min(10, len(taken))))
             sentences.append(f"The loss went from {first:.4g} to {last:.4g}, over {len(losses):,} steps.")
     if skipped := training_stats(trained)["skipped_steps"]:
@@ -110,7 +112,8 @@ def _next_step(content: Content, trained: Mapping[str, Artifact], *, has_speed: 
     steps = ["Raise generation.max_new_tokens, so that most answers end by themselves."] if is_cut_off else []
     if any(has_converged(each) is False for each in trained.values()):
         steps.append("Raise training.epochs, which repeats only the training.")
-    if (samples := min(each.manifest.rows for each in trained.values())) < _FEW_SAMPLES:
+    samples = min(each.manifest.rows for each in trained.values())
+    if samples < _FEW_SAMPLES:
         steps.append(f"Add prompts: {samples:,} training samples are few, and a good drafter takes thousands.")
     if not has_speed:
         steps.append("Run draftmill bench where SGLang is installed, to see whether the drafter is faster.")

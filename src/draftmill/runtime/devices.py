@@ -10,7 +10,7 @@ from torch import distributed
 from torch.nn.attention import SDPBackend
 
 KERNELS_FOR_VARYING_SHAPES = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Of attention. cuDNN's is left out, since it builds a plan for each new shape."""
+"""These attention kernels leave out cuDNN's, since it builds a plan for each new shape."""
 
 _guard: ContextVar[Callable[[], None] | None] = ContextVar("device_guard", default=None)
 
@@ -25,7 +25,7 @@ def guarded_by(wait_for_a_turn: Callable[[], None]) -> Iterator[None]:
 
 
 def claim_device() -> None:
-    """Before a model goes onto this host's devices. Under a guard, it waits until they are this run's."""
+    """Call this before a model goes onto this host's devices. Under a guard, it waits until they are this run's."""
     if wait_for_a_turn := _guard.get():
         wait_for_a_turn()
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-_SCRATCH_PREFIX, _IN_USE = "draftmill-scratch-", "in-use"
+_SCRATCH_PREFIX = "draftmill-scratch-"
+_IN_USE = "in-use"
 
 
 def cache_folder(name: str) -> Path:
@@ -24,7 +25,7 @@ def make_folder(folder: Path) -> None:
 
 
 def closed_to_others(path: str, flags: int) -> int:
-    """An `opener` for `open`, with which a new file gets the same access as those folders."""
+    """This is an `opener` for `open`, with which a new file gets the same access as those folders."""
     return os.open(path, flags, 0o660)
 
 
@@ -40,7 +41,7 @@ def free_bytes(folder: Path) -> int:
 
 @contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """A temporary folder. If its process is killed, the next call on this machine deletes it."""
+    """Makes a temporary folder. If its process is killed, the next call on this machine deletes it."""
     for content in Path(parent or tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*/content"):
         # A lock that is held times out, and that is an OSError too.
         with suppress(OSError), FileLock(content.with_name(_IN_USE), timeout=0):

@@ -25,7 +25,8 @@ def list_gpus() -> list[Gpu]:
     except (OSError, subprocess.SubprocessError):
         return []
     rows = list(csv.DictReader(output.splitlines(), _FIELDS.split(","), restval="", skipinitialspace=True))
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
         names = filter(None, map(str.strip, visible.split(",")))
         rows = [row for name in names for row in rows if row["index"] == name or row["uuid"].startswith(name)]
     return [Gpu(r["name"], _bytes(r["memory.total"]), _bytes(r["memory.free"]), r["compute_cap"]) for r in rows]

@@ -44,7 +44,7 @@ class SupervisedProcess:
 
     @property
     def exit_code(self) -> int | None:
-        """None while the command runs; 128 plus the signal's number if one ended it."""
+        """Gives None while the command runs, and 128 plus the signal's number if one ended it."""
         return self._supervisor.poll()
 
     def log_tail(self, lines: int = 20) -> str:

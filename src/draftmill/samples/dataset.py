@@ -53,7 +53,7 @@ class ExtractedWith(StageSettings):
     numbering: str | None = None
     """The recipe's `target.layer_numbering`, if the states depend on it."""
     state_module: str | None = None
-    """As in `Target`."""
+    """This is the same as in `Target`."""
 
 
 def answered_by(generations: Artifact, target: Target) -> bool:
@@ -65,7 +65,8 @@ class DatasetChain:
     """A dataset's artifacts, as far as they go. Asking for one that it lacks is a bug: `find` tells."""
 
     def __init__(self, name: str, artifacts: Sequence[Artifact] = ()) -> None:
-        self.name, self.artifacts = name, list(artifacts)
+        self.name = name
+        self.artifacts = list(artifacts)
 
     def find(self, stage: StageName) -> Artifact | None:
         return next((artifact for artifact in self.artifacts if artifact.manifest.spec.stage == stage), None)
@@ -100,7 +101,7 @@ class DatasetChain:
 
     @property
     def layers(self) -> list[int]:
-        """The layers that were captured."""
+        """Gives the layers that were captured."""
         return list(self.extracted_with.header.layers)
 
     @property
@@ -108,8 +109,8 @@ class DatasetChain:
         return self.extracted_with.online
 
     @property
-    def holder(self) -> Artifact:
-        """The artifact whose shards the samples are checked and trained by."""
+    def sharded_artifact(self) -> Artifact:
+        """Gives the artifact whose shards group the samples: the states, or online the answers."""
         return self.generations if self.is_online else self.states
 
     def expectations(self, settings: ValidationSettings) -> Expectations:
@@ -119,12 +120,13 @@ class DatasetChain:
         prompts = read_rows(self.prompts, PROMPT_COLUMNS, PROMPTS)
         for row in read_rows(self.generations):
             # In the same order, less those that the engine refused.
-            if not (asked := next((prompt for prompt in prompts if prompt["sample_id"] == row["sample_id"]), None)):
+            asked = next((prompt for prompt in prompts if prompt["sample_id"] == row["sample_id"]), None)
+            if not asked:
                 raise self._mismatch(self.prompts)
             yield to_sample(asked, row)
 
     def by_shard(self) -> Iterator[tuple[Shard, list[Sample]]]:
-        """Yields each shard of the holder, with the samples that it should hold."""
+        """Yields each shard of `sharded_artifact`, with the samples that it should hold."""
         samples = self.samples()
         if self.is_online:
             yield from ((shard, list(islice(samples, shard.rows))) for shard in self.generations.shards())
@@ -134,7 +136,8 @@ class DatasetChain:
         for shard in self.states.shards():
             for sample_id in shard.stats["sample_ids"]:
                 while sample_id not in ahead:
-                    if (sample := next(samples, None)) is None:
+                    sample = next(samples, None)
+                    if sample is None:
                         raise self._mismatch(self.states)
                     ahead[sample.sample_id] = sample
             yield shard, [ahead.pop(sample_id) for sample_id in shard.stats["sample_ids"]]
@@ -142,7 +145,8 @@ class DatasetChain:
             raise self._mismatch(self.states)
 
     def _required(self, stage: StageName) -> Artifact:
-        if (artifact := self.find(stage)) is None:
+        artifact = self.find(stage)
+        if artifact is None:
             raise LookupError(f"dataset {self.name} has no {stage} artifact")
         return artifact
 

@@ -32,7 +32,8 @@ def chain_behind(store: Store, generations_path: str, verdicts_path: str, layers
             extracted = other.manifest.spec.link_to("extract")
             found_states = open_artifact(files, extracted.path) if answers.path == generations_path else None
             if found_states and set(layers) <= set(ExtractedWith.of(found_states.manifest.spec).header.layers):
-                verdicts, states = other, found_states
+                verdicts = other
+                states = found_states
                 break
     prompts = None
     if generations:
@@ -60,7 +61,8 @@ def seen_by_start(store: Store, start: WarmStart | None) -> pl.DataFrame:
     weights = start and fetch(start.model, start.revision, WEIGHTS_FILE)
     if not weights:
         return pl.DataFrame(schema=_SCHEMA)
-    checksum, in_place = file_checksum(weights), export_in_folder(weights.parent)
+    checksum = file_checksum(weights)
+    in_place = export_in_folder(weights.parent)
     exports = [*store.of_stage("export"), *([in_place] if in_place else [])]
     return _seen_by_exports(each for each in exports if each.shard(WEIGHTS_FILE).checksum == checksum)
 
@@ -70,7 +72,8 @@ def seen_by(trained: Artifact) -> pl.DataFrame:
     if shards := trained.shards(SEEN):
         return decode_frame(trained.read(shards[0]))
     # An earlier release did not list them. They are the training side of its answers, as far as those are stored.
-    spec, settings = trained.manifest.spec, Hyperparameters.of(trained.manifest.spec)
+    spec = trained.manifest.spec
+    settings = Hyperparameters.of(trained.manifest.spec)
     exports = Store(trained.files.uri()).of_stage("export") if settings.init else []
     seen = _seen_by_exports((each for each in exports if revision_of(each) == settings.init), settings.init)
     answers = [found for link in spec.links_to("generate") if (found := open_artifact(trained.files, link.path))]

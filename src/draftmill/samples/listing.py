@@ -26,7 +26,7 @@ class Entry:
     output_tokens: int
     finish_reason: str
     quarantined: bool | None = None
-    """None before validation."""
+    """This is None before validation."""
     explained: float | None = None
     findings: list[dict[str, Any]] = field(default_factory=list)
 
@@ -50,7 +50,8 @@ def sample_table(dataset: DatasetChain) -> pl.DataFrame:
 
 def with_source_id(dataset: DatasetChain, source_id: str) -> list[str]:
     """Finds the imported samples whose row has this id of its own."""
-    if not (prompts := dataset.find("tokenize")) or "answers" not in prompt_stats(prompts):
+    prompts = dataset.find("tokenize")
+    if not prompts or "answers" not in prompt_stats(prompts):
         return []
     rows = read_rows(prompts, ["sample_id", "source_id"], PROMPTS)
     return [row["sample_id"] for row in rows if row["source_id"] == source_id]

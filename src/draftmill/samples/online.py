@@ -26,7 +26,7 @@ from draftmill.runtime.excerpts import in_bytes
 from draftmill.runtime.folders import scratch_folder
 from draftmill.samples.dataset import DatasetChain, to_generated
 from draftmill.samples.sources import REPLAY_BATCH_TOKENS, StatesBatch
-from draftmill.samples.split import Corpus
+from draftmill.samples.split import SampleSet
 from draftmill.samples.stats import OnlineStats
 from draftmill.samples.tables import VERDICTS, ScaleCheck, read_frame
 from draftmill.store import Artifact, ArtifactWriter
@@ -49,7 +49,8 @@ RECENT_SAMPLES = 32
 MICRO_BATCHES_AHEAD = 8
 """Each is extracted, checked and encoded by a thread of its own, and waits in memory for space in the buffer."""
 
-_LEFT_OUT, _CLOSE_AGAIN_SECONDS = "left-out-", 0.2
+_LEFT_OUT = "left-out-"
+_CLOSE_AGAIN_SECONDS = 0.2
 _ATTEMPT_FILE = re.compile(r"[0-9a-f]{32}/[^/]+")
 
 
@@ -67,14 +68,16 @@ def extract_and_check(
 
 
 class OnlineStates:
-    """The source of states for a corpus that has none stored. It is safe to share between threads."""
+    """The source of states for samples that have none stored. It is safe to share between threads."""
 
-    def __init__(self, engine: Engine, checker: Checker, recipe: Recipe, corpus: Corpus) -> None:
-        self._engine, self._checker, self._settings = engine, checker, recipe.validation
-        self._data = corpus.typical
-        self.header = replace(self._data.extracted_with.header, layers=corpus.layers)
+    def __init__(self, engine: Engine, checker: Checker, recipe: Recipe, sample_set: SampleSet) -> None:
+        self._engine = engine
+        self._checker = checker
+        self._settings = recipe.validation
+        self._data = sample_set.typical
+        self.header = replace(self._data.extracted_with.header, layers=sample_set.layers)
         self.extraction = recipe.extraction
-        self._datasets = corpus.datasets
+        self._datasets = sample_set.datasets
         self._lock = threading.Lock()
         self.failed: dict[tuple[str, str], str] = {}
         """The finding's code, by dataset and sample."""
@@ -149,7 +152,9 @@ class OnlineStates:
 @contextmanager
 def feeding(job: TrainingInputs, online: "OnlineStates", writer: ArtifactWriter) -> Iterator[str]:
     """Fills a new buffer, and yields its place. If the feeding fails, so does the training, with that error."""
-    settings, failures, ended = online.extraction, list[Exception](), threading.Event()
+    settings = online.extraction
+    failures = list[Exception]()
+    ended = threading.Event()
     max_bytes = round(1e9 * settings.buffer_gb)
     _check_a_micro_batch_fits(job, online.header.codec, max_bytes)
 
@@ -190,7 +195,8 @@ def _feed(
         ids = {states.sample_id for states in passed}
         return lay_out_states(online.header, passed)[0], [sample for sample in samples if sample.sample_id not in ids]
 
-    start, context = buffer.first_step(), contextvars.copy_context()
+    start = buffer.first_step()
+    context = contextvars.copy_context()
     _recall_left_out(online, writer, start)
     upcoming = (
         (step, index, samples)
@@ -248,7 +254,8 @@ def _new_buffer(location: str | None, fingerprint: str) -> Iterator[StateBuffer]
         root = location or str(stack.enter_context(scratch_folder()))
         attempts = Files(f"{root.rstrip('/')}/draftmill-{fingerprint}")
         _clear(attempts, "")
-        stack.callback(_clear, attempts, attempt := uuid.uuid4().hex)
+        attempt = uuid.uuid4().hex
+        stack.callback(_clear, attempts, attempt)
         buffer = StateBuffer(attempts.uri(attempt))
         buffer.open()
         yield buffer

@@ -21,7 +21,7 @@ StatesBatch = list[tuple[SampleRef, SampleStates]]
 class StateSource(Protocol):
     @property
     def stats(self) -> OnlineStats | None:
-        """What was checked and left out on the way, if the source checks anything."""
+        """Gives what was checked and left out on the way, if the source checks anything."""
 
     def batches(self, samples: Sequence[SampleRef], fetch: Fetch = Artifact.read_large) -> Iterator[StatesBatch]:
         """Yields the samples with their states, in any order, less those that fail their checks."""

@@ -24,8 +24,8 @@ from draftmill.store.tables import read_rows
 _TOKENS = pl.col("prompt_tokens") + pl.col("output_tokens")
 
 
-class Corpus:
-    """One drafter's view of the data. It reads `layers`, which by default are all that were captured."""
+class SampleSet:
+    """This is one drafter's view of the data. It reads `layers`, which by default are all that were captured."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Corpus:
 
     @property
     def selection(self) -> dict[str, Any]:
-        """The settings that leave samples out or repeat them, for a fingerprint."""
+        """Gives the settings that leave samples out or repeat them, for a fingerprint."""
         return {
             **({"exclude": self._benchmarks.fingerprint} if self._benchmarks else {}),
             **({} if self._keep_cut_off else {"keep_cut_off": False}),
@@ -89,7 +89,7 @@ class Corpus:
 
     @property
     def excluded_ids(self) -> set[str]:
-        """Of the samples that overlap a benchmark of `training.exclude`."""
+        """Gives the ids of the samples that overlap a benchmark of `training.exclude`."""
         return {sample_id for dataset in self.datasets for sample_id in self._overlapping(dataset)}
 
     def links(self) -> tuple[Link, ...]:
@@ -126,7 +126,7 @@ class Corpus:
 
     @property
     def left_out(self) -> dict[str, Counter[str]]:
-        """For each dataset, how many sound samples are in a `benchmark`, `too_short`, `cut_off` or a `duplicate`."""
+        """Counts each dataset's sound samples that are in a `benchmark`, `too_short`, `cut_off` or a `duplicate`."""
         counts: dict[str, Counter[str]] = {dataset.name: Counter() for dataset in self.datasets}
         grouped = self._sound.drop_nulls("left_out").group_by("dataset", "left_out", maintain_order=True).len()
         for dataset, why, count in grouped.iter_rows():
@@ -154,11 +154,11 @@ class Corpus:
 
     @cached_property
     def _sound(self) -> pl.DataFrame:
-        """The samples that passed validation, with why each is `left_out`, if it is.
+        """Gives the samples that passed validation, with why each is `left_out`, if it is.
 
         Duplicates go here and not earlier, so that no dataset's artifacts depend on another's.
         """
-        sound = pl.concat(self._sound_in(dataset) for dataset in by_claim(self.datasets, self.weights))
+        sound = pl.concat(self._sound_in(dataset) for dataset in in_priority_order(self.datasets, self.weights))
         is_duplicate = ~pl.struct("sample_id", "left_out").is_first_distinct()
         return sound.with_columns(pl.col("left_out").fill_null(pl.when(is_duplicate).then(pl.lit("duplicate"))))
 
@@ -186,16 +186,17 @@ class Corpus:
         usable = self._usable
         is_held_out = pl.col("split_key") < split_boundary(set(usable["split_key"]), held_out_share)
         weighted = [name for name, weight in self.weights.items() if weight]
-        if (training := usable.filter(~is_held_out, pl.col("dataset").is_in(weighted))).is_empty():
+        training = usable.filter(~is_held_out, pl.col("dataset").is_in(weighted))
+        if training.is_empty():
             raise DataError("no dataset with a weight above 0 has a sample to train on")
         return training, usable.filter(is_held_out)
 
     @cached_property
     def _shards(self) -> dict[tuple[str, str], StatesShard]:
         return {
-            (dataset.name, shard.name): StatesShard(dataset.holder, shard, self._fewer_layers)
+            (dataset.name, shard.name): StatesShard(dataset.sharded_artifact, shard, self._fewer_layers)
             for dataset in self.datasets
-            for shard in dataset.holder.shards()
+            for shard in dataset.sharded_artifact.shards()
         }
 
     def _references(self, samples: pl.DataFrame) -> list[SampleRef]:
@@ -211,13 +212,13 @@ def typical_of(datasets: Iterable[DatasetChain]) -> DatasetChain:
     return min(datasets, key=lambda data: data.is_imported)
 
 
-def by_claim(datasets: Iterable[DatasetChain], weights: Mapping[str, float]) -> list[DatasetChain]:
+def in_priority_order(datasets: Iterable[DatasetChain], weights: Mapping[str, float]) -> list[DatasetChain]:
     """Orders the datasets so that a prompt which several have belongs to the first."""
     return sorted(datasets, key=lambda data: (-weights[data.name], data.generations.manifest.spec.fingerprint))
 
 
 def why_unfit(output_tokens: int, finish_reason: str, *, keep_cut_off: bool) -> str | None:
-    """Judges one sample as `Corpus` judges a table of them."""
+    """Judges one sample as `SampleSet` judges a table of them."""
     if output_tokens < MIN_OUTPUT_TOKENS:
         return "too_short"
     return "cut_off" if finish_reason == "length" and not keep_cut_off else None

@@ -13,7 +13,7 @@ class ImportedAnswers(TypedDict):
     sampling: tuple[float, float] | None
     """The temperature and top-p that most rows state."""
     temperatures: list[tuple[float | None, int]]
-    """Each stated temperature, with its number of rows."""
+    """This has each stated temperature, with its number of rows."""
 
 
 class PromptStats(TypedDict):
@@ -41,7 +41,7 @@ class VerdictStats(TypedDict):
     quarantined: int
     damaged: int
     findings: dict[str, int]
-    """For each code of an error, the samples that have it."""
+    """This counts the samples that have each code of an error."""
     warnings: dict[str, int]
     second_pass: NotRequired[int]
     second_pass_differs: NotRequired[int]

@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from draftmill.engines import TokenIds
-from draftmill.integrity.likeness import TopChoices
+from draftmill.integrity.authorship import TopChoices
 from draftmill.integrity.samples import BAD_ANSWERS, Finding
 from draftmill.integrity.tensors import MIN_SAMPLES_FOR_SCALE, check_scales
 from draftmill.prompts.prompt import Prompt
@@ -57,7 +57,8 @@ SCHEMA = pa.schema(
 
 
 def encode_frame(frame: pl.DataFrame) -> bytes:
-    frame.write_parquet(data := io.BytesIO())
+    data = io.BytesIO()
+    frame.write_parquet(data)
     return data.getvalue()
 
 
@@ -117,7 +118,8 @@ class ScaleCheck:
     """Compares a sample's scales with the medians of its dataset."""
 
     def __init__(self, verdicts: pl.DataFrame, layers: Sequence[int]) -> None:
-        measured, self._layers = verdicts.select("scales").drop_nulls(), layers
+        measured = verdicts.select("scales").drop_nulls()
+        self._layers = layers
         by_layer = (pl.col("scales").list.get(i).cast(pl.Float64).alias(str(i)) for i in range(len(layers) + 1))
         self._usual = measured.select(by_layer).median().row(0) if len(measured) >= MIN_SAMPLES_FOR_SCALE else None
 
@@ -168,7 +170,8 @@ def breach(stats: VerdictStats, settings: ValidationSettings, shape: Shape) -> s
     if has_shifted_rows(stats):
         return "the final states explain the tokens next to their own better than those (rows_shifted)"
     # Those few stand for the rest, whose aux states no other check can vouch for.
-    if (differing := stats.get("second_pass_differs", 0)) > max_damaged * stats.get("second_pass", 0):
+    differing = stats.get("second_pass_differs", 0)
+    if differing > max_damaged * stats.get("second_pass", 0):
         return (
             f"{describe_quarantine(stats)}. {differing} of the {stats['second_pass']} that were extracted again came "
             "out otherwise, a larger share than validation.max_quarantined allows"

@@ -20,7 +20,7 @@ from draftmill.evaluation.serving_gate import enforce_gate, measure_serving, war
 from draftmill.recipe import EngineSettings, EvaluationSettings
 from draftmill.runtime.devices import claim_device, default_device
 from draftmill.samples.lineage import seen_by, unseen
-from draftmill.samples.split import Corpus
+from draftmill.samples.split import SampleSet
 from draftmill.samples.tables import encode_frame
 from draftmill.stages.own_answers import held_out_source, own_answers_identity
 from draftmill.stages.step import Stage, Step
@@ -40,22 +40,22 @@ def settings_for(settings: EvaluationSettings, trained: Artifact) -> EvaluationS
     return settings.for_drafter(family.draft_length(config))
 
 
-def held_out_of(corpus: Corpus, trained: Artifact) -> tuple[list[SampleRef], int]:
+def held_out_of(sample_set: SampleSet, trained: Artifact) -> tuple[list[SampleRef], int]:
     """Gives the held-out samples that no ancestor of the drafter was trained on, and the number of the others."""
     training = Hyperparameters.of(trained.manifest.spec)
-    held_out = corpus.split(training.held_out)[1]
-    kept = unseen(held_out, corpus.datasets, seen_by(trained)) if training.init else held_out
+    held_out = sample_set.split(training.held_out)[1]
+    kept = unseen(held_out, sample_set.datasets, seen_by(trained)) if training.init else held_out
     return kept, len(held_out) - len(kept)
 
 
 def evaluate_spec(step: Step) -> Spec:
     workspace = step.workspace
-    corpus = step.corpus
+    sample_set = step.sample_set
     trained = step.input("train")
     exported = step.input("export")
     settings = settings_for(step.recipe.evaluation, trained)
     engine = workspace.engine
-    seen = Hyperparameters.of(trained.manifest.spec).init and held_out_of(corpus, trained)[1]
+    seen = Hyperparameters.of(trained.manifest.spec).init and held_out_of(sample_set, trained)[1]
     served_on = _gate_engine_settings(settings, engine, exported)
     # The gate vouches for one way of serving, so other flags measure again.
     flags = served_on.launch.model_dump(mode="json", include={"tp", "args"}) if served_on and served_on.launch else {}
@@ -68,12 +68,12 @@ def evaluate_spec(step: Step) -> Spec:
             "live_samples": settings.live_samples if isinstance(engine, VerifyingEngine) else 0,
             "served": gate if served_on else None,
             "sweep_samples": settings.sweep_samples,
-            "sampling": asdict(workspace.served_sampling(corpus.datasets)),
-            "datasets": [dataset.name for dataset in corpus.datasets],
+            "sampling": asdict(workspace.served_sampling(sample_set.datasets)),
+            "datasets": [dataset.name for dataset in sample_set.datasets],
             **({"seen": seen} if seen else {}),
-            **own_answers_identity(workspace, corpus.datasets),
+            **own_answers_identity(workspace, sample_set.datasets),
         },
-        upstream=(exported.link(), *corpus.links()),
+        upstream=(exported.link(), *sample_set.links()),
     )
 
 
@@ -81,7 +81,7 @@ def evaluate(step: Step) -> Artifact:
     """Measures the export, and after a warm start also the drafter that the training started from."""
     workspace = step.workspace
     target = step.target
-    corpus = step.corpus
+    sample_set = step.sample_set
     trained = step.input("train")
     exported = step.input("export")
     settings = settings_for(step.recipe.evaluation, trained)
@@ -92,8 +92,9 @@ def evaluate(step: Step) -> Artifact:
 
     def build(writer: ArtifactWriter) -> Artifact:
         claim_device()
-        training, sampling = Hyperparameters.of(trained.manifest.spec), workspace.served_sampling(corpus.datasets)
-        held_out, seen = held_out_of(corpus, trained)
+        training = Hyperparameters.of(trained.manifest.spec)
+        sampling = workspace.served_sampling(sample_set.datasets)
+        held_out, seen = held_out_of(sample_set, trained)
         if seen:
             logger.info("%d held-out samples are left out, since an ancestor of the drafter was trained on them", seen)
         if not held_out:
@@ -101,23 +102,23 @@ def evaluate(step: Step) -> Artifact:
                 "an ancestor of the drafter was trained on every held-out prompt, so no honest τ can be given; "
                 "add new prompts, or give the training.held_out and group_by that it had"
             )
-        source = held_out_source(workspace, corpus.datasets, workspace.state_source(corpus), corpus.layers)
+        source = held_out_source(workspace, sample_set.datasets, workspace.state_source(sample_set), sample_set.layers)
         served = live = None
         # The engine's work comes first, while no drafter of ours is on the GPU.
-        prompts = choose_prompts(corpus, held_out, target, settings.sweep_samples, source)
-        answers = answers_at(sampling, prompts, corpus, target, engine) if prompts else []
+        prompts = choose_prompts(sample_set, held_out, target, settings.sweep_samples, source)
+        answers = answers_at(sampling, prompts, sample_set, target, engine) if prompts else []
         if served_on := _gate_engine_settings(settings, engine, exported):
-            servers = workspace.servers(corpus.datasets, engine=served_on)
+            servers = workspace.servers(sample_set.datasets, engine=served_on)
             checked = {request.sample_id for request in servers.workload.checked}
             gated = choose_prompts(
-                corpus, [s for s in held_out if s.sample_id in checked], target, len(checked), source
+                sample_set, [s for s in held_out if s.sample_id in checked], target, len(checked), source
             )
             served = measure_serving(settings, servers, engine, gated, trained, exported)
             # Before the commit, so that the next run measures again.
             enforce_gate(served, settings.max_served_gap, exported)
         if isinstance(engine, ServerEngine):
             # A launched server must start before a drafter is on the GPU: it refuses GPUs that are unevenly full.
-            if corpus.is_online or "own_answers" in spec.settings:
+            if sample_set.is_online or "own_answers" in spec.settings:
                 engine.connect()
             else:
                 engine.release()
@@ -132,13 +133,13 @@ def evaluate(step: Step) -> Artifact:
             raise DataError("none of the target's answers to the held-out prompts is sound; raise training.held_out")
         replay, *initial = (
             summary_by_dataset(
-                ((sample.dataset, counts) for sample, counts in own), corpus.names, settings.draft_length
+                ((sample.dataset, counts) for sample, counts in own), sample_set.names, settings.draft_length
             )
             for own in replayed
         )
         sweep = sweep_shapes(drafters[0], answers, sampling, target) if answers else None
         if isinstance(engine, VerifyingEngine) and settings.live_samples:
-            prompts = choose_prompts(corpus, held_out, target, settings.live_samples, source)
+            prompts = choose_prompts(sample_set, held_out, target, settings.live_samples, source)
             live = live_check(drafters[0], engine, target, prompts, settings.draft_length)
             if sampling.temperature:
                 live["sampled"] = live_sampling(drafters[0], engine, target, prompts, settings.draft_length, sampling)
@@ -148,7 +149,7 @@ def evaluate(step: Step) -> Artifact:
         data = json.dumps(results, indent=2).encode()
         shards = [writer.commit(RESULTS_FILE, spec.upstream_content, data, suffix=None, rows=len(replayed[0]))]
         for name, own in zip((COUNTS, INITIAL_COUNTS), replayed, strict=False):
-            table = encode_frame(count_table(own, corpus.datasets))
+            table = encode_frame(count_table(own, sample_set.datasets))
             shards.append(writer.commit(name, spec.upstream_content, table, suffix=PARQUET, rows=len(own)))
         return writer.finish(shards, rows=len(replayed[0]), stats=results)
 

@@ -39,7 +39,8 @@ def check_backend_can_serve(family: AnyFamily, config: Any, target: Target, sett
 
 def export_spec(target: Target, trained: Artifact, settings: ExportSettings) -> Spec:
     name = settings.engine or DEFAULT_BACKEND
-    backend, (family, config) = SERVING_BACKENDS[name], family_and_config(trained)
+    backend = SERVING_BACKENDS[name]
+    (family, config) = family_and_config(trained)
     model = target.model if backend.export_names_target else None
     exported_with = ExportedWith(name, backend.layer_ids(target, config.layers, family.algorithm), target.dtype, model)
     return Spec(
@@ -48,11 +49,13 @@ def export_spec(target: Target, trained: Artifact, settings: ExportSettings) -> 
 
 
 def export(store: Store, target: Target, trained: Artifact, settings: ExportSettings) -> Artifact:
-    spec, (family, config) = export_spec(target, trained, settings), family_and_config(trained)
+    spec = export_spec(target, trained, settings)
+    (family, config) = family_and_config(trained)
     check_backend_can_serve(family, config, target, settings)
 
     def build(writer: ArtifactWriter) -> Artifact:
-        weights, wanted = decode_tensors(trained.read(trained.shard(WEIGHTS)))["model"], ExportedWith.of(spec)
+        weights = decode_tensors(trained.read(trained.shard(WEIGHTS)))["model"]
+        wanted = ExportedWith.of(spec)
         encoded = family.export(config, weights, target, wanted.format, wanted.layer_ids)
         files = {
             CONFIG_FILE: json.dumps(encoded.config, indent=2).encode(),
@@ -66,7 +69,8 @@ def export(store: Store, target: Target, trained: Artifact, settings: ExportSett
 
 
 def _write_model_card(target: Target, trained: Artifact, exported: ExportedWith, family_rows: dict[str, str]) -> str:
-    (family, config), backend = family_and_config(trained), SERVING_BACKENDS[exported.format]
+    (family, config) = family_and_config(trained)
+    backend = SERVING_BACKENDS[exported.format]
     settings = Hyperparameters.of(trained.manifest.spec)
     rows = {
         "Target revision": f"`{target.revision}`",

@@ -18,7 +18,7 @@ from draftmill.stages.recheck import (
     check_repeat_error,
     confirm_numbering,
     measure_repeat_error,
-    rests_on_a_statement,
+    uses_stated_layer_numbering,
 )
 from draftmill.stages.sharding import Reusable, fill_shards, obtain_unless_refused, refusals
 from draftmill.stages.state_shards import (
@@ -59,13 +59,14 @@ def extract(step: Step) -> Artifact:
         for planned in work.missing:
             if planned.inputs in work.unchanged:
                 writer.adopt(planned.name, *work.unchanged[planned.inputs])
-        header, temperature = ExtractedWith.of(spec).header, GeneratedWith.of(generations.manifest.spec).temperature
+        header = ExtractedWith.of(spec).header
+        temperature = GeneratedWith.of(generations.manifest.spec).temperature
         stats: dict[str, float] = {}
         trial = work.to_compute(precheck.settings.second_pass) if precheck else []
         if precheck and trial:
             stats[REPEAT_ERROR] = measure_repeat_error(engine, trial, header.layers)
             check_repeat_error(stats[REPEAT_ERROR], precheck.settings)
-            if rests_on_a_statement(target, engine.kind):
+            if uses_stated_layer_numbering(target, engine.kind):
                 stats[NUMBERING_CONFIRMED] = confirm_numbering(target, engine, trial[0], header.layers)
 
         def commit(planned: Planned, states: list[SampleStates], refused: dict[str, str]) -> Shard:
@@ -110,7 +111,8 @@ class _Work:
             shard for shard in (*listed, *own, *(shard for _, shard in theirs)) if shard.name.startswith(CAPTURED)
         ]
         planned = list(_plan(generations, spec, target, captured))
-        self.plan, self._sources = [each for each, _ in planned], {each.name: source for each, source in planned}
+        self.plan = [each for each, _ in planned]
+        self._sources = {each.name: source for each, source in planned}
 
         @lru_cache(8)
         def rows(number: int) -> dict[str, Generated]:

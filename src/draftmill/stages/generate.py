@@ -18,7 +18,7 @@ from draftmill.stages.sharding import (
     ids_checksum,
     obtain_unless_refused,
 )
-from draftmill.stages.state_shards import spec_ahead
+from draftmill.stages.state_shards import expected_extract_spec
 from draftmill.stages.step import Stage, Step
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
@@ -168,7 +168,7 @@ def _step_spec(step: Step) -> Spec:
 def _also_writes(step: Step) -> list[Spec]:
     specs = [_own_spec(step)]
     if step.recipe.extraction.mode == "one_pass":
-        specs.append(spec_ahead(step.store, step.workspace.extraction, step.target, _step_spec(step)))
+        specs.append(expected_extract_spec(step.store, step.workspace.extraction, step.target, _step_spec(step)))
     return specs
 
 

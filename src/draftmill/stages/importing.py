@@ -43,9 +43,11 @@ class Importer:
         encode_prompt: Callable[[Prompt], Encoded],
         check_length: Callable[[int], None],
     ) -> None:
-        self._shape, self._template = target.shape, template
+        self._shape = target.shape
+        self._template = template
         self._encode_prompt, self._check_length = encode_prompt, check_length
-        self._encoder, self._decoder = AnswerEncoder(target, template), PromptDecoder(template)
+        self._encoder = AnswerEncoder(target, template)
+        self._decoder = PromptDecoder(template)
         self._ends = [token for token in target.stop_token_ids if token in template.control_tokens]
         self._sample_ids: set[str] = set()
         self._samplings: Counter[tuple[float, float] | None] = Counter()
@@ -65,12 +67,14 @@ class Importer:
     def encode(self, prompt: Prompt) -> Encoded:
         answer = prompt.answer or Answer()
         if answer.tokens:
-            encoded, output_ids = self._of_tokens(prompt, answer, answer.tokens), np.asarray(answer.tokens.output_ids)
+            encoded = self._of_tokens(prompt, answer, answer.tokens)
+            output_ids = np.asarray(answer.tokens.output_ids)
         else:
             encoded = self._encode_prompt(prompt)
             output_ids = np.array(self._encoder.encode(answer), np.int32)
         self._check_in_vocabulary(output_ids)
-        if (tokens := len(encoded.token_ids) + len(output_ids)) > self._shape.context_length:
+        tokens = len(encoded.token_ids) + len(output_ids)
+        if tokens > self._shape.context_length:
             raise UnusableRowError(
                 f"the prompt and its answer have {tokens:,} tokens, and the context is {self._shape.context_length:,}"
             )
@@ -107,7 +111,8 @@ class Importer:
         )
 
     def _check_in_vocabulary(self, ids: TokenIds) -> None:
-        if len(outside := ids[(ids < 0) | (ids >= self._shape.vocab_size)]):
+        outside = ids[(ids < 0) | (ids >= self._shape.vocab_size)]
+        if len(outside):
             raise UnusableRowError(f"token {outside[0]} is outside the model's vocabulary of {self._shape.vocab_size}")
 
 
@@ -132,7 +137,8 @@ def import_answers(
     store: Store, settings: GenerationSettings, target: Target, prompts: Artifact, dataset: str
 ) -> Artifact:
     def build(writer: ArtifactWriter) -> Artifact:
-        rows, shards = read_rows(prompts, _COLUMNS, PROMPTS), list[Shard]()
+        rows = read_rows(prompts, _COLUMNS, PROMPTS)
+        shards = list[Shard]()
         with track(f"import {dataset}", "answers", prompts.manifest.rows) as meter:
             while group := list(islice(rows, settings.shard_rows)):
                 shards.append(_commit(writer, f"samples-{len(shards):05d}", group, target))

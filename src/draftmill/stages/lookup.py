@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 class Lookup:
     """Looks each node up once. `known` are artifacts that the caller has already.
 
-    With `as_a_run_would`, it finds only what a run would reuse. Otherwise it also finds what was made from an earlier
+    With `only_reusable`, it finds only what a run would reuse. Otherwise it also finds what was made from an earlier
     version of a source, and what other weights have answered, since those are still worth a look.
     """
 
@@ -25,12 +25,12 @@ class Lookup:
         self,
         workspace: Workspace,
         *,
-        as_a_run_would: bool = False,
+        only_reusable: bool = False,
         keep_answers: bool | None = None,
         known: Mapping[Node, Artifact | None] | None = None,
     ) -> None:
-        self.workspace, self._as_a_run_would = workspace, as_a_run_would
-        usual = not as_a_run_would or workspace.recipe.generation.keep_answers
+        self.workspace, self._as_a_run_would = workspace, only_reusable
+        usual = not only_reusable or workspace.recipe.generation.keep_answers
         self._keep_answers = usual if keep_answers is None else keep_answers
         self._found = dict(known or {})
         self.visited = {artifact.path for artifact in self._found.values() if artifact}
@@ -61,7 +61,8 @@ class Lookup:
         return {node: artifact for node in nodes if (artifact := self.find(node))}
 
     def _search(self, step: Step) -> Artifact | None:
-        stage, store = GRAPH[step.node.stage], step.store
+        stage = GRAPH[step.node.stage]
+        store = step.store
         try:
             spec = stage.spec(step)
         except DamagedShardError as error:
@@ -73,7 +74,8 @@ class Lookup:
         else:
             path = store.locate(spec)
             self.visited.update([path, *map(store.locate, stage.also_writes(step))])
-            if (artifact := store.recorded(spec)) is None and (damaged := store.damaged_manifest(spec)):
+            artifact = store.recorded(spec)
+            if artifact is None and (damaged := store.damaged_manifest(spec)):
                 self.damaged_manifests.append(damaged)
         if artifact is None and stage.after is None and not self._as_a_run_would:
             artifact = self._earlier_prompts(step)

@@ -26,7 +26,7 @@ from draftmill.runtime.children import Child, follow, reporting_to_parent
 from draftmill.runtime.folders import scratch_folder
 from draftmill.runtime.progress import raise_if_stopped
 from draftmill.samples.dataset import DatasetChain
-from draftmill.samples.split import by_claim, overlaps, split_boundary, why_unfit
+from draftmill.samples.split import in_priority_order, overlaps, split_boundary, why_unfit
 from draftmill.samples.stats import answer_stats
 from draftmill.samples.tables import encode_frame
 from draftmill.stages.own_answers import Answers, own_answers, own_answers_identity
@@ -39,16 +39,17 @@ from draftmill.store.tables import PARQUET, read_rows
 logger = logging.getLogger(__name__)
 
 
-TUNING_SHARE, MOST_TUNING_TOKENS = 0.15, 20_000
+TUNING_SHARE = 0.15
+MOST_TUNING_TOKENS = 20_000
 
 STAGE_VERSION = 1
 SWEEP_FILE = "sweep.json"
 MIN_TOKENS_FOR_A_PROCESS = 20_000
-"""With fewer, the sweep takes less time than a process takes to start."""
+"""With fewer tokens, the sweep takes less time than a process takes to start."""
 
 
 def split_texts(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Sides:
-    """Splits the sound samples three ways. `datasets` are in the order of `by_claim`."""
+    """Splits the sound samples three ways. `datasets` are in the order of `in_priority_order`."""
     share = workspace.held_out_share
     texts = _sound_texts(workspace, datasets)
     boundary = split_boundary({text.split_key for text in texts}, share)
@@ -91,7 +92,7 @@ def _sound_texts(workspace: Workspace, datasets: Sequence[DatasetChain]) -> list
 
 def baseline_spec(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Spec:
     recipe = workspace.recipe
-    datasets = by_claim(datasets, recipe.weights)
+    datasets = in_priority_order(datasets, recipe.weights)
     return Spec(
         stage="ngram",
         stage_version=STAGE_VERSION,
@@ -112,7 +113,8 @@ def baseline_spec(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Spe
 
 
 def build_baseline(workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:
-    spec, store = baseline_spec(workspace, datasets), workspace.store
+    spec = baseline_spec(workspace, datasets)
+    store = workspace.store
     tokens = sum(answer_stats(dataset.generations)["output_tokens"] for dataset in datasets)
     if workspace.until == "ngram" or tokens < MIN_TOKENS_FOR_A_PROCESS:  # Nothing runs beside it, or not for long.
         return store.obtain_verified(spec, lambda writer: _build(writer, workspace, datasets))
@@ -132,7 +134,8 @@ def _build_aside(writer: ArtifactWriter, workspace: Workspace, datasets: Sequenc
             json.dumps({"recipe": recipe.model_dump(mode="json", exclude_unset=True), "datasets": paths})
         )
         follow([Child("the n-gram drafter's process", [sys.executable, "-P", "-m", __name__, str(request)], stack)])
-    if (built := workspace.store.find(writer.spec)) is None:
+    built = workspace.store.find(writer.spec)
+    if built is None:
         raise DataError("the target's tokenizer or a file in training.exclude changed during the run; run again")
     return replace(built, cached=False)
 
@@ -145,7 +148,7 @@ def _build_for_parent(request: dict[str, Any]) -> None:
 
 def _build(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[DatasetChain]) -> Artifact:
     recipe = workspace.recipe
-    sides = split_texts(workspace, by_claim(datasets, recipe.weights))
+    sides = split_texts(workspace, in_priority_order(datasets, recipe.weights))
     sides = replace(sides, held_out=_with_own_answers(sides.held_out, own_answers(workspace, datasets)))
     equal_budget = recipe.evaluation.draft_length + 1
     budgets, names = sorted({equal_budget, *recipe.ngram.draft_tokens}), sorted(recipe.weights)

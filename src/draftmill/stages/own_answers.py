@@ -29,14 +29,15 @@ from draftmill.store.states.index import SampleRef
 from draftmill.store.tables import PARQUET, encode_rows, read_rows
 from draftmill.training.inputs import TrainingInputs
 
-STAGE, STAGE_VERSION = "answer", 1
+STAGE = "answer"
+STAGE_VERSION = 1
 _SCHEMA = pa.schema({"sample_id": pa.string(), "prompt_ids": pa.list_(pa.int32()), "output_ids": pa.list_(pa.int32())})
 _LOWEST = 3
 """So many conversations are always answered, since the lowest sound one is held out if no other is."""
 _TOKENS_AT_ONCE = 8 * REPLAY_BATCH_TOKENS
 
 Answers = Mapping[str, tuple[TokenIds, TokenIds]]
-"""Each prompt and its output, by the sample's id."""
+"""This has each prompt and its output, by the sample's id."""
 
 
 def own_answers_identity(workspace: Workspace, datasets: Sequence[DatasetChain]) -> dict[str, Any]:
@@ -98,7 +99,8 @@ def _answer(workspace: Workspace, data: DatasetChain, settings: Mapping[str, Any
             meter.advance()
             if isinstance(answer, Refusal):
                 continue
-            output_ids, reason = np.array(answer.output_ids, np.int32), answer.finish_reason
+            output_ids = np.array(answer.output_ids, np.int32)
+            reason = answer.finish_reason
             sample = replace(samples[answer.sample_id], output_ids=output_ids, finish_reason=reason)
             is_unfit = why_unfit(len(output_ids), reason, keep_cut_off=settings["keep_cut_off"])
             if not is_unfit and not workspace.checker.check_tokens(sample).fails:

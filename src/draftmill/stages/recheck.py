@@ -38,22 +38,23 @@ logger = logging.getLogger(__name__)
 
 
 NUMBERING_CONFIRMED = "numbering_confirmed"
-"""Its key in the stats of the extract and validate artifacts."""
+"""This is a key in the stats of the extract and validate artifacts."""
 _TRIAL_TOKENS = 64
 
 REPEAT_ERROR = "repeat_error"
-"""Its key in the stats of the extract and validate artifacts."""
+"""This is a key in the stats of the extract and validate artifacts."""
 
 _COMPARISONS = "second_pass_errors"
 
 
-def rests_on_a_statement(target: Target, engine_kind: str) -> bool:
+def uses_stated_layer_numbering(target: Target, engine_kind: str) -> bool:
     return target.stated_numbering is not None and engine_kind != "transformers"
 
 
 def confirm_numbering(target: Target, engine: Engine, request: ExtractionRequest, layers: Sequence[int]) -> bool:
     """Raises a RecipeError if the statement is wrong. Gives False, with a warning, if it can't be tested."""
-    tokens, layer = request.token_ids[:_TRIAL_TOKENS], layers[0]
+    tokens = request.token_ids[:_TRIAL_TOKENS]
+    layer = layers[0]
     (captured,) = engine.extract([[ExtractionRequest(request.sample_id, tokens, 1)]], layers)
     try:
         if isinstance(captured, Refusal):
@@ -82,7 +83,8 @@ def _first_states(target: Target, tokens: Tensor, count: int) -> list[Tensor]:
     from draftmill.engines.transformers_model import load_model
 
     config = AutoConfig.from_pretrained(target.model, **target.load_options)
-    text, depth = config.get_text_config(), target.shape.num_layers
+    text = config.get_text_config()
+    depth = target.shape.num_layers
     for key, value in list(vars(text).items()):
         if isinstance(value, list) and len(value) == depth:  # One entry for each layer.
             setattr(text, key, value[:count])
@@ -98,7 +100,8 @@ def measure_repeat_error(engine: Engine, requests: Sequence[ExtractionRequest], 
     together = {result.sample_id: result for result in engine.extract([requests], layers)}
     errors = [0.0]
     for request in requests:
-        first, (again,) = together[request.sample_id], engine.extract([[request]], layers)
+        first = together[request.sample_id]
+        (again,) = engine.extract([[request]], layers)
         if not isinstance(first, Refusal) and not isinstance(again, Refusal):
             errors += errors_by_layer(first, again, len(layers))
     return max(errors)
@@ -127,7 +130,10 @@ class SecondPass:
         data: DatasetChain,
         earlier: Mapping[str, Any],
     ) -> None:
-        self._settings, self._checker, self._engine, self._data = settings, checker, engine, data
+        self._settings = settings
+        self._checker = checker
+        self._engine = engine
+        self._data = data
         self._comparisons = {key: Comparison(**each) for key, each in earlier.get(_COMPARISONS, {}).items()}
         self._repeat_error: float | None = earlier.get(REPEAT_ERROR, data.states.manifest.stats.get(REPEAT_ERROR))
         self._numbering: bool | None = (data.states.manifest.stats | dict(earlier)).get(NUMBERING_CONFIRMED)
@@ -163,8 +169,9 @@ class SecondPass:
         return (states for states, outcome in map(self._first_pass, verdicts) if states and not outcome.fails)
 
     def _first_pass(self, verdict: Verdict) -> tuple[SampleStates | None, Outcome]:
-        data, sample_id = self._data, verdict["sample_id"]
-        shard = data.holder.shard(verdict["states_shard"])
+        data = self._data
+        sample_id = verdict["sample_id"]
+        shard = data.sharded_artifact.shard(verdict["states_shard"])
         if data.is_online:
             row = next(row for row in decode_rows(data.generations.read(shard)) if row["sample_id"] == sample_id)
             (checked,) = extract_and_check(self._engine, self._checker, self._settings, data, [to_generated(row)])
@@ -173,8 +180,9 @@ class SecondPass:
         return replace(stored, aux=dequantized(stored.aux), final=dequantized(stored.final)), Outcome()
 
     def _compare(self, first: SampleStates) -> None:
-        data, request = self._data, ExtractionRequest(first.sample_id, first.token_ids.numpy(), first.prompt_length)
-        if self._numbering is None and rests_on_a_statement(target := self._checker.target, self._engine.kind):
+        data = self._data
+        request = ExtractionRequest(first.sample_id, first.token_ids.numpy(), first.prompt_length)
+        if self._numbering is None and uses_stated_layer_numbering(target := self._checker.target, self._engine.kind):
             self._numbering = confirm_numbering(target, self._engine, request, data.layers)
         (fresh,) = self._engine.extract([[request]], data.layers)
         if isinstance(fresh, Refusal):

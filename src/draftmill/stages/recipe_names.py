@@ -17,7 +17,8 @@ def name_in(store: Store, recipe: Recipe) -> str:
 
     A `name` in the recipe settles that. Otherwise the same file is the same recipe, and so are the same keys.
     """
-    own, usual = _identity_of(store, recipe), recipe.name
+    own = _identity_of(store, recipe)
+    usual = recipe.name
     if own.is_named:
         return usual
     names = sorted(recipe_names(store.files), key=lambda name: name != usual)
@@ -45,14 +46,16 @@ def name_in(store: Store, recipe: Recipe) -> str:
 
 def register(store: Store, name: str, recipe: Recipe) -> None:
     """Records the recipe as it is now. A copy of another file's keys leaves the name to that file."""
-    own, other = _identity_of(store, recipe), read_identity(store.files, name)
+    own = _identity_of(store, recipe)
+    other = read_identity(store.files, name)
     is_copy = other and not own.is_named and _still_has_its_file(other) and not set(own.places) & set(other.places)
     if not is_copy:
         write_identity(store.files, name, own)
 
 
 def _identity_of(store: Store, recipe: Recipe) -> Identity:
-    origin, folder = recipe.origin, store.files.uri()
+    origin = recipe.origin
+    folder = store.files.uri()
     places = [origin.file] if origin.file else []
     if origin.file and "://" not in origin.file and not folder.startswith(S3_SCHEME):
         places.append(os.path.relpath(origin.file, Path(folder).resolve()))

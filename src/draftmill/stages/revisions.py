@@ -26,7 +26,8 @@ FOLDER = "targets"
 
 def under_stored_name(store: Store, target: Target) -> Target:
     """Gives the target with the revision under which the store knows its weights. It writes nothing."""
-    if (commit := target.hub_revision) is None:
+    commit = target.hub_revision
+    if commit is None:
         return target
     record = _read_record(store, commit)
     name = record["revision"] if record else _find_name(store, target.model, commit)

@@ -110,7 +110,8 @@ def fill_shards(
     refused = refusals(list(shards.values()))
     asked_again: set[str] = set()
     if len(refused) > max_refused * total:  # The likely cause is the server, which may have been put right since.
-        asked_again, refused = set(refused), {}
+        asked_again = set(refused)
+        refused = {}
     asked = {
         planned.name: [
             request
@@ -138,7 +139,8 @@ def fill_shards(
                 raise_if_stopped()
                 complete(planned, {})
         for result in run([group for group in asked.values() if group]) if awaited else ():
-            if (planned_shard := awaited.pop(result.sample_id, None)) is None:
+            planned_shard = awaited.pop(result.sample_id, None)
+            if planned_shard is None:
                 raise EngineError(f"the engine answered sample {result.sample_id} twice, or unasked")
             arrived[planned_shard.name][result.sample_id] = result
             if len(arrived[planned_shard.name]) == len(asked[planned_shard.name]):

@@ -22,7 +22,7 @@ from draftmill.recipe import ExtractionSettings, ValidationSettings
 from draftmill.runtime.hashing import checksum, digest
 from draftmill.runtime.threads import in_background
 from draftmill.samples.dataset import ExtractedWith, GeneratedWith
-from draftmill.stages.recheck import rests_on_a_statement
+from draftmill.stages.recheck import uses_stated_layer_numbering
 from draftmill.stages.sharding import PlannedShard, ids_checksum
 from draftmill.store import Artifact, ArtifactWriter, Link, Shard, Spec, Store
 from draftmill.store.states import SampleStates, StatesHeader, StatesLayout, decode_record, lay_out_states
@@ -47,7 +47,7 @@ Check = Callable[[list[dict[str, Any]], str], dict[str, Any]]
 """`Precheck.run`, given all but a shard's records and its checksum."""
 
 _DISK_LEFT_FREE = 4
-"""In shards, so that the generations can still be committed."""
+"""Room for this many shards stays free, so that the generations can still be committed."""
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,15 @@ def extract_spec(
     return _spec(settings, target, engine_kind, generations.link(), dataset)
 
 
-def spec_ahead(store: Store, settings: ExtractionSettings, target: Target, generations: Spec) -> Spec:
+def expected_extract_spec(store: Store, settings: ExtractionSettings, target: Target, generations: Spec) -> Spec:
     """Gives the states' place before the generations' content is known, since it follows from their fingerprint."""
     link = Link(path=store.locate(generations), identity=generations.fingerprint, content="")
     return _spec(settings, target, GeneratedWith.of(generations).engine, link, str(generations.dataset))
 
 
 def _spec(settings: ExtractionSettings, target: Target, engine_kind: str, generations: Link, dataset: str) -> Spec:
-    layers, codec = defaults.layers(settings, target.shape), defaults.codec(settings, target.shape)
+    layers = defaults.layers(settings, target.shape)
+    codec = defaults.codec(settings, target.shape)
     # One pass gives the states that a second would, so the two modes share their artifacts.
     extracted_with = ExtractedWith(
         header=StatesHeader(target.revision, list(layers), codec),
@@ -118,7 +119,7 @@ def _spec(settings: ExtractionSettings, target: Target, engine_kind: str, genera
         shard_bytes=0 if settings.is_online else defaults.shard_bytes(settings, target.shape),
         online=settings.is_online,
         state_module=target.state_module,
-        numbering=target.stated_numbering if rests_on_a_statement(target, engine_kind) else None,
+        numbering=target.stated_numbering if uses_stated_layer_numbering(target, engine_kind) else None,
     )
     return Spec(
         stage="extract",
@@ -169,7 +170,14 @@ def commit_states(
         return {INDEX: index_samples(data, records)} | ({CHECKED: check(records, shard_checksum)} if check else {})
 
     return writer.commit(
-        planned.name, planned.inputs, data, suffix=PT, rows=len(samples), stats=stats, timed=timed, meanwhile=examine
+        planned.name,
+        planned.inputs,
+        data,
+        suffix=PT,
+        rows=len(samples),
+        stats=stats,
+        timed=timed,
+        stats_while_writing=examine,
     )
 
 
@@ -185,13 +193,16 @@ class OnePass:
         precheck: Precheck | None = None,
     ) -> None:
         self._precheck = precheck
-        self._store, self._settings, self._target, self._engine = store, settings, target, engine
+        self._store = store
+        self._settings = settings
+        self._target = target
+        self._engine = engine
         self._lock = threading.Lock()
         self._stored_bytes: dict[str, int] = {}
         self._full = False
 
     def writer_for(self, generations: Spec) -> ArtifactWriter:
-        spec = spec_ahead(self._store, self._settings, self._target, generations)
+        spec = expected_extract_spec(self._store, self._settings, self._target, generations)
         stored = sum(self._store.files.sizes(self._store.locate(spec)).values())
         with self._lock:
             self._stored_bytes[spec.fingerprint] = stored
@@ -207,13 +218,16 @@ class OnePass:
         requests = {request.sample_id: request for group in groups for request in group}
         awaited = Counter(group_of.values())
         held: dict[int, list[tuple[Generated, SampleStates]]] = defaultdict(list)
-        held_bytes, precheck = Counter[int](), self._precheck
+        held_bytes = Counter[int]()
+        precheck = self._precheck
 
         with in_background() as hand_over:
 
             def flush(number: int) -> None:
-                if (pairs := held.pop(number, None)) and self._reserve(writer.spec, held_bytes.pop(number)):
-                    answers, samples = [answer for answer, _ in pairs], [states for _, states in pairs]
+                pairs = held.pop(number, None)
+                if pairs and self._reserve(writer.spec, held_bytes.pop(number)):
+                    answers = [answer for answer, _ in pairs]
+                    samples = [states for _, states in pairs]
                     planned = planned_shard([_request(states) for states in samples])
                     planned = replace(planned, name=CAPTURED + planned.inputs)
                     check = partial(precheck.run, header, sampling.temperature, answers, {}) if precheck else None
@@ -241,7 +255,8 @@ class OnePass:
         )
 
     def _reserve(self, spec: Spec, size: int) -> bool:
-        budget, free = 1e9 * (self._settings.budget_gb or math.inf), self._store.files.free_bytes()
+        budget = 1e9 * (self._settings.budget_gb or math.inf)
+        free = self._store.files.free_bytes()
         with self._lock:
             over_budget = sum(self._stored_bytes.values()) + size > budget
             if not self._full and (

@@ -8,7 +8,7 @@ from typing import Literal
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.recipe import DatasetSettings
 from draftmill.samples.dataset import DatasetChain
-from draftmill.samples.split import Corpus
+from draftmill.samples.split import SampleSet
 from draftmill.stage_names import STAGES, StageName
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Spec
@@ -16,7 +16,7 @@ from draftmill.store import Artifact, Spec
 
 @dataclass(frozen=True)
 class Node:
-    """One artifact of a run: a stage's, for one dataset or for one drafter."""
+    """A node is one artifact of a run: a stage's, for one dataset or for one drafter."""
 
     stage: StageName
     dataset: str | None = None
@@ -30,7 +30,9 @@ class Step:
         self, workspace: Workspace, node: Node, inputs: Mapping[Node, Artifact], *, keep_answers: bool = False
     ) -> None:
         self.workspace, self.node, self._inputs = workspace, node, inputs
-        self.recipe, self.store, self.target = workspace.recipe, workspace.store, workspace.target
+        self.recipe = workspace.recipe
+        self.store = workspace.store
+        self.target = workspace.target
         self.keep_answers = keep_answers
         """Whether a search counts the answers of other weights, where the target's own are not stored."""
 
@@ -51,8 +53,8 @@ class Step:
         return self.workspace.drafters[str(self.node.drafter)]
 
     @cached_property
-    def corpus(self) -> Corpus:
-        return self.workspace.corpus_of(self.datasets, self.drafter.layers)
+    def sample_set(self) -> SampleSet:
+        return self.workspace.sample_set_of(self.datasets, self.drafter.layers)
 
     def input(self, stage: StageName) -> Artifact:
         """Gives the artifact that an earlier stage made for the same drafter."""

@@ -101,13 +101,15 @@ def _build(
 
     def commit_rows() -> None:
         content = digest([_content(row) for row in rows])
-        name, data = f"{PROMPTS}{len(shards):05d}", encode_rows(rows, IMPORTED_SCHEMA if importer else PROMPTS_SCHEMA)
+        name = f"{PROMPTS}{len(shards):05d}"
+        data = encode_rows(rows, IMPORTED_SCHEMA if importer else PROMPTS_SCHEMA)
         shards.append(writer.commit(name, content, data, suffix=PARQUET, rows=len(rows), content=content))
         rows.clear()
 
     def commit_rejects() -> None:
         table = [{**asdict(reject), **asdict(reject.place)} for reject in rejects]
-        name, data = REJECTS + f"-{len(reject_shards):05d}" * bool(reject_shards), encode_rows(table, REJECTS_SCHEMA)
+        name = REJECTS + f"-{len(reject_shards):05d}" * bool(reject_shards)
+        data = encode_rows(table, REJECTS_SCHEMA)
         reject_shards.append(writer.commit(name, digest(table), data, suffix=PARQUET, rows=len(table)))
         rejects.clear()
 
@@ -245,7 +247,8 @@ def warn_if_one_sided(prompts: Artifact, dataset: str, held_out_share: float) ->
     )
     if split["lowest_key"] < held_out_share <= split["highest_key"]:
         return
-    count, rows = split["conversations"], prompts.manifest.rows
+    count = split["conversations"]
+    rows = prompts.manifest.rows
     side = "held-out" if split["highest_key"] < held_out_share else "training"
     if count < rows / 2:
         cause = (

@@ -16,7 +16,7 @@ from draftmill.runtime.devices import claim_device, default_device
 from draftmill.runtime.hashing import digest
 from draftmill.samples.lineage import SEEN, keys_of, seen_by_start
 from draftmill.samples.sources import StateSource, read_copies
-from draftmill.samples.split import Corpus
+from draftmill.samples.split import SampleSet
 from draftmill.samples.tables import encode_frame
 from draftmill.stages.step import Stage, Step
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
@@ -35,40 +35,45 @@ STAGE_VERSION = 1
 MAX_VALIDATION_BYTES = 4_000_000_000
 """Every rank holds these states in memory, since finding them again would mean reading most shards."""
 MIN_VALIDATION_SAMPLES = 16
-"""With fewer, chance would choose the epoch. Only the default share is held to this."""
+"""With fewer samples, chance would choose the epoch. Only the default share is held to this."""
 
 
-def training_spec(drafter: PlannedDrafter, corpus: Corpus) -> Spec:
-    drafter = drafter.for_data(corpus.output_tokens)
+def training_spec(drafter: PlannedDrafter, sample_set: SampleSet) -> Spec:
+    drafter = drafter.for_data(sample_set.output_tokens)
     trained_with = TrainedWith(
-        drafter.config.as_settings(), drafter.target.revision, drafter.family_name, corpus.is_online
+        drafter.config.as_settings(), drafter.target.revision, drafter.family_name, sample_set.is_online
     )
-    settings = trained_with.as_settings() | drafter.hyperparameters.as_settings() | corpus.selection
-    return Spec(stage="train", stage_version=STAGE_VERSION, settings=settings, upstream=corpus.links())
+    settings = trained_with.as_settings() | drafter.hyperparameters.as_settings() | sample_set.selection
+    return Spec(stage="train", stage_version=STAGE_VERSION, settings=settings, upstream=sample_set.links())
 
 
-def train_drafter(store: Store, drafter: PlannedDrafter, corpus: Corpus, source: StateSource) -> Artifact:
-    drafter = drafter.for_data(corpus.output_tokens)
+def train_drafter(store: Store, drafter: PlannedDrafter, sample_set: SampleSet, source: StateSource) -> Artifact:
+    drafter = drafter.for_data(sample_set.output_tokens)
 
     def build(writer: ArtifactWriter) -> Artifact:
         inputs = writer.spec.upstream_content
-        settings, layout = drafter.hyperparameters, StatesLayout(drafter.config.hidden_size, len(drafter.layers))
-        samples, validation, held_out = split_samples(corpus, layout, settings.held_out, settings.validation)
+        settings = drafter.hyperparameters
+        layout = StatesLayout(drafter.config.hidden_size, len(drafter.layers))
+        samples, validation, held_out = split_samples(sample_set, layout, settings.held_out, settings.validation)
         samples = nested_share(samples, settings.share) if settings.epochs else []
-        for name, counts in corpus.left_out.items():
+        for name, counts in sample_set.left_out.items():
             if counts:
                 listed = ", ".join(f"{count} {why}" for why, count in counts.items())
                 logger.info("%s: left out of training: %s", name, listed)
         if writer.committed(WEIGHTS, inputs) is None:
-            _train(store, writer, drafter, corpus, source, samples, validation)
-        if (weights := writer.committed(WEIGHTS, inputs)) is None:
+            _train(store, writer, drafter, sample_set, source, samples, validation)
+        weights = writer.committed(WEIGHTS, inputs)
+        if weights is None:
             raise WorkerLostError("training ended, but its weights are not in the store")
-        if (history := writer.committed(HISTORY, inputs)) is None:
+        history = writer.committed(HISTORY, inputs)
+        if history is None:
             # A copy, so that a report need not fetch gigabytes for its curves.
             curves = encode_tensors(decode_tensors(writer.read(weights))["history"])
             history = writer.commit(HISTORY, inputs, curves, suffix=PT, rows=0)
         seen = (
-            pl.concat([keys_of(samples, corpus.datasets), seen_by_start(store, drafter.start)]).unique().sort(pl.all())
+            pl.concat([keys_of(samples, sample_set.datasets), seen_by_start(store, drafter.start)])
+            .unique()
+            .sort(pl.all())
         )
         lineage = writer.commit(SEEN, inputs, encode_frame(seen), suffix=PARQUET, rows=0)
         stats = {**weights.stats, "training_samples": len(samples), "held_out_samples": len(held_out)}
@@ -77,17 +82,17 @@ def train_drafter(store: Store, drafter: PlannedDrafter, corpus: Corpus, source:
         content = digest([weights.content, history.content])
         return writer.finish([weights, history, lineage], rows=len(samples), content=content, stats=stats)
 
-    return store.obtain(training_spec(drafter, corpus), build)
+    return store.obtain(training_spec(drafter, sample_set), build)
 
 
 def split_samples(
-    corpus: Corpus, layout: StatesLayout, held_out_share: float, validation_share: float | None
+    sample_set: SampleSet, layout: StatesLayout, held_out_share: float, validation_share: float | None
 ) -> tuple[list[SampleRef], list[SampleRef], list[SampleRef]]:
     """Gives the samples to train on, those that choose the best epoch, and the held-out ones."""
-    training, held_out = corpus.split(held_out_share)
+    training, held_out = sample_set.split(held_out_share)
     share = held_out_share / 2 if validation_share is None else validation_share
     max_tokens = layout.tokens_within(MAX_VALIDATION_BYTES)
-    validation = corpus.validation(held_out_share, share, max_tokens, max_tokens // MIN_VALIDATION_SAMPLES)
+    validation = sample_set.validation(held_out_share, share, max_tokens, max_tokens // MIN_VALIDATION_SAMPLES)
     if validation_share is None and len(validation) < MIN_VALIDATION_SAMPLES:
         validation = []
     withheld = set(validation)
@@ -105,7 +110,7 @@ def _train(
     store: Store,
     writer: ArtifactWriter,
     drafter: PlannedDrafter,
-    corpus: Corpus,
+    sample_set: SampleSet,
     source: StateSource,
     samples: list[SampleRef],
     validation: list[SampleRef],
@@ -122,10 +127,10 @@ def _train(
         logger.info("With this much data, steps are small, and keep only %d processes busy", drafter.settled.ranks)
     claim_device()
     # Only the training side's outputs: held-out tokens in a draft vocabulary would flatter τ.
-    tensors = drafter.family.frozen_tensors(drafter.config, drafter.target, corpus.outputs(samples), start)
+    tensors = drafter.family.frozen_tensors(drafter.config, drafter.target, sample_set.outputs(samples), start)
     tensors |= {} if start is None else {INITIAL_WEIGHTS: start.state_dict()}
     setup = TrainingSetup(drafter.config, drafter.hyperparameters, tensors)
-    job = TrainingInputs(writer.spec, drafter.settled, drafter.family_name, setup, samples, corpus.weights)
+    job = TrainingInputs(writer.spec, drafter.settled, drafter.family_name, setup, samples, sample_set.weights)
     job = add_fits_and_validation(job, validation, writer, partial(read_copies, source, fetch=job.fetcher(store)))
     with source.feeding(job, writer) as buffer:
         job = replace(job, buffer=buffer)
@@ -137,16 +142,16 @@ def _train(
 
 def _build_step(step: Step) -> Artifact:
     workspace = step.workspace
-    if not step.corpus.is_online:  # Training needs the GPUs and the memory.
+    if not step.sample_set.is_online:  # Training needs the GPUs and the memory.
         workspace.engine.release()
         workspace.checker.release()
-    return train_drafter(step.store, step.drafter, step.corpus, workspace.state_source(step.corpus))
+    return train_drafter(step.store, step.drafter, step.sample_set, workspace.state_source(step.sample_set))
 
 
 STAGE = Stage(
     "train",
     per="drafter",
     after="validate",
-    spec=lambda step: training_spec(step.drafter, step.corpus),
+    spec=lambda step: training_spec(step.drafter, step.sample_set),
     build=_build_step,
 )

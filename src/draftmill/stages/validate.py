@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from draftmill.errors import DamagedShardError, IntegrityError
-from draftmill.integrity import likeness
+from draftmill.integrity import authorship
 from draftmill.integrity.checker import Checker, Outcome
 from draftmill.integrity.samples import Sample
 from draftmill.recipe import ValidationSettings
@@ -68,13 +68,14 @@ def validate_spec(step: Step) -> Spec:
 def validate(step: Step) -> Artifact:
     verdicts = step.store.obtain(validate_spec(step), partial(_build, step))
     enforce_thresholds(verdicts, step.recipe.validation, step.target, step.data)
-    report_likeness(verdicts, step.data.name, step.recipe.answer_temperature(step.data.name))
+    report_authorship(verdicts, step.data.name, step.recipe.answer_temperature(step.data.name))
     return verdicts
 
 
 def enforce_thresholds(verdicts: Artifact, settings: ValidationSettings, target: Target, data: DatasetChain) -> None:
     """Fails a dataset with too many quarantined samples. It runs after the commit, so that the findings can be read."""
-    stats, look = verdict_stats(verdicts), "`draftmill inspect RECIPE --quarantined` shows them"
+    stats = verdict_stats(verdicts)
+    look = "`draftmill inspect RECIPE --quarantined` shows them"
     if reason := breach(stats, settings, target.shape):
         is_damage = stats["damaged"] or has_shifted_rows(stats)
         again = f". To extract again, delete {data.states.uri}" if is_damage and not data.is_online else ""
@@ -83,8 +84,8 @@ def enforce_thresholds(verdicts: Artifact, settings: ValidationSettings, target:
         logger.warning("%s: %s, and are left out; %s", data.name, describe_quarantine(stats), look)
 
 
-def report_likeness(verdicts: Artifact, dataset: str, assumed_temperature: float) -> None:
-    if judged := likeness.judge_likeness(verdict_stats(verdicts), assumed_temperature):
+def report_authorship(verdicts: Artifact, dataset: str, assumed_temperature: float) -> None:
+    if judged := authorship.judge_authorship(verdict_stats(verdicts), assumed_temperature):
         logger.log(logging.WARNING if judged.is_foreign else logging.INFO, "%s: %s", dataset, judged.description)
 
 
@@ -174,7 +175,8 @@ def _build(step: Step, writer: ArtifactWriter) -> Artifact:
         checked = checked.update(probed.select("sample_id", "scales", "explained"), on="sample_id")
     verdicts = with_findings(checked, outliers | {key: outcome.findings for key, outcome in compared.items()})
 
-    shards, start = [], 0
+    shards = []
+    start = 0
     for number, source in enumerate(checks):
         rows = verdicts[start : (start := start + source.rows)].to_dicts()
         inputs = digest(source.checksum, [row["findings"] for row in rows])
@@ -185,7 +187,7 @@ def _build(step: Step, writer: ArtifactWriter) -> Artifact:
     stats |= {"second_pass": len(compared), "second_pass_differs": sum(each.fails for each in compared.values())}
     stats |= second_pass.stats
     if data.is_imported:
-        counts = checker.count_top_choices(second_pass.sound_states(sound.head(likeness.SAMPLES).to_dicts()))
+        counts = checker.count_top_choices(second_pass.sound_states(sound.head(authorship.SAMPLES).to_dicts()))
         stated = prompt_stats(data.prompts)["answers"]["temperatures"]
         stats |= {"top_choices": asdict(counts), "stated_temperatures": stated}
     content = passing_content(data.states.manifest.spec.fingerprint, verdicts)
@@ -197,7 +199,8 @@ def _check_all(
 ) -> list[Shard]:
     shards: list[Shard] = []
     damaged: list[DamagedShardError] = []
-    sources, members = data.holder.shards(), data.by_shard()
+    sources = data.sharded_artifact.shards()
+    members = data.by_shard()
 
     def attempt(member: tuple[Shard, list[Sample]]) -> tuple[list[Verdict], int]:
         try:
@@ -211,7 +214,9 @@ def _check_all(
             group = sources[start : start + STATES_SHARDS_PER_COMMIT]
             name = f"{CHECKS}{start // STATES_SHARDS_PER_COMMIT:05d}"
             inputs = digest([source.checksum for source in group], data.generations.manifest.content)
-            shard, rows, damaged_before = writer.committed(name, inputs), [], len(damaged)
+            shard = writer.committed(name, inputs)
+            rows = []
+            damaged_before = len(damaged)
             if shard:
                 meter.resumed += sum(len(samples) for _, samples in islice(members, len(group)))
             for verdicts, count in () if shard else map_in_order(attempt, islice(members, len(group))):

@@ -22,7 +22,7 @@ from draftmill.registry import DEFAULT_FAMILY
 from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.online import OnlineStates
 from draftmill.samples.sources import StateSource, StoredStates
-from draftmill.samples.split import Corpus, typical_of
+from draftmill.samples.split import SampleSet, typical_of
 from draftmill.samples.stats import prompt_stats
 from draftmill.stages.recipe_names import name_in
 from draftmill.stages.revisions import under_stored_name
@@ -47,8 +47,13 @@ class Workspace:
         starts: Mapping[str, WarmStart] | None = None,
         until: StageName = "evaluate",
     ) -> None:
-        self.recipe, self.store, self.target, self.template = recipe, store, target, template
-        self.benchmarks, self.starts, self.until = benchmarks, dict(starts or {}), recipe.last_stage(until)
+        self.recipe = recipe
+        self.store = store
+        self.target = target
+        self.template = template
+        self.benchmarks = benchmarks
+        self.starts = dict(starts or {})
+        self.until = recipe.last_stage(until)
         self.max_new_tokens = defaults.max_new_tokens(recipe.generation, target.shape)
         self.held_out_share = defaults.held_out(recipe.training, target.shape)
         self.checker = Checker(target, template)
@@ -59,19 +64,20 @@ class Workspace:
 
     @cached_property
     def name(self) -> str:
-        """The recipe's name in the store."""
+        """Gives the recipe's name in the store."""
         return name_in(self.store, self.recipe)
 
     @property
     def stored_starts(self) -> list[str]:
-        """The paths of the store's own exports that a `training.init` names."""
+        """Gives the paths of the store's own exports that a `training.init` names."""
         exports = Path(self.store.files.uri("export")).resolve()
         folders = (Path(start.model).resolve() for start in self.starts.values())
         return [f"export/{folder.name}" for folder in folders if folder.parent == exports]
 
     @cached_property
     def drafters(self) -> dict[str, PlannedDrafter]:
-        """The trained drafters by name. A recipe that lists none still reaches what the default one has stored."""
+        """Gives the trained drafters by name. A recipe that lists none still reaches what the default one has
+        stored."""
         entries = self.recipe.trained_drafters or fill_in([DEFAULT_FAMILY], self.recipe.training)
         offered = self.recipe.extraction.layers
         planned = (PlannedDrafter.of(each, self.target, offered, self.starts.get(each.name)) for each in entries)
@@ -86,7 +92,7 @@ class Workspace:
 
     @cached_property
     def extraction(self) -> ExtractionSettings:
-        """The recipe's settings, with every layer that a drafter reads. One extraction serves them all."""
+        """Gives the recipe's settings, with every layer that a drafter reads. One extraction serves them all."""
         layers = {layer for drafter in self.drafters.values() for layer in drafter.layers}
         if not all(drafter.start for drafter in self.drafters.values()):  # Saved drafters overrule the recipe.
             layers.update(self.recipe.extraction.layers or ())
@@ -116,8 +122,8 @@ class Workspace:
         """Checks states as they are stored, if the run goes on to validate them."""
         return Precheck(self.checker, self.recipe.validation) if reaches(self.until, "validate") else None
 
-    def corpus_of(self, datasets: Sequence[DatasetChain], layers: Sequence[int] | None = None) -> Corpus:
-        return Corpus.of_recipe(self.recipe, datasets, self.benchmarks, layers)
+    def sample_set_of(self, datasets: Sequence[DatasetChain], layers: Sequence[int] | None = None) -> SampleSet:
+        return SampleSet.of_recipe(self.recipe, datasets, self.benchmarks, layers)
 
     def servers(
         self, datasets: Sequence[DatasetChain], loads: Sequence[int] = (), engine: EngineSettings | None = None
@@ -150,15 +156,18 @@ class Workspace:
         generation = self.recipe.generation
         return served_sampling(self.recipe.evaluation, Sampling(generation.temperature, generation.top_p))
 
-    def state_source(self, corpus: Corpus) -> StateSource:
-        return OnlineStates(self.engine, self.checker, self.recipe, corpus) if corpus.is_online else StoredStates()
+    def state_source(self, sample_set: SampleSet) -> StateSource:
+        return (
+            OnlineStates(self.engine, self.checker, self.recipe, sample_set) if sample_set.is_online else StoredStates()
+        )
 
 
 def open_workspace(recipe: Recipe, until: StageName = "evaluate") -> Workspace:
     """Opens enough to find and read what is stored. It writes nothing, and needs neither the sources nor an engine."""
     recipe.check_store_is_named()
     benchmarks = _read_benchmarks(recipe.training.exclude) if until == "ngram" or reaches(until, "train") else None
-    store, (target, tokenizer) = Store(recipe.store), resolve_target(recipe.target)
+    store = Store(recipe.store)
+    (target, tokenizer) = resolve_target(recipe.target)
     target = as_served_by(under_stored_name(store, target), recipe.export.engine)
     starts = {
         drafter.name: warm_start(drafter.training.init, target, drafter.family)

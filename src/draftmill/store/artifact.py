@@ -54,7 +54,7 @@ class Artifact:
             write_file(folder / shard.file, self.read(shard))
 
     def whole_shards(self) -> list[Shard]:
-        """By a listing, so without their checksums."""
+        """Lists the shards whose files have the right size. It doesn't read them, so their checksums go unchecked."""
         return whole_among(self.manifest, self.files.sizes(self.path))
 
     def is_whole(self) -> bool:
@@ -84,7 +84,7 @@ class Artifact:
         return Link(path=self.path, identity=self.manifest.spec.fingerprint, content=self.manifest.content)
 
     def link_by_content(self) -> Link:
-        """For a reader that depends on what this artifact holds, and not on how it came about."""
+        """Gives the link for a reader that depends on what this artifact holds, and not on how it came about."""
         return Link(path=self.path, identity=self.manifest.content, content=self.manifest.content)
 
 
@@ -138,13 +138,13 @@ def _verified(data: _Data | None, files: Files, folder: str, shard: Shard) -> _D
     if data is not None and checksum(data) == shard.checksum:
         return data
     if data is None:
-        raise condemn(files, folder, shard, "missing_shard", "is missing")
+        raise mark_damaged(files, folder, shard, "missing_shard", "is missing")
     if len(data) != shard.size:
-        raise condemn(files, folder, shard, "wrong_size", f"has {len(data):,} bytes, not {shard.size:,}")
-    raise condemn(files, folder, shard, "checksum_mismatch", "fails its checksum")
+        raise mark_damaged(files, folder, shard, "wrong_size", f"has {len(data):,} bytes, not {shard.size:,}")
+    raise mark_damaged(files, folder, shard, "checksum_mismatch", "fails its checksum")
 
 
-def condemn(files: Files, folder: str, shard: Shard, code: str, fault: str) -> DamagedShardError:
+def mark_damaged(files: Files, folder: str, shard: Shard, code: str, fault: str) -> DamagedShardError:
     """Marks the shard, so that the next run makes it again."""
     with suppress(StoreError):
         _mark_damaged(files, folder, shard, fault)

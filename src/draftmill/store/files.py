@@ -76,8 +76,10 @@ def is_transient(error: Exception, *, on_s3: bool = True) -> bool:
     import aiohttp  # These come with s3fs, which a GPU host may lack.
     from botocore import exceptions
 
-    if isinstance(reply := error.__cause__ or error, exceptions.ClientError):
-        status, code = reply.response.get("ResponseMetadata", {}).get("HTTPStatusCode"), reply.response.get("Error", {})
+    reply = error.__cause__ or error
+    if isinstance(reply, exceptions.ClientError):
+        status = reply.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        code = reply.response.get("Error", {})
         if status in _PASSING_STATUSES or code.get("Code") in _PASSING_CODES:
             return True
     # s3fs gives S3's "slow down" and "internal error" these numbers.
@@ -101,7 +103,8 @@ def download(fs: Any, path: str, start: int | None = None, end: int | None = Non
             # botocore has already tried again to connect, and a longer outage is for the task's retries.
             if not is_transient(error) or isinstance(error, exceptions.ConnectionError):
                 raise
-            if (seconds := next(waits, None)) is None:
+            seconds = next(waits, None)
+            if seconds is None:
                 raise
             logger.warning("Reading %s%s again, after: %s", S3_SCHEME, path, first_line(error))
             time.sleep(seconds)
@@ -196,7 +199,7 @@ class Files:
         return True
 
     def copy(self, source: str, path: str) -> None:
-        """Without the bytes passing through this machine: a hard link, or a copy within S3."""
+        """Copies without the bytes passing through this machine: a hard link, or a copy within S3."""
         with self._explained("write", path):
             if not self._local:
                 self._fs.cp_file(self._full(source), self._full(path))

@@ -61,12 +61,12 @@ class Link(_Record):
 
 
 class Spec(_Record):
-    """All that determines an artifact's content."""
+    """A spec is all that determines an artifact's content."""
 
     stage: str
     stage_version: int
     dataset: str | None = None
-    """Only a label: renaming a dataset keeps its artifacts."""
+    """This is only a label: renaming a dataset keeps its artifacts."""
     settings: dict[str, Any]
     upstream: tuple[Link, ...] = ()
 
@@ -99,7 +99,7 @@ class Shard(_Record):
     """A digest of what the shard means. Unlike the checksum, it can survive a change of Parquet writer."""
     stats: dict[str, Any] = Field(default_factory=dict)
     seconds: float = 0
-    """Since its writer began, or committed the shard before."""
+    """This is the time since its writer began, or committed the shard before."""
 
     @field_validator("file")
     @classmethod
@@ -114,7 +114,8 @@ class Shard(_Record):
 
     @property
     def damage_note(self) -> str:
-        """The file that says that this shard must be made again. It is not hidden, so every copy of a store has it."""
+        """Gives the file that says that this shard must be made again. It is not hidden, so every copy of a store
+        has it."""
         return f"damaged-{digest(self.name, self.inputs)}.txt"
 
 
@@ -134,7 +135,7 @@ class Manifest(_Record):
     stats: dict[str, Any]
     created: str
     seconds: float = 0
-    """On the clock, with the time that earlier runs spent on the shards that were kept."""
+    """This is the time on the clock, with the time that earlier runs spent on the shards that were kept."""
     work: Work | None = None
     draftmill_version: str
 
@@ -143,7 +144,8 @@ class Manifest(_Record):
         """Splits the rows by whether the run that finished it computed them. Only the engine's stages count that."""
         if not self.work or self.spec.stage not in ("generate", "extract") or self.spec.settings.get("online"):
             return None
-        return (new := min(self.work.samples, self.rows)), self.rows - new
+        new = min(self.work.samples, self.rows)
+        return new, self.rows - new
 
 
 def commit_file(name: str, inputs: str) -> str:
@@ -151,7 +153,7 @@ def commit_file(name: str, inputs: str) -> str:
 
 
 def parse_manifest(data: bytes, uri: str) -> Manifest | None:
-    """None for a damaged manifest, which the commit records can rebuild. A newer format is never overwritten."""
+    """Gives None for a damaged manifest, which the commit records can rebuild. A newer format is never overwritten."""
     try:
         fields = json.loads(data)
         version = fields["format_version"]

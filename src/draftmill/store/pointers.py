@@ -25,7 +25,8 @@ PINS_FOLDER = "pins"
 class _Record(BaseModel):
     @classmethod
     def read(cls, files: Files, path: str) -> Self | None:
-        if (data := files.read(path)) is None:
+        data = files.read(path)
+        if data is None:
             return None
         try:
             fields = json.loads(data)
@@ -45,16 +46,16 @@ class Identity(_Record):
     is_named: bool = False
     """Whether it gives a `name` of its own."""
     places: list[str] = []
-    """Its file: first in full, and then from the store's folder, so that either can be moved."""
+    """These are its file's paths: first in full, and then from the store's folder, so that either can be moved."""
     digest: str | None = None
-    """Of its keys, without any overrides."""
+    """This is the digest of its keys, without any overrides."""
     model: str
     datasets: list[str]
-    """Their names, and digests of their sources."""
+    """These are the datasets' names, and digests of their sources."""
 
 
 class Work(_Record):
-    """One stage of one dataset or drafter."""
+    """Names one stage of one dataset or drafter."""
 
     paths: list[str]
     """What the newest run read and wrote for it, whether or not that run finished."""
@@ -75,12 +76,14 @@ def write_identity(files: Files, name: str, identity: Identity) -> None:
 
 def note_work(files: Files, name: str, stage: str, label: str, paths: Iterable[str]) -> None:
     """`label` is the name of the dataset or the drafter."""
-    file, earlier = f"{_work_folder(name)}/{stage}/{label}.json", None
+    file = f"{_work_folder(name)}/{stage}/{label}.json"
+    earlier = None
     with suppress(DamagedRecordError):
         earlier = Work.read(files, file)
     used = set(paths)
     superseded = {*earlier.paths, *earlier.superseded} - used if earlier else set()
-    if (work := Work(paths=sorted(used), superseded=sorted(superseded))) != earlier:
+    work = Work(paths=sorted(used), superseded=sorted(superseded))
+    if work != earlier:
         work.write(files, file)
 
 
@@ -136,7 +139,8 @@ def drafter_of(part: str) -> str | None:
 def read_latest(files: Files, name: str) -> dict[str, Part]:
     """Reads the recipe's pointer, or the copy of it if that has been deleted."""
     path, copy = _files_of(name)
-    if (data := files.read(path)) is not None:
+    data = files.read(path)
+    if data is not None:
         has_copy = files.size(copy) is not None
         return _parse(data, files.uri(path), "its copy takes over" if has_copy else "run `draftmill promote`")
     data = files.read(copy)
@@ -175,7 +179,8 @@ def _files_of(name: str) -> tuple[str, str]:
 def _parse(data: bytes, uri: str, remedy: str) -> dict[str, Part]:
     try:
         fields = json.loads(data)
-        if (version := fields["format_version"]) > FORMAT_VERSION:
+        version = fields["format_version"]
+        if version > FORMAT_VERSION:
             raise NewerFormatError(f"{uri} has a newer format than this draftmill reads: upgrade it")
         parts = unseal(fields, is_required=version != 1)
         del parts["format_version"]

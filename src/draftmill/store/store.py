@@ -59,7 +59,7 @@ class LiveRun:
 
 
 def read_runs(files: Files) -> tuple[set[str], list[str]]:
-    """The paths that live runs have claimed, and the files of runs that were killed."""
+    """Gives the paths that live runs have claimed, and the files of runs that were killed."""
     claimed: set[str] = set()
     stale = []
     for name in files.sizes(RUNS_FOLDER):
@@ -108,7 +108,7 @@ class Store:
         return Artifact(self.files, path, manifest, cached=True)
 
     def recorded(self, spec: Spec) -> Artifact | None:
-        """The artifact, whole or not, if its upstream artifacts still hold what it was made from."""
+        """Gives the artifact, whole or not, if its upstream artifacts still hold what it was made from."""
         path = self.locate(spec)
         manifest = self._manifest(path)
         if manifest is None or manifest.spec.upstream_content != spec.upstream_content:
@@ -121,11 +121,11 @@ class Store:
         return artifact if artifact and artifact.is_whole() else None
 
     def of_dataset(self, stage: str, dataset: str) -> list[Artifact]:
-        """All finished artifacts under that name, the newest first."""
+        """Lists all finished artifacts under that name, the newest first."""
         return self._finished([f"{stage}/{dataset}"])
 
     def of_stage(self, stage: str) -> list[Artifact]:
-        """All that are finished, the newest first."""
+        """Lists a stage's finished artifacts, the newest first."""
         return self._finished(self.folders_of(stage))
 
     def folders_of(self, stage: str) -> list[str]:
@@ -147,7 +147,7 @@ class Store:
             yield
 
     def damaged_manifest(self, spec: Spec) -> str | None:
-        """Its address, if there is one that can't be read."""
+        """Gives the manifest's address, if there is one that can't be read."""
         return self.damaged_manifest_at(self.locate(spec))
 
     def damaged_manifest_at(self, path: str) -> str | None:
@@ -155,7 +155,8 @@ class Store:
         return self.files.uri(file) if self.files.size(file) is not None and not self._manifest(path) else None
 
     def writer(self, spec: Spec) -> ArtifactWriter:
-        self.claim(path := self.locate(spec))
+        path = self.locate(spec)
+        self.claim(path)
         return ArtifactWriter(self.files, path, spec)
 
     def obtain(self, spec: Spec, build: Callable[[ArtifactWriter], Artifact]) -> Artifact:
@@ -163,7 +164,8 @@ class Store:
 
     def obtain_verified(self, spec: Spec, build: Callable[[ArtifactWriter], Artifact]) -> Artifact:
         """Reads a cached artifact's bytes too. That is for files which go to a server, where nothing checks them."""
-        if (found := self.find(spec)) and found.is_intact():
+        found = self.find(spec)
+        if found and found.is_intact():
             return found
         if found:
             logger.warning("%s is damaged, and is made again", found.uri)

@@ -41,6 +41,7 @@ def _cells(column: pa.ChunkedArray) -> list[Any]:
 
 def _views(lists: pa.ListArray) -> list[Any]:
     """Converts all the numbers at once, since each conversion gives up the GIL."""
-    numbers, bounds = lists.values.to_numpy(), pairwise(lists.offsets.to_pylist())
+    numbers = lists.values.to_numpy()
+    bounds = pairwise(lists.offsets.to_pylist())
     valid = lists.is_valid().to_pylist()
     return [numbers[start:end] if is_valid else None for (start, end), is_valid in zip(bounds, valid, strict=True)]

@@ -70,7 +70,7 @@ def decode_tensors(data: Data) -> dict[str, Any]:
 
 
 def _offset(tensor: torch.Tensor) -> int:
-    """Where its storage lies in the file, or 0 if this torch does not say."""
+    """Tells where its storage lies in the file, or 0 if this torch does not say."""
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None) or 0
 
 
@@ -93,7 +93,8 @@ class _Reader(io.RawIOBase):
     """BytesIO copies a tensor while it holds the GIL, and that would stall the thread that feeds the GPU."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self._array, self._position = array, 0
+        self._array = array
+        self._position = 0
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         self._position = offset + (0, self._position, len(self._array))[whence]

@@ -32,7 +32,7 @@ _UNFINISHED_FILE = re.compile(r"(.*/)?\.[0-9a-f]{32}\.partial")
 
 
 def is_own_file(file: str) -> bool:
-    """By its name, within an artifact's folder."""
+    """Tells by its name whether draftmill wrote a file of an artifact's folder."""
     return bool(_OWN_FILE.fullmatch(file) or _UNFINISHED_FILE.fullmatch(file))
 
 
@@ -47,9 +47,10 @@ class ArtifactWriter:
         """Samples, for a stage that counts them."""
 
     def committed(self, name: str, inputs: str) -> Shard | None:
-        """The shard that an earlier or concurrent run made from the same inputs, if it is still there."""
+        """Gives the shard that an earlier or concurrent run made from the same inputs, if it is still there."""
         record = commit_file(name, inputs)
-        if (shard := self._recorded(record)) or self._finished is None:
+        shard = self._recorded(record)
+        if shard or self._finished is None:
             return shard
         return self._listed_in_manifest(self.files.sizes(self.path)).get(record)
 
@@ -64,7 +65,7 @@ class ArtifactWriter:
 
     @cached_property
     def _finished(self) -> Manifest | None:
-        """The manifest from an earlier time that this artifact was finished."""
+        """Gives the manifest from an earlier time that this artifact was finished."""
         return read_manifest(self.files, self.path)
 
     def _listed_in_manifest(self, sizes: Mapping[str, int]) -> dict[str, Shard]:
@@ -88,17 +89,18 @@ class ArtifactWriter:
         content: str | None = None,
         stats: Mapping[str, Any] | None = None,
         timed: bool = True,
-        meanwhile: Callable[[str], Mapping[str, Any]] | None = None,
+        stats_while_writing: Callable[[str], Mapping[str, Any]] | None = None,
     ) -> Shard:
         """Stores a shard, and returns the one that counts: another run's, if that got there first.
 
         With a `suffix`, the file's name holds its checksum, so two runs never write different bytes to one path.
         Without, the file is called `name`. That suits only bytes that follow from the inputs alone.
         A shard is not `timed` if another stage did its work.
-        `meanwhile` gets the checksum, and works out more stats while the file is being written.
+        `stats_while_writing` gets the checksum, and works out more stats while the file is being written.
         """
         data_checksum = checksum(data)
-        before, self._last_commit = self._last_commit, time.monotonic()
+        before = self._last_commit
+        self._last_commit = time.monotonic()
         self._own.add(name)
         shard = Shard(
             name=name,
@@ -111,12 +113,12 @@ class ArtifactWriter:
             stats=dict(stats or {}),
             seconds=round(self._last_commit - before, 3) if timed else 0,
         )
-        if meanwhile is None:
+        if stats_while_writing is None:
             self.files.write(f"{self.path}/{shard.file}", data)
         else:
             with ThreadPoolExecutor(1, thread_name_prefix="shard-writer") as thread:
                 written = thread.submit(self.files.write, f"{self.path}/{shard.file}", data)
-                shard.stats.update(meanwhile(data_checksum))
+                shard.stats.update(stats_while_writing(data_checksum))
             written.result()
         return self._record(shard)
 
@@ -127,7 +129,8 @@ class ArtifactWriter:
         return self._record(adopted)
 
     def _record(self, shard: Shard) -> Shard:
-        record_path, record = f"{self.path}/{shard.commit_file}", shard.encode()
+        record_path = f"{self.path}/{shard.commit_file}"
+        record = shard.encode()
         if self.files.create(record_path, record):
             return shard
         earlier = self._recorded(shard.commit_file)

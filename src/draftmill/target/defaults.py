@@ -8,7 +8,7 @@ from draftmill.target.description import Shape
 
 LARGE_HIDDEN_SIZE = 2048
 WIDTH_MULTIPLES = {"bf16": 1, "zstd": 1, "int8": 32, "int4": 64}
-"""For each codec, what the hidden size must be a multiple of."""
+"""With each codec, the hidden size must be a multiple of this."""
 
 
 def _is_large(shape: Shape) -> bool:
@@ -40,7 +40,8 @@ def check_in_range(chosen: Iterable[int], shape: Shape, key: str) -> None:
 
 
 def codec(settings: ExtractionSettings, shape: Shape) -> str:
-    if shape.hidden_size % (multiple := WIDTH_MULTIPLES[settings.codec]):
+    multiple = WIDTH_MULTIPLES[settings.codec]
+    if shape.hidden_size % multiple:
         needs = f"needs a hidden size in multiples of {multiple}, not {shape.hidden_size}"
         raise RecipeError(f"extraction.codec: {settings.codec} {needs}")
     return settings.codec
@@ -55,7 +56,7 @@ def held_out(settings: TrainingSettings, shape: Shape) -> float:
 
 
 def quarantine_ceilings(settings: ValidationSettings, shape: Shape) -> tuple[float, float]:
-    """For damaged samples, and for those together with bad answers. Small models often loop."""
+    """Gives the ceilings for damaged samples, and for those together with bad answers. Small models often loop."""
     if settings.max_quarantined is not None:
         return settings.max_quarantined, settings.max_quarantined
     return 0.01, 0.05 if _is_large(shape) else 0.5

@@ -22,7 +22,7 @@ class Shape:
     context_length: int
     norm_eps: float
     rope: dict[str, Any]
-    """As transformers 5's `rope_parameters`."""
+    """This has the form of transformers 5's `rope_parameters`."""
     mla: dict[str, int] | None = None
     """`MLA_KEYS` and their values, if the target has DeepSeek's latent attention with a low-rank query."""
     logit_cap: float | None = None
@@ -70,5 +70,5 @@ class Target:
 
     @property
     def load_options(self) -> dict[str, Any]:
-        """For `from_pretrained`, so that every load sees the weights that the fingerprints name."""
+        """Gives the options for `from_pretrained`, so that every load sees the weights that the fingerprints name."""
         return {"revision": self.hub_revision, "trust_remote_code": self.trust_remote_code}

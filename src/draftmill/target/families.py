@@ -23,7 +23,7 @@ _DEEPSEEK_HOOKS: Mapping[str, Numbering] = {**_EVERY_HOOK, "EAGLE3": "deepseek"}
 class Family:
     title: str
     classes: tuple[str, ...]
-    """As `architectures` in a config names them."""
+    """These are named as in a config's `architectures`."""
     numbering: Mapping[str, Numbering] = field(default_factory=dict)
     """For each speculative algorithm that SGLang has a hook for."""
     profile: str | None = None

@@ -14,7 +14,7 @@ from draftmill.runtime.progress import track
 
 
 def fetch(model: str, revision: str | None, name: str) -> Path | None:
-    """One file of the model, downloaded if need be; None if it has no such file."""
+    """Gives one file of the model, downloaded if need be, or None if it has no such file."""
     if Path(model).is_absolute():
         path = Path(model, name)
         return path if path.is_file() else None
@@ -46,14 +46,14 @@ def hub_failure(what: str, error: Exception) -> EngineError:
 
 
 def is_at_hand(model: str, revision: str | None, name: str) -> bool:
-    """Whether the file can be read without the hub."""
+    """Tells whether the file can be read without the hub."""
     if Path(model).is_absolute():
         return Path(model, name).is_file()
     return isinstance(try_to_load_from_cache(model, name, revision=revision), str)
 
 
 def folder_revision(folder: Path) -> str:
-    """A digest of the config and every weight, so that new weights in an old folder are noticed."""
+    """Gives a digest of the config and every weight, so that new weights in an old folder are noticed."""
     files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]
     return digest(dict(zip((file.name for file in files), _remembered_checksums(files), strict=True)))
 

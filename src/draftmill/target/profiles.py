@@ -19,7 +19,7 @@ class Profile:
     call_section: Pair | None = None
     """Around all of a turn's calls."""
     call_arguments: str | None = None
-    """Between a call's id and its arguments."""
+    """This stands between a call's id and its arguments."""
     call_syntax: Literal["id-then-json", "json", "bare-json"] | None = None
     """`json` is an object with the name and the arguments. `bare-json` is that as the whole answer, with no tokens."""
     thinking_switch: str | None = None
@@ -40,7 +40,7 @@ class Profile:
         "model.language_model.norm.weight",
     )
     token_ids: Mapping[str, int] = field(default_factory=dict)
-    """Of the tokens above, once the profile is fitted to a tokenizer."""
+    """These are the ids of the tokens above, once the profile is fitted to a tokenizer."""
     signature: str | None = None
     """A token that this family's template writes in every conversation, and no other family's does."""
 

@@ -62,9 +62,11 @@ def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenize
     folder = Path(settings.model).absolute()
     if folder.is_dir() or settings.model.startswith(("/", ".")):
         _check_folder(folder, settings)
-        model, commit = str(folder), None
+        model = str(folder)
+        commit = None
     else:
-        model, commit = settings.model, _hub_commit(settings)
+        model = settings.model
+        commit = _hub_commit(settings)
 
     tokenizer_config = _json_file(model, commit, "tokenizer_config.json")
     # For some model types, transformers would load a generic tokenizer in its place, and only the tokens would show it.
@@ -80,7 +82,8 @@ def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenize
         raise RecipeError(f"target.model: can't load {model}: {first_line(error)}") from None
     tokenizer.chat_template = _chat_template(settings, model, commit, tokenizer.chat_template)
 
-    text, architecture = config.get_text_config(), (config.architectures or [config.model_type])[0]
+    text = config.get_text_config()
+    architecture = (config.architectures or [config.model_type])[0]
     family = family_of(architecture)
     shape = read_shape(text, family, model)
     quantization = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None) or {}

@@ -46,7 +46,7 @@ def template_source(tokenizer: Any) -> str:
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
-    """With no BOS added: the template has written it, if the model has one."""
+    """Encodes with no BOS added: the template has written it, if the model has one."""
     # Given any option, Kimi's tokenizer leaves the path that SGLang takes for a slow one, and logs each call.
     if not tokenizer.is_fast and not tokenizer.encode(""):
         return list(tokenizer.encode(text))
@@ -74,7 +74,8 @@ def fit_profile(
     if profile is KIMI and model_type == "kimi_k25" and vocab_size == KIMI_VOCAB_SIZE:
         expected |= KIMI_TOKEN_IDS
     for token, token_id in expected.items():
-        if (found := encode_text(tokenizer, token)) != [token_id]:
+        found = encode_text(tokenizer, token)
+        if found != [token_id]:
             raise RecipeError(
                 f"target.model: {token} should be token {token_id}, and {type(tokenizer).__name__} makes it {found}. "
                 "Some releases of transformers shift special tokens; use another, and allow target.trust_remote_code"
@@ -111,7 +112,8 @@ def _recognise(model_type: str, family: Family, tokenizer: Any, vocabulary: Mapp
 
 def _with_written_markup(profile: Profile, tokenizer: Any, vocabulary: Mapping[str, int]) -> Profile:
     """Adds the markers that the template uses and the profile lacks, as when a Llama was taught to reason."""
-    source, with_a_call = template_source(tokenizer), _after_a_call(tokenizer, profile)
+    source = template_source(tokenizer)
+    with_a_call = _after_a_call(tokenizer, profile)
     for markup in (_within(each, vocabulary) for each in MARKUPS):
         if not profile.think and markup.think and any(token in source for token in markup.think):
             profile = replace(profile, think=markup.think)

@@ -16,7 +16,8 @@ from draftmill.runtime.progress import track
 from draftmill.target.description import Target
 from draftmill.target.files import fetch, hub_failure, is_at_hand
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 _REQUESTS_AT_ONCE = 8
 
 
@@ -55,7 +56,8 @@ def still_to_download(target: Target) -> dict[str, int]:
 
 
 def check_room_to_download(missing: dict[str, int]) -> None:
-    needed, folder = sum(missing.values()), Path(constants.HF_HUB_CACHE)
+    needed = sum(missing.values())
+    folder = Path(constants.HF_HUB_CACHE)
     if needed and needed > (free := free_bytes(folder)):
         raise EngineError(
             f"the target's weights need {in_bytes(needed)} more, and {folder} has {in_bytes(free)} free; "
@@ -64,7 +66,8 @@ def check_room_to_download(missing: dict[str, int]) -> None:
 
 
 def download_weights(target: Target) -> None:
-    if not (missing := still_to_download(target)):
+    missing = still_to_download(target)
+    if not missing:
         return
     check_room_to_download(missing)
     threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE)

@@ -17,7 +17,7 @@ from draftmill.target.weight_files import SINGLE_FILE, find_index
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SCALED = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
 _SCALES = ("_scale_inv", "_scale")
-"""After the weight's name. Both multiply: the first is DeepSeek's FP8, the second compressed-tensors'."""
+"""These follow the weight's name. Both multiply: the first is DeepSeek's FP8, the second compressed-tensors'."""
 _PACKED = (".weight_packed", ".qweight", ".weight_zero_point", ".weight_scale_2")
 
 
@@ -33,7 +33,8 @@ def read_embedding(target: Target) -> torch.Tensor:
 
 def read_head(target: Target) -> torch.Tensor:
     """[vocabulary, hidden], with any factor that the model puts on its logits."""
-    head, scale = _read(target, _head_names(target)), target.shape.logit_scale
+    head = _read(target, _head_names(target))
+    scale = target.shape.logit_scale
     return head if scale == 1 else head * scale
 
 
@@ -47,7 +48,7 @@ def read_final_norm(target: Target) -> torch.Tensor | None:
 
 
 def check_tensor_names(target: Target) -> None:
-    """So that training doesn't find them missing after days of generation. It downloads no weights."""
+    """Checks now, so that training doesn't find them missing after days of generation. It downloads no weights."""
     if not (target.is_local or find_index(target.model, target.hub_revision)):
         return
     files = _files_by_tensor(target)

@@ -15,13 +15,15 @@ import numpy as np
 from draftmill.runtime.progress import raise_if_stopped
 from draftmill.store.states.index import SampleRef, StatesShard, by_shard, fill_batches
 
-WINDOW_BYTES, _WINDOW_SHARDS = 24_000_000_000, 64
+WINDOW_BYTES = 24_000_000_000
+_WINDOW_SHARDS = 64
 """Samples are shuffled within at most this much, over all partitions. More would cost memory and mix no better."""
 _SHARDS_PER_PARTITION = 3
 """A window holds at least these. With fewer it would end before a partition had enough for even steps."""
 
 # Beside a supervised row, roughly, from the arithmetic at the shapes of Llama 3 8B and Kimi-K2.5.
-_ANY_ROW_COST, _KEY_COST = 0.06, 1 / 20_000
+_ANY_ROW_COST = 0.06
+_KEY_COST = 1 / 20_000
 
 Samples = list[SampleRef]
 
@@ -67,7 +69,8 @@ def plan_epoch(
     raise_if_stopped()
     # Apart, so that within one window and partition the order does not depend on how the samples are stored.
     for_shards, for_samples = np.random.default_rng([seed, epoch]).spawn(2)
-    if not (runs := list(_runs(samples, weights or {}, seed, epoch))):
+    runs = list(_runs(samples, weights or {}, seed, epoch))
+    if not runs:
         return []
     ordered = [sample for index in for_shards.permutation(len(runs)) for sample in runs[index]]
     limit = max(window_bytes, _SHARDS_PER_PARTITION * partitions * max(run[0].shard.memory_bytes for run in runs))
@@ -100,7 +103,9 @@ def _windows(samples: Sequence[SampleRef], partitions: int, limit: int) -> Itera
         if sample.shard not in held:
             if sample.shard.memory_bytes > bytes_left or len(held) == max_window_shards(partitions):
                 yield window
-                window, held, bytes_left = [[] for _ in range(partitions)], set(), limit
+                window = [[] for _ in range(partitions)]
+                held = set()
+                bytes_left = limit
             held.add(sample.shard)
             bytes_left -= sample.shard.memory_bytes
         window[int(partition_of[index])].append(sample)

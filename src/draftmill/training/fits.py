@@ -25,7 +25,7 @@ FITS = "fits"
 """A shard that, like a checkpoint, the finished artifact leaves out."""
 TOKENS_PER_DIMENSION = 128
 MAX_BYTES = 13_000_000_000
-"""Of states in memory. For EAGLE-3 at Kimi-K2.5's shape that is 32 tokens for each dimension."""
+"""This bounds the states in memory. For EAGLE-3 at Kimi-K2.5's shape that is 32 tokens for each dimension."""
 
 
 def add_fits_and_validation(

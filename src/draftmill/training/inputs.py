@@ -24,16 +24,16 @@ class TrainingInputs:
     spec: Spec
     """Of the artifact that is being built."""
     settings: TrainingSettings
-    """For the keys that don't change the result, such as the time between checkpoints."""
+    """These give the keys that don't change the result, such as the time between checkpoints."""
     family_name: str
     setup: TrainingSetup[Any]
     samples: list[SampleRef]
     weights: dict[str, float] = field(default_factory=dict)
-    """By dataset."""
+    """These are kept by dataset."""
     buffer: str | None = None
     """Online, where the states arrive. The samples' shards are then those of the generations."""
     validation: list[SampleStates] = field(default_factory=list)
-    """For choosing the epoch to keep."""
+    """These samples choose the epoch to keep."""
 
     @property
     def family(self) -> AnyFamily:

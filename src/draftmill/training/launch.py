@@ -29,9 +29,10 @@ logger = logging.getLogger(__name__)
 _SRUN = 'exec srun --nodes=1 --ntasks=1 --overlap --cpu-bind=none --unbuffered --nodelist="$1" sh -c "$2"'
 SRUN = ("sh", "-c", _SRUN, "srun")
 
-_LOOPBACK, _JOB = "127.0.0.1", "job-"
+_LOOPBACK = "127.0.0.1"
+_JOB = "job-"
 _THREADS_PER_RANK = 4
-"""For packing batches. torchrun would allow one."""
+"""These threads pack batches. torchrun would allow one."""
 
 
 def on_allocation(settings: TrainingSettings) -> TrainingSettings:
@@ -69,7 +70,8 @@ def _expand(node_list: str) -> list[str]:
 
 def launch_training(job: TrainingInputs, store: Store) -> None:
     """Runs `run_training` in every rank. When any rank ends early, all are ended."""
-    settings, writer = job.settings, store.writer(job.spec)
+    settings = job.settings
+    writer = store.writer(job.spec)
     address = _address(settings)
     with ExitStack() as stack:
         port = stack.enter_context(_rendezvous(address))
@@ -77,7 +79,8 @@ def launch_training(job: TrainingInputs, store: Store) -> None:
         shard = writer.commit(f"{_JOB}{uuid.uuid4().hex}", job.spec.upstream_content, job.encode(), suffix=PT, rows=0)
         try:
             common = [store.files.uri(), store.locate(job.spec), shard.model_dump_json(), address, str(port)]
-            family, hosts = [job.family_name, DRAFTER_FAMILIES[job.family_name]], []
+            family = [job.family_name, DRAFTER_FAMILIES[job.family_name]]
+            hosts = []
             for index, name in enumerate([None, *settings.hosts]):
                 arguments = [*common, str(index * settings.processes), str(settings.ranks), *family]
                 hosts.append(_start_on_host(name, settings, arguments, stack))

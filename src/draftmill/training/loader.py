@@ -53,7 +53,8 @@ def pack_ahead(
     copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def pack_next() -> Batch | None:
-        if not (samples := next(batches)):
+        samples = next(batches)
+        if not samples:
             return None
         if copies is None:
             return pack(samples)

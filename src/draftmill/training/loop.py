@@ -45,10 +45,8 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
     settings = job.setup.hyperparameters
     rank, ranks = rank_and_ranks()
     plan = job.plan
-    trainable, schedule = (
-        job.family.trainable(job.setup, device),
-        Schedule(settings.learning_rate, settings.warmup, len(plan)),
-    )
+    trainable = job.family.trainable(job.setup, device)
+    schedule = Schedule(settings.learning_rate, settings.warmup, len(plan))
     trainer = Trainer(trainable, schedule, settings.optimizer, settings.weight_decay)
     selection = BestEpoch(job.validation, job.settings.patience, job.family.draft_length(job.setup.config))
     checkpoints = Checkpoints(writer, trainer, selection, _order_of(job))
@@ -69,14 +67,16 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
         for step in plan[resumed:]:
             waited = batches.seconds
             trainer.step(batches.take(len(step.batches(settings.batch_tokens, rank, ranks))), step.supervised_rows)
-            latest, done = {name: series[-1] for name, series in trainer.history.items()}, trainer.steps_done
+            latest = {name: series[-1] for name, series in trainer.history.items()}
+            done = trainer.steps_done
             latest["tokens_per_second"] = step.tokens / (time.monotonic() - last_end)
             ends_epoch = done == len(plan) or plan[done].epoch > step.epoch
             if ends_epoch and (tau := selection.measure(step.epoch + 1, trainable)):
                 latest["validation_tau"] = tau
                 logger.info("Epoch %d: τ is %.3f on %d validation samples", step.epoch + 1, tau, len(job.validation))
                 last_step = _settle_the_end(trainer, selection, plan)
-            last_end, goes_on = time.monotonic(), done < last_step
+            last_end = time.monotonic()
+            goes_on = done < last_step
             if metrics:
                 if math.isnan(latest["loss"]):
                     logger.warning("Skipped step %d: it has no samples, or its loss or gradient is not finite", done)

@@ -28,7 +28,9 @@ class Metrics:
 
         self._files = files
         self._file = f"{FOLDER}/{job.spec.fingerprint}/events.out.tfevents.{time.time():.6f}.{uuid.uuid4().hex[:8]}"
-        self._events, self._stored_bytes, self._has_warned = io.BytesIO(), 0, False
+        self._events = io.BytesIO()
+        self._stored_bytes = 0
+        self._has_warned = False
         self._writer: Any = RecordWriter(self._events)
         self._event_type: Any = event_pb2.Event
         self._record(file_version="brain.Event:2")

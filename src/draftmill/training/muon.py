@@ -14,7 +14,9 @@ from draftmill.runtime.devices import compute_dtype, rank_and_ranks
 
 MOMENTUM = 0.95
 ITERATIONS = 5
-_A, _B, _C = 3.4445, -4.7750, 2.0315
+_A = 3.4445
+_B = -4.7750
+_C = 2.0315
 """Each iteration takes a singular value s to A s + B s^3 + C s^5."""
 _BLOCK_ROWS = 1024
 _ADAM_RMS = 0.2
@@ -46,7 +48,8 @@ class Muon(torch.optim.Optimizer):
         Every rank keeps the momentum, so that a checkpoint says nothing of ranks.
         """
         assert matrix.grad is not None
-        if not (state := self.state[matrix]):
+        state = self.state[matrix]
+        if not state:
             state["momentum"] = torch.zeros_like(matrix)
         state["momentum"].lerp_(matrix.grad, 1 - MOMENTUM)
         if not ours:
@@ -55,7 +58,8 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
-    is_tall, dtype = matrix.shape[0] > matrix.shape[1], compute_dtype(matrix.device)
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    dtype = compute_dtype(matrix.device)
     is_large = matrix.is_cuda and min(matrix.shape) >= 2 * _BLOCK_ROWS
     x = torch.empty_like(matrix, dtype=torch.float16 if is_large else dtype)
     torch.div(matrix, matrix.norm().clamp(min=1e-20), out=x)
@@ -70,7 +74,8 @@ def by_gram_matrices(x: Tensor) -> Tensor:
     which grow twelvefold in each iteration. So this needs fp16's three extra bits, and starts afresh from x once.
     """
     for iterations in (ITERATIONS // 2, ITERATIONS - ITERATIONS // 2):
-        gram, gain = _symmetric_product(x, x.T), None
+        gram = _symmetric_product(x, x.T)
+        gain = None
         for left in reversed(range(iterations)):
             # An iteration multiplies x by A + rest. A is added apart, so that rounding does not swallow the rest.
             rest = _symmetric_product(gram, gram, gram, beta=_B, alpha=_C)
@@ -91,7 +96,9 @@ def _symmetric_product(a: Tensor, b: Tensor, add: Tensor | None = None, beta: fl
     """Computes `beta * add + alpha * a @ b`, which must be symmetric, from the diagonal rightwards, and mirrors it."""
     result = a.new_empty(len(a), len(a))
     for start in range(0, len(a), _BLOCK_ROWS):
-        rows, right, below = slice(start, start + _BLOCK_ROWS), slice(start, None), slice(start + _BLOCK_ROWS, None)
+        rows = slice(start, start + _BLOCK_ROWS)
+        right = slice(start, None)
+        below = slice(start + _BLOCK_ROWS, None)
         out = result[rows, right]
         torch.addmm(out if add is None else add[rows, right], a[rows], b[:, right], beta=beta, alpha=alpha, out=out)
         result[below, rows] = result[rows, below].T
@@ -106,7 +113,7 @@ def by_products(x: Tensor) -> Tensor:
 
 
 def by_eigenvalues(x: Tensor) -> Tensor:
-    """The same iterations, on the singular values alone. A CPU does this in under half the time."""
+    """Runs the same iterations, on the singular values alone. A CPU does this in under half the time."""
     squares, vectors = torch.linalg.eigh(x @ x.T)
     gain = torch.ones_like(squares)
     for _ in range(ITERATIONS):

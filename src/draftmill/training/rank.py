@@ -41,7 +41,8 @@ def main() -> None:
 
 
 def _train(arguments: argparse.Namespace) -> None:
-    local_rank, on_gpu = int(os.environ["LOCAL_RANK"]), torch.cuda.is_available()
+    local_rank = int(os.environ["LOCAL_RANK"])
+    on_gpu = torch.cuda.is_available()
     device = torch.device(f"cuda:{local_rank}" if on_gpu else "cpu")
     if on_gpu:
         if local_rank >= torch.cuda.device_count():

@@ -21,17 +21,17 @@ class BestEpoch:
     def __init__(self, samples: Sequence[SampleStates], patience: int, draft_length: int = DRAFT_LENGTH) -> None:
         self._samples, self._patience, self._draft_length = samples, patience, draft_length
         self.taus: dict[int, float] = {}
-        """By the number of epochs done."""
+        """These are kept by the number of epochs done."""
         self.best_weights: dict[str, Tensor] | None = None
 
     @property
     def best_epoch(self) -> int | None:
-        """The epoch with the highest τ. The latest wins a tie."""
+        """Gives the epoch with the highest τ. The latest wins a tie."""
         return max(self.taus, key=lambda epoch: (self.taus[epoch], epoch), default=None)
 
     @property
     def stalled_after(self) -> int | None:
-        """The first epoch after which `patience` in a row had been no better than an earlier one.
+        """Gives the first epoch after which `patience` in a row had been no better than an earlier one.
 
         A warm start's own τ is left aside: a new optimizer often loses some of it before it gains.
         """
@@ -64,7 +64,8 @@ class BestEpoch:
         return {"taus": self.taus, "best_weights": self.best_weights}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.taus, best = dict(state.get("taus", {})), state.get("best_weights")
+        self.taus = dict(state.get("taus", {}))
+        best = state.get("best_weights")
         if best and rank_and_ranks()[0] == 0:
             # As copies, since a view would keep the whole checkpoint.
             self.best_weights = {name: weight.clone() for name, weight in best.items()}

@@ -81,7 +81,8 @@ def read_shared(files: Files, artifact: str, shard: Shard) -> Data:
     if rank_and_ranks()[1] == 1:
         return read_large_verified(files, artifact, shard)
     folder = cache_folder("shared")
-    path, partial = folder / f"{shard.checksum}.shard", folder / "partial.shard"
+    path = folder / f"{shard.checksum}.shard"
+    partial = folder / "partial.shard"
     try:
         make_folder(folder)
         with FileLock(folder / "lock"):

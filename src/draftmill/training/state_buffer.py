@@ -16,7 +16,9 @@ from draftmill.store.states.index import fill_batches
 from draftmill.training.batching import PlannedStep
 
 POLL_SECONDS = 0.02
-_OPEN, _START, _READY = "open", "start", ".ready"
+_OPEN = "open"
+_START = "start"
+_READY = ".ready"
 _SMALL_FILES_BYTES = 64
 
 
@@ -44,7 +46,8 @@ class StateBuffer:
         while self._unread and sum(self._unread.values()) + size > max_bytes:
             self._pause()
             self._unread = {name: n for name, n in self._unread.items() if self.files.size(name) is not None}
-        self.files.write(name := _name(step, index), data)
+        name = _name(step, index)
+        self.files.write(name, data)
         self.files.write(name + _READY, checksum(data).encode())
         self._unread[name] = size
 
@@ -60,7 +63,8 @@ class StateBuffer:
 
     def _take(self, name: str) -> dict[str, SampleStates]:
         expected = self._await(name + _READY).decode()
-        if (data := self.files.read_large(name)) is None or checksum(data) != expected:
+        data = self.files.read_large(name)
+        if data is None or checksum(data) != expected:
             raise WorkerLostError(f"{self.files.uri(name)} was damaged on its way to the trainer")
         self.files.remove(name + _READY)
         self.files.remove(name)

@@ -49,7 +49,9 @@ class Trainer:
     """
 
     def __init__(self, trainable: Trainable[Any], schedule: Schedule, optimizer: str, weight_decay: float) -> None:
-        self.trainable, self.model, self.schedule = trainable, trainable.model, schedule
+        self.trainable = trainable
+        self.model = trainable.model
+        self.schedule = schedule
         self._gradients = trainable.allocate_gradients()
         self._optimizers = _optimizers(trainable, optimizer, weight_decay)
         self.history: dict[str, list[float]] = {"loss": [], "accuracy": [], "gradient_norm": [], "learning_rate": []}

@@ -23,7 +23,8 @@ from draftmill.runtime.devices import KERNELS_FOR_VARYING_SHAPES
 TILE_BLOCKS = 64
 MOST_SAVED_KEYS = 4096
 """Each tile of each layer would save its own copy of the context for the backward pass. A longer one is recomputed."""
-_FLEX_ROWS, _FLEX_HEAD_DIM = 128, 16
+_FLEX_ROWS = 128
+_FLEX_HEAD_DIM = 16
 """FlexAttention would compile another kernel for up to this many rows, and takes no narrower heads."""
 _FLEX_OPTIONS = {"IS_DIVISIBLE": True}
 """With sizes that vary, the compiler can't see that the padding has made this so."""
@@ -31,7 +32,7 @@ _FLEX_OPTIONS = {"IS_DIVISIBLE": True}
 KeysAndValues = tuple[Tensor, Tensor]
 """Each is [rows, kv_heads, head_dim]."""
 Attend = Callable[[Tensor, KeysAndValues, KeysAndValues], Tensor]
-"""From queries, [rows, heads, head_dim], the context and the blocks' own keys, to [rows, heads * head_dim]."""
+"""It maps queries [rows, heads, head_dim], the context and the blocks' own keys to [rows, heads * head_dim]."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Tile:
 
 def attention_of(blocks: Blocks, block_rows: int, head_dim: int, window: int | None, causal: bool) -> Attend:
     """Builds the masks once, for all the layers that see alike."""
-    count, embedded = len(blocks.starts), blocks.embedded
+    count = len(blocks.starts)
+    embedded = blocks.embedded
     if embedded.is_cuda and torch.is_grad_enabled() and count * block_rows > _FLEX_ROWS and head_dim >= _FLEX_HEAD_DIM:
         return _flex_attention_of(*tiles_of(blocks, block_rows, window, causal, count))
     tiles = list(tiles_of(blocks, block_rows, window, causal, TILE_BLOCKS))
@@ -79,7 +81,8 @@ def attention_of(blocks: Blocks, block_rows: int, head_dim: int, window: int | N
 
 def tiles_of(blocks: Blocks, block_rows: int, window: int | None, causal: bool, tile_blocks: int) -> Iterator[Tile]:
     for starts, ends in zip(blocks.starts.split(tile_blocks), blocks.ends.split(tile_blocks), strict=True):
-        start, end = starts.repeat_interleave(block_rows), ends.repeat_interleave(block_rows)
+        start = starts.repeat_interleave(block_rows)
+        end = ends.repeat_interleave(block_rows)
         row = torch.arange(len(end))
         step = row % block_rows
         # A row's token will have the row `end + step` of the context.
@@ -93,7 +96,8 @@ def tiles_of(blocks: Blocks, block_rows: int, window: int | None, causal: bool, 
 
 def _flex_attention_of(tile: Tile) -> Attend:
     """Pads to whole blocks of the kernel, and gives each head its own keys. Together they save a third of the time."""
-    more_rows, more_keys = -tile.rows % _FLEX_ROWS, -tile.keys % _FLEX_ROWS
+    more_rows = -tile.rows % _FLEX_ROWS
+    more_keys = -tile.keys % _FLEX_ROWS
     sees = Tile(tile.context, F.pad(tile.bounds, (0, more_rows))).mask_function()
     mask = create_block_mask(sees, None, None, tile.rows + more_rows, tile.keys + more_keys, tile.bounds.device)
 
@@ -115,7 +119,8 @@ def _compiled_flex() -> Callable[..., Any]:
 def _attend_by_tiles(
     tiles: Sequence[Tile], masks: Sequence[Tensor], q: Tensor, context: KeysAndValues, own: KeysAndValues
 ) -> Tensor:
-    sizes, attended = [tile.rows for tile in tiles], []
+    sizes = [tile.rows for tile in tiles]
+    attended = []
     # The heads that share a key go in the batch dimension, since the kernels that take a mask take no grouped heads.
     grouped = torch.unflatten(q, 1, (own[0].shape[1], -1))
     for tile, mask, queries, *of_tile in zip(tiles, masks, *(x.split(sizes) for x in (grouped, *own)), strict=True):

@@ -77,8 +77,10 @@ class Batch:
 
 def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.device) -> Batch:
     """`embedding` is [vocabulary, hidden], on the host."""
-    outputs, dtype = [sample.token_ids[sample.prompt_length :].long() for sample in samples], compute_dtype(device)
-    row_counts, anchor_counts = [len(s.token_ids) - 2 for s in samples], [len(output) - 1 for output in outputs]
+    outputs = [sample.token_ids[sample.prompt_length :].long() for sample in samples]
+    dtype = compute_dtype(device)
+    row_counts = [len(s.token_ids) - 2 for s in samples]
+    anchor_counts = [len(output) - 1 for output in outputs]
     spans = []
     for end, rows, count in zip(accumulate(row_counts), row_counts, anchor_counts, strict=True):
         left = torch.arange(count, 0, -1)

@@ -12,11 +12,17 @@ from draftmill.recipe import TrainingSettings
 from draftmill.store.manifest import StageSettings
 from draftmill.target import Shape, defaults
 
-DFLASH, DFLASH2, DSPARK = "dflash", "dflash2", "dspark"
+DFLASH = "dflash"
+DFLASH2 = "dflash2"
+DSPARK = "dspark"
 L1_BLEND = "l1_blend"
 """DSpark's own loss: cross-entropy on the generated token, and the L1 distance from the target's distribution."""
 
-DRAFTS, RANK, CANDIDATES, CONV_TAPS, CONV_GROUP = 7, 256, 16, 2, 16
+DRAFTS = 7
+RANK = 256
+CANDIDATES = 16
+CONV_TAPS = 2
+CONV_GROUP = 16
 _AS_THE_TARGET = (
     "vocab_size",
     "hidden_size",
@@ -53,7 +59,7 @@ class BlockConfig(StageSettings):
     norm_eps: float
 
     rank: int = 0
-    """Of DSpark's Markov head, or of DFlash2's selector."""
+    """This is the rank of DSpark's Markov head, or of DFlash2's selector."""
     confidence_inputs: int = 0
     """DSpark's confidence head reads the state, and after it perhaps the Markov embedding. With 0 there is none."""
     candidates: int = 0

@@ -21,7 +21,7 @@ from draftmill.nn.fused import uncompiled
 from draftmill.store.states import SampleStates
 
 Judge = Callable[[Tensor, Tensor], Tensor]
-"""From drafts' scores, and the anchors whose labels they have, to whether each is accepted."""
+"""It tells whether each draft is accepted, from their scores and the anchors whose labels they have."""
 
 
 def replay_greedily(weights: WorkingWeights, samples: Sequence[SampleStates], draft_length: int) -> list[Acceptance]:
@@ -76,7 +76,9 @@ def match_drafts(weights: WorkingWeights, batch: Batch, lengths: Sequence[int], 
 
 class BlockDrafter:
     def __init__(self, weights: WorkingWeights, sampler: Sampler | None = None) -> None:
-        self.weights, self._config, self._sampler = weights, weights.model.config, sampler
+        self.weights = weights
+        self._config = weights.model.config
+        self._sampler = sampler
         # As in SGLang, where plain DFlash drafts its likeliest tokens at any temperature.
         self._samples_drafts = self._config.kind != DFLASH
 
@@ -98,7 +100,8 @@ class BlockDrafter:
     def replay_shapes(
         self, sample: SampleStates, head: Tensor | None, sampler: Sampler
     ) -> dict[tuple[DraftShape, bool], Acceptance]:
-        weights, lengths = self.weights, range(1, self._config.drafts + 1)
+        weights = self.weights
+        lengths = range(1, self._config.drafts + 1)
         batch = pack([sample], weights.embedding, weights.device)
         head = head if self._samples_drafts else None
         judge = by_likeliest(weights, batch) if head is None else by_rejection(weights, batch, head, sampler)
@@ -115,13 +118,16 @@ class BlockSession:
 
     @torch.no_grad()
     def propose(self, tokens: Sequence[int], aux: Tensor, length: int) -> Draft:
-        weights, anchor = self._weights, len(tokens) - 1
+        weights = self._weights
+        anchor = len(tokens) - 1
         self._extend(aux.to(weights.device, weights.dtype), anchor)
         embedded = weights.embedding[tokens[-1]].to(weights.device, weights.dtype)
         blocks = Blocks(embedded[None], torch.tensor([0]), torch.tensor([anchor]), torch.tensor([anchor]), length)
         states = weights.backbone.run(self._context, blocks)
 
-        vocabulary, drafted, drawn_from = weights.model.vocabulary, [tokens[-1]], []
+        vocabulary = weights.model.vocabulary
+        drafted = [tokens[-1]]
+        drawn_from = []
         for logits, state in zip(weights.head(states).split(1), states.split(1), strict=True):
             scores = weights.scores(logits, state, torch.tensor(drafted[-1:], device=weights.device))
             if self._sampler:

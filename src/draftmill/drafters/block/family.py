@@ -95,7 +95,9 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         return fit(setup, states)
 
     def trainable(self, setup: TrainingSetup[BlockConfig], device: torch.device) -> BlockTrainable:
-        model, settings, tensors = first_model(setup), setup.hyperparameters, setup.tensors
+        model = first_model(setup)
+        settings = setup.hyperparameters
+        tensors = setup.tensors
         tables = tensors["embedding"], tensors["head"]
         weights = WorkingWeights(model, *tables, settings.logit_cap, device, fp8=settings.fp8)
         return BlockTrainable(weights, settings, *map(tensors.get, ("aux_noise", "state_metric", "markov_basis")))
@@ -148,15 +150,19 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
 
 
 class DFlashFamily(_BlockFamily):
-    title, kind = "DFlash", DFLASH
+    title = "DFlash"
+    kind = DFLASH
 
 
 class DFlash2Family(_BlockFamily):
-    title, kind = "DFlash2", DFLASH2
+    title = "DFlash2"
+    kind = DFLASH2
 
 
 class DSparkFamily(_BlockFamily):
-    title, kind, algorithm = "DSpark", DSPARK, "DSPARK"
+    title = "DSpark"
+    kind = DSPARK
+    algorithm = "DSPARK"
 
     def for_target(self, config: BlockConfig, target: Target) -> BlockConfig:
         """SGLang's DSpark worker calls the target's own embedding module. Its DFlash worker undoes the scale."""

@@ -146,14 +146,16 @@ class _Fields(DecoderFields):
 
 
 def kind_of(saved: Mapping[str, Any]) -> str | None:
-    if (kind := saved.get("speculators_model_type")) is not None:
+    kind = saved.get("speculators_model_type")
+    if kind is not None:
         return str(kind) if kind in list(ARCHITECTURES) else None
     names = saved.get("architectures")
     return _KINDS.get(str(names[0])) if isinstance(names, list) and names else None
 
 
 def decode_config(saved: Mapping[str, Any], kind: str, shape: Shape) -> BlockConfig:
-    if (found := kind_of(saved)) != kind:
+    found = kind_of(saved)
+    if found != kind:
         name = found or saved.get("speculators_model_type") or saved.get("architectures")
         raise DrafterFormatError(f"it is a drafter of the kind {name!s:.80}, and this entry of drafters is {kind}")
     is_speculators = "speculators_model_type" in saved
@@ -191,7 +193,9 @@ def _check_sizes(fields: _Fields, shape: Shape) -> int:
             raise DrafterFormatError(f"its {size} is {getattr(fields, size)}, and the target's {getattr(shape, size)}")
     if fields.mask_token_id >= shape.vocab_size:
         raise DrafterFormatError(f"its mask_token_id is {fields.mask_token_id}, past the target's vocabulary")
-    if (heads := fields.num_attention_heads) % (kv_heads := fields.num_key_value_heads or heads):
+    heads = fields.num_attention_heads
+    kv_heads = fields.num_key_value_heads or heads
+    if heads % kv_heads:
         raise DrafterFormatError(f"{heads} attention heads can't share {kv_heads} key and value heads")
     return kv_heads
 

@@ -37,25 +37,30 @@ from draftmill.store.states import SampleStates
 
 VALUE_SIZE = 0.6
 
-_WIDE_RIDGE, _RIDGE = 0.1, 0.01
-_FITTED_FC, _RANDOM_FC, _RANDOM_SCORES = 0.6, 0.5, 0.3
+_WIDE_RIDGE = 0.1
+_RIDGE = 0.01
+_FITTED_FC = 0.6
+_RANDOM_FC = 0.5
+_RANDOM_SCORES = 0.3
 """Some of each random matrix stays, so that what the fits miss is still there to learn from."""
 _RECENCY_POWER = 2.5
 """A recency head's attention falls with this power of the distance."""
 _ANCHOR_SIZE = 0.25
-_LOOKUP_SCORE, _MATCH_SIZE = 13.0, 0.6
+_LOOKUP_SCORE = 13.0
+_MATCH_SIZE = 0.6
 """The first is what a perfect match scores in the softmax."""
 _PRIOR_COUNT = 4
 """A token's own mean outweighs the regression on its embedding once it has been seen this often."""
 
 _FITTED = "fitted"
 _SMALLEST_CHANNEL = 0.1
-"""As a share of the median channel's, so that a dead channel's rounding is not magnified."""
+"""This is a share of the median channel's size, so that a dead channel's rounding is not magnified."""
 
 
 @dataclass(frozen=True)
 class Moments:
-    """Of inputs x and outputs y, in fp64. In fp32, the rounding of a few huge channels could outweigh a ridge."""
+    """Sums the moments of inputs and outputs in fp64, since in fp32 a few huge channels' rounding could outweigh a
+    ridge."""
 
     xx: Tensor  # [inputs, inputs]
     yx: Tensor  # [outputs, inputs]
@@ -66,7 +71,8 @@ class Moments:
         xx = yx = torch.empty(0)
         count = 0
         for inputs, parts in pairs:
-            x, y = inputs.double(), torch.cat([part.double() for part in parts], dim=1)
+            x = inputs.double()
+            y = torch.cat([part.double() for part in parts], dim=1)
             if not xx.numel():
                 xx, yx = x.new_zeros(x.shape[1], x.shape[1]), x.new_zeros(y.shape[1], x.shape[1])
             xx.addmm_(x.T, x)
@@ -98,7 +104,7 @@ class Moments:
 
 
 def canonical_maps(yx: Tensor, white_x: Tensor, white_y: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """By canonical correlation: the maps from x and from y whose white outputs agree best, [rank, inputs] each."""
+    """Fits the maps from x and from y whose white outputs agree best (canonical correlation), [rank, inputs] each."""
     cross = white_y @ yx @ white_x
     directions = torch.linalg.eigh(cross @ cross.T).eigenvectors.flip(1)[:, :rank].T
     return F.normalize(directions @ cross, dim=1) @ white_x, directions @ white_y
@@ -117,7 +123,8 @@ def route(attention: Attention, heads: slice, moments: Moments, matrix: Tensor) 
 
 def connect(attention: Attention, heads: slice, values: Tensor, outputs: Tensor) -> None:
     """`values` is [rank, hidden] and `outputs` [hidden, rank]. The heads that share a key share the writing."""
-    width, group = len(attention.q_norm.weight), attention.q_proj.out_features // attention.k_proj.out_features
+    width = len(attention.q_norm.weight)
+    group = attention.q_proj.out_features // attention.k_proj.out_features
     v = _values_of(attention, heads)
     v[: len(values)] = values
     written = F.pad(outputs, (0, len(v) - len(values))).view(len(outputs), -1, 1, width) / group
@@ -134,7 +141,9 @@ class Circuits:
     def __init__(
         self, model: BlockModel, samples: Sequence[SampleStates], embedding: Tensor, device: torch.device
     ) -> None:
-        self._model, self._config, self._device = model.to(device), model.config, device
+        self._model = model.to(device)
+        self._config = model.config
+        self._device = device
         self._samples, self._embedding = samples, embedding
         self._mean = channel_moments(batch.teacher_states.double() for batch in self._batches())[0].to(device)
         # From a final state, less the mean, to a white one.
@@ -143,24 +152,29 @@ class Circuits:
     @torch.no_grad()
     def start_fusion(self) -> None:
         """Makes `fc` keep what predicts its own final state and the next, and tells its token and the one before."""
-        fc, hidden = self._model.fc.weight, self._config.hidden_size
+        fc = self._model.fc.weight
+        hidden = self._config.hidden_size
         to_token = self._token_components(hidden // 3)
 
         def pairs(batch: Batch) -> tuple[Tensor, list[Tensor]]:
-            tokens, states = _normed(batch.embedded) @ to_token.T, batch.aux[_before_anchors(batch)]
+            tokens = _normed(batch.embedded) @ to_token.T
+            states = batch.aux[_before_anchors(batch)]
             final = self._whitened(batch)
             return (states * self._model.aux_scale)[2:], [final[2:], final[1:-1], tokens[1:-1], tokens[:-2]]
 
         moments = Moments.of(map(pairs, self._batches()))
-        directions, sizes = moments.principal(regression := moments.regression(_WIDE_RIDGE), hidden)
+        regression = moments.regression(_WIDE_RIDGE)
+        directions, sizes = moments.principal(regression, hidden)
         # Halfway to white, so that weak directions are not lost beside strong ones.
         gains = _FITTED_FC * (sizes * sizes.mean()).rsqrt()
         fc.mul_(_RANDOM_FC).add_(gains[:, None] * directions @ regression)
 
     @torch.no_grad()
     def start_first_layer(self) -> None:
-        attention, config = self._model.decoder_layers[0].self_attn, self._config
-        anchor_heads, width = config.num_kv_heads // 3, config.head_dim
+        attention = self._model.decoder_layers[0].self_attn
+        config = self._config
+        anchor_heads = config.num_kv_heads // 3
+        width = config.head_dim
         recency, anchor = slice(config.num_kv_heads - anchor_heads), slice(config.num_kv_heads - anchor_heads, None)
         mask = _normed(self._embedding[int(self._model.mask_token)].to(self._device))
 
@@ -200,8 +214,12 @@ class Circuits:
         The others look for the state after the anchor's, and write its token's row of the target's `head`.
         The second layer's MLP is left at zero.
         """
-        config, layer, gain = self._config, self._model.decoder_layers[1], self._model.norm.weight
-        attention, hidden, width = layer.self_attn, config.hidden_size, config.head_dim
+        config = self._config
+        layer = self._model.decoder_layers[1]
+        gain = self._model.norm.weight
+        attention = layer.self_attn
+        hidden = config.hidden_size
+        width = config.head_dim
         for output in (attention.o_proj, layer.mlp.down_proj):  # So that the backbone gives this layer's input.
             output.weight.zero_()
         projections = Projections(self._model, compute_dtype(self._device), fp8=False)
@@ -220,12 +238,15 @@ class Circuits:
 
         with uncompiled(self._device):
             queries, keys = (Moments.of(map(pairs, self._batches())) for pairs in (guessed, copied))
-        from_query, from_key = queries.whitening(_RIDGE), keys.whitening(_RIDGE)
+        from_query = queries.whitening(_RIDGE)
+        from_key = keys.whitening(_RIDGE)
         is_slow = slow_dimensions(width, self._device)
         q = torch.unflatten(attention.q_proj.weight.mul_(_RANDOM_SCORES), 0, (config.num_kv_heads, -1, width))
-        k, generator = by_head(attention.k_proj.weight.mul_(_RANDOM_SCORES), width), torch.Generator().manual_seed(seed)
+        k = by_head(attention.k_proj.weight.mul_(_RANDOM_SCORES), width)
+        generator = torch.Generator().manual_seed(seed)
         kinds = slice(config.num_kv_heads // 3), slice(config.num_kv_heads // 3, None)
-        crosses, copies = queries.yx.split(hidden), keys.regression(_RIDGE).split(hidden)
+        crosses = queries.yx.split(hidden)
+        copies = keys.regression(_RIDGE).split(hidden)
         for heads, cross, copy in zip(kinds, crosses, copies, strict=True):
             guess, match = canonical_maps(cross, from_query, from_key, 2 * width)
             for kv_head in range(config.num_kv_heads)[heads]:  # Each matches in its own mix of those directions.
@@ -240,10 +261,12 @@ class Circuits:
     @torch.no_grad()
     def start_markov_head(self, head: Tensor) -> Tensor:
         """Gives the map from a Markov embedding to the change in the final state that it stands for: [hidden, rank]."""
-        markov, rank = self._model.markov_head, self._config.rank
+        markov = self._model.markov_head
+        rank = self._config.rank
         assert markov
         moments = Moments.of((_normed(batch.embedded), [self._whitened(batch)]) for batch in self._batches())
-        directions, _ = moments.principal(regression := moments.regression(_WIDE_RIDGE), rank)
+        regression = moments.regression(_WIDE_RIDGE)
+        directions, _ = moments.principal(regression, rank)
         chunks = (_normed(rows.to(self._device)) @ (directions @ regression).T for rows in self._embedding.split(4096))
         table = torch.cat([*chunks])
         errors, counts = torch.zeros_like(table), torch.zeros_like(table[:, :1])
@@ -335,7 +358,9 @@ def _even_out_fusion(model: BlockModel) -> None:
 
 
 def fit(setup: TrainingSetup[BlockConfig], states: Sequence[SampleStates]) -> dict[str, Any]:
-    settings, device, fits = setup.hyperparameters, default_device(), dict[str, Any]()
+    settings = setup.hyperparameters
+    device = default_device()
+    fits = dict[str, Any]()
     if settings.state_loss:
         fits["state_metric"] = settings.state_loss * state_metric(states, device)
     if settings.state_noise:

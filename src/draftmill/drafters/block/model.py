@@ -24,7 +24,7 @@ _BRANCH_SIZE = 0.3
 """Layers start out writing little, so that they don't drown the embedding or what is fitted."""
 
 Context = Sequence[KeysAndValues]
-"""For each decoder layer."""
+"""A context has an entry for each decoder layer."""
 
 
 class Attention(nn.Module):
@@ -145,7 +145,8 @@ class BlockModel(nn.Module):
 
 class Backbone:
     def __init__(self, model: BlockModel, projections: Projections, embedding: Tensor) -> None:
-        self._model, self._config = model, model.config
+        self._model = model
+        self._config = model.config
         self._fc = projections.add(model.fc, allow_fp8=False)  # Raw states have outliers that one scale can't span.
         self._layers = [_Layer(layer, projections) for layer in model.decoder_layers]
         self._mask = embedding[int(model.mask_token)].to(model.aux_scale.device, projections.dtype)
@@ -153,7 +154,8 @@ class Backbone:
     def read_context(self, aux: Tensor, positions: Tensor) -> Context:
         """Turns the target's states into keys and values. No layer updates them, so each row stands alone."""
         scaled = torch.mul(aux, self._model.aux_scale, out=torch.empty_like(aux))
-        states, rope = _normed(self._fc(scaled), self._model.hidden_norm), self._model.rope_tables(positions)
+        states = _normed(self._fc(scaled), self._model.hidden_norm)
+        rope = self._model.rope_tables(positions)
         return [layer.keys_and_values(states, rope) for layer in self._layers]
 
     def run(self, context: Context, blocks: Blocks) -> Tensor:
@@ -171,14 +173,14 @@ class Backbone:
 
 class _Layer:
     def __init__(self, layer: DecoderLayer, projections: Projections) -> None:
-        attention, mlp, add = layer.self_attn, layer.mlp, projections.add
+        attention = layer.self_attn
+        mlp = layer.mlp
+        add = projections.add
         self._layer = layer
         self._q, self._kv = add(attention.q_proj), add(attention.k_proj, attention.v_proj)
-        self._out, self._gate_up, self._down = (
-            add(attention.o_proj),
-            add(mlp.gate_proj, mlp.up_proj),
-            add(mlp.down_proj),
-        )
+        self._out = add(attention.o_proj)
+        self._gate_up = add(mlp.gate_proj, mlp.up_proj)
+        self._down = add(mlp.down_proj)
         # The few coefficients multiply whole states, so their rounding would count for much.
         convolutions = filter(None, (layer.attention_conv, layer.mlp_conv))
         self._kernels = {each: add(each.kernel_projection, allow_fp8=False) for each in convolutions}
@@ -189,7 +191,8 @@ class _Layer:
 
     def run(self, x: Tensor, context: KeysAndValues, rope: Rope, attend: Attend) -> Tensor:
         """`x` and the result are [blocks, rows of a block, hidden]."""
-        layer, attention = self._layer, partial(self._attention, context=context, rope=rope, attend=attend)
+        layer = self._layer
+        attention = partial(self._attention, context=context, rope=rope, attend=attend)
         x = x + self._filtered(attention, _normed(x, layer.input_layernorm), layer.attention_conv)
         return x + self._filtered(self._mlp, _normed(x, layer.post_attention_layernorm), layer.mlp_conv)
 
@@ -232,7 +235,8 @@ def _norm_and_rotation(eps: float) -> Callable[..., Tensor]:
 @fused
 def _convolved(z: Tensor, dynamic: Tensor, base: Tensor) -> Tensor:
     """`z` is [blocks, rows, hidden], `dynamic` [blocks, rows, taps, groups] and `base` [1, taps, hidden]."""
-    rows, (taps, groups) = z.shape[1], dynamic.shape[2:]
+    rows = z.shape[1]
+    (taps, groups) = dynamic.shape[2:]
     earlier = torch.stack([F.pad(z, (0, 0, tap, 0))[:, :rows] for tap in range(taps)], dim=2)
     coefficients = torch.unflatten(base, 2, (groups, -1)) + dynamic[..., None]
     return (coefficients.flatten(3) * earlier).sum(2).to(z.dtype)
@@ -252,7 +256,10 @@ class WorkingWeights(Projections):
         fp8: bool = False,
     ) -> None:
         super().__init__(model.to(device), compute_dtype(device), fp8=fp8)
-        self.model, self.device, self.embedding, self._logit_cap = model, device, embedding, logit_cap
+        self.model = model
+        self.device = device
+        self.embedding = embedding
+        self._logit_cap = logit_cap
         self.backbone = Backbone(model, self, embedding)
         self.markov = self.add(model.markov_head.markov_w2, allow_fp8=False) if model.markov_head else None
         rows = head[model.vocabulary.cpu()] if model.config.draft_vocab_size else head
@@ -285,7 +292,8 @@ class WorkingWeights(Projections):
 
     def scores(self, logits: Tensor, states: Tensor, previous: Tensor) -> Tensor:
         """Gives what drafts are chosen by, from the target's head's `logits` of `states`: [rows, draft vocabulary]."""
-        logits, transitions = widened(logits), self.transitions(states, previous)
+        logits = widened(logits)
+        transitions = self.transitions(states, previous)
         if self.markov:
             return logits + self.markov(transitions)
         if self.model.candidate_selector:

@@ -26,7 +26,8 @@ from draftmill.nn.states import gaussian_like
 from draftmill.runtime.hashing import digest
 from draftmill.store.states import SampleStates
 
-_TOKEN_SHARE, _DISTANCE_SHARE = 0.1, 0.9
+_TOKEN_SHARE = 0.1
+_DISTANCE_SHARE = 0.9
 DECAY_LENGTH = 4
 """With fixed weights, draft k has exp(-k / 4), since it counts only if all before it are accepted."""
 _LEAST_CHANCE = 0.3
@@ -57,14 +58,16 @@ def score(
     settings: Hyperparameters,
 ) -> Scored:
     """Scores the labelled drafts, and adds to the gradients of the heads' output tables."""
-    chunks, parts = [], labelled.chunk(-(-len(states) // weights.chunk_rows))
+    chunks = []
+    parts = labelled.chunk(-(-len(states) // weights.chunk_rows))
     rows = (each.split([len(part.places) for part in parts]) for each in (states, transitions, block_shares))
     for part, x, known, share in zip(parts, *rows, strict=True):
         distinct, copies = (each.to(x.device, non_blocking=True) for each in part.anchors.unique(return_inverse=True))
         teacher = weights.teacher_logits(batch.teacher_states[distinct])
         if settings.objective.teacher_temperature != 1:
             teacher /= settings.objective.teacher_temperature
-        teacher, labels = teacher[copies], weights.model.draft_ids(batch.labels[distinct])[copies]
+        teacher = teacher[copies]
+        labels = weights.model.draft_ids(batch.labels[distinct])[copies]
         chunks.append(_score_chunk(weights, x, known, teacher, labels, share, part, settings))
     return Scored(*map(torch.cat, zip(*chunks, strict=True)))
 
@@ -79,7 +82,8 @@ def _score_chunk(
     labelled: Labelled,
     settings: Hyperparameters,
 ) -> Scored:
-    drafts, by_acceptance = weights.model.config.drafts, settings.draft_weights == "acceptance"
+    drafts = weights.model.config.drafts
+    by_acceptance = settings.draft_weights == "acceptance"
     logits, saved = weights.head.forward(x)
     if weights.markov:
         weights.markov.add_product(transitions, logits)
@@ -87,7 +91,8 @@ def _score_chunk(
         losses, d_logits, guesses, acceptance = _l1_blend(logits, teacher, labels, share)
     else:
         losses, d_logits, guesses = LOSSES[settings.objective.loss](logits[:, None], teacher, share[:, None])
-        losses, d_logits = losses[:, 0], d_logits[:, 0]
+        losses = losses[:, 0]
+        d_logits = d_logits[:, 0]
         is_needed = by_acceptance or weights.model.confidence_head
         acceptance = _overlap(logits, teacher) if is_needed else torch.zeros_like(losses)
     if by_acceptance:
@@ -140,7 +145,8 @@ def _score_selector(
     successors = weights.model.candidate_selector.successor_codebook
     candidates = logits.topk(weights.model.config.candidates).indices
     candidates[:, -1] = candidates[:, -1].where((candidates == wanted[:, None]).any(1), wanted)
-    log_q, is_wanted = weights.rescored(logits, candidates, transitions).log_softmax(1), candidates == wanted[:, None]
+    log_q = weights.rescored(logits, candidates, transitions).log_softmax(1)
+    is_wanted = candidates == wanted[:, None]
     d_scores = (log_q.exp() - is_wanted.float()) * share[:, None]
     d_logits.scatter_add_(1, candidates, d_scores.to(d_logits.dtype))
     assert successors.grad is not None
@@ -153,9 +159,11 @@ def _score_selector(
 def _l1_blend(logits: Tensor, teacher: Tensor, labels: Tensor, share: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A label of -1, which is outside the draft vocabulary, adds no cross-entropy."""
     log_q = widened(logits).log_softmax(-1)
-    q, token_share = log_q.exp(), _TOKEN_SHARE * (labels >= 0)[:, None]
+    q = log_q.exp()
+    token_share = _TOKEN_SHARE * (labels >= 0)[:, None]
     excess = q - widened(teacher).softmax(-1)
-    distance, signs = excess.abs().sum(-1), excess.sign()
+    distance = excess.abs().sum(-1)
+    signs = excess.sign()
     is_label = torch.arange(q.shape[1], device=q.device) == labels[:, None]
     d_logits = q * (_DISTANCE_SHARE * (signs - (q * signs).sum(-1, keepdim=True)) + token_share)
     d_logits = torch.where(is_label, d_logits - token_share, d_logits) * share[:, None]
@@ -190,7 +198,9 @@ class BlockTrainable:
         state_metric: Tensor | None = None,
         markov_basis: Tensor | None = None,
     ) -> None:
-        self.weights, self.model, self._settings = weights, weights.model, settings
+        self.weights = weights
+        self.model = weights.model
+        self._settings = settings
         self._aux_noise, self._state_metric, self._markov_basis = (
             None if each is None else each.to(weights.device, weights.dtype)
             for each in (aux_noise, state_metric, markov_basis)
@@ -211,7 +221,8 @@ class BlockTrainable:
         for clean in batches:
             seeds = [int(digest([self._settings.seed, step, each]), 16) % 2**32 for each in clean.sample_ids]
             batch = clean if self._aux_noise is None else _with_noise(clean, self._aux_noise, seeds)
-            lengths, context_length = (batch.row_counts, batch.anchor_counts), self.model.config.context_length
+            lengths = (batch.row_counts, batch.anchor_counts)
+            context_length = self.model.config.context_length
             seed = [self._settings.seed, step]
             positions = stretched_positions(*lengths, context_length, self._settings.long_context, seed)
             if positions is not None:
@@ -260,7 +271,8 @@ def _draw_anchors(batch: Batch, most: int, seeds: Sequence[int]) -> tuple[Tensor
 
     Also gives, at every anchor, how many a drawn one of its sample stands for. So all output tokens weigh the same.
     """
-    drawn, counts = [], torch.tensor(batch.anchor_counts)
+    drawn = []
+    counts = torch.tensor(batch.anchor_counts)
     for anchors, seed in zip(torch.arange(len(batch.spans)).split(batch.anchor_counts), seeds, strict=True):
         drawn.append(anchors[torch.randperm(len(anchors), generator=torch.Generator().manual_seed(seed))[:most]])
     return torch.cat(drawn).sort().values, (counts / counts.clamp(max=most)).repeat_interleave(counts)

@@ -28,7 +28,8 @@ class CausalKernel(Protocol):
 
 def choose_kernel(q: Tensor, packing: Packing, window: int | None = None) -> CausalKernel:
     if packing.joined_at is not None:
-        rows, ends = [sum(packing.row_counts)], packing.row_offsets[:: len(packing.row_counts)].contiguous()
+        rows = [sum(packing.row_counts)]
+        ends = packing.row_offsets[:: len(packing.row_counts)].contiguous()
         return JoinedKernel(choose_kernel(q, Packing(rows, rows, ends, ends), window), packing.joined_at)
     head_dim = q.shape[-1]
     if window and window < max(packing.row_counts):
@@ -70,12 +71,16 @@ class BlockKernel:
     BLOCK_QUERIES = 256
 
     def __init__(self, packing: Packing, window: int | None = None) -> None:
-        self._packing, self._window = packing, window or max(packing.row_counts)
+        self._packing = packing
+        self._window = window or max(packing.row_counts)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         dtype = q.dtype
-        q, k, v = grouped(q, k), widened(k), widened(v)
-        out, lse = torch.empty_like(q), q.new_empty(q.shape[:-1])
+        q = grouped(q, k)
+        k = widened(k)
+        v = widened(v)
+        out = torch.empty_like(q)
+        lse = q.new_empty(q.shape[:-1])
         for queries, keys in self._blocks():
             scores = self._scores(q[queries], k[keys])
             lse[queries] = scores.logsumexp(-1)
@@ -88,7 +93,9 @@ class BlockKernel:
         dtype = q.dtype
         d_out, q, out, lse = (grouped(tensor, k) for tensor in (d_out, q, out, lse))
         k, v = widened(k), widened(v)
-        d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        d_q = torch.empty_like(q)
+        d_k = torch.zeros_like(k)
+        d_v = torch.zeros_like(v)
         mean_d_weight = (d_out * out).sum(-1, keepdim=True)
         for queries, keys in self._blocks():
             weights = (self._scores(q[queries], k[keys]) - lse[queries, ..., None]).exp()
@@ -113,7 +120,8 @@ class BlockKernel:
 
     def _scores(self, q: Tensor, k: Tensor) -> Tensor:
         """[queries, kv_heads, group, keys]"""
-        every, own = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device), len(k) - len(q)
+        every = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device)
+        own = len(k) - len(q)
         hidden = every.triu(own + 1) | every.tril(own - self._window)
         scores = torch.einsum("qhgd,khd->qhgk", q * q.shape[-1] ** -0.5, k)
         return scores.masked_fill_(hidden[:, None, None], -torch.inf)
@@ -123,7 +131,8 @@ class JoinedKernel:
     """Attends over all samples as over one. Every row gets a query there, and those of prompts are zeros."""
 
     def __init__(self, over_all_rows: CausalKernel, supervised: Tensor) -> None:
-        self._kernel, self._supervised = over_all_rows, supervised
+        self._kernel = over_all_rows
+        self._supervised = supervised
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         out, lse = self._kernel.forward(self._spread(q, len(k)), k, v)
@@ -165,7 +174,7 @@ def unrolled_attention(
 
 
 class _UnrolledAttention(torch.autograd.Function):
-    """By hand, because FlashAttention's log-sum-exp carries no gradient."""
+    """Its backward pass is written by hand, because FlashAttention's log-sum-exp carries no gradient."""
 
     @staticmethod
     def forward(ctx: Any, kernel: CausalKernel, q: Tensor, k: Tensor, v: Tensor, *own: Tensor) -> Tensor:
@@ -197,7 +206,7 @@ def _own_score(q: Tensor, key: Tensor) -> Tensor:
 
 @fused
 def _merge(q: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp, with one more key in each row's softmax."""
+    """Gives the output and the log-sum-exp, with one more key in each row's softmax."""
     score = _own_score(q, key)
     total = torch.logaddexp(grouped(lse, key)[..., None], score)
     before = grouped(out, key)

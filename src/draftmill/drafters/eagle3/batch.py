@@ -47,7 +47,8 @@ def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.devic
     supervised_counts = [len(sample.token_ids) - sample.prompt_length - 1 for sample in samples]
     if min(supervised_counts) < 1:
         raise ValueError(f"a sample needs {MIN_OUTPUT_TOKENS} output tokens to have a supervised row")
-    row_ends, dtype = list(accumulate(row_counts)), compute_dtype(device)
+    row_ends = list(accumulate(row_counts))
+    dtype = compute_dtype(device)
 
     def join(parts: list[Tensor], as_dtype: torch.dtype = torch.long) -> Tensor:
         return joined(parts, device, as_dtype)

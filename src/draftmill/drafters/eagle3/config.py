@@ -17,7 +17,7 @@ MLA_ROPES = ("default", "yarn")
 
 PUBLISHED_VOCABULARY = 32_000
 _TOKENS_PER_DIMENSION = 8
-"""With more, the head would cost more than the rest of a narrow drafter."""
+"""With more tokens than this, the head would cost more than the rest of a narrow drafter."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Eagle3Config(StageSettings):
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    """Under MLA, that of the values."""
+    """Under MLA, this is the width of the values."""
     vocab_size: int
     draft_vocab_size: int
     context_length: int
@@ -38,11 +38,11 @@ class Eagle3Config(StageSettings):
     fc_norm: bool
     norm_output: bool
     mla: dict[str, int] | None = None
-    """As `Shape.mla`. None is Llama's attention."""
+    """This has the form of `Shape.mla`. None is Llama's attention."""
 
     # Only a warm start brings these.
     norm_before_fc: bool = False
-    """One norm over the joined aux states."""
+    """This puts one norm over the joined aux states."""
     norm_before_residual: bool = False
     """The residual is the normed state."""
     window: int | None = None

@@ -27,7 +27,7 @@ from draftmill.store.states import SampleStates
 from draftmill.store.states.codecs import dequantized
 
 Choose = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""From logits [nodes, draft vocabulary] to the probabilities and draft ids of each one's children, [nodes, topk]."""
+"""It maps logits [nodes, draft vocabulary] to the probabilities and draft ids of their children, [nodes, topk]."""
 
 MAX_STEPS = 6
 TOPKS = (2, 4)
@@ -40,7 +40,8 @@ TREES = [
     for tokens in TREE_TOKENS
     if steps <= tokens - 1 <= topk + (steps - 1) * topk**2
 ]
-_ROWS_AT_ONCE, _SCORES_AT_ONCE = 256, 2**28
+_ROWS_AT_ONCE = 256
+_SCORES_AT_ONCE = 2**28
 
 
 def likeliest(topk: int) -> Choose:
@@ -49,7 +50,7 @@ def likeliest(topk: int) -> Choose:
 
 @dataclass(frozen=True)
 class Trees:
-    """One from each row. Tensors are [rows, nodes], and nodes are in the order of their depth."""
+    """Holds a tree for each row. Tensors are [rows, nodes], and nodes are in the order of their depth."""
 
     tokens: Tensor
     parents: Tensor  # -1 at depth 1
@@ -57,21 +58,23 @@ class Trees:
     depth_ends: list[int]
 
     def ranking(self, steps: int) -> Tensor:
-        """The nodes down to that depth, the best first. A parent comes before its child even in a tie."""
+        """Gives the nodes down to that depth, the best first. A parent comes before its child even in a tie."""
         return self.scores[:, : self.depth_ends[steps - 1]].argsort(dim=1, descending=True, stable=True)
 
     def draft(self, size: int) -> Draft:
-        """The first row's."""
+        """Gives the first row's draft."""
         kept = sorted(self.ranking(len(self.depth_ends))[0, :size].tolist())
         parents = [-1 if parent < 0 else kept.index(parent) for parent in self.parents[0, kept].tolist()]
         return Draft(self.tokens[0, kept].tolist(), None if parents == list(range(-1, len(kept) - 1)) else parents)
 
     def path(self, wanted: Tensor) -> Tensor:
         """[rows, steps] -> [rows, steps]: the node that has each wanted token after those before it, or else -2."""
-        node, nodes = torch.full_like(wanted[:, :1], -1), []
+        node = torch.full_like(wanted[:, :1], -1)
+        nodes = []
         for token in wanted.split(1, dim=1):
             found, index = ((self.parents == node) & (self.tokens == token)).max(1, keepdim=True)
-            nodes.append(node := index.where(found, -2))
+            node = index.where(found, -2)
+            nodes.append(node)
         return torch.cat(nodes, dim=1)
 
 
@@ -87,8 +90,10 @@ class Context:
         return len(self._keys)
 
     def extend(self, tokens: Tensor, aux: Tensor) -> None:
-        layer, device = self._layer, self._embedding.device
-        embedded, state = self._embedded(tokens.to(device)), layer.fuse(aux.to(self._embedding))
+        layer = self._layer
+        device = self._embedding.device
+        embedded = self._embedded(tokens.to(device))
+        state = layer.fuse(aux.to(self._embedding))
         rope = layer.model.rope_tables(torch.arange(len(self), len(self) + len(tokens), device=device))
         keys, values = layer.keys_and_values(layer.weights.token_kv(embedded), layer.normed_state(state), rope)
         self._keys, self._values = torch.cat([self._keys, keys]), torch.cat([self._values, values])
@@ -96,15 +101,20 @@ class Context:
 
     def grow(self, rows: range, steps: int, choose: Choose) -> Trees:
         """`rows` are among those that were added last. Each sees none after itself."""
-        layer, weights, count = self._layer, self._layer.weights, len(rows)
+        layer = self._layer
+        weights = self._layer.weights
+        count = len(rows)
         positions = torch.arange(rows.start, rows.stop, device=self._embedding.device)
         embedded, state = (x[positions - len(self)] for x in self._newest)  # [count * beam, hidden]
         each = torch.arange(count, device=positions.device)[:, None]
-        beam_nodes, beam_scores = torch.full_like(each, -1), torch.ones_like(each, dtype=torch.float32)
+        beam_nodes = torch.full_like(each, -1)
+        beam_scores = torch.ones_like(each, dtype=torch.float32)
         own: list[Tensor] = []  # for each step after the first, [count, beam, 2, kv_heads, width]
-        levels, ends = [], [0]
+        levels = []
+        ends = [0]
         for step in range(steps):
-            beam, normed = beam_nodes.shape[1], layer.normed_state(state)
+            beam = beam_nodes.shape[1]
+            normed = layer.normed_state(state)
             rope = layer.model.rope_tables((positions + step).repeat_interleave(beam))
             if step:
                 pair = layer.keys_and_values(weights.token_kv(embedded), normed, rope)
@@ -113,14 +123,17 @@ class Context:
             state, head_input = layer.finish(state, normed, self._attend(q, rows, own).flatten(0, 1))
 
             chances, draft_ids = choose(weights.head(head_input))
-            topk, tokens = draft_ids.shape[1], layer.model.target_ids(draft_ids).view(count, -1)
+            topk = draft_ids.shape[1]
+            tokens = layer.model.target_ids(draft_ids).view(count, -1)
             scores = (beam_scores[..., None] * chances.view(count, beam, topk)).flatten(1)
             levels.append((tokens, beam_nodes.repeat_interleave(topk, dim=1), scores))
             beam_scores, best = scores.topk(topk)
-            beam_nodes, source = ends[-1] + best, (each, best // topk)
+            beam_nodes = ends[-1] + best
+            source = (each, best // topk)
             ends.append(ends[-1] + beam * topk)
             embedded = self._embedded(tokens[each, best].flatten())
-            state, own = state.view(count, beam, -1)[source].flatten(0, 1), [pair[source] for pair in own]
+            state = state.view(count, beam, -1)[source].flatten(0, 1)
+            own = [pair[source] for pair in own]
         tokens, parents, scores = (torch.cat(parts, dim=1) for parts in zip(*levels, strict=True))
         return Trees(tokens, parents, scores, ends[1:])
 
@@ -129,7 +142,8 @@ class Context:
 
     def _attend(self, q: Tensor, rows: range, own: list[Tensor]) -> Tensor:
         """`q` and the result are [rows, beam, heads, width]. A node sees the context, and its own path."""
-        keys, values = self._keys[: rows.stop], self._values[: rows.stop]
+        keys = self._keys[: rows.stop]
+        values = self._values[: rows.stop]
         q = torch.unflatten(q * q.shape[-1] ** -0.5, 2, (keys.shape[1], -1))
         every = torch.ones(len(rows), rows.stop, dtype=torch.bool, device=q.device)
         hidden = every.triu(rows.start + 1) | every.tril(rows.start - (self._layer.model.config.window or rows.stop))
@@ -144,7 +158,8 @@ class Context:
 
 class Eagle3Drafter:
     def __init__(self, model: Eagle3Model, embedding: Tensor, device: torch.device) -> None:
-        self.host_embedding, self._embedding = embedding.cpu(), embedding.to(device, compute_dtype(device))
+        self.host_embedding = embedding.cpu()
+        self._embedding = embedding.to(device, compute_dtype(device))
         self.weights = WorkingWeights(model.to(device), self._embedding.dtype)
         self._tree: DraftShape | None = None
         self._sampler: Sampler | None = None
@@ -154,7 +169,7 @@ class Eagle3Drafter:
         return self.weights.model.config.layers
 
     def drafting(self, how: DraftShape | Sampler) -> Self:
-        """The same drafter, whose sessions draft trees of that shape, or sample their chains."""
+        """Gives the same drafter, whose sessions draft trees of that shape, or sample their chains."""
         other = copy.copy(self)
         other._tree, other._sampler = (how, None) if isinstance(how, DraftShape) else (None, how)
         return other
@@ -189,12 +204,13 @@ def uncompiled(weights: WorkingWeights) -> AbstractContextManager[Any]:
 def replay(
     weights: WorkingWeights, embedding: Tensor, samples: Sequence[SampleStates], draft_length: int
 ) -> list[Acceptance]:
-    """What a live loop would count on each sample, without running the target.
+    """Gives what a live loop would count on each sample, without running the target.
 
     The unroll feeds each step the generated token, and a live draft its own guess. The two are the same for as long as
     the draft is right, and nothing after its first mistake counts.
     """
-    batch, hits = pack(samples, embedding, weights.model.d2t.device), []
+    batch = pack(samples, embedding, weights.model.d2t.device)
+    hits = []
     with uncompiled(weights):
         for step, head_input in enumerate(unroll(weights, batch, draft_length)):
             guesses = weights.model.target_ids(weights.head(head_input).argmax(-1))
@@ -206,7 +222,10 @@ def replay(
 
 class Eagle3Session:
     def __init__(self, context: Context, model: Eagle3Model, tree: DraftShape | None, sampler: Sampler | None) -> None:
-        self._context, self._model, self._tree, self._sampler = context, model, tree, sampler
+        self._context = context
+        self._model = model
+        self._tree = tree
+        self._sampler = sampler
 
     @torch.no_grad()
     def propose(self, tokens: Sequence[int], aux: Tensor, length: int) -> Draft:
@@ -222,7 +241,8 @@ class Eagle3Session:
         drawn_from = []
 
         def choose(logits: Tensor) -> tuple[Tensor, Tensor]:
-            drawn_from.append(q := (widened(logits) / sampler.temperature).softmax(-1))
+            q = (widened(logits) / sampler.temperature).softmax(-1)
+            drawn_from.append(q)
             draft_id = sampler.draw(q)[:, None].to(q.device)
             return q.gather(1, draft_id), draft_id
 
@@ -236,8 +256,11 @@ class Eagle3Session:
 def replay_shapes(
     drafter: Eagle3Drafter, sample: SampleStates, shapes: list[DraftShape]
 ) -> dict[DraftShape, Acceptance]:
-    context, config = drafter.context(), drafter.weights.model.config
-    device, first, depth = drafter.weights.model.d2t.device, sample.prompt_length - 1, max(s.steps for s in shapes)
+    context = drafter.context()
+    config = drafter.weights.model.config
+    device = drafter.weights.model.d2t.device
+    first = sample.prompt_length - 1
+    depth = max(s.steps for s in shapes)
     # Row t wants tokens t + 2 on. Past the end it wants what no draft has.
     wanted = F.pad(sample.token_ids[2:].long(), (0, depth - 1), value=-1).unfold(0, depth, 1).to(device)
     matched: dict[DraftShape, list[int]] = {shape: [] for shape in shapes}
@@ -259,7 +282,7 @@ def replay_shapes(
 def replay_rejection(
     drafter: Eagle3Drafter, sample: SampleStates, head: Tensor, sampler: Sampler
 ) -> dict[DraftShape, Acceptance]:
-    """For chains that are drawn from the drafter's q. `head` is the target's, on the drafter's device.
+    """Replays chains that are drawn from the drafter's q. `head` is the target's, on the drafter's device.
 
     Of the p(y) with which rejection sampling outputs y, min(p, q)(y) comes from an accepted draft. So given the output,
     a draft of it was accepted with chance min(1, q / p).
@@ -272,7 +295,8 @@ def replay_rejection(
             for states, labels in _in_chunks(batch.teacher_states, batch.labels)
         ]
     )
-    draft_ids, hits = (model.t2d.cumsum(0) - 1).clamp(min=0)[batch.labels], []
+    draft_ids = (model.t2d.cumsum(0) - 1).clamp(min=0)[batch.labels]
+    hits = []
     with uncompiled(drafter.weights):
         for step, head_input in enumerate(unroll(drafter.weights, batch, MAX_STEPS)):
             q = torch.cat(

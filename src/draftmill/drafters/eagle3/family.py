@@ -89,7 +89,9 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
         return fit(setup, states)
 
     def trainable(self, setup: TrainingSetup[Eagle3Config], device: torch.device) -> Eagle3Trainable:
-        model, settings, tensors = first_model(setup), setup.hyperparameters, setup.tensors
+        model = first_model(setup)
+        settings = setup.hyperparameters
+        tensors = setup.tensors
         model.lm_head.requires_grad_(settings.train_head)
         return Eagle3Trainable(
             model,

@@ -29,7 +29,8 @@ from draftmill.recipe import ExtractionSettings, TrainingSettings
 from draftmill.target import Target, defaults
 from draftmill.target.description import MLA_KEYS
 
-LLAMA_CLASS, MLA_CLASS = "LlamaForCausalLMEagle3", "Eagle3DeepseekV2ForCausalLM"
+LLAMA_CLASS = "LlamaForCausalLMEagle3"
+MLA_CLASS = "Eagle3DeepseekV2ForCausalLM"
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
 _USES_MLA = {LLAMA_CLASS: False, "Eagle3LlamaForCausalLM": False, MLA_CLASS: True, "Eagle3DeepseekV3ForCausalLM": True}
@@ -53,7 +54,8 @@ _ONLY = {
     "eh_proj_before_attn": False,
 }
 
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 _RENAMED = {
     r"^model\.": "",
@@ -95,7 +97,8 @@ def has_plain_name(saved: Mapping[str, Any]) -> bool:
 
 
 def layer_ids(saved: Mapping[str, Any]) -> tuple[list[int] | None, bool]:
-    """The ids, if it has any, and whether they are SGLang's. Those outside `eagle_config` are vLLM's, and so ours."""
+    """Gives the ids, if it has any, and whether they are SGLang's. Those outside `eagle_config` are vLLM's, and so
+    ours."""
     for_sglang = section(saved, "eagle_config").get(LAYER_IDS)
     ids = checked(LAYER_IDS, list[int] | None, for_sglang or saved.get(LAYER_IDS) or None)
     if ids and not len(ids) == len(set(ids)) == 3:
@@ -106,12 +109,15 @@ def layer_ids(saved: Mapping[str, Any]) -> tuple[list[int] | None, bool]:
 def decode_config(saved: Mapping[str, Any], layers: Sequence[int]) -> Eagle3Config:
     flat = {**saved, **section(saved, "transformer_layer_config"), **section(saved, "eagle_config")}
     flat = {key: value for key, value in flat.items() if value is not None}
-    uses_mla, fields = _uses_mla(saved), checked("", _Fields, flat)
+    uses_mla = _uses_mla(saved)
+    fields = checked("", _Fields, flat)
     check_only(flat, _ONLY | {"target_hidden_size": fields.hidden_size})
-    fc_norm, heads = fields.fc_norm or fields.use_aux_norm, fields.num_attention_heads
+    fc_norm = fields.fc_norm or fields.use_aux_norm
+    heads = fields.num_attention_heads
     if fc_norm and fields.norm_before_fc:
         raise DrafterFormatError("it has both fc_norm and norm_before_fc")
-    if heads % (kv_heads := fields.num_key_value_heads or heads):
+    kv_heads = fields.num_key_value_heads or heads
+    if heads % kv_heads:
         raise DrafterFormatError(f"{heads} attention heads can't share {kv_heads} key and value heads")
     mla = {key: checked(key, Size, flat.get(key)) for key in (*MLA_KEYS, "v_head_dim") if uses_mla}
     slides = "sliding_attention" in fields.layer_types if fields.layer_types else fields.use_sliding_window
@@ -188,9 +194,11 @@ def _vocabulary_maps(config: Eagle3Config, d2t: Tensor | None, t2d: Tensor | Non
 
 
 def read_config(saved: Mapping[str, Any], target: Target) -> tuple[Eagle3Config, str | None]:
-    config, shape = decode_config(saved, _layers(saved, target)), target.shape
+    config = decode_config(saved, _layers(saved, target))
+    shape = target.shape
     for size in ("hidden_size", "vocab_size"):
-        if (own := getattr(config, size)) != getattr(shape, size):
+        own = getattr(config, size)
+        if own != getattr(shape, size):
             raise DrafterFormatError(f"its {size} is {own}, and the target's {getattr(shape, size)}")
     # The flag is often left over from the target's config. A smaller head can't be the embedding.
     if saved.get("tie_word_embeddings") and config.draft_vocab_size == shape.vocab_size and not target.tied_head:
@@ -265,7 +273,7 @@ def drafter_options(config: Eagle3Config) -> dict[str, Any]:
 
 
 def layer_config(config: Eagle3Config, dtype: str) -> dict[str, Any]:
-    """The part that transformers knows."""
+    """Gives the part that transformers knows."""
     scaling = {key: value for key, value in config.rope.items() if key != "rope_theta"}
     if config.mla:
         # Both engines read this type as DeepSeek-V3's config. vLLM would take `deepseek_v3` itself for an MTP layer.

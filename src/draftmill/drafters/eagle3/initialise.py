@@ -35,19 +35,23 @@ from draftmill.store.states import SampleStates
 from draftmill.store.states.codecs import dequantized
 
 _AUX_RIDGE = 3e-2
-"""As a share of the mean variance."""
+"""The ridge is a share of the mean variance."""
 
-_LOOKUP_SCORE, _SELF_SCORE = 10.0, 12.0
+_LOOKUP_SCORE = 10.0
+_SELF_SCORE = 12.0
 """What a perfect match scores in the softmax."""
-_VALUE_SIZE, _COPY_SIZE, _SELF_GAIN, _STATE_IN_VALUE = 0.6, 0.45, 3.0, 0.3
+_VALUE_SIZE = 0.6
+_COPY_SIZE = 0.45
+_SELF_GAIN = 3.0
+_STATE_IN_VALUE = 0.3
 _RIDGE = 1e-3
 
 MAX_HEAD_DRIFT = 0.5
-"""As a share of the head's norm. One that was trained from random is at about 1."""
+"""The drift is a share of the head's norm. A head that was trained from random is at about 1."""
 
 
 def most_frequent_tokens(outputs: Iterable[NDArray[np.int32]], vocab_size: int, size: int) -> torch.Tensor:
-    """`size` target ids, rising. A small corpus leaves room, which goes to the lowest ids: BPE's commonest tokens."""
+    """`size` target ids, rising. Little data leaves room, which goes to the lowest ids: BPE's commonest tokens."""
     counts = np.zeros(vocab_size, dtype=np.int64)
     for output in outputs:
         np.add.at(counts, output, 1)
@@ -58,7 +62,9 @@ def most_frequent_tokens(outputs: Iterable[NDArray[np.int32]], vocab_size: int, 
 def start_fusion(model: Eagle3Model, samples: Iterable[SampleStates], metric: Tensor, device: torch.device) -> None:
     """Makes `fc` pass on the directions of the aux states that best predict the next final state, by `metric`."""
     hidden, width = model.fc.weight.shape
-    moments, cross, count = fp64_zeros(width, width, device), fp64_zeros(hidden, width, device), 0
+    moments = fp64_zeros(width, width, device)
+    cross = fp64_zeros(hidden, width, device)
+    count = 0
     aux_total, final_total = moments.new_zeros(width), moments.new_zeros(hidden)
     for sample in samples:
         aux, final = in_fp64(sample.aux[sample.prompt_length - 1 : -1], device), in_fp64(sample.final[1:], device)
@@ -66,7 +72,9 @@ def start_fusion(model: Eagle3Model, samples: Iterable[SampleStates], metric: Te
             aux = F.rms_norm(torch.unflatten(aux, 1, (-1, hidden)), [hidden], eps=model.config.norm_eps).flatten(1)
         moments.addmm_(aux.T, aux)
         cross.addmm_(final.T, aux)
-        aux_total, final_total, count = aux_total + aux.sum(0), final_total + final.sum(0), count + len(aux)
+        aux_total = aux_total + aux.sum(0)
+        final_total = final_total + final.sum(0)
+        count = count + len(aux)
     if count < width:  # Too few rows to span the states, so a fit would throw most of them away.
         return
 
@@ -94,13 +102,16 @@ def start_lookup_heads(
     model: Eagle3Model, samples: Iterable[SampleStates], embedding: Tensor, seed: int, device: torch.device
 ) -> None:
     """`model` is freshly initialised, with the target's rows in its head. It ends up on `device`."""
-    config, attention = model.to(device).config, model.midlayer.self_attn
+    config = model.to(device).config
+    attention = model.midlayer.self_attn
     assert isinstance(attention, Attention)
-    hidden, width, generator = config.hidden_size, config.head_dim, torch.Generator().manual_seed(seed)
+    hidden = config.hidden_size
+    width = config.head_dim
+    generator = torch.Generator().manual_seed(seed)
     is_slow = slow_dimensions(width, device)  # Look-up heads match in these, and self heads in the rest.
 
     def mixing(dimensions: Tensor, rank: int, score: float) -> Tensor:
-        """From a white vector with `rank` degrees of freedom to those dimensions of a head."""
+        """Gives the map from a white vector with `rank` degrees of freedom to those dimensions of a head."""
         count = int(dimensions.sum())
         scale = math.sqrt(score * math.sqrt(width) / max(1, count) / rank)
         return scale * torch.randn(count, hidden, generator=generator).to(device)
@@ -116,7 +127,8 @@ def start_lookup_heads(
     group = config.num_heads // config.num_kv_heads
     period = max(3, group)  # In each, one head looks up, one reads its token, and the rest stay random.
     for kv_head in range(config.num_kv_heads):
-        by_state, by_token = mixing(is_slow, rank, _LOOKUP_SCORE), mixing(~is_slow, hidden, _SELF_SCORE) @ white
+        by_state = mixing(is_slow, rank, _LOOKUP_SCORE)
+        by_token = mixing(~is_slow, hidden, _SELF_SCORE) @ white
         block = kv_head * group // period % len(values)
         k[kv_head] = 0
         k[kv_head, is_slow, hidden:], k[kv_head, ~is_slow, :hidden] = by_state @ match, by_token
@@ -143,18 +155,20 @@ def _rows(
 
 
 def _next_state(rows: Iterable[Tensor], hidden: int, device: torch.device) -> tuple[Tensor, Tensor, int]:
-    """By canonical correlation: maps from a row's input and from a state, which agree best if that state is the next.
+    """Fits maps from a row's input and from a state that agree best if that state is the next (canonical correlation).
 
     They are [hidden, 2 * hidden] and [hidden, hidden], and both give white vectors of the rank that is returned.
     """
     # In fp32, the rounding of a few huge channels could outweigh the ridge.
-    moments, count = torch.zeros(3 * hidden, 3 * hidden, dtype=torch.float64, device=device), 0
+    moments = torch.zeros(3 * hidden, 3 * hidden, dtype=torch.float64, device=device)
+    count = 0
     for some in map(Tensor.double, rows):
         moments.addmm_(some.T, some)
         count += len(some)
     moments /= max(1, count)
     from_input, from_state = _whitening(moments[:-hidden, :-hidden]), _whitening(moments[-hidden:, -hidden:])
-    cross, rank = from_state @ moments[-hidden:, :-hidden] @ from_input.T, hidden // 2
+    cross = from_state @ moments[-hidden:, :-hidden] @ from_input.T
+    rank = hidden // 2
     # The strongest direction is the mean, which all rows share. As products, the maps don't depend on signs.
     squares, directions = (x[..., -rank - 1 : -1] for x in torch.linalg.eigh(cross @ cross.T))
     guess = directions * squares.clamp(min=_RIDGE).rsqrt() @ directions.T @ cross @ from_input
@@ -162,7 +176,7 @@ def _next_state(rows: Iterable[Tensor], hidden: int, device: torch.device) -> tu
 
 
 def _token_maps(tokens: Tensor, head_rows: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For embeddings and the head's rows, [draft vocabulary, hidden] each.
+    """Fits the maps for embeddings and the head's rows, [draft vocabulary, hidden] each.
 
     Gives the embeddings' whitening; their principal components as values, [blocks, width, hidden]; and from each block
     to the head's row of the same token, [blocks, hidden, width].
@@ -190,7 +204,8 @@ def _normed(x: Tensor) -> Tensor:
 
 
 def first_model(setup: TrainingSetup[Eagle3Config]) -> Eagle3Model:
-    model, tensors = Eagle3Model(setup.config), setup.tensors
+    model = Eagle3Model(setup.config)
+    tensors = setup.tensors
     if initial := tensors.get(INITIAL_WEIGHTS):
         model.load_state_dict(initial)
     else:
@@ -204,9 +219,12 @@ def needs_fits(settings: Hyperparameters) -> bool:
 
 
 def fit(setup: TrainingSetup[Eagle3Config], states: Sequence[SampleStates]) -> dict[str, Any]:
-    settings, device, initial = setup.hyperparameters, default_device(), setup.tensors.get(INITIAL_WEIGHTS)
+    settings = setup.hyperparameters
+    device = default_device()
+    initial = setup.tensors.get(INITIAL_WEIGHTS)
     fits: dict[str, Any] = {}
-    metric, scale = state_metric(states, device), final_scale(states, device)
+    metric = state_metric(states, device)
+    scale = final_scale(states, device)
     if settings.state_loss:
         scale = _saved_scale(initial["lm_head.weight"], setup.tensors["teacher_head"]) if initial else scale
         fits["state_loss"] = [settings.state_loss * metric, scale]

@@ -46,7 +46,8 @@ class Attention(nn.Module):
         self.v_proj = nn.Linear(2 * config.hidden_size, config.num_kv_heads * config.head_dim, bias=False)
         self.o_proj = nn.Linear(config.num_heads * config.head_dim, config.hidden_size, bias=False)
         # Tuples, which torch does not take for more modules.
-        self.to_query, self.to_key_and_value = (self.q_proj,), (self.k_proj, self.v_proj)
+        self.to_query = (self.q_proj,)
+        self.to_key_and_value = (self.k_proj, self.v_proj)
         self.inner: tuple[nn.Linear, ...] = ()
 
     def queries(self, of_token: Tensor, of_state: Tensor, rope: Rope, multiply: Multiply) -> Tensor:
@@ -64,9 +65,12 @@ class LatentAttention(nn.Module):
     def __init__(self, config: Eagle3Config) -> None:
         super().__init__()
         assert config.mla
-        q_rank, self._rank = config.mla["q_lora_rank"], config.mla["kv_lora_rank"]
-        self._still, rotating = config.mla["qk_nope_head_dim"], config.mla["qk_rope_head_dim"]
-        self._heads, self._width = config.num_heads, max(self._still + rotating, config.head_dim)
+        q_rank = config.mla["q_lora_rank"]
+        self._rank = config.mla["kv_lora_rank"]
+        self._still = config.mla["qk_nope_head_dim"]
+        rotating = config.mla["qk_rope_head_dim"]
+        self._heads = config.num_heads
+        self._width = max(self._still + rotating, config.head_dim)
         self.q_a_proj = nn.Linear(2 * config.hidden_size, q_rank, bias=False)
         self.q_a_layernorm = RMSNorm(config, q_rank)
         self.q_b_proj = nn.Linear(q_rank, self._heads * (self._still + rotating), bias=False)
@@ -74,7 +78,8 @@ class LatentAttention(nn.Module):
         self.kv_a_layernorm = RMSNorm(config, self._rank)
         self.kv_b_proj = nn.Linear(self._rank, self._heads * (self._still + config.head_dim), bias=False)
         self.o_proj = nn.Linear(self._heads * config.head_dim, config.hidden_size, bias=False)
-        self.to_query, self.to_key_and_value = (self.q_a_proj,), (self.kv_a_proj_with_mqa,)
+        self.to_query = (self.q_a_proj,)
+        self.to_key_and_value = (self.kv_a_proj_with_mqa,)
         self.inner = (self.q_b_proj, self.kv_b_proj)
         # Under YaRN, DeepSeek sharpens the whole softmax.
         yarn = 1 + 0.1 * config.rope.get("mscale_all_dim", 0) * math.log(max(config.rope.get("factor", 1), 1))
@@ -178,7 +183,7 @@ class Eagle3Model(nn.Module):
         return draft_ids + self.d2t[draft_ids]
 
     def rope_tables(self, positions: Tensor) -> Rope:
-        """In fp32."""
+        """Computes the tables in fp32."""
         cos, sin = self.rotary(self.norm.weight, positions[None])
         return cos[0].contiguous(), sin[0].contiguous()
 
@@ -187,14 +192,17 @@ class WorkingWeights(Projections):
     def __init__(self, model: Eagle3Model, dtype: torch.dtype, *, fp8: bool = False) -> None:
         super().__init__(model, dtype, fp8=fp8)
         self.model = model
-        layer, hidden = model.midlayer, model.config.hidden_size
+        layer = model.midlayer
+        hidden = model.config.hidden_size
         attention, mlp = layer.self_attn, layer.mlp
         add = self.add
 
         # Raw states have outliers that one scale can't span.
         fc_gains = [gain for norm in (model.input_norm, model.fc_norm) if norm for gain in norm.parameters()]
         self.fc = add(model.fc, gains=fc_gains, allow_fp8=bool(fc_gains))
-        of_token, of_state, token_gain = slice(hidden), slice(hidden, None), [layer.input_layernorm.weight]
+        of_token = slice(hidden)
+        of_state = slice(hidden, None)
+        token_gain = [layer.input_layernorm.weight]
         self.token_q = add(*attention.to_query, columns=of_token, gains=token_gain)
         self.token_kv = add(*attention.to_key_and_value, columns=of_token, gains=token_gain)
         self.state_q = add(*attention.to_query, columns=of_state)
@@ -206,17 +214,19 @@ class WorkingWeights(Projections):
         self.head = add(model.lm_head)
 
     def multiply(self, matrix: nn.Linear, x: Tensor) -> Tensor:
-        """By one of the attention's inner matrices."""
+        """Multiplies by one of the attention's inner matrices."""
         return self._inner[matrix](x)
 
 
 class Layer:
     def __init__(self, weights: WorkingWeights) -> None:
-        self.weights, self.model, self._config = weights, weights.model, weights.model.config
+        self.weights = weights
+        self.model = weights.model
+        self._config = weights.model.config
         self._attention = self.model.midlayer.self_attn
 
     def norm(self, x: Tensor, module: RMSNorm | None = None) -> Tensor:
-        """Without a module, the gain is folded into the projection that follows."""
+        """Normalises the rows. Without a module, the gain is folded into the projection that follows."""
         return F.rms_norm(x, x.shape[-1:], module.weight.to(x.dtype) if module else None, self._config.norm_eps)
 
     def fuse(self, aux: Tensor) -> Tensor:
@@ -235,7 +245,7 @@ class Layer:
         return self._attention.keys_and_values(token_kv, self.weights.state_kv(normed), rope, self.weights.multiply)
 
     def finish(self, state: Tensor, normed: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
-        """From the attention's output [rows, heads, width] to the next step's state, and the head's input."""
+        """Maps the attention's output [rows, heads, width] to the next step's state and the head's input."""
         weights, config = self.weights, self._config
         values = attended[..., : config.head_dim] if config.mla else attended
         state = (normed if config.norm_before_residual else state) + weights.attention_out(values.flatten(1))
@@ -246,17 +256,22 @@ class Layer:
 
 
 def unroll(weights: WorkingWeights, batch: Batch, steps: int) -> Iterator[Tensor]:
-    """What each step gives the head, [supervised, hidden]. At step k, row t predicts token t + k + 2."""
-    model, layer, supervised = weights.model, Layer(weights), batch.supervised
+    """Gives what each step gives the head, [supervised, hidden]. At step k, row t predicts token t + k + 2."""
+    model = weights.model
+    layer = Layer(weights)
+    supervised = batch.supervised
 
     # There is one layer, so all that a prompt row contributes is its key and value at step 0.
-    tokens, state = layer.norm(batch.embedded), layer.fuse(batch.aux)  # [rows, hidden]
-    token_kv, normed = weights.token_kv(tokens), layer.normed_state(state)
+    tokens = layer.norm(batch.embedded)
+    state = layer.fuse(batch.aux)  # [rows, hidden]
+    token_kv = weights.token_kv(tokens)
+    normed = layer.normed_state(state)
     context = layer.keys_and_values(token_kv, normed, model.rope_tables(batch.positions))
 
     # From here on, supervised rows alone. The token's half of Q, K and V is the same at every step, but shifted.
     tokens, token_kv, state, normed = (selected(x, supervised) for x in (tokens, token_kv, state, normed))
-    token_q, positions = weights.token_q(tokens), batch.positions[supervised]
+    token_q = weights.token_q(tokens)
+    positions = batch.positions[supervised]
     own: list[tuple[Tensor, Tensor]] = []
     for step in range(steps):
         rope = model.rope_tables(positions + step)

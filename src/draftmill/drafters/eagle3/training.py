@@ -28,7 +28,7 @@ CHUNK_ROWS = 4096
 
 
 def with_noise(batch: Batch, sizes: Tensor, step: int) -> Batch:
-    """Adds noise to the aux states, so that a small corpus can't be learnt by heart. `sizes` is each channel's."""
+    """Adds noise to the aux states, so that little data can't be learnt by heart. `sizes` is each channel's."""
     packing = batch.packing
     # Unlike that of text, the hash of whole numbers is the same in every process.
     seeds = [
@@ -62,7 +62,8 @@ def forward_and_backward(
 
     with torch.no_grad():
         # The gradient takes the place of the inputs, which nothing else reads.
-        d_inputs, count = inputs.detach(), -(-len(inputs) * steps // CHUNK_ROWS)
+        d_inputs = inputs.detach()
+        count = -(-len(inputs) * steps // CHUNK_ROWS)
         per_row = d_inputs, torch.stack(shares, dim=1), batch.teacher_states, batch.labels
         for x, share, teacher_states, labels in zip(*(tensor.chunk(count) for tensor in per_row), strict=True):
             logits, saved = weights.head.forward(x.flatten(0, 1))
@@ -73,7 +74,8 @@ def forward_and_backward(
             assert d_x is not None
             if state_loss:
                 distances, d_distances = state_loss.score(x, teacher_states, share)
-                losses, d_x = losses + distances, d_x.view_as(x) + d_distances
+                losses = losses + distances
+                d_x = d_x.view_as(x) + d_distances
             x.copy_(d_x.view_as(x))
             del d_logits, d_x, saved
             # In target ids, so that a wrong vocabulary map shows.

@@ -11,9 +11,15 @@ from draftmill.drafters.ngram.compiling import INT32_MAX, Int32s, Int64s, edge_h
 from draftmill.drafters.ngram.trees import COUNT, TOKEN
 
 # An edge is as `trees` reads it, with a pair of columns for each order, and then its two states.
-BY_RECENCY, BY_FREQUENCY, _SOURCE, _TARGET = 2, 4, 6, 7
+BY_RECENCY = 2
+BY_FREQUENCY = 4
+_SOURCE = 6
+_TARGET = 7
 # A state has its best edges in the same two columns as an edge has. _LINK is the state of its longest other suffix.
-_LENGTH, _LINK, _OCCURRENCES, _LAST_END = 0, 1, 3, 5
+_LENGTH = 0
+_LINK = 1
+_OCCURRENCES = 3
+_LAST_END = 5
 _SEPARATOR = -1  # Between documents. No tail holds it and no draft follows it.
 _MAX_TOKENS = INT32_MAX // 3 - 1  # There are at most three edges and two states for each.
 
@@ -34,13 +40,14 @@ class SuffixAutomaton:
         edges = np.zeros((3 * len(text) + 1, _TARGET + 1), np.int32)
         self._table = np.zeros(1 << (4 * len(text)).bit_length(), np.int32)  # Edges, by source and token.
         state_count, edge_count = _build(text, states, edges, self._table)
-        self._states, self.edges = states[:state_count], edges[:edge_count]
+        self._states = states[:state_count]
+        self.edges = edges[:edge_count]
 
         _count_occurrences(self._states, np.argsort(self._states[:, _LENGTH]))
         self._order_edges()
 
     def match(self, ids: Int32s, offsets: Int64s, max_depth: int, order: int) -> Int32s:
-        """The `starts` that trees grow from, for packed tails."""
+        """Gives the `starts` that trees grow from, for packed tails."""
         starts = np.zeros((len(offsets) - 1, max_depth), np.int32)
         _match(self._states, self.edges, self._table, order, ids, offsets, starts)
         return starts
@@ -57,7 +64,7 @@ class SuffixAutomaton:
 
 @kernel
 def _slot(edges: Int32s, table: Int32s, state: int, token: int) -> int:
-    """Where the table has this edge, or else the empty place where it would go."""
+    """Tells where the table has this edge, or else the empty place where it would go."""
     slot = edge_hash(state, token) & (len(table) - 1)
     while table[slot] and (edges[table[slot], _SOURCE] != state or edges[table[slot], TOKEN] != token):
         slot = (slot + 1) & (len(table) - 1)
@@ -74,11 +81,15 @@ def _add_edge(states: Int32s, edges: Int32s, table: Int32s, edge: int, source: i
 
 @long_kernel
 def _build(text: Int32s, states: Int32s, edges: Int32s, table: Int32s) -> tuple[int, int]:
-    """The usual online construction. Gives the numbers of states and of edges."""
+    """Builds by the usual online construction, and gives the numbers of states and of edges."""
     states[0, _LINK] = -1
-    whole, state_count, edge_count = wide(0), wide(1), wide(1)
+    whole = wide(0)
+    state_count = wide(1)
+    edge_count = wide(1)
     for position in range(len(text)):
-        token, suffix, whole = wide(text[position]), whole, state_count
+        token = wide(text[position])
+        suffix = whole
+        whole = state_count
         state_count += 1
         states[whole, _LENGTH], states[whole, _OCCURRENCES], states[whole, _LAST_END] = position + 1, 1, position
         edge = 0
@@ -152,7 +163,8 @@ def _match(
                 state = wide(states[state, _LINK])
                 length = wide(states[state, _LENGTH])
             if edge:
-                state, length = wide(edges[edge, _TARGET]), length + 1
+                state = wide(edges[edge, _TARGET])
+                length = length + 1
         # Suffixes that end at the same positions share a state, and only the longest of them counts as a match.
         while state:
             starts[row, length - 1] = states[state, order]

@@ -33,7 +33,7 @@ def kernel(function: Function) -> Function:
 
 
 def long_kernel(function: Function) -> Function:
-    """A kernel that can take seconds, so it lets other threads run. A short one would only wait to get the GIL back."""
+    """Compiles a kernel that can take seconds, and so releases the GIL. A short one would only wait to get it back."""
     return _compiled(function, nogil=True)
 
 
@@ -60,15 +60,17 @@ def edge_hash(source: int, token: int) -> int:
 
 
 def pack(token_lists: Iterable[Sequence[int]], name: str) -> tuple[Int32s, Int64s]:
-    """All the ids, and offsets [lists + 1]: list `i` is `ids[offsets[i]:offsets[i + 1]]`. Errors call them `name`."""
-    flat, ends = array("i"), [0]
+    """Joins the lists, so that list `i` is `ids[offsets[i]:offsets[i + 1]]`. Errors call them `name`."""
+    flat = array("i")
+    ends = [0]
     for tokens in token_lists:
         try:
             flat.fromlist(tokens if type(tokens) is list else list(tokens))
         except (OverflowError, TypeError) as error:
             raise ValueError(f"{name}[{len(ends) - 1}] is not a list of token ids ({error}): {_RULE}") from None
         ends.append(len(flat))
-    ids, offsets = np.frombuffer(flat, np.int32), np.array(ends, np.int64)
+    ids = np.frombuffer(flat, np.int32)
+    offsets = np.array(ends, np.int64)
     if flat and ids[lowest := ids.argmin()] < 0:
         raise ValueError(f"{name}[{offsets.searchsorted(lowest, 'right') - 1}] holds {ids[lowest]}: {_RULE}")
     return ids, offsets

@@ -57,12 +57,12 @@ class NgramCorpus:
         self._scratch = trees.scratch_space(self._draft_tokens, self._max_breadth)
 
     def __len__(self) -> int:
-        """The n-grams in the trie: its nodes without the root, so fewer than `capacity`."""
+        """Counts the n-grams in the trie: its nodes without the root, so fewer than `capacity`."""
         return len(self._trie)
 
     @property
     def open_requests(self) -> int:
-        """How many have a match state."""
+        """Counts the requests that have a match state."""
         return len(self._matcher)
 
     def batch_put(self, token_lists: Iterable[Sequence[int]]) -> None:
@@ -88,7 +88,7 @@ class NgramCorpus:
         return self._draft(self._matcher.match(ids, offsets), ids, offsets)
 
     def erase_match_state(self, req_ids: Iterable[Hashable]) -> None:
-        """For requests that have ended. An id with no state is ignored."""
+        """Forgets requests that have ended. An id with no state is ignored."""
         if isinstance(req_ids, str):
             raise ValueError(f"req_ids must be a list of ids, not the string {req_ids!r}")
         self._matcher.forget(req_ids)

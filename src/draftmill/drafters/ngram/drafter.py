@@ -74,11 +74,12 @@ class NgramDrafter:
     def replay(
         self, samples: Iterable[tuple[Sequence[int], int]], concurrency: int
     ) -> Iterator[tuple[int, Acceptance]]:
-        """What a server with that many requests in flight would count, by each sample's index.
+        """Gives what a server with that many requests in flight would count, by each sample's index.
 
         A sample is its tokens and its prompt's length, and has an output of two tokens or more.
         """
-        waiting, running = enumerate(samples), list[_Replayed]()
+        waiting = enumerate(samples)
+        running = list[_Replayed]()
         while True:
             for index, (tokens, prompt_length) in islice(waiting, concurrency - len(running)):
                 self.learn_prompt(tokens, prompt_length)

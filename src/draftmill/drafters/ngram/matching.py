@@ -30,7 +30,7 @@ class Matcher:
         return len(self._slots)
 
     def follow(self, req_ids: Sequence[Hashable], ids: Int32s, offsets: Int64s, total_lens: Int64s) -> Int32s:
-        """The `starts` that trees grow from, for packed tails."""
+        """Gives the `starts` that trees grow from, for packed tails."""
         known = self._slots.get
         slots = np.array([known(req_id) or self._admit(req_id) for req_id in req_ids], np.int64)
         return self._starts(slots, ids, offsets, total_lens)
@@ -79,12 +79,14 @@ def _match(
     starts: Int32s,
 ) -> None:
     for row in range(len(slots)):
-        slot, end = slots[row], offsets[row + 1]
+        slot = slots[row]
+        end = offsets[row + 1]
         anchors = all_anchors[slot]
         longest = min(end - offsets[row], len(anchors))
         appended = total_lens[row] - states[slot, _TOTAL_LEN]
 
-        matched, may_be_longer = wide(0), True
+        matched = wide(0)
+        may_be_longer = True
         if slot != _STATELESS and states[slot, _EPOCH] == header[EPOCH] and 0 <= appended < longest:
             # Keep the anchors up to the first that is stale, is not a suffix of this tail, or would outgrow it.
             while (

@@ -14,13 +14,13 @@ from draftmill.recipe import NgramSettings
 from draftmill.runtime.progress import raise_if_stopped, track
 
 _FILLED = 0.99
-"""Of the token limit. SGLang won't start past it, and it calls a slow tokenizer in another way than we do."""
+"""This share of the token limit is used. SGLang won't start past it, and may count a few tokens more than we do."""
 
 
 def tune(
     settings: NgramSettings, budgets: Sequence[int], sides: Sides, datasets: Sequence[str], tokenizer: Tokenizer
 ) -> Baseline:
-    def corpus_of(texts: list[Text]) -> tuple[ExternalCorpus, SuffixAutomaton | None]:
+    def sample_set_of(texts: list[Text]) -> tuple[ExternalCorpus, SuffixAutomaton | None]:
         decoded = (tokenizer.decode(text.output.tolist()) for text in texts)
         corpus = external_corpus(decoded, tokenizer.encode, math.floor(_FILLED * settings.corpus_tokens))
         return corpus, SuffixAutomaton(corpus.documents) if corpus.documents else None
@@ -34,16 +34,18 @@ def tune(
     def summary(config: NgramConfig, counts: list[tuple[Text, Acceptance]]) -> HeldOutSummary:
         return summary_by_dataset(((text.dataset, each) for text, each in counts), datasets, config.draft_tokens - 1)
 
-    _, automaton = corpus_of(sides.learnt)
-    candidates, taus = list(_candidates(settings, budgets, has_corpus=automaton is not None)), []
+    _, automaton = sample_set_of(sides.learnt)
+    candidates = list(_candidates(settings, budgets, has_corpus=automaton is not None))
+    taus = []
     with track("ngram sweep", "settings", len(candidates)) as meter:
         for config in candidates:
             taus.append((config, summary(config, replay(config, automaton, sides.tuning))["tau"]))
             meter.advance()
 
     del automaton
-    corpus, automaton = corpus_of([*sides.learnt, *sides.tuning])
-    by_budget, counts = {}, {}
+    corpus, automaton = sample_set_of([*sides.learnt, *sides.tuning])
+    by_budget = {}
+    counts = {}
     for budget in budgets:
         # Only some of SGLang's attention back ends verify a draft of breadth 1 rightly, so any other is preferred.
         fitting = (tried for tried in taus if tried[0].draft_tokens == budget)

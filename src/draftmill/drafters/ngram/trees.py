@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from draftmill.drafters.ngram.compiling import Floats, Int32s, Int64s, kernel, wide
 
-TOKEN, COUNT = 0, 1  # The columns that every table of edges starts with.
+TOKEN = 0
+COUNT = 1  # The columns that every table of edges starts with.
 _WEIGHT, _EDGE, _NODE = range(3)  # A candidate in the queue or heap. Floats hold the two indices exactly.
 
 
@@ -27,7 +28,7 @@ class DraftTrees:
     mask: NDArray[np.bool_]  # [batch, draft_tokens, draft_tokens]; [b, i, j] says that j is i or an ancestor of i
 
     def paths(self, row: int) -> list[tuple[int, ...]]:
-        """For each drafted node, the tokens that lead to it from node 0, its own included."""
+        """Gives the tokens that lead from node 0 to each drafted node, its own included."""
         paths: list[tuple[int, ...]] = [()]
         for node in range(1, self.sizes[row]):
             paths.append((*paths[self.parents[row, node]], int(self.tokens[row, node])))
@@ -62,7 +63,9 @@ def grow_by_recency(
             _write(queue, wide(0), (longest - length) * narrowing + min_breadth, wide(starts[row, length - 1]), wide(0))
             head, tail = 0, 1
             while head < tail and sizes[row] < limit:
-                breadth, edge, parent = queue[head, _WEIGHT], wide(queue[head, _EDGE]), wide(queue[head, _NODE])
+                breadth = queue[head, _WEIGHT]
+                edge = wide(queue[head, _EDGE])
+                parent = wide(queue[head, _NODE])
                 head += 1
                 for _ in range(max(1, wide(breadth))):
                     if not edge or sizes[row] == limit:
@@ -88,10 +91,15 @@ def grow_by_frequency(
     """Likeliest path first from each match, the longest first, up to `limit` nodes."""
     for row in range(len(starts)):
         for length in range(starts.shape[1], 0, -1):
-            best, node, probability, waiting = wide(starts[row, length - 1]), wide(0), 1.0, wide(0)
+            best = wide(starts[row, length - 1])
+            node = wide(0)
+            probability = 1.0
+            waiting = wide(0)
             while sizes[row] < limit:
                 # A child's probability is its share among the `max_breadth` most frequent, not among all.
-                edge, offered, total = best, 0, 0
+                edge = best
+                offered = 0
+                total = 0
                 while edge and offered < max_breadth:
                     total += edges[edge, COUNT]
                     offered += 1
@@ -103,7 +111,9 @@ def grow_by_frequency(
                     edge = wide(edges[edge, order + 1])
                 if not waiting:
                     break
-                probability, edge, parent = heap[0, _WEIGHT], wide(heap[0, _EDGE]), wide(heap[0, _NODE])
+                probability = heap[0, _WEIGHT]
+                edge = wide(heap[0, _EDGE])
+                parent = wide(heap[0, _NODE])
                 waiting -= 1
                 _drop_top(heap, waiting)
                 node = _place(tokens, parents, sizes, row, parent, wide(edges[edge, TOKEN]))
@@ -137,7 +147,7 @@ def finish(ids: Int32s, offsets: Int64s, tokens: Int64s, parents: Int64s, mask: 
 
 @kernel
 def _place(tokens: Int64s, parents: Int64s, sizes: Int64s, row: int, parent: int, token: int) -> int:
-    """The child of `parent` with this token, which is added unless an earlier match gave it."""
+    """Gives the child of `parent` with this token, which is added unless an earlier match gave it."""
     size = wide(sizes[row])
     for node in range(parent + 1, size):
         if tokens[row, node] == token and parents[row, node] == parent:

@@ -130,7 +130,8 @@ def _refill_ranks(nodes: Int32s, evicted: int, ranked: int) -> None:
     for _ in range(ranked - 1):
         if not rest:
             return
-        last, rest = rest, wide(nodes[rest, SIBLING])
+        last = rest
+        rest = wide(nodes[rest, SIBLING])
     if rest and _outranks(nodes, evicted, rest):
         best = rest
         while rest:
@@ -149,12 +150,13 @@ def _outranks(nodes: Int32s, node: int, other: int) -> bool:
 
 @kernel
 def _last_better(nodes: Int32s, node: int, ranked: int) -> int:
-    """The last of the ranked siblings that outranks `node`, or 0."""
+    """Gives the last of the ranked siblings that outranks `node`, or 0."""
     last, sibling = wide(0), wide(nodes[nodes[node, PARENT], CHILD])
     for _ in range(ranked):
         if not sibling or _outranks(nodes, node, sibling):
             break
-        last, sibling = sibling, wide(nodes[sibling, SIBLING])
+        last = sibling
+        sibling = wide(nodes[sibling, SIBLING])
     return last
 
 
@@ -170,7 +172,8 @@ def _join_siblings(nodes: Int32s, node: int, previous: int) -> None:
 
 @kernel
 def _leave_siblings(nodes: Int32s, node: int) -> None:
-    previous, sibling = nodes[node, PREVIOUS], nodes[node, SIBLING]
+    previous = nodes[node, PREVIOUS]
+    sibling = nodes[node, SIBLING]
     if previous:
         nodes[previous, SIBLING] = sibling
     else:
@@ -181,7 +184,8 @@ def _leave_siblings(nodes: Int32s, node: int) -> None:
 
 @kernel
 def _leave_ring(nodes: Int32s, node: int) -> None:
-    newer, older = nodes[node, NEWER], nodes[node, OLDER]
+    newer = nodes[node, NEWER]
+    older = nodes[node, OLDER]
     nodes[newer, OLDER], nodes[older, NEWER] = older, newer
 
 
@@ -199,7 +203,8 @@ def _hash(nodes: Int32s, buckets: Int32s, header: Int64s, node: int) -> None:
             moving = wide(buckets[old])
             buckets[old] = 0
             while moving:
-                bucket, following = _bucket_of(nodes, header, moving), wide(nodes[moving, CHAIN])
+                bucket = _bucket_of(nodes, header, moving)
+                following = wide(nodes[moving, CHAIN])
                 nodes[moving, CHAIN], buckets[bucket] = buckets[bucket], moving
                 moving = following
     bucket = _bucket_of(nodes, header, node)

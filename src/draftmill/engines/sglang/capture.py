@@ -30,7 +30,9 @@ import torch
 logger = logging.getLogger(__name__)
 
 SPOOL_VARIABLE = "DRAFTMILL_SPOOL"
-STATES_SUFFIX, ERROR_SUFFIX, ROWS_SUFFIX = ".safetensors", ".error", ".rows"
+STATES_SUFFIX = ".safetensors"
+ERROR_SUFFIX = ".error"
+ROWS_SUFFIX = ".rows"
 # The 1 is the version of the spool's format. No id that matches can name a path outside the spool.
 REQUEST_ID = re.compile(r"draftmill1-[0-9a-f]{32}-(?P<prompt>[1-9][0-9]{0,8})-(?P<rows>0|[1-9][0-9]{0,8})")
 
@@ -39,7 +41,8 @@ ABANDONED_SECONDS = 1800
 BLOCK_BYTES = 256 << 20
 """Decode steps are sorted out by request once this much has come, so that no step costs a tensor for each request."""
 WRITERS = 6
-_LOOK_SECONDS, _IDLE_SECONDS = 0.02, 0.005
+_LOOK_SECONDS = 0.02
+_IDLE_SECONDS = 0.005
 _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 _DTYPES = {torch.int64: "I64", torch.int32: "I32", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
@@ -77,7 +80,8 @@ class _Block:
 
     def __init__(self, tensors: tuple[torch.Tensor, ...]) -> None:
         self.row_bytes = sum(tensor[0].nbytes for tensor in tensors)
-        self.capacity, self.used = max(len(tensors[0]), BLOCK_BYTES // self.row_bytes), 0
+        self.capacity = max(len(tensors[0]), BLOCK_BYTES // self.row_bytes)
+        self.used = 0
         self.tensors = [
             torch.empty(self.capacity, *tensor.shape[1:], dtype=tensor.dtype, pin_memory=tensor.is_cuda)
             for tensor in tensors
@@ -87,7 +91,7 @@ class _Block:
 
 @dataclass
 class _Step:
-    """One decode step: a row for each request, from `first_row` of the block on."""
+    """A decode step has a row for each request, from `first_row` of the block on."""
 
     block: _Block
     first_row: int
@@ -159,7 +163,8 @@ class SpoolWriter:
         """Queues a decode step: its token ids, aux and final states, and each request's length with this token."""
         if self._filling is None or self._filling.used + len(lengths) > self._filling.capacity:
             self._filling = _Block(tensors)
-        block, first = self._filling, self._filling.used
+        block = self._filling
+        first = self._filling.used
         block.used += len(lengths)
         for host, tensor in zip(block.tensors, tensors, strict=True):
             host[first : block.used].copy_(tensor, non_blocking=True)
@@ -227,7 +232,8 @@ class SpoolWriter:
         with suppress(OSError):
             for name in os.listdir(self._folder):  # noqa: PTH208, since paths would take ten times as long.
                 rid = name.removesuffix(ROWS_SUFFIX)
-                if (request := self._unfinished.get(rid)) and not request.rows:
+                request = self._unfinished.get(rid)
+                if request and not request.rows:
                     with self._reporting(rid):
                         request.rows = int((self._folder / name).read_text())
                         self._publish_if_whole(rid)
@@ -237,12 +243,14 @@ class SpoolWriter:
             for rid in list(self._unfinished):
                 with self._reporting(rid):
                     self._gather(rid)
-        self._last_step, now = step, time.monotonic()
+        self._last_step = step
+        now = time.monotonic()
         for row, (rid, length) in enumerate(zip(step.request_ids, step.lengths, strict=False), start=step.first_row):
             request = self._unfinished.get(rid)
             if request and request.seen == length - 1:
                 request.in_block.append(row)
-                request.seen, request.touched = length, now
+                request.seen = length
+                request.touched = now
                 if request.rows:
                     with self._reporting(rid):
                         self._publish_if_whole(rid)
@@ -253,11 +261,13 @@ class SpoolWriter:
 
     def _gather(self, request_id: str) -> None:
         """Copies a request's rows out of the block, or one long request would keep every block that it was in."""
-        if (request := self._unfinished[request_id]).in_block and (step := self._last_step):
+        request = self._unfinished[request_id]
+        if request.in_block and (step := self._last_step):
             if step.copied is not None:
                 step.copied.synchronize()
                 step.copied = None
-            rows, request.in_block = np.array(request.in_block), []
+            rows = np.array(request.in_block)
+            request.in_block = []
             request.parts.append(_Part(request.seen - len(rows), [array[rows] for array in step.block.arrays]))
 
     def _add(self, chunk: Chunk) -> None:
@@ -279,7 +289,8 @@ class SpoolWriter:
         arrays = list(map(_as_bytes, tensors))
         # One that generates does so for minutes, and must not keep its whole batch's pinned memory.
         request.parts.append(_Part(chunk.start, arrays if request.rows else [array.copy() for array in arrays]))
-        request.seen, request.touched = chunk.start + len(chunk.aux), time.monotonic()
+        request.seen = chunk.start + len(chunk.aux)
+        request.touched = time.monotonic()
         self._publish_if_whole(chunk.request_id)
 
     def _publish_if_whole(self, request_id: str) -> None:
@@ -289,14 +300,16 @@ class SpoolWriter:
         self._gather(request_id)
         del self._unfinished[request_id]
         self._answered[request_id] = time.monotonic()
-        self._count(size := sum(array.nbytes for part in request.parts for array in part.arrays))
+        size = sum(array.nbytes for part in request.parts for array in part.arrays)
+        self._count(size)
         self._writers.submit(self._write_states, request_id, request, size)
 
     def _write_states(self, request_id: str, request: _Unfinished, size: int) -> None:
         try:
             parts = [part for part in request.parts if part.start < request.rows]
             ends = [part.start for part in parts[1:]] + [request.rows]
-            tensors, first_rows = {}, {"token_ids": 0, "aux": 0, "final": request.prompt_length - 1}
+            tensors = {}
+            first_rows = {"token_ids": 0, "aux": 0, "final": request.prompt_length - 1}
             for index, (name, first) in enumerate(first_rows.items()):
                 pieces = [
                     part.arrays[index][max(0, first - part.start) : end - part.start]
@@ -322,7 +335,9 @@ class SpoolWriter:
 
 def save_pieces(tensors: dict[str, tuple[torch.dtype, torch.Size, list[np.ndarray]]], path: Path) -> None:
     """Writes a safetensors file from each tensor's type, row shape and pieces. The library would need a copy."""
-    header, end, buffers = {}, 0, []
+    header = {}
+    end = 0
+    buffers = []
     for name, (dtype, row_shape, pieces) in tensors.items():
         offsets = [end, end := end + sum(piece.nbytes for piece in pieces)]
         header[name] = {"dtype": _DTYPES[dtype], "shape": [sum(map(len, pieces)), *row_shape], "data_offsets": offsets}
@@ -365,7 +380,8 @@ def capture_forward(writer: SpoolWriter, output: Any, batch: Any, *, decoding: b
         writer.put_step(list(batch.rids), lengths, (batch.input_ids[:rows], aux[:rows], final[:rows]))
     else:
         ids, aux, final = (t[:rows].to("cpu", non_blocking=True, copy=True) for t in (batch.input_ids, aux, final))
-        copied, end = _record_event(batch.input_ids), 0
+        copied = _record_event(batch.input_ids)
+        end = 0
         for rid, start, length in zip(batch.rids, batch.extend_prefix_lens_cpu, lengths, strict=False):
             own = slice(end, end := end + length)
             if REQUEST_ID.fullmatch(rid):
@@ -379,7 +395,8 @@ def _report_all(writer: SpoolWriter, batch: Any, fault: str) -> None:
 
 def register() -> None:
     """SGLang calls this in each of its processes, through the `sglang.srt.plugins` entry point."""
-    if not (spool := os.environ.get(SPOOL_VARIABLE)):
+    spool = os.environ.get(SPOOL_VARIABLE)
+    if not spool:
         return
     hooks = importlib.import_module("sglang.srt.plugins.hook_registry")
     writer: SpoolWriter | None = None

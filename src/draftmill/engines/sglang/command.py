@@ -48,7 +48,8 @@ def made_safe(target: Target, speculation: Speculation, args: Sequence[str]) -> 
     if chosen <= always | _MASKED_ABOVE_TOP_1 | (set() if target.shape.mla else {None}):
         words = list(args)
     else:
-        words, chosen = [*_without_back_ends(args), _FLAGS[0], "triton"], {"triton"}
+        words = [*_without_back_ends(args), _FLAGS[0], "triton"]
+        chosen = {"triton"}
     if speculation.ngram and speculation.ngram["max_breadth"] == 1 and not chosen <= always:
         speculation = replace(speculation, ngram={**speculation.ngram, "max_breadth": 2})
     return speculation, words
@@ -143,7 +144,7 @@ def ngram_flags(settings: Mapping[str, Any], corpus_path: str, corpus_tokens: in
 
 
 def capture_flags(layer_ids: Sequence[int]) -> list[str]:
-    """No drafter runs: the algorithm only names the way in which states are captured."""
+    """Gives the flags that capture states. No drafter runs: the algorithm only names the way of capturing."""
     return [
         "--enable-return-aux-hidden-states",
         *("--speculative-algorithm", "EAGLE3"),
@@ -164,7 +165,8 @@ def launch_flags(launch: LaunchSettings) -> list[str]:
 
 def serving_flags(target: Target, speculation: Speculation | None, launch: LaunchSettings | None) -> list[str]:
     """Gives all flags but the model's and the address, both for a server that we launch and for the printed command."""
-    args, drafting = launch_flags(launch) if launch else [], []
+    args = launch_flags(launch) if launch else []
+    drafting = []
     if speculation:
         speculation, args = made_safe(target, speculation, args)
         drafting = speculative_flags(target, speculation)

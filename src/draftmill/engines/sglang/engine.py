@@ -46,7 +46,7 @@ from draftmill.target.weight_files import download_weights
 logger = logging.getLogger(__name__)
 
 EXTRACTIONS_AHEAD = 64
-"""For each server and dataset. Large samples meet the spool's budget of bytes first."""
+"""The limit holds for each server and dataset. Large samples meet the spool's budget of bytes first."""
 _IDLE_SECONDS = 120
 """How long requests that were given up may take to leave the server."""
 
@@ -111,10 +111,12 @@ class SGLangEngine:
         # Unless it was started with SGLANG_RETURN_ORIGINAL_LOGPROB, a server gives them after temperature.
         logprobs = logprobs and (self.settings.launch is not None or sampling.temperature in (0, 1))
         stops = list(self._target.stop_token_ids)
-        spool, unread = self._spool(layers) if layers else None, set[str]()
+        spool = self._spool(layers) if layers else None
+        unread = set[str]()
 
         async def answer(slot: Slot, request: GenerationRequest) -> _Answer:
-            limits, wanted = self._checked_limits(slot, request.prompt_ids), request.max_new_tokens
+            limits = self._checked_limits(slot, request.prompt_ids)
+            wanted = request.max_new_tokens
             room = limits.max_tokens - len(request.prompt_ids)
             # A smaller server must not decide where an answer ends: the fingerprint doesn't know of it.
             if room < (1 if limits.has_full_context else wanted):
@@ -132,7 +134,8 @@ class SGLangEngine:
             reply = await slot.generate(payload)
             seconds = time.perf_counter() - sent
 
-            output, meta = reply["output_ids"], reply["meta_info"]
+            output = reply["output_ids"]
+            meta = reply["meta_info"]
             if (
                 not output
                 or len(output) != meta["completion_tokens"]
@@ -177,7 +180,8 @@ class SGLangEngine:
         """Gives None if they don't come. An answer is worth far more than its states, which a second pass can make."""
         if answered.capturing is None:
             return None
-        (server, limits), request = answered.capturing, answered.request
+        (server, limits) = answered.capturing
+        request = answered.request
         tokens = np.concatenate([request.prompt_ids, answered.completion.output_ids], dtype=np.int32)
         whole = ExtractionRequest(request.sample_id, tokens, len(request.prompt_ids))
         try:
@@ -196,9 +200,11 @@ class SGLangEngine:
         """Waits until the request's states fit the budget."""
         values = (len(self._layers or ()) + 1) * self._target.shape.hidden_size * len(request.token_ids)
         size = values * (4 if self._target.dtype == "float32" else 2)
-        if isinstance(connection := self._connection, _Connection):
+        connection = self._connection
+        if isinstance(connection, _Connection):
             await connection.budget.reserve(rid, size)
-        if size > (free := spool.free_bytes()):
+        free = spool.free_bytes()
+        if size > free:
             raise EngineError(
                 f"engine.spool: {spool.folder} has {in_bytes(free)} free, and the states of sample "
                 f"{request.sample_id} take {in_bytes(size)}; name a folder with more space"
@@ -216,14 +222,17 @@ class SGLangEngine:
     def extract(
         self, groups: Iterable[Sequence[ExtractionRequest]], layers: Sequence[int]
     ) -> Iterator[SampleStates | Refusal]:
-        spool, connection, unread = self._spool(layers), self._connected(), set[str]()
+        spool = self._spool(layers)
+        connection = self._connected()
+        unread = set[str]()
 
         async def capture(slot: Slot, request: ExtractionRequest) -> tuple[str, SampleStates]:
             limits = self._checked_limits(slot, request.token_ids)
             if len(request.token_ids) > limits.max_tokens:
                 raise RefusedError(_too_long(len(request.token_ids), limits))
             payload = capture_payload(request)
-            unread.add(rid := payload["rid"])
+            rid = payload["rid"]
+            unread.add(rid)
             try:
                 await self._reserve(spool, rid, request)
                 limits = self._checked_limits(slot, request.token_ids)  # It may have gone down during the wait.
@@ -277,7 +286,9 @@ class SGLangEngine:
             return self._connection
 
     def _open(self) -> _Connection:
-        settings, urls, launched = self.settings, self.settings.urls, None
+        settings = self.settings
+        urls = self.settings.urls
+        launched = None
         folder = Path(settings.spool) if settings.spool else None
         if settings.launch is not None:
             claim_device()
@@ -292,7 +303,8 @@ class SGLangEngine:
             assert settings.launch
             launched = LaunchedServer(self._target, settings.launch, self._flags(settings.launch), folder)
             self._resources.callback(launched.stop)
-            urls, folder = (launched.url,), launched.spool
+            urls = (launched.url,)
+            folder = launched.spool
         capture = Capture(self._layers, Spool(folder, len(self._layers))) if self._layers and folder else None
         if capture:
             capture.spool.remove_stale()

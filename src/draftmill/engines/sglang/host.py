@@ -33,7 +33,8 @@ def fitted(settings: EngineSettings, fit: MemoryFit | None) -> EngineSettings:
 
 def beside_trainer(settings: EngineSettings, target: Target, trainer_gpus: int) -> EngineSettings:
     """Places a server that runs while the trainer does: on later GPUs if there are enough, or else on half of each."""
-    launch, gpus = settings.launch, list_gpus() if trainer_gpus else []
+    launch = settings.launch
+    gpus = list_gpus() if trainer_gpus else []
     if not (launch and gpus) or value_of(launch.args, "--base-gpu-id", "--mem-fraction-static"):
         return settings
     if trainer_gpus + launch.tp <= len(gpus):

@@ -81,7 +81,8 @@ def async_client(url: str, credentials: Credentials, timeout: float) -> httpx.As
 
 
 def parse_reply(response: httpx.Response, credentials: Credentials) -> dict[str, Any]:
-    status, where = response.status_code, str(response.url)
+    status = response.status_code
+    where = str(response.url)
     try:
         body = response.json()
     except ValueError:
@@ -143,7 +144,7 @@ def capture_payload(request: ExtractionRequest) -> dict[str, Any]:
 
 
 def marked(prompt_length: int, rows: int = 0) -> dict[str, Any]:
-    """The keys that have a request's states captured."""
+    """Gives the keys that have a request's states captured."""
     rid = request_id(prompt_length, rows)
     # Tokens that come from the prefix cache are not computed, and would have no rows.
     return {"rid": rid, "cache_salt": rid}

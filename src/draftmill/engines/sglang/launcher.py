@@ -87,7 +87,8 @@ class LaunchedServer:
                 self._process.stop()
                 if time.monotonic() - self._recent_starts[-1] > STABLE_SECONDS:
                     del self._recent_starts[:-1]
-                if (crashes := len(self._recent_starts)) > self._settings.restarts:
+                crashes = len(self._recent_starts)
+                if crashes > self._settings.restarts:
                     raise self._failure(self._process, f"died {crashes} times in a row, past engine.launch.restarts")
                 logger.warning("SGLang died with exit code %s, and is started again", self._process.exit_code)
             else:
@@ -160,7 +161,8 @@ def _set_apart(flags: Sequence[str], settings: LaunchSettings) -> tuple[list[str
                 raise EngineError(f"engine.launch.args: --config {word} is no readable YAML mapping") from error
             words.pop()
         elif word in settings.args and (variable := VARIABLE.fullmatch(word)):
-            if (value := settings.secrets.get(variable[1], os.environ.get(variable[1]))) is None:
+            value = settings.secrets.get(variable[1], os.environ.get(variable[1]))
+            if value is None:
                 raise EngineError(f"engine.launch.args: set {variable[1]} in the environment of this host's run")
             if words[-1].startswith("--"):
                 keys[words.pop().removeprefix("--")] = value
@@ -178,7 +180,7 @@ def shared_memory() -> Path | None:
 
 
 def _install_plugin(folder: Path) -> Path:
-    """The plugin as a distribution of one file, so that SGLang's environment needs nothing installed."""
+    """Gives the plugin as a distribution of one file, so that SGLang's environment needs nothing installed."""
     metadata = folder / f"draftmill_capture-{__version__}.dist-info"
     metadata.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(capture.__file__, folder / "draftmill_capture.py")

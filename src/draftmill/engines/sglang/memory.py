@@ -60,7 +60,8 @@ def fit_to_gpus(settings: EngineSettings, target: Target, weight_bytes: int, gpu
     cards = gpus[given.base_gpu_id :: given.gpu_id_step][: launch.tp]
     if len(cards) < launch.tp:
         raise EngineError(f"engine.launch.tp is {launch.tp}, and SGLang can use {len(cards)} GPUs here; lower it")
-    if not (total := min(card.total_bytes for card in cards)):
+    total = min(card.total_bytes for card in cards)
+    if not total:
         return None
     share = _weight_bytes_on_a_card(target, weight_bytes, launch.tp, given)
     budget = _Budget(total, _LOADED_SIZE * share, _cache_bytes_per_token(target.shape, launch.tp, given))
@@ -74,13 +75,13 @@ def fit_to_gpus(settings: EngineSettings, target: Target, weight_bytes: int, gpu
     fraction = given.mem_fraction_static or usual
     if not given.mem_fraction_static and wanted > usual:
         # Smaller prefill batches, and graphs only for the requests that will run, leave more to the cache.
-        chunk, graph_batch = (
-            given.chunked_prefill_size or _SMALL_CHUNK,
-            given.max_running_requests or settings.concurrency,
-        )
+        chunk = given.chunked_prefill_size or _SMALL_CHUNK
+        graph_batch = given.max_running_requests or settings.concurrency
         most = 1 - (reserved_bytes(total, launch.tp, chunk, graph_batch, has_floor=False) + _CAPTURE_BYTES) / total
-        if (raised := min(math.ceil(100 * wanted), math.floor(100 * most)) / 100) > usual:
-            fraction, flags = raised, {"chunked_prefill_size": chunk, "max_running_requests": graph_batch}
+        raised = min(math.ceil(100 * wanted), math.floor(100 * most)) / 100
+        if raised > usual:
+            fraction = raised
+            flags = {"chunked_prefill_size": chunk, "max_running_requests": graph_batch}
     if wanted > _LEAST_VISION_FACTOR * usual:
         flags["mem_fraction_static"] = fraction
     if target.shape.mla and cards[0].compute_capability.startswith("12."):
@@ -88,7 +89,8 @@ def fit_to_gpus(settings: EngineSettings, target: Target, weight_bytes: int, gpu
 
     if share >= fraction * (total - _BEFORE_LOADING):
         raise EngineError(_too_little(budget, fraction, given.mem_fraction_static, launch, cards[0]))
-    cache_tokens, concurrency = budget.cache_tokens(fraction), settings.concurrency
+    cache_tokens = budget.cache_tokens(fraction)
+    concurrency = settings.concurrency
     if "concurrency" not in settings.model_fields_set:
         concurrency = max(1, min(concurrency, cache_tokens // tokens_each))
     if "max_running_requests" in flags:
@@ -124,7 +126,8 @@ def _value_bytes(given: argparse.Namespace) -> int:
 
 
 def _weight_bytes_on_a_card(target: Target, weight_bytes: int, tp: int, given: argparse.Namespace) -> float:
-    shape, stored = target.shape, 4 if target.dtype == "float32" else 2
+    shape = target.shape
+    stored = 4 if target.dtype == "float32" else 2
     loaded = weight_bytes if target.quantization else weight_bytes * _value_bytes(given) / stored
     attention = _value_bytes(given) * shape.num_layers * 2 * shape.hidden_size * shape.num_heads * shape.head_dim
     return float(loaded + (_attention_copies(given) - 1) * attention) / tp
@@ -132,7 +135,8 @@ def _weight_bytes_on_a_card(target: Target, weight_bytes: int, tp: int, given: a
 
 def _cache_bytes_per_token(shape: Shape, tp: int, given: argparse.Namespace) -> int:
     """Gives a card's share of each running token."""
-    size = 1 if "fp8" in (kind := given.kv_cache_dtype or "") or "fp4" in kind else _value_bytes(given)
+    kind = given.kv_cache_dtype or ""
+    size = 1 if "fp8" in kind or "fp4" in kind else _value_bytes(given)
     copies = _attention_copies(given)
     if shape.mla:  # Every card of a group holds all of the latent.
         values = shape.mla["kv_lora_rank"] + shape.mla["qk_rope_head_dim"]

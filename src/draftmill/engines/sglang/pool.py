@@ -45,7 +45,8 @@ MAX_FAULTS = 6
 # A sample that crashes a server fails all that run beside it. So the more faults a sample has had, the fewer such
 # suspects run with it, until it runs as the only one and can be blamed.
 SUSPECTS_AT_ONCE = {3: 32, 4: 4, 5: 1}
-FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 0.5, 30
+FIRST_BACKOFF_SECONDS = 0.5
+MAX_BACKOFF_SECONDS = 30
 RECHECK_SECONDS = 2
 ABORT_SECONDS = 3
 OTHER_OPEN_FILES = 512
@@ -226,7 +227,8 @@ class ServerPool:
                     if isinstance(error, ServerFaultError) and slot.server.limits is not None:
                         self._start_recovery(slot.server, error)
                     # A server is readmitted only after it has answered a trial request, so this points at the sample.
-                    if (faults := faults + 1) >= MAX_FAULTS:
+                    faults = faults + 1
+                    if faults >= MAX_FAULTS:
                         return Refusal(request.sample_id, f"it failed {faults} times, last with: {error}")
                     await _back_off(attempt)
                 else:
@@ -242,7 +244,8 @@ class ServerPool:
         return slot
 
     def _start_recovery(self, server: Server, fault: Exception) -> None:
-        server.limits, self._last_fault = None, time.monotonic()
+        server.limits = None
+        self._last_fault = time.monotonic()
         # A daemon thread, since a launched server can take half an hour to come back.
         threading.Thread(target=self._context.copy().run, args=(self._recover, server, fault), daemon=True).start()
 

@@ -100,7 +100,8 @@ class Spool:
         if not np.array_equal(tensors["token_ids"].numpy(), request.token_ids[:-1]):
             raise EngineError(f"{failed}: the states are of other tokens than were sent")
         expected = (rows, self._layer_count * hidden_size), (rows - request.prompt_length + 1, hidden_size)
-        if (shapes := (tuple(tensors["aux"].shape), tuple(tensors["final"].shape))) != expected:
+        shapes = (tuple(tensors["aux"].shape), tuple(tensors["final"].shape))
+        if shapes != expected:
             raise EngineError(f"{failed}: the states have the shapes {shapes}, not {expected}")
         token_ids = torch.tensor(request.token_ids, dtype=torch.long)
         return SampleStates(request.sample_id, request.prompt_length, token_ids, tensors["aux"], tensors["final"])

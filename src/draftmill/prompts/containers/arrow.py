@@ -21,7 +21,7 @@ _USUAL_GROWTH = 16
 def read_arrow(
     stream: IO[bytes], main_columns: Collection[str], all_columns: Collection[str]
 ) -> Iterator[tuple[int, Any, str | None]]:
-    """Each row's number in the stream, its value, and its fault."""
+    """Yields each row's number in the stream, its value, and its fault."""
     try:
         reader = pa.ipc.open_stream(stream)
         columns = columns_to_read(reader.schema.names, main_columns, all_columns)
@@ -122,7 +122,7 @@ class ParquetRows:
         self._first_rows = list(accumulate(sizes, initial=1))
 
     def read(self, group: int) -> Iterator[tuple[int, Any, str | None]]:
-        """Each row's number in the file, its value, and its fault."""
+        """Yields each row's number in the file, its value, and its fault."""
         batches = self._file.iter_batches(self._batch_rows(group), [group], self._columns, use_threads=False)
         try:
             yield from numbered_rows(batches, self._first_rows[group])

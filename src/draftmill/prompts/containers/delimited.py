@@ -1,6 +1,8 @@
 """CSV and TSV, as spreadsheets save them."""
 
 import csv
+import io
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ DELIMITERS = ",;\t|"
 MAX_TITLE_LINES = 20
 _MAX_HEADER_CHARACTERS = 100_000
 _BAD_QUOTE = 'a quote is not closed, or one within a quoted cell is not written ""'
+_COLUMN_NAME = re.compile(r"[^\W_]*(_[^\W_]+){0,2}")
+"""A name has up to three words and no punctuation, so that no question passes for one."""
 _NULL = "\\N"
 _NULL_WORDS = ("NULL", "NaN", "NA")
 """Databases, pandas and R write these for an absent value. In a question they are text: each can be an option."""
@@ -30,7 +34,7 @@ class Header:
 
 
 def find_header(head: str, expected: Collection[str], delimiters: str = DELIMITERS) -> Header | None:
-    """The first line that names an expected column. The lines above it are a title."""
+    """Gives the first line that names an expected column. The lines above it are a title."""
     top = [line[:_MAX_HEADER_CHARACTERS] for line in head.split("\n", MAX_TITLE_LINES + 2)[: MAX_TITLE_LINES + 2]]
     found = []
     for number, line in enumerate(top[: MAX_TITLE_LINES + 1], start=1):
@@ -51,6 +55,15 @@ def find_header(head: str, expected: Collection[str], delimiters: str = DELIMITE
         del found[0]
     # Right below a line of its own form, it is a row in which some cell happens to say "text".
     return found[0] if found and not is_like_a_row(found[0].line - 1, found[0], full=True) else None
+
+
+def spreadsheet_header(head: str, expected: Collection[str]) -> Header | None:
+    """Gives the header of a table that a spreadsheet saved as `.txt`, which has names and tabs from its first line."""
+    rows = list(islice(filter(any, csv.reader(io.StringIO(head[:_MAX_HEADER_CHARACTERS]), delimiter="\t")), 3))
+    is_table = len(rows) > 1 and all(len(row) == len(rows[0]) > 1 for row in rows)
+    if not is_table or not all(_COLUMN_NAME.fullmatch(column_name(cell)) for cell in rows[0]):
+        return None
+    return find_header(head, expected, "\t") if any(column_name(cell) in expected for cell in rows[0]) else None
 
 
 def _filled(cells: list[str]) -> int:
@@ -133,7 +146,8 @@ class _Feed:
         return self._taken[0][0]
 
     def start_row(self) -> bool:
-        self._taken, self._size = [], 0
+        self._taken = []
+        self._size = 0
         return self._has_more()
 
     @property
@@ -144,8 +158,9 @@ class _Feed:
         self._waiting.extendleft(reversed(self._taken[1:]))
 
     def skip_to_closing_quote(self) -> int:
-        """The number of the line where the row's quotes first pair up."""
-        number, quotes = self._taken[-1][0], sum(line.count('"') for line in self.taken)
+        """Gives the number of the line where the row's quotes first pair up."""
+        number = self._taken[-1][0]
+        quotes = sum(line.count('"') for line in self.taken)
         while quotes % 2:
             if not self._has_more():
                 raise DataError(f"a quote in the row at line {self.first_number} is never closed")

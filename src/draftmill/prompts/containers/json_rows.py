@@ -35,7 +35,7 @@ def without_remarks(head: str) -> str:
 
 
 def runs_over_lines(head: str) -> bool:
-    """Whether JSON that starts like this is something other than one row a line."""
+    """Tells whether JSON that starts like this is something other than one row a line."""
     first, _, rest = head.partition("\n")
     # Inside an array or an object, two rows would have a comma between them.
     if re.match(r"\s*^\{.*\}[ \t]*\n\s*^\{.*\}[ \t]*$", rest, re.MULTILINE):
@@ -97,11 +97,13 @@ class _Cursor:
 
     def __init__(self, text: Lookahead) -> None:
         self._text = text
-        self._window, self._at, self._line = "", 0, 1
+        self._window = ""
+        self._at = 0
+        self._line = 1
         self._decoder = json.JSONDecoder(strict=False)
 
     def next_character(self) -> str:
-        """After any white space; empty at the end."""
+        """Skips any white space, and gives the next character, or nothing at the end."""
         while self.take(_GAP) and self._at == len(self._window) and self._extend():
             pass
         return self._window[self._at : self._at + 1]
@@ -156,8 +158,9 @@ class _Cursor:
         )
 
     def _skip_row(self) -> bool:
-        """By its brackets alone. A line's end also ends a string, so that a stray quote spoils only its own line."""
-        depth, in_string = 0, False
+        """Skips by brackets alone. A line's end also ends a string, so that a stray quote spoils only its own line."""
+        depth = 0
+        in_string = False
         while True:
             found = (_STRING_END if in_string else _STRUCTURE).search(self._window, self._at)
             if found is None or found[0] == "\\":  # What it escapes is in the next chunk.
@@ -183,5 +186,6 @@ class _Cursor:
 
     def _extend(self) -> bool:
         if more := self._text.read(max(_CHUNK, len(self._window) - self._at)):
-            self._window, self._at = self._window[self._at :] + more, 0
+            self._window = self._window[self._at :] + more
+            self._at = 0
         return bool(more)

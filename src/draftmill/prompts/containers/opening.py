@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from draftmill.errors import DataError, first_line
 from draftmill.prompts.containers import streams
-from draftmill.prompts.containers.delimited import DELIMITERS, find_header, read_delimited
+from draftmill.prompts.containers.delimited import DELIMITERS, find_header, read_delimited, spreadsheet_header
 from draftmill.prompts.containers.json_rows import (
     Cell,
     read_json_lines,
@@ -30,7 +30,8 @@ Block = Callable[[], Iterator[Row]]
 _HEAD_SIZE = 1 << 18
 _READ_BYTES = 1 << 22
 """From a remote file, each read is a request."""
-_MOST_GROWTH, _ALWAYS_UNPACKED_BYTES = 200, 64 << 20
+_MOST_GROWTH = 200
+_ALWAYS_UNPACKED_BYTES = 64 << 20
 _BY_SUFFIX = {
     ".csv": "csv",
     ".tsv": "tsv",
@@ -43,7 +44,8 @@ _BY_SUFFIX = {
 _JSON_START = re.compile(r'\{\s*["}]|\[\s*[\[\]{"]')
 _PARQUET = b"PAR1"
 # An Arrow file is these bytes, and then a stream.
-_ARROW_FILE, _ARROW_STREAM = b"ARROW1\0\0", b"\xff\xff\xff\xff"
+_ARROW_FILE = b"ARROW1\0\0"
+_ARROW_STREAM = b"\xff\xff\xff\xff"
 _NOT_DATA = {
     b"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
     b"\xd0\xcf\x11\xe0": "an Office document; save it as CSV UTF-8",
@@ -147,7 +149,8 @@ def _text_cells(
     if "\0" in opening[:16] or opening.count("\0") > len(opening) / 100 + 8:
         raise DataError("it is not text, and not Parquet")
     if container == "text":
-        return _plain_lines(text)
+        header = None if dataset.container else spreadsheet_header(text.head, row_format.main_columns)
+        return read_delimited(text, header, row_format.question_columns) if header else _plain_lines(text)
     header = find_header(text.head, row_format.main_columns, "\t" if dataset.container == "tsv" else DELIMITERS)
     if header:
         return read_delimited(text, header, row_format.question_columns)

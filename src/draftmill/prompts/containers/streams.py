@@ -37,7 +37,8 @@ _DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
 
 @contextmanager
 def decompressed(file: IO[bytes], name: str) -> Iterator[tuple[IO[bytes], str]]:
-    """The content, and its suffix. Compression goes by the first bytes, since downloads often keep a wrong name."""
+    """Gives the content, and its suffix. Compression goes by the first bytes, since downloads often keep a wrong
+    name."""
     start = file.read(10)
     file.seek(0)
     path = PurePosixPath(name.lower())
@@ -67,7 +68,7 @@ def _only_member(archive: zipfile.ZipFile) -> str:
 
 
 def decoded(stream: io.BufferedReader, encoding: str | None) -> IO[str]:
-    """Without an `encoding`, it is the form of Unicode that the json module would take."""
+    """Decodes with `encoding`, or else in the form of Unicode that the json module would take."""
     # Bytes that the encoding lacks become lone surrogates, so that only their rows are set aside.
     return io.TextIOWrapper(stream, encoding or json.detect_encoding(stream.peek()[:4]), "surrogateescape")
 
@@ -89,7 +90,7 @@ class Lookahead:
 
 
 def lines(text: Lookahead) -> Iterator[tuple[int, str | None]]:
-    """Each line with its number and its line end. None stands for one that is too long."""
+    """Yields each line with its number and its line end. None stands for one that is too long."""
     number = 0
     while line := text.readline(MAX_ROW_CHARACTERS + 1):
         number += 1

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from draftmill.prompts.formats.envelopes import Reply, check_succeeded, replies_in, request_in, was_cut_off
-from draftmill.prompts.formats.fields import fields_of, first_of, is_filled, unpacked_if_it_is
+from draftmill.prompts.formats.fields import fields_of, first_of, is_filled, parse_if_nested
 from draftmill.prompts.formats.questions import user_turn
 from draftmill.prompts.formats.shapes import RowFormat
 from draftmill.prompts.formats.side_columns import labelled_choices
@@ -41,7 +41,8 @@ class AnswerFormat(RowFormat):
         if not isinstance(row, dict):
             return _with_own_answers(self._of_row(row), Answer())
         row = {key: value for key, value in row.items() if column_name(key) not in self._ignored}
-        columns, keys = fields_of(row, "the row"), [column_name(key) for key in row]
+        columns = fields_of(row, "the row")
+        keys = [column_name(key) for key in row]
         self.unseen_columns -= self._named.intersection(keys)
         if is_token_row(keys):
             answer = replace(_about(columns, columns), tokens=to_token_row(columns))
@@ -50,7 +51,8 @@ class AnswerFormat(RowFormat):
         wrapped = None if self._is_named else request_in(columns)
         request = fields_of(wrapped, "the request") if wrapped else columns
         asked = wrapped or {key: value for key, value in row.items() if column_name(key) not in self._named}
-        conversation, about = self._of_row(asked), _about(columns, request)
+        conversation = self._of_row(asked)
+        about = _about(columns, request)
         is_awaited = conversation.prompt_lengths()[-1] == len(conversation.messages)
         names_an_answer = wrapped or any(name in keys for name in self._answer_columns)
         if "previous_response_id" in request:
@@ -65,12 +67,13 @@ class AnswerFormat(RowFormat):
         check_succeeded({key: columns[key] for key in ("status_code", "error") if key in columns})
         name = next((name for name in self._answer_columns if columns.get(name) not in (None, [], {})), None)
         if name is None:  # A flat log has the response's keys beside the request's.
-            choices = unpacked_if_it_is(columns.get("choices"))
+            choices = parse_if_nested(columns.get("choices"))
             return replies_in({"choices": choices}) if choices and not labelled_choices(choices, "choices") else []
         if not isinstance(columns[name], str | list | dict):
             raise UnusableRowError(f"{name} is a label, and not an answer's text; name that with columns.answer")
         replies = replies_in(columns[name])
-        if is_filled(reasoning := first_of(columns, *_REASONING_COLUMNS)) and isinstance(reasoning, str):
+        reasoning = first_of(columns, *_REASONING_COLUMNS)
+        if is_filled(reasoning) and isinstance(reasoning, str):
             replies = [([{"reasoning": reasoning} | turns[0], *turns[1:]], is_cut) for turns, is_cut in replies]
         return replies
 

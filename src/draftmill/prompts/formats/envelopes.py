@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from draftmill.prompts.formats.fields import fields_of, first_of, list_of, unpacked_if_it_is
+from draftmill.prompts.formats.fields import fields_of, first_of, list_of, parse_if_nested
 from draftmill.prompts.formats.turns import is_conversation
 from draftmill.prompts.rows import FilteredError, UnusableRowError, column_name
 
@@ -17,7 +17,7 @@ _OF_A_RESPONSE = {"choices", "candidates", "object", "status_code", "stop_reason
 
 
 def batch_part(row: Any) -> Literal["request", "result"] | None:
-    """Which half of a batch the row is, if it is only one."""
+    """Tells which half of a batch the row is, if it is only one."""
     if not isinstance(row, dict) or row.get("custom_id") is None:
         return None
     has_result = any(row.get(key) for key in ("response", "result", "error"))
@@ -28,7 +28,8 @@ def batch_part(row: Any) -> Literal["request", "result"] | None:
 
 def request_in(columns: dict[str, Any]) -> dict[str, Any] | None:
     for name in (*REQUEST_COLUMNS, "input"):
-        if isinstance(value := unpacked_if_it_is(columns.get(name)), dict):
+        value = parse_if_nested(columns.get(name))
+        if isinstance(value, dict):
             names = {*map(column_name, value)}
             if "messages" in names or (name != "input" and names & {"input", "prompt", "contents"}):
                 return value
@@ -50,7 +51,7 @@ def check_succeeded(fields: dict[str, Any]) -> None:
 
 
 def replies_in(response: Any) -> list[Reply]:
-    value = unpacked_if_it_is(response)
+    value = parse_if_nested(response)
     if is_conversation(value):
         return [(value, any(was_cut_off(fields_of(turn, "a message")) for turn in value))]
     # An answer may itself be JSON.
@@ -69,17 +70,20 @@ def _of_object(fields: dict[str, Any]) -> list[Reply]:
     check_succeeded(fields)
     if "body" in fields:
         return replies_in(fields["body"])
-    if (choices := first_of(fields, "choices", "candidates")) is not None:
+    choices = first_of(fields, "choices", "candidates")
+    if choices is not None:
         return [reply for choice in list_of(choices, "choices") for reply in _of_choice(fields_of(choice, "a choice"))]
     if "role" in fields or "content" in fields:
         return [([{"role": "assistant"} | fields], was_cut_off(fields))]
-    if (inner := first_of(fields, "output", "message")) is None:
+    inner = first_of(fields, "output", "message")
+    if inner is None:
         raise UnusableRowError("the response has no choices, output or message")
     return [(turns, is_cut or was_cut_off(fields)) for turns, is_cut in replies_in(inner)]
 
 
 def _of_choice(choice: dict[str, Any]) -> list[Reply]:
-    if (message := first_of(choice, "message", "content")) is not None:
+    message = first_of(choice, "message", "content")
+    if message is not None:
         return [([{"role": "assistant"} | fields_of(message, "a choice's message")], was_cut_off(choice))]
     if "delta" in choice:
         raise UnusableRowError("the response is a chunk of a stream; log the whole response")

@@ -22,7 +22,8 @@ _NO_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""")
 
 def fields_of(value: Any, what: str) -> dict[str, Any]:
     """Keys by `column_name`, and without the nulls, NaNs and empty strings that tables fill absent fields with."""
-    if not isinstance(value := unpacked(value), dict):
+    value = unpacked(value)
+    if not isinstance(value, dict):
         raise UnusableRowError(f"{what} is not a JSON object")
     fields: dict[str, Any] = {}
     for key, item in value.items():
@@ -36,7 +37,7 @@ def first_of(fields: dict[str, Any], *names: str) -> Any:
 
 
 def unpacked(value: Any) -> Any:
-    """A list or object that was kept as a string: as JSON, or as pandas writes it to CSV."""
+    """Parses a list or object that was kept as a string: as JSON, or as pandas writes it to CSV."""
     if not isinstance(value, str) or not (text := value.strip()).startswith(("[", "{")):
         return value
     try:
@@ -51,7 +52,7 @@ def unpacked(value: Any) -> Any:
             raise not_json from None
 
 
-def unpacked_if_it_is(value: Any) -> Any:
+def parse_if_nested(value: Any) -> Any:
     try:
         return unpacked(value)
     except UnusableRowError:  # Text may well start with a bracket.
@@ -61,7 +62,8 @@ def unpacked_if_it_is(value: Any) -> Any:
 def list_of(value: Any, what: str) -> list[Any]:
     if value is None or (isinstance(value, str) and value.strip().casefold() in ("", "null", "none", "nan")):
         return []
-    if isinstance(value := unpacked(value), dict):
+    value = unpacked(value)
+    if isinstance(value, dict):
         return [value]
     if not isinstance(value, list):
         raise UnusableRowError(f"{what} is not a list")
@@ -113,7 +115,7 @@ def is_filled(value: Any) -> bool:
 
 
 def media_in(fields: dict[str, Any]) -> str | None:
-    """The first key that holds a picture, a video or a sound."""
+    """Gives the first key that holds a picture, a video or a sound."""
     return next((key for key in fields if key in MEDIA_KEYS and is_filled(fields[key])), None)
 
 
@@ -122,7 +124,8 @@ def folded(text: str) -> str:
 
 
 def holds(text: str, piece: str) -> bool:
-    """Whether the text has the piece, whatever their case and spacing, and not just as a part of a longer word."""
+    """Tells whether the text has the piece, whatever their case and spacing, and not just as a part of a longer
+    word."""
     whole, piece = folded(text), folded(piece)
     start = whole.find(piece)
     while piece and start >= 0:

@@ -9,7 +9,8 @@ from draftmill.prompts.rows import UnusableRowError, json_fault, within_nesting
 
 _TURN = re.compile(r"(?:\A\s*|\n\n)(USER|ASSISTANT|FUNCTION RESPONSE): ?")
 _ROLES = {"USER": "user", "ASSISTANT": "assistant", "FUNCTION RESPONSE": "tool"}
-_END_OF_TURN, _CALL = "<|endoftext|>", "<functioncall>"
+_END_OF_TURN = "<|endoftext|>"
+_CALL = "<functioncall>"
 # JSON inside single quotes. Swapping the quotes would break every apostrophe.
 _QUOTED_CALL = re.compile(r"""\{\s*"name":\s*"([^"]*)",\s*"arguments":\s*'(.*)'\s*\}""", re.DOTALL)
 _FIRST_TOOL = re.compile(r"(?:^| - ?)(?=\{\s*\")", re.MULTILINE)
@@ -20,11 +21,14 @@ def is_glaive(chat: Any) -> bool:
 
 
 def system_and_tools(system: str) -> tuple[str, list[Any]]:
-    """The tools follow the text as JSON objects, one after another."""
+    """Gives the tools follow the text as JSON objects, one after another."""
     text = system.replace("\r\n", "\n").strip().removeprefix("SYSTEM:")
-    if not (start := _FIRST_TOOL.search(text)):
+    start = _FIRST_TOOL.search(text)
+    if not start:
         return text.strip(), []
-    tools, rest, decoder = [], text[start.end() :], json.JSONDecoder(strict=False)
+    tools = []
+    rest = text[start.end() :]
+    decoder = json.JSONDecoder(strict=False)
     while rest.startswith("{"):
         try:
             tool, end = decoder.raw_decode(rest)

@@ -36,7 +36,7 @@ class Parts:
 
 
 def is_item(fields: dict[str, Any]) -> bool:
-    """Whether it is a call, a result or reasoning that stands among the turns, as in the Responses API."""
+    """Tells whether it is a call, a result or reasoning that stands among the turns, as in the Responses API."""
     return _squashed(fields.get("type")) in _KIND_OF
 
 
@@ -48,7 +48,8 @@ def call_id_of(fields: dict[str, Any]) -> Any:
 def split_parts(content: Any) -> Parts:
     if not isinstance(content, list | dict):
         return Parts(text_of(content))
-    parts, texts = Parts(), []
+    parts = Parts()
+    texts = []
     for part in list_of(content, "the content"):
         kind, fields = _kind(fields_of(part, "a content part")) if isinstance(part, dict) else (None, {})
         if kind == "call":
@@ -68,14 +69,15 @@ def split_parts(content: Any) -> Parts:
 
 
 def _kind(fields: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
-    """What the part is, or None for text and media, and the fields that say it."""
+    """Gives what the part is, or None for text and media, and the fields that say it."""
     if fields.get("thought") is True:
         return "reasoning", fields
     named = _KIND_OF.get(_squashed(fields.get("type")))
     if "type" in fields and not named:
         return None, fields
     for key, item in fields.items():
-        if (kind := _KIND_OF.get(_squashed(key))) not in (None, "nothing") and isinstance(item, dict):
+        kind = _KIND_OF.get(_squashed(key))
+        if kind not in (None, "nothing") and isinstance(item, dict):
             return kind, fields_of(item, "a content part")
     is_only_a_mark = fields and all(_KIND_OF.get(_squashed(key)) == "nothing" for key in fields)
     return "nothing" if is_only_a_mark else named, fields

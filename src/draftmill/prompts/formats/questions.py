@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from draftmill.prompts.formats.fields import folded, is_text_part, list_of, text_of, unpacked_if_it_is
+from draftmill.prompts.formats.fields import folded, is_text_part, list_of, parse_if_nested, text_of
 from draftmill.prompts.formats.side_columns import (
     CHOICE_COLUMNS,
     PASSAGE_COLUMNS,
@@ -33,7 +33,7 @@ def user_turn(content: Any) -> dict[str, Any]:
 
 
 def in_columns(columns: dict[str, Any], names: Sequence[str]) -> Asked:
-    nested = unpacked_if_it_is(columns.get(names[0])) if len(names) == 1 else None
+    nested = parse_if_nested(columns.get(names[0])) if len(names) == 1 else None
     if is_conversation(nested) or is_conversation([nested]):
         return Asked(nested if isinstance(nested, list) else [nested])
     if isinstance(nested, list) and nested and is_conversation(nested[0]):  # BFCL has a list of messages for each turn.
@@ -60,15 +60,17 @@ def as_alpaca(columns: dict[str, Any], *, is_named: bool) -> Asked:
 
 
 def with_side_columns(columns: dict[str, Any], names: Sequence[str], *, has_rivals: bool = True) -> Asked:
-    """The question in these columns, with the row's options. A passage could go on either side, so is a rival."""
+    """Gives the question in these columns, with the row's options. A passage could go on either side, so is a rival."""
     asked = in_columns(columns, names)
     is_plain = len(asked.turns) == 1 and isinstance(asked.turns[0].get("content"), str)
     texts = [asked.turns[0]["content"]] if is_plain else [m["content"] for m in to_messages(asked.turns)[0]]
-    if not (text := "\n".join(texts)).strip():
+    text = "\n".join(texts)
+    if not text.strip():
         return asked
     if has_rivals and (passages := unheld_passages({k: v for k, v in columns.items() if k not in names}, text)):
         raise ambiguous([names[0], *passages])
-    if not (options := unheld_choices(columns, text)):
+    options = unheld_choices(columns, text)
+    if not options:
         return asked
     if not is_plain:
         raise ambiguous([names[0], "its options"])
@@ -91,8 +93,8 @@ def _column_text(value: Any, name: str) -> str:
 
 
 def cell_text(value: Any) -> str:
-    """A cell's text, also where a table has kept its parts as a string."""
-    parts = unpacked_if_it_is(value)
+    """Gives a cell's text, also where a table has kept its parts as a string."""
+    parts = parse_if_nested(value)
     if isinstance(parts, list) and parts and all(is_text_part(part) and "type" in part for part in parts):
         return text_of(parts)
     return text_of(value)
@@ -113,7 +115,8 @@ def turns_in(value: Any, name: str) -> list[Any]:
 
 
 def history_in(columns: dict[str, Any]) -> list[Any]:
-    if is_conversation(exchanges := turns_in(columns.get("history"), "history")):
+    exchanges = turns_in(columns.get("history"), "history")
+    if is_conversation(exchanges):
         return exchanges
     turns = []
     for exchange in exchanges:
@@ -124,8 +127,8 @@ def history_in(columns: dict[str, Any]) -> list[Any]:
 
 
 def history_before(turns: list[Any], columns: dict[str, Any]) -> list[Any]:
-    """A conversation's `history` column, unless it is just a copy."""
-    if not isinstance(unpacked_if_it_is(columns.get("history")), list) or not (history := history_in(columns)):
+    """Gives a conversation's `history` column, unless it is just a copy."""
+    if not isinstance(parse_if_nested(columns.get("history")), list) or not (history := history_in(columns)):
         return []
     return [] if _starts_with(turns, history) or _starts_with(history, turns) else history
 
@@ -136,12 +139,13 @@ def _starts_with(turns: list[Any], start: list[Any]) -> bool:
 
 
 def continued(history: list[Any], asked: list[Any]) -> Transcript:
-    """The history and then the question, though either may hold the other already."""
+    """Gives the history and then the question, though either may hold the other already."""
     if history and asked[1:] and _starts_with(asked, history):
         return Transcript(asked)
     transcript = Transcript(history)
     if transcript.messages and not transcript.fault:
-        last, question = transcript.messages[-1], to_messages(asked)[0]
+        last = transcript.messages[-1]
+        question = to_messages(asked)[0]
         if [(m["role"], folded(m["content"])) for m in question] == [(last["role"], folded(last["content"]))]:
             return transcript
     transcript.extend(asked)

@@ -13,7 +13,7 @@ from draftmill.prompts.formats.fields import (
     is_filled,
     joined_once,
     media_in,
-    unpacked_if_it_is,
+    parse_if_nested,
 )
 from draftmill.prompts.formats.questions import (
     ALPACA_COLUMNS,
@@ -94,7 +94,7 @@ class RowFormat:
         self.all_columns = self.main_columns | choosing | (others - self._ignored)
         """No other column need be read."""
         self.unseen_columns = {column_name(n) for n in (*named.prompt, named.messages, named.system, named.tools) if n}
-        """Those that the recipe names, and no row has had so far."""
+        """These are the columns that the recipe names, and that no row has had so far."""
 
     def conversation(self, row: Any) -> Conversation:
         if batch_part(row) == "result":
@@ -126,7 +126,8 @@ class RowFormat:
                 f"the row has {media}, and only text is read; if the prompt is whole without it, set columns.ignore"
             )
 
-        if glaive.is_glaive(chat := first_of(columns, *self._conversation)):
+        chat = first_of(columns, *self._conversation)
+        if glaive.is_glaive(chat):
             system, listed = glaive.system_and_tools(self._system_text(columns))
             others = {name: value for name, value in columns.items() if name not in self._system}
             transcript = Transcript(glaive.turns(chat))
@@ -155,7 +156,7 @@ class RowFormat:
                 raise UnusableRowError("trajectory holds steps and not messages, and the row has no history")
             if turns:
                 return name
-        is_gemini = "contents" in columns and is_conversation(unpacked_if_it_is(columns["contents"]))
+        is_gemini = "contents" in columns and is_conversation(parse_if_nested(columns["contents"]))
         return "contents" if is_gemini and not self._is_named else None
 
     def _of_conversation(self, name: str, turns: list[Any], columns: dict[str, Any]) -> Conversation:
@@ -184,7 +185,7 @@ class RowFormat:
         return self._assemble(transcript, columns, last_only=True, later=asked.later)
 
     def _unheld(self, own: str, columns: dict[str, Any], messages: list[Message]) -> list[str]:
-        """The columns that say something which the conversation doesn't."""
+        """Gives the columns that say something which the conversation doesn't."""
         rivals = [n for n in (*PROMPT_COLUMNS, "instruction", *self._conversation) if n in columns and n != own]
         if not rivals and SIDE_COLUMNS.isdisjoint(columns):
             return []
@@ -192,10 +193,11 @@ class RowFormat:
         first = next((message["content"] for message in messages if message["role"] == "user"), None)
 
         def is_held(name: str) -> bool:
-            value = unpacked_if_it_is(columns[name])
+            value = parse_if_nested(columns[name])
             if is_conversation(value):
                 return all(holds(text, m["content"]) for m in to_messages(value)[0][:2] if m["role"] == "user")
-            if not isinstance(value := columns[name], str) or not is_filled(value) or holds(text, value):
+            value = columns[name]
+            if not isinstance(value, str) or not is_filled(value) or holds(text, value):
                 return True
             # Many sets also have the conversation rendered for some model.
             return bool(first and holds(value, first) and (name == "text" or _TEMPLATE_MARK.search(value)))
@@ -249,7 +251,8 @@ class RowFormat:
     def _declared_tools(self, columns: dict[str, Any]) -> list[Tool]:
         names = [name for name in self._tools if name in columns]
         for name in self._maybe_tools:
-            if isinstance(value := unpacked_if_it_is(columns.get(name)), list | dict) and "'name':" in str(value):
+            value = parse_if_nested(columns.get(name))
+            if isinstance(value, list | dict) and "'name':" in str(value):
                 names.append(name)
         return merge_tools(*(to_tools(columns[name]) for name in names))
 

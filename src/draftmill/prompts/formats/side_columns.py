@@ -4,7 +4,7 @@ import re
 from string import ascii_lowercase, ascii_uppercase, digits
 from typing import Any
 
-from draftmill.prompts.formats.fields import MEDIA_KEYS, folded, holds, is_filled, unpacked_if_it_is
+from draftmill.prompts.formats.fields import MEDIA_KEYS, folded, holds, is_filled, parse_if_nested
 from draftmill.prompts.rows import UnusableRowError, column_name
 
 PASSAGE_COLUMNS = (
@@ -30,14 +30,15 @@ _OF_A_COMPLETION = {"message", "delta", "finish_reason"}
 
 
 def unheld_passages(columns: dict[str, Any], text: str) -> list[str]:
-    """The columns with a passage that the text lacks."""
+    """Gives the columns with a passage that the text lacks."""
     present = (name for name in PASSAGE_COLUMNS if name in columns and is_filled(columns[name]))
     return [name for name in present if not all(holds(text, piece) for piece in _texts_in(columns[name]))]
 
 
 def _texts_in(value: Any) -> list[str]:
     """Of a document with a title and an id, the longest text stands for all."""
-    if isinstance(value := unpacked_if_it_is(value), list):
+    value = parse_if_nested(value)
+    if isinstance(value, list):
         return [text for item in value for text in _texts_in(item)]
     if isinstance(value, dict):
         return sorted(_texts_in(list(value.values())), key=len)[-1:]
@@ -45,7 +46,7 @@ def _texts_in(value: Any) -> list[str]:
 
 
 def unheld_choices(columns: dict[str, Any], question: str) -> str:
-    """The row's options as lines, or nothing if it has none, or if the question lists them already."""
+    """Gives the row's options as lines, or nothing if it has none, or if the question lists them already."""
     options = next(filter(None, (labelled_choices(columns[n], n) for n in CHOICE_COLUMNS if n in columns)), [])
     for names in () if options or SIDE_COLUMNS.isdisjoint(columns) else _CHOICE_SERIES:
         if not options and (filled := [name for name in names if name in columns])[1:]:
@@ -60,7 +61,7 @@ def choice_lines(options: list[tuple[str, str]]) -> str:
 
 
 def _lists(question: str, option: str) -> bool:
-    """As an entry of a list: "Is 2 more than 3?" doesn't list the options 2 and 3."""
+    """Looks for it as an entry of a list: "Is 2 more than 3?" doesn't list the options 2 and 3."""
     entry = r"\s+".join(map(re.escape, option.casefold().split()))
     is_long = len(option.split()) > 3 and folded(option) in folded(question)
     mark = "" if _LABEL.match(option) else r"(^|\b\w ?[).:\]]|[-*•])[ \t]*"
@@ -68,12 +69,14 @@ def _lists(question: str, option: str) -> bool:
 
 
 def labelled_choices(value: Any, column: str) -> list[tuple[str, str]]:
-    """Each option's label and text. A completion's `choices` and a request's `options` have none."""
-    if not isinstance(value := unpacked_if_it_is(value), list | dict):
+    """Gives each option's label and text. A completion's `choices` and a request's `options` have none."""
+    value = parse_if_nested(value)
+    if not isinstance(value, list | dict):
         return [("", value)] if isinstance(value, str) and is_filled(value) else []
     if isinstance(value, dict):
         fields = {column_name(key): item for key, item in value.items()}
-        if isinstance(texts := fields.get("text"), list):
+        texts = fields.get("text")
+        if isinstance(texts, list):
             labels = fields.get("label")
             is_labelled = isinstance(labels, list) and len(labels) == len(texts)
             value = (

@@ -33,12 +33,13 @@ class _SystemText:
 
 
 def take_calls(text: str) -> tuple[str, list[Any]]:
-    """An assistant's text without its tagged calls, and those. A tag around anything else stays."""
+    """Gives an assistant's text without its tagged calls, and the calls. A tag around anything else stays."""
     calls: list[Any] = []
 
     def taken(block: re.Match[str]) -> str:
         with suppress(UnusableRowError):
-            if (found := _only_values(block[1])) and all(name_and_arguments(call) for call in found):
+            found = _only_values(block[1])
+            if found and all(name_and_arguments(call) for call in found):
                 calls.extend(found)
                 return ""
         return block[0]
@@ -48,10 +49,11 @@ def take_calls(text: str) -> tuple[str, list[Any]]:
 
 
 def take_results(text: str) -> tuple[str, list[Result]]:
-    """The text of a turn that opens with tagged results, without them, and those."""
+    """Gives the text of a turn that opens with tagged results, without them, and those."""
     if not text.lstrip().startswith("<tool_response>"):
         return text, []
-    pattern, results = _blocks("tool_response"), []
+    pattern = _blocks("tool_response")
+    results = []
     for block in pattern.finditer(text):
         named = re.match(r"""\s*\{\s*["']name["']:\s*["']([^"']+)""", block[1])
         results.append(Result(block[1].strip(), name=named and named[1]))
@@ -59,14 +61,16 @@ def take_results(text: str) -> tuple[str, list[Result]]:
 
 
 def declared_once(messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool], list[str]]:
-    """The messages and the tools, with no tool in both; and what had to be left out for that."""
-    kept, had_instructions = [], False
+    """Gives the messages and the tools, with no tool in both; and what had to be left out for that."""
+    kept = []
+    had_instructions = False
     for message in messages:
         if message["role"] != "system":
             kept.append(message)
             continue
         system = _take_tools(message["content"], tools)
-        tools, had_instructions = merge_tools(tools, system.tools), had_instructions or system.had_instructions
+        tools = merge_tools(tools, system.tools)
+        had_instructions = had_instructions or system.had_instructions
         if system.text:
             kept.append(message | {"content": system.text})
     left_out = ["the system text's sentences about tool tags, since the target has its own way"] * had_instructions
@@ -83,7 +87,8 @@ def _take_tools(system: str, declared: list[Tool]) -> _SystemText:
     def taken(block: re.Match[str]) -> str:
         nonlocal has_block
         with suppress(UnusableRowError):
-            if (found := _only_values(block[1])) or block[1].strip() == "[]":
+            found = _only_values(block[1])
+            if found or block[1].strip() == "[]":
                 tools.extend(to_tools(found))
                 has_block = True
                 return "\n"
@@ -102,8 +107,10 @@ def _take_tools(system: str, declared: list[Tool]) -> _SystemText:
 
 
 def _spells_out(system: str, tools: list[Tool]) -> bool:
-    """Whether a system text declares all these tools in words of its own: each name, parameter and description."""
-    names, descriptions = [], []
+    """Tells whether a system text declares all these tools in words of its own: each name, parameter and
+    description."""
+    names = []
+    descriptions = []
     for function in (tool["function"] for tool in tools):
         if function["name"] not in system:
             return False
@@ -127,7 +134,8 @@ def _blocks(tag: str) -> re.Pattern[str]:
 def _without_copies(text: str, declared: list[Tool]) -> str:
     if not any(tool["function"]["name"] in text for tool in declared):
         return text
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     for (first, last), values in _values_in(text):
         with suppress(UnusableRowError):
             if values and all(tool in declared for tool in to_tools(values)):
@@ -137,13 +145,14 @@ def _without_copies(text: str, declared: list[Tool]) -> str:
 
 
 def _only_values(text: str) -> list[Any]:
-    """The objects that the text is made of, in a list or one after another. Empty if it has anything else."""
+    """Gives the objects that the text is made of, in a list or one after another. Empty if it has anything else."""
     values: list[Any] = []
     start = 0
     for (first, last), found in _values_in(text):
         if _has_words(text[start:first]):
             return []
-        values, start = values + found, last
+        values = values + found
+        start = last
     return [] if _has_words(text[start:]) else values
 
 
@@ -155,7 +164,8 @@ def _values_in(text: str) -> Iterator[tuple[tuple[int, int], list[Any]]]:
     """Finds objects and lists of objects, written as JSON or as Python, and where each starts and ends."""
     position = in_vain = 0
     while in_vain < _MOST_CHARACTERS_IN_VAIN and (opening := _VALUE_START.search(text, position)):
-        depth, end = 0, len(text)
+        depth = 0
+        end = len(text)
         for mark in _BRACKET.finditer(text, opening.start()):
             depth += (mark[0] in ("[", "{")) - (mark[0] in ("]", "}"))
             if not depth:
@@ -164,7 +174,8 @@ def _values_in(text: str) -> Iterator[tuple[tuple[int, int], list[Any]]]:
         try:
             value = unpacked(text[opening.start() : end])
         except UnusableRowError:
-            position, in_vain = opening.end(), in_vain + end - opening.start()
+            position = opening.end()
+            in_vain = in_vain + end - opening.start()
         else:
             yield (opening.start(), end), value if isinstance(value, list) else [value]
             position = end

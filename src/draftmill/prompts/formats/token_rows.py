@@ -22,7 +22,8 @@ def to_token_row(columns: dict[str, Any]) -> TokenRow:
     if "input_ids" in columns and len(output_ids) > len(prompt_ids) and output_ids[: len(prompt_ids)] == prompt_ids:
         del output_ids[: len(prompt_ids)]  # transformers' `generate` returns the prompt too.
     # Servers differ on whether the stop token counts.
-    if type(count := columns.get("completion_tokens")) is int and abs(count - len(output_ids)) > 1:
+    count = columns.get("completion_tokens")
+    if type(count) is int and abs(count - len(output_ids)) > 1:
         raise UnusableRowError(f"completion_tokens is {count:,}, and the row has {len(output_ids):,} output ids")
     key = columns.get("split_key")
     return TokenRow(prompt_ids, output_ids, key if isinstance(key, float) and 0 <= key <= 1 else None)
@@ -30,7 +31,8 @@ def to_token_row(columns: dict[str, Any]) -> TokenRow:
 
 def _ids(columns: dict[str, Any], names: tuple[str, ...]) -> "array[int]":
     name = next((name for name in names if name in columns), names[0])
-    if not (value := unpacked(first_of(columns, name))):
+    value = unpacked(first_of(columns, name))
+    if not value:
         raise UnusableRowError(f"{name} is missing or empty")
     try:
         if not isinstance(value, list) or isinstance(value[0], bool):

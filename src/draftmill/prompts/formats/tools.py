@@ -22,7 +22,8 @@ _TYPES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling 
 _PYTHON_TYPE = re.compile(r"(?:typing\.)?(\w+)(?:\[(.*)\])?")
 _OPTIONAL = re.compile(r", *optional\b| *\(optional\)| *\| *None\b", re.I)
 _OF_A_SCHEMA = ("$ref", "$schema", "anyOf", "oneOf", "allOf")
-_NAMED_SCHEMAS, _INNER_SCHEMAS = ("properties", "$defs"), ("items", "additionalProperties", "anyOf", "oneOf", "allOf")
+_NAMED_SCHEMAS = ("properties", "$defs")
+_INNER_SCHEMAS = ("items", "additionalProperties", "anyOf", "oneOf", "allOf")
 _LONGEST_TYPE = 200
 
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputschema", "parametersjsonschema", "parameters_json_schema")
@@ -34,7 +35,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args", "params", "kwargs"
 
 
 def parameters_of(function: Mapping[str, Any]) -> dict[str, Any]:
-    """The schema of each of a function's parameters, by name."""
+    """Gives the schema of each of a function's parameters, by name."""
     schema = function.get("parameters")
     properties = schema.get("properties") if isinstance(schema, dict) else None
     return properties if isinstance(properties, dict) else {}
@@ -117,7 +118,8 @@ def _with_json_types(schema: Any) -> Any:
             schema[key] = {
                 name: _with_json_types(_spec(item) if isinstance(item, str) else item) for name, item in named
             }
-    if not isinstance(written := schema.get("type"), str) or written in _SPELLINGS:
+    written = schema.get("type")
+    if not isinstance(written, str) or written in _SPELLINGS:
         return schema
     typed, is_exact = _json_type(_OPTIONAL.sub("", written[:_LONGEST_TYPE]).strip())
     if not is_exact:  # What JSON's types can't say is kept in words.
@@ -126,10 +128,13 @@ def _with_json_types(schema: Any) -> Any:
 
 
 def _json_type(written: str) -> tuple[dict[str, Any], bool]:
-    """The nearest JSON type to a Python one, and whether it says all that this does."""
-    if not (found := _PYTHON_TYPE.match(written)):
+    """Gives the nearest JSON type to a Python one, and whether it says all that this does."""
+    found = _PYTHON_TYPE.match(written)
+    if not found:
         return {"type": "string"}, False
-    outer, inner, is_whole = found[1].casefold(), found[2], found.end() == len(written)
+    outer = found[1].casefold()
+    inner = found[2]
+    is_whole = found.end() == len(written)
     if inner and (outer == "optional" or _TYPES.get(outer) == "array"):
         items, is_exact = _json_type(inner)
         typed = items if outer == "optional" else {"type": "array"} | ({"items": items} if is_exact else {})
@@ -138,7 +143,7 @@ def _json_type(written: str) -> tuple[dict[str, Any], bool]:
 
 
 def to_tools(value: Any) -> list[Tool]:
-    """Each tool once."""
+    """Gives each tool once."""
     tools = map(_tool, _declarations(value))
     return list({json.dumps(tool, default=str): tool for tool in tools}.values())
 
@@ -149,7 +154,8 @@ def merge_tools(*lists: list[Tool]) -> list[Tool]:
     for tools in lists:
         earlier = {tool["function"]["name"]: place for place, tool in enumerate(merged)}
         for tool in tools:
-            if (place := earlier.get(tool["function"]["name"])) is None:
+            place = earlier.get(tool["function"]["name"])
+            if place is None:
                 merged.append(tool)
             elif tool not in merged:
                 merged[place] = max(merged[place], tool, key=lambda copy: len(str(copy)))
@@ -200,9 +206,10 @@ def name_and_arguments(call: Any) -> tuple[str, dict[str, Any]]:
 
 
 def _function(value: Any, what: str, misplaced: tuple[str, ...]) -> dict[str, Any]:
-    """The fields inside the wrapper, if there is one, and those of `misplaced` that stand beside it."""
+    """Gives the fields inside the wrapper, if there is one, and those of `misplaced` that stand beside it."""
     fields = function = fields_of(value, what)
-    if (wrapped := first_of(fields, "function", "toolspec")) is not None:
+    wrapped = first_of(fields, "function", "toolspec")
+    if wrapped is not None:
         function = fields_of(wrapped, f"{what}'s function")
         function |= {key: fields[key] for key in misplaced if key in fields and key not in function}
     if "name" not in function and "toolname" in function:

@@ -34,7 +34,7 @@ _REASONING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 
 def to_messages(turns: Iterable[Any]) -> tuple[list[Message], str | None]:
-    """The messages up to the first faulty turn, and what is wrong with that one."""
+    """Gives the messages up to the first faulty turn, and what is wrong with that one."""
     transcript = Transcript(turns)
     return transcript.messages, transcript.fault
 
@@ -61,7 +61,7 @@ class Transcript:
         self.fault: str | None = None
         """What is wrong with the first faulty turn. `messages` end before it."""
         self.tools: list[Any] = []
-        """Those that the turns declare."""
+        """These are the tools that the turns declare."""
         self.unasked = 0
         """How many answers and results came before any question. Many templates refuse those."""
         self._asked = False
@@ -90,7 +90,8 @@ class Transcript:
             parts = split_parts(content)
             self.tools += [*parts.tools, *list_of(first_of(turn, "tools", "functions"), "tools")]
             if role == "reasoning":
-                parts.reasoning, parts.text = [*parts.reasoning, parts.text], ""
+                parts.reasoning = [*parts.reasoning, parts.text]
+                parts.text = ""
             if role in ("assistant", "reasoning"):
                 self._answer(parts, turn)
             elif parts.calls or parts.reasoning or (parts.results and role == "system"):
@@ -101,7 +102,8 @@ class Transcript:
                 self.messages.append({"role": "system", "content": parts.text})
 
     def _role_and_content(self, turn: dict[str, Any]) -> tuple[str, Any]:
-        spelling, content = _spelling(turn), first_of(turn, *_CONTENT_KEYS)
+        spelling = _spelling(turn)
+        content = first_of(turn, *_CONTENT_KEYS)
         if spelling is None and is_item(turn):
             return "tool" if split_parts(turn).results else "assistant", [turn]
         if spelling is None:
@@ -120,7 +122,8 @@ class Transcript:
 
     def _user_turn(self, parts: Parts) -> None:
         text, results = tagged.take_results(parts.text) if self._unanswered else (parts.text, [])
-        for result in (results := parts.results + results):
+        results = parts.results + results
+        for result in results:
             self._result(result)
         if text.strip() or not results:
             self._question(text)
@@ -142,9 +145,11 @@ class Transcript:
         return self._asked
 
     def _answer(self, parts: Parts, turn: dict[str, Any]) -> None:
-        message, text = self.messages[-1], parts.text
+        message = self.messages[-1]
+        text = parts.text
         named = (text_of(turn[key]) for key in _REASONING_KEYS if key in turn and not isinstance(turn[key], bool))
-        inline, end = [], 0
+        inline = []
+        end = 0
         while block := _REASONING.match(text, end):
             inline.append(block[1].strip())
             end = block.end()

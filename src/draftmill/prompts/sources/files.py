@@ -11,7 +11,7 @@ from fsspec.spec import AbstractBufferedFile
 @dataclass(frozen=True)
 class SourceFile:
     name: str
-    """Within the source; empty if the source is one file."""
+    """This is its path within the source, and is empty if the source is one file."""
     uri: str
     open: Callable[[], IO[bytes]]
 
@@ -22,7 +22,7 @@ class Source(Protocol):
 
     @property
     def passed_over(self) -> list[str]:
-        """The files of a folder that are not read, though nothing in the recipe leaves them out."""
+        """Gives the files of a folder that are not read, though nothing in the recipe leaves them out."""
 
     def files(self) -> list[SourceFile]: ...
 

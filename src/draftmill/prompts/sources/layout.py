@@ -21,10 +21,8 @@ _DATA_FILE = re.compile(
 _NOT_ROWS = re.compile(r"(readme|licen[cs]e|requirements|dataset_infos?|dataset_dict|state|config)\.(json|txt)", re.I)
 _ABOUT_THE_SET = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.I)
 # What `datasets` caches beside a saved set, and what SWE-agent writes beside its trajectories.
-_ARROW_CACHE, _AGENT_RESULTS = (
-    re.compile(r"(.*/)?cache-[^/]*\.arrow"),
-    re.compile(r"(.*/)?((all_)?preds|results)\.jsonl?"),
-)
+_ARROW_CACHE = re.compile(r"(.*/)?cache-[^/]*\.arrow")
+_AGENT_RESULTS = re.compile(r"(.*/)?((all_)?preds|results)\.jsonl?")
 _OTHER_SPLITS = "test|eval|valid|validation|val|dev"
 
 
@@ -34,7 +32,7 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
 
 
 def parse_card(text: bytes) -> Mapping[str, Any]:
-    """The YAML at the top of a dataset card."""
+    """Gives the YAML at the top of a dataset card."""
     found = re.match(rb"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
     try:
         card = parse_yaml(found[1], allows_repeats=True) if found else None
@@ -47,7 +45,8 @@ def choose_files(
     names: Sequence[str], card: Mapping[str, Any], dataset: DatasetSettings, default_split: str | None
 ) -> list[str]:
     if dataset.files:
-        chosen, wanted = matching(names, dataset.files), f"files that match {dataset.files}"
+        chosen = matching(names, dataset.files)
+        wanted = f"files that match {dataset.files}"
     else:
         data = [name for name in names if _holds_rows(name) and not _ARROW_CACHE.fullmatch(name)]
         if any(name.endswith(".traj") for name in data):
@@ -102,7 +101,8 @@ def _config(configs: list[dict[str, Any]], wanted: str | None) -> dict[str, Any]
 
 def _of_config(names: Sequence[str], data: list[str], config: dict[str, Any], split: str) -> list[str]:
     folder = f"{str(config['data_dir']).rstrip('/')}/" if config.get("data_dir") else ""
-    if not (entries := config.get("data_files")):
+    entries = config.get("data_files")
+    if not entries:
         return _of_split([name for name in data if name.startswith(folder)], split)
     if isinstance(entries, dict) and "path" not in entries:
         entries = [{"split": name, "path": path} for name, path in entries.items()]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from draftmill.errors import first_line
-from draftmill.store.artifact import Artifact, condemn
+from draftmill.store.artifact import Artifact, mark_damaged
 from draftmill.store.files import Data
 from draftmill.store.manifest import Shard
 from draftmill.store.states.codecs import (
@@ -24,7 +24,8 @@ from draftmill.store.tensors import decode_tensors, lay_out_tensors
 
 Fetch = Callable[[Artifact, Shard], Data]
 
-_USUAL_OVERHEAD, _MOST_OVERHEAD = 900, 2048
+_USUAL_OVERHEAD = 900
+_MOST_OVERHEAD = 2048
 """The bytes that a `.pt` file spends on a sample's three tensors."""
 
 
@@ -134,4 +135,4 @@ def read_states(
         return decode_states(data, quantized=quantized)
     except Exception as error:  # torch raises many kinds for bytes that are no archive.
         fault = f"is not a shard of states: {first_line(error)}"
-        raise condemn(artifact.files, artifact.path, shard, "unreadable_shard", fault) from error
+        raise mark_damaged(artifact.files, artifact.path, shard, "unreadable_shard", fault) from error

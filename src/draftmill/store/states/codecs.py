@@ -13,7 +13,8 @@ STORED_DTYPE = torch.bfloat16
 BLOCK = 32
 """Values that share a scale in `int8`. A few channels are far larger than the rest, and each spoils only its block."""
 
-_SCALE_BYTES, _LARGEST = STORED_DTYPE.itemsize, 127
+_SCALE_BYTES = STORED_DTYPE.itemsize
+_LARGEST = 127
 _ZSTD_RATIO = 1.4  # A little under what real states give, so that an estimate errs on the safe side.
 _SHAPE = np.dtype(("<i8", 2))
 
@@ -78,7 +79,8 @@ def _quantize(states: Tensor) -> Tensor:
 
 
 def _compress(states: Tensor) -> Tensor:
-    """The shape, the low bytes, and the high bytes under zstd. Those are exponents; the low ones are nearly noise."""
+    """Gives the shape, the low bytes, and the high bytes under zstd. Those are exponents; the low ones are nearly
+    noise."""
     low, high = states.view(torch.int16).numpy().flatten().view(np.uint8).reshape(-1, 2).T.copy()
     parts = np.array(states.shape, _SHAPE.base), low, pa.Codec("zstd", 1).compress(high)
     return torch.from_numpy(np.concatenate([np.frombuffer(part, np.uint8) for part in parts]))

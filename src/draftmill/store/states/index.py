@@ -14,7 +14,7 @@ import torch
 from draftmill.runtime.grouping import group_within
 from draftmill.runtime.hashing import checksum
 from draftmill.store import Artifact, Shard
-from draftmill.store.artifact import condemn
+from draftmill.store.artifact import mark_damaged
 from draftmill.store.states import Fetch, SampleStates, decode_record, read_states, with_layers
 
 INDEX = "index"
@@ -27,13 +27,15 @@ MIN_OUTPUT_TOKENS = 2
 
 def index_samples(data: memoryview, records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Builds the index, from records whose tensors are views of `data`."""
-    index, base = {}, np.frombuffer(data, np.uint8).ctypes.data
+    index = {}
+    base = np.frombuffer(data, np.uint8).ctypes.data
     for record in records:
         tensors = [record[name] for name in _TENSORS]
         if not all(tensor.numel() for tensor in tensors):  # It is malformed, and nothing will ask for it.
             continue
         offsets = [tensor.data_ptr() - base for tensor in tensors]
-        start, end = min(offsets), max(at + tensor.nbytes for at, tensor in zip(offsets, tensors, strict=True))
+        start = min(offsets)
+        end = max(at + tensor.nbytes for at, tensor in zip(offsets, tensors, strict=True))
         index[record["sample_id"]] = {
             "start": start,
             "end": end,
@@ -56,10 +58,10 @@ def read_sample(artifact: Artifact, shard: Shard, sample_id: str, *, quantized: 
     entry = shard.stats[INDEX][sample_id]
     data = artifact.files.read_range(f"{artifact.path}/{shard.file}", entry["start"], entry["end"])
     if data is None:
-        raise condemn(artifact.files, artifact.path, shard, "missing_shard", "is missing")
+        raise mark_damaged(artifact.files, artifact.path, shard, "missing_shard", "is missing")
     if checksum(data) != entry["checksum"]:
         fault = f"fails the checksum of sample {sample_id}"
-        raise condemn(artifact.files, artifact.path, shard, "checksum_mismatch", fault)
+        raise mark_damaged(artifact.files, artifact.path, shard, "checksum_mismatch", fault)
     record = {"sample_id": sample_id, "prompt_length": entry["prompt_length"]}
     for name, (offset, dtype, *shape) in zip(_TENSORS, entry["tensors"], strict=True):
         record[name] = torch.frombuffer(data, dtype=_DTYPES[dtype], count=int(np.prod(shape)), offset=offset).view(

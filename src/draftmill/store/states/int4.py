@@ -15,13 +15,16 @@ BYTES_PER_VALUE = 17 / 32
 """Half a byte for its code. The rest is for the row's scale, and for each outlier's place and value."""
 
 _STEP = 0.3352
-"""In standard deviations. Of even steps, this one gives a normal distribution the least error: 10.7%."""
-_MIDDLE, _COLUMNS, _FLOAT = 7.5, 32, torch.bfloat16
+"""The step is in standard deviations. Of even steps, it gives a normal distribution the least error: 10.7%."""
+_MIDDLE = 7.5
+_COLUMNS = 32
+_FLOAT = torch.bfloat16
 
 
 def quantize(states: Tensor) -> Tensor:
     """[rows, layers, width] -> [rows, layers, width * 17 / 32] of bytes: codes, the scale, outliers, their places."""
-    width, values = states.shape[-1], states.float()
+    width = states.shape[-1]
+    values = states.float()
     places = values.abs().topk(_outlier_count(width)).indices
     outliers = values.gather(-1, places).to(_FLOAT)
     rotated = _rotate(values.scatter(-1, places, 0) * _signs(width, values.device))
@@ -37,7 +40,8 @@ def quantize(states: Tensor) -> Tensor:
 def dequantize(stored: Tensor) -> Tensor:
     """Undoes `quantize`, on whichever device the bytes are: [rows, layers, width] in bf16."""
     width = round(stored.shape[-1] / BYTES_PER_VALUE)
-    count, packed = _outlier_count(width), stored[..., : width // 2]
+    count = _outlier_count(width)
+    packed = stored[..., : width // 2]
     words = stored[..., width // 2 :].contiguous().view(torch.int16)
     step, outliers, places = words[..., : 1 + 2 * count].split([1, count, count], dim=-1)
     rotated = torch.cat([packed & 15, packed >> 4], dim=-1).float().sub_(_MIDDLE).mul_(step.view(_FLOAT))

@@ -12,11 +12,16 @@ from typing import Any, Self
 import numpy as np
 
 TEMPERATURES = (0, 0.2, 0.4, 0.6, 0.8, 1, 1.25, 1.5, 2)
-SAMPLES, POSITIONS = 32, 64
+SAMPLES = 32
+POSITIONS = 64
 # Quantised serving and a text's other tokenization cost a few top choices too.
-MAX_SHORTFALL, STANDARD_ERRORS = 0.04, 3
+MAX_SHORTFALL = 0.04
+STANDARD_ERRORS = 3
 # A shift shows as a mean gain in log-probability, of so many standard errors.
-MIN_SAMPLE_GAIN, MIN_DATASET_GAIN, GAIN_ERRORS, FEWEST_GAINS = 1.0, 0.25, 4.5, 8
+MIN_SAMPLE_GAIN = 1.0
+MIN_DATASET_GAIN = 0.25
+GAIN_ERRORS = 4.5
+FEWEST_GAINS = 8
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class TopChoices:
     expected: list[float]
     """How many would be, had the target sampled them at each of `TEMPERATURES`."""
     gains: list[list[float]]
-    """By how much the rows' logits favour the token before their own, and the one after: sums, and sums of squares."""
+    """These sum, plain and squared, how much the rows' logits favour the token before their own and the one after."""
 
     @classmethod
     def total(cls, counts: Iterable[Self]) -> Self:
@@ -43,7 +48,8 @@ class TopChoices:
 
 
 def is_clear_gain(count: int, total: float, squares: float, *, least: float) -> bool:
-    """Whether `count` gains, with this sum and sum of squares, have a mean above `least` that chance can't explain."""
+    """Tells whether `count` gains, with this sum and sum of squares, have a mean above `least` that chance can't
+    explain."""
     if count < FEWEST_GAINS:
         return False
     variance = max(squares - total**2 / count, 0) / (count - 1)
@@ -51,17 +57,19 @@ def is_clear_gain(count: int, total: float, squares: float, *, least: float) -> 
 
 
 @dataclass(frozen=True)
-class Likeness:
+class Authorship:
     description: str
     is_foreign: bool
 
 
-def judge_likeness(stats: Mapping[str, Any], assumed_temperature: float) -> Likeness | None:
+def judge_authorship(stats: Mapping[str, Any], assumed_temperature: float) -> Authorship | None:
     """Reads a validation's stats. `assumed_temperature` is for the rows that state none."""
-    if not (stored := stats.get("top_choices")) or not stored["tokens"]:
+    stored = stats.get("top_choices")
+    if not stored or not stored["tokens"]:
         return None
     counts = TopChoices(**stored)
-    shares, found = np.array(counts.expected) / counts.tokens, counts.found / counts.tokens
+    shares = np.array(counts.expected) / counts.tokens
+    found = counts.found / counts.tokens
     stated, rows = zip(*stats["stated_temperatures"], strict=True)
     temperatures = [assumed_temperature if each is None else each for each in stated]
     expected = float(np.average(np.interp(temperatures, TEMPERATURES, shares), weights=rows))
@@ -72,9 +80,9 @@ def judge_likeness(stats: Mapping[str, Any], assumed_temperature: float) -> Like
     )
     noise = math.sqrt(max(found * (1 - found), 1 / counts.tokens) / counts.tokens)
     if expected - found <= max(MAX_SHORTFALL, STANDARD_ERRORS * noise):
-        return Likeness(f"the target explains the imported answers: {figures}", is_foreign=False)
+        return Authorship(f"the target explains the imported answers: {figures}", is_foreign=False)
     warning = f"another model seems to have written the imported answers, which makes a worse drafter: {figures}"
     if None in stated and found >= shares[TEMPERATURES.index(1.25)]:
         fitting = np.interp(-found, -shares, TEMPERATURES)
         warning += f". If the target did sample them, at about {fitting:.1f}, say so with answer_temperature"
-    return Likeness(warning, is_foreign=True)
+    return Authorship(warning, is_foreign=True)
