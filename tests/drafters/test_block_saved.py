@@ -76,7 +76,7 @@ def test_sglang_is_not_given_a_draft_vocabulary(configs, target):
         ("dflash", {"projector_type": "domino"}, "projector_type: domino"),
         ("dflash", {"hidden_size": 128}, "its hidden_size is 128, and the target's 64"),
         ("dflash", {"dflash_config": {"target_layer_ids": [1, 2]}}, "mask_token_id: field required"),
-        ("dflash", {"dflash_config": {"mask_token_id": 3}}, "not layers in rising order"),
+        ("dflash", {"dflash_config": {"mask_token_id": 3}, "num_target_layers": None}, "not layers in rising order"),
         ("dflash", {"dflash_config": {"mask_token_id": 3, "target_layer_ids": [1, 7]}}, "the target has 1 to 7"),
         ("dflash", {"eagle_aux_hidden_state_layer_ids": [2, 3, 4, 5]}, "name different layers"),
         ("dflash", {"layer_types": ["sliding_attention"] * 2}, "no sliding_window"),

@@ -193,6 +193,14 @@ class DrafterFamily(Protocol[Config, Model]):
     def recognises(self, saved: Mapping[str, Any]) -> bool:
         """Tells whether a saved config.json is of this family."""
 
+    def saved_classes(self) -> Sequence[str]:
+        """Lists the usual `architectures` of its saved drafters, for the message about one that is not known."""
+        return ()
+
+    def is_read_as_saved(self, saved: Mapping[str, Any], backend: str) -> bool:
+        """Tells whether that back end reads a saved config.json as `read_config` does. If not, it gets an export."""
+        return True
+
     def read_config(self, saved: Mapping[str, Any], target: Target) -> tuple[Config, str | None]:
         """Reads a saved config.json, with a warning if it is ambiguous. Raises a DrafterFormatError if it can't."""
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from draftmill.drafters.baseline import Baseline, Sides, Tokenizer
 from draftmill.drafters.family import AnyFamily
-from draftmill.errors import RecipeError
+from draftmill.errors import DrafterFormatError, RecipeError
 from draftmill.recipe import NgramSettings
-from draftmill.registry import DEFAULT_FAMILY, DRAFTER_FAMILIES
+from draftmill.registry import DRAFTER_FAMILIES
 
 
 def family_named(name: str) -> AnyFamily:
@@ -19,8 +19,15 @@ def family_named(name: str) -> AnyFamily:
 
 
 def family_of_saved(saved: Mapping[str, Any]) -> str:
-    """Names the family that recognises a config.json. If none does, the default one will say what is wrong with it."""
-    return next((name for name in DRAFTER_FAMILIES if family_named(name).recognises(saved)), DEFAULT_FAMILY)
+    """Names the family that recognises a config.json."""
+    families = {name: family_named(name) for name in DRAFTER_FAMILIES}
+    for name, family in families.items():
+        if family.recognises(saved):
+            return name
+    own = saved.get("speculators_model_type") or saved.get("architectures")
+    own = own[0] if isinstance(own, list) and own else own
+    known = ", ".join(each for family in families.values() for each in family.saved_classes())
+    raise DrafterFormatError(f"its architecture is {own!s:.80}, and those known are {known}")
 
 
 def tune_ngram(

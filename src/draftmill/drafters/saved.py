@@ -9,6 +9,7 @@ from torch import Tensor
 
 from draftmill.errors import DrafterFormatError
 from draftmill.nn.rope import ROPE_KEYS
+from draftmill.target import Shape
 
 _ONLY_IN_ROPE = {"partial_rotary_factor": 1, "truncate": True, "attn_factor": 1, "extrapolation_factor": 1}
 _YARN_MAY_LACK = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
@@ -67,6 +68,17 @@ def check_only(given: Mapping[str, Any], only: Mapping[str, Any]) -> None:
     for key, value in only.items():
         if given.get(key, value) != value:
             raise DrafterFormatError(f"it has {key:.80}: {given[key]!s:.80}, which draftmill can't reproduce")
+
+
+def check_target_depth(flat: Mapping[str, Any], shape: Shape, states: int) -> None:
+    """Refuses a drafter whose config says that its target has another number of layers."""
+    for key in ("target_num_hidden_layers", "num_target_layers"):
+        depth = checked(key, Size | None, flat.get(key))
+        counts_states = key == "num_target_layers" and depth == states  # As TorchSpec uses that key.
+        if depth not in (None, shape.num_layers) and not counts_states:
+            raise DrafterFormatError(
+                f"it is for another target: its {key} is {depth}, and this target has {shape.num_layers} layers"
+            )
 
 
 def section(saved: Mapping[str, Any], key: str) -> dict[str, Any]:

@@ -71,6 +71,7 @@ class BlockConfig(StageSettings):
     """Whether it reads the embedding's rows times the root of their width, as Gemma itself does."""
 
     # Only a saved drafter brings these.
+    attention_bias: bool = False
     mask_token_id: int | None = None
     """A new drafter's is chosen from the data, and kept with its weights."""
     draft_vocab_size: int | None = None

@@ -25,9 +25,9 @@ from draftmill.drafters.block.formats import (
     encode_config,
     encode_weights,
     ignored_options,
-    kind_of,
 )
 from draftmill.drafters.block.initialise import choose_mask_token, first_model, fit, starts_from_fits
+from draftmill.drafters.block.layouts import ARCHITECTURES, is_read_by, kind_of
 from draftmill.drafters.block.model import BlockModel, WorkingWeights
 from draftmill.drafters.block.training import BlockTrainable
 from draftmill.drafters.family import DrafterFamily, Export, TrainingCost, TrainingSetup
@@ -133,6 +133,12 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
 
     def recognises(self, saved: Mapping[str, Any]) -> bool:
         return kind_of(saved) == self.kind
+
+    def saved_classes(self) -> Sequence[str]:
+        return [ARCHITECTURES[self.kind]]
+
+    def is_read_as_saved(self, saved: Mapping[str, Any], backend: str) -> bool:
+        return is_read_by(saved, backend)
 
     def read_config(self, saved: Mapping[str, Any], target: Target) -> tuple[BlockConfig, str | None]:
         return self.for_target(decode_config(saved, self.kind, target.shape), target), None

@@ -10,24 +10,24 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from draftmill.drafters.block.config import DFLASH, DFLASH2, DSPARK, BlockConfig
+from draftmill.drafters.block.layouts import ARCHITECTURES, flattened, kind_of, read_block, tensor_name
 from draftmill.drafters.block.model import BlockModel
 from draftmill.drafters.saved import (
     DecoderFields,
     Size,
     check_only,
+    check_target_depth,
     check_tensors,
     checked,
     is_same_table,
     read_rope,
     read_vocabulary,
-    section,
 )
 from draftmill.errors import DrafterFormatError
 from draftmill.nn.rope import rope_fields
 from draftmill.target import Shape, Target
 from draftmill.target.weights import read_embedding, read_head
 
-ARCHITECTURES = {DFLASH: "DFlashDraftModel", DFLASH2: "DFlash2DraftModel", DSPARK: "Qwen3DSparkModel"}
 SIZE_KEYS = {
     "vocab_size": "vocab_size",
     "hidden_size": "hidden_size",
@@ -46,7 +46,6 @@ DFLASH2_KEYS = {
 VLLM_LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 HEAD = "lm_head.weight"
 
-_KINDS = {name: kind for kind, name in ARCHITECTURES.items()} | {"DSparkDraftModel": DSPARK}
 # Keys that change the maths in an engine, and the only value of each that is reproduced here.
 _ONLY = {
     "model_type": "qwen3",
@@ -57,7 +56,7 @@ _ONLY = {
     "nope_layer_period": None,
     **dict.fromkeys(("output_multiplier", "logit_scale", "partial_rotary_factor", "attention_value_scale"), 1),
     **dict.fromkeys(("rope_is_neox_style", "is_neox_style"), True),
-    **dict.fromkeys(("attention_bias", "attention_sink_bias", "use_gemma_norm", "use_hc", "use_swa"), False),
+    **dict.fromkeys(("attention_sink_bias", "use_gemma_norm", "use_hc", "use_swa"), False),
     **dict.fromkeys(("has_own_lm_head", "mtp_t1_residual"), False),
 }
 _Few = Annotated[int, Field(ge=1, le=64)]
@@ -112,7 +111,7 @@ def _decoder_fields(config: BlockConfig, dtype: str) -> dict[str, Any]:
         "sliding_window": config.window,
         **({} if config.causal is None else {"is_causal": config.causal}),
         "hidden_act": "silu",
-        "attention_bias": False,
+        "attention_bias": config.attention_bias,
         "tie_word_embeddings": False,
         **rope_fields(config.rope),
         "dtype": dtype,
@@ -136,21 +135,12 @@ class _Fields(DecoderFields):
     num_hidden_layers: _Few
     block_size: _Few
     mask_token_id: NonNegativeInt
-    head_dim: Size
-    sample_from_anchor: bool | None = None
+    attention_bias: bool = False
     is_causal: bool | None = None
     causal: bool | None = None
     sliding_window_non_causal: bool = False
     enable_confidence_head: bool = False
     confidence_head_with_markov: bool = False
-
-
-def kind_of(saved: Mapping[str, Any]) -> str | None:
-    kind = saved.get("speculators_model_type")
-    if kind is not None:
-        return str(kind) if kind in list(ARCHITECTURES) else None
-    names = saved.get("architectures")
-    return _KINDS.get(str(names[0])) if isinstance(names, list) and names else None
 
 
 def decode_config(saved: Mapping[str, Any], kind: str, shape: Shape) -> BlockConfig:
@@ -159,25 +149,24 @@ def decode_config(saved: Mapping[str, Any], kind: str, shape: Shape) -> BlockCon
         name = found or saved.get("speculators_model_type") or saved.get("architectures")
         raise DrafterFormatError(f"it is a drafter of the kind {name!s:.80}, and this entry of drafters is {kind}")
     is_speculators = "speculators_model_type" in saved
-    sections = (section(saved, key) for key in ("transformer_layer_config", "dflash_config", "dspark_config"))
-    flat = {key: value for each in (saved, *sections) for key, value in each.items() if value is not None}
-    if is_speculators:  # Its layer is Qwen3's, whatever type the config names.
-        flat["model_type"] = "qwen3"
+    flat = flattened(saved)
     fields = checked("", _Fields, flat)
-    check_only(flat, _ONLY | {"target_hidden_size": fields.hidden_size, "projector_type": kind})
+    check_only(flat, _ONLY | {"target_hidden_size": fields.hidden_size})
+    if flat.get("projector_type") not in list(ARCHITECTURES):
+        check_only(flat, {"projector_type": kind})
     kv_heads = _check_sizes(fields, shape)
 
-    anchor_drafts = kind == DSPARK if fields.sample_from_anchor is None else fields.sample_from_anchor
-    counts_drafts = anchor_drafts or (kind == DSPARK and not is_speculators)
+    anchor_drafts, drafts = read_block(saved, fields.block_size)
     config = BlockConfig(
         kind=kind,
-        layers=_layers(flat, shape),
-        drafts=checked("block_size", _Few, fields.block_size - (not counts_drafts)),
+        layers=_layers(flat, fields.num_hidden_layers, shape),
+        drafts=checked("block_size", _Few, drafts),
         anchor_drafts=anchor_drafts,
         # No rope that is read depends on it, and an engine refuses a drafter that covers less than the target.
         context_length=max(fields.max_position_embeddings, shape.context_length),
         num_kv_heads=kv_heads,
-        head_dim=fields.head_dim,
+        head_dim=fields.head_dim or fields.hidden_size // fields.num_attention_heads,
+        attention_bias=fields.attention_bias,
         rope=read_rope(fields),
         mask_token_id=fields.mask_token_id,
         draft_vocab_size=None if fields.draft_vocab_size == fields.vocab_size else fields.draft_vocab_size,
@@ -200,10 +189,13 @@ def _check_sizes(fields: _Fields, shape: Shape) -> int:
     return kv_heads
 
 
-def _layers(flat: Mapping[str, Any], shape: Shape) -> list[int]:
+def _layers(flat: Mapping[str, Any], depth: int, shape: Shape) -> list[int]:
     """A flat config names the layers whose outputs are read. speculators and vLLM number them as we do."""
     key = "aux_hidden_state_layer_ids" if "aux_hidden_state_layer_ids" in flat else VLLM_LAYER_IDS
     outputs, ours = (checked(each, list[int], flat.get(each, [])) for each in ("target_layer_ids", key))
+    check_target_depth(flat, shape, states=len(ours or outputs))
+    if not (ours or outputs) and "num_target_layers" in flat:
+        outputs = _evenly_spaced(depth, shape.num_layers)
     layers: list[int] = ours or [each + 1 for each in outputs]
     if outputs and layers not in (outputs, [each + 1 for each in outputs]):
         raise DrafterFormatError(f"its target_layer_ids and its {key} name different layers; take the wrong one out")
@@ -212,6 +204,13 @@ def _layers(flat: Mapping[str, Any], shape: Shape) -> list[int]:
     if layers[0] < 1 or layers[-1] >= shape.num_layers:
         raise DrafterFormatError(f"it reads layers {layers!s:.80}, and the target has 1 to {shape.num_layers - 1}")
     return layers
+
+
+def _evenly_spaced(count: int, target_depth: int) -> list[int]:
+    """Gives the ids that DFlash's authors, SpecForge and SGLang take for a config that names none."""
+    if count == 1:
+        return [target_depth // 2]
+    return [round(1 + step * (target_depth - 4) / (count - 1)) for step in range(count)]
 
 
 def _with_attention(config: BlockConfig, fields: _Fields, is_speculators: bool) -> BlockConfig:
@@ -245,9 +244,11 @@ def _with_heads(config: BlockConfig, fields: _Fields, flat: Mapping[str, Any]) -
 def decode_weights(config: BlockConfig, saved: Mapping[str, Tensor], target: Target) -> BlockModel:
     # speculators may keep copies of the target's weights, which only its loss reads.
     kept = {name: tensor for name, tensor in saved.items() if not name.startswith("verifier_")}
-    tensors = {name.removeprefix("model.").removeprefix("logit_head."): tensor for name, tensor in kept.items()}
+    tensors = {tensor_name(name): tensor for name, tensor in kept.items()}
     if len(tensors) < len(kept):
         raise DrafterFormatError("it has a tensor under two names")
+    if not config.confidence_inputs:  # A head that the config turns off changes no draft.
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("confidence_head.")}
     size = config.draft_vocab_size or config.vocab_size
     vocabulary = read_vocabulary(size, config.vocab_size, tensors.pop("d2t", None), tensors.pop("t2d", None))
     for name, read in ((_EMBEDDING, read_embedding), (HEAD, lambda target: read_head(target)[vocabulary])):

@@ -33,9 +33,10 @@ class Attention(nn.Module):
     def __init__(self, config: BlockConfig) -> None:
         super().__init__()
         hidden, width = config.hidden_size, config.head_dim
-        self.q_proj = nn.Linear(hidden, config.num_heads * width, bias=False)
-        self.k_proj, self.v_proj = (nn.Linear(hidden, config.num_kv_heads * width, bias=False) for _ in range(2))
-        self.o_proj = nn.Linear(config.num_heads * width, hidden, bias=False)
+        bias = config.attention_bias
+        self.q_proj = nn.Linear(hidden, config.num_heads * width, bias)
+        self.k_proj, self.v_proj = (nn.Linear(hidden, config.num_kv_heads * width, bias) for _ in range(2))
+        self.o_proj = nn.Linear(config.num_heads * width, hidden, bias)
         self.q_norm, self.k_norm = (nn.RMSNorm(width, config.norm_eps) for _ in range(2))
 
 
@@ -177,8 +178,9 @@ class _Layer:
         mlp = layer.mlp
         add = projections.add
         self._layer = layer
-        self._q, self._kv = add(attention.q_proj), add(attention.k_proj, attention.v_proj)
-        self._out = add(attention.o_proj)
+        self._q = _affine(projections, attention.q_proj)
+        self._kv = _affine(projections, attention.k_proj, attention.v_proj)
+        self._out = _affine(projections, attention.o_proj)
         self._gate_up = add(mlp.gate_proj, mlp.up_proj)
         self._down = add(mlp.down_proj)
         # The few coefficients multiply whole states, so their rounding would count for much.
@@ -211,6 +213,14 @@ class _Layer:
         dynamic = self._kernels[convolution](y.flatten(0, 1)).view(*y.shape[:2], *base.shape[:2], -1)
         output = sublayer(_convolved(y, dynamic[:, :, 0], base[:1]).flatten(0, 1)).view_as(y)
         return _convolved(output, dynamic[:, :, 1], base[1:])
+
+
+def _affine(projections: Projections, *parts: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """Stacks the parts' products. A bias lies between two weights' gradients, so parts that have one run apart."""
+    if parts[0].bias is None:
+        return projections.add(*parts)
+    products = [(projections.add(part), part.bias) for part in parts]
+    return lambda x: torch.cat([product(x) + bias.to(x.dtype) for product, bias in products], dim=1)
 
 
 def _normed(x: Tensor, norm: nn.RMSNorm) -> Tensor:

@@ -12,8 +12,11 @@ from draftmill.drafters.eagle3.drafting import Eagle3Drafter
 from draftmill.drafters.eagle3.formats import (
     EMBEDDING,
     HEAD,
+    LLAMA_CLASS,
+    MLA_CLASS,
     decode_weights,
     has_plain_name,
+    is_read_by,
     options_ignored_by_sglang,
     options_ignored_by_vllm,
     overruled_keys,
@@ -135,6 +138,12 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
     def recognises(self, saved: Mapping[str, Any]) -> bool:
         names = f"{saved.get('architectures')} {saved.get('speculators_model_type')}"
         return "eagle3" in names.lower() or has_plain_name(saved)
+
+    def saved_classes(self) -> Sequence[str]:
+        return [LLAMA_CLASS, MLA_CLASS]
+
+    def is_read_as_saved(self, saved: Mapping[str, Any], backend: str) -> bool:
+        return is_read_by(saved, backend)
 
     def read_config(self, saved: Mapping[str, Any], target: Target) -> tuple[Eagle3Config, str | None]:
         return read_config(saved, target)

@@ -15,6 +15,7 @@ from draftmill.drafters.saved import (
     DecoderFields,
     Size,
     check_only,
+    check_target_depth,
     check_tensors,
     checked,
     is_same_table,
@@ -94,6 +95,15 @@ def is_speculators(saved: Mapping[str, Any]) -> bool:
 def has_plain_name(saved: Mapping[str, Any]) -> bool:
     """EAGLE's own drafters call themselves Llamas. Only the third version has a draft vocabulary."""
     return saved.get("architectures") == ["LlamaForCausalLM"] and "draft_vocab_size" in saved
+
+
+def is_read_by(saved: Mapping[str, Any], backend: str) -> bool:
+    """Each engine finds the layers in a place of its own, and without a word takes its default if they are not there."""
+    has_sglangs_ids = bool(section(saved, "eagle_config").get(LAYER_IDS))
+    has_vllms_ids = bool(saved.get(LAYER_IDS))
+    if backend == "vllm":
+        return has_vllms_ids or not has_sglangs_ids
+    return not is_speculators(saved) and (has_sglangs_ids or not has_vllms_ids)
 
 
 def layer_ids(saved: Mapping[str, Any]) -> tuple[list[int] | None, bool]:
@@ -194,8 +204,9 @@ def _vocabulary_maps(config: Eagle3Config, d2t: Tensor | None, t2d: Tensor | Non
 
 
 def read_config(saved: Mapping[str, Any], target: Target) -> tuple[Eagle3Config, str | None]:
-    config = decode_config(saved, _layers(saved, target))
     shape = target.shape
+    check_target_depth({**saved, **section(saved, "eagle_config")}, shape, states=3)
+    config = decode_config(saved, _layers(saved, target))
     for size in ("hidden_size", "vocab_size"):
         own = getattr(config, size)
         if own != getattr(shape, size):
