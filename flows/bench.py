@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from prefect import flow
 from pydantic import BaseModel
 
-from draftmill.engines.registry import SGLANG
+from draftmill.engines.registry import SERVING_BACKENDS
+from draftmill.engines.server.host import installed_version
 from draftmill.engines.timing import Timing
 from draftmill.errors import EngineError, RecipeError
 from draftmill.evaluation.commands import serve_command
@@ -74,13 +75,13 @@ def bench_drafters(
     concurrency: Sequence[int] = (),
     launch: LaunchSettings | None = None,
 ) -> BenchResult:
-    """Serve stored or saved drafters on SGLang, beside plain decoding, at several loads. Nothing is trained."""
+    """Serve stored or saved drafters beside plain decoding, at several loads. Nothing is trained."""
     hide_repeated_errors()
     workspace = open_workspace(recipe)
     with running(workspace, takes_gpu_slot=default_device().type == "cuda"):
         lookup = Lookup(workspace)
         contenders = find_contenders(lookup, ids, drafters)
-        settings = _serving_settings(recipe.engine, launch)
+        settings = _serving_settings(recipe, launch)
         servers = workspace.servers([_prompts_of(lookup, name) for name in recipe.weights], concurrency, settings)
         stored = bench_task.submit(workspace, Contest(servers, contenders, datetime.now(UTC).isoformat())).result()
         result = _describe(workspace, workspace.store.open(stored.path), contenders)
@@ -91,14 +92,14 @@ def bench_drafters(
     return result
 
 
-def _serving_settings(engine: EngineSettings, launch: LaunchSettings | None) -> EngineSettings:
-    """Servers that someone else runs can't be given a drafter, so SGLang is launched whatever the recipe's engine."""
-    changes = {"kind": "sglang", "urls": (), "launch": launch or engine.launch or LaunchSettings()}
-    settings = engine.model_copy(update=changes)
+def _serving_settings(recipe: Recipe, launch: LaunchSettings | None) -> EngineSettings:
+    """Servers that someone else runs can't be given a drafter, so one is launched whatever the recipe's engine."""
+    settings = recipe.engine.launching(recipe.served_on, launch or recipe.launch_to_serve)
+    program = SERVING_BACKENDS[recipe.served_on].program
     try:
-        SGLANG.installed_version(settings.model_copy(update={"allow_untested_version": True}))
+        installed_version(program, settings.model_copy(update={"allow_untested_version": True}))
     except EngineError as error:
-        raise RecipeError(f"bench launches SGLang, and {error}, or give --launch python=PATH") from None
+        raise RecipeError(f"bench launches {program.title}, and {error}, or give --launch python=PATH") from None
     return settings
 
 
@@ -117,13 +118,9 @@ def _describe(workspace: Workspace, stored: Artifact, contenders: Sequence[Conte
 
     def row_of(shape: ServedShape | None) -> BenchRow:
         if shape is None:
-            command = SGLANG.plain_command(target, speeds.plain_flags.launch)
+            command = speeds.backend.command(target, None, speeds.plain_flags.launch)
             return BenchRow(drafter=None, command=command, timings=list(map(_without_gain, speeds.plain)))
-        made = files[shape.source]
-        if isinstance(made, Artifact):
-            command = serve_command(SGLANG, target, made, shape.speculation, shape.flags.launch)
-        else:
-            command = SGLANG.command(target, shape.speculation, shape.flags.launch)
+        command = serve_command(speeds.backend, target, files[shape.source], shape.speculation, shape.flags.launch)
         draft = describe_shape(shape.speculation)
         return BenchRow(drafter=shape.drafter, draft=draft, command=command, timings=shape.timings, fault=shape.fault)
 

@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 from prefect.futures import PrefectFuture, as_completed
 
-from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
 from draftmill.errors import DataError, DraftmillError, RecipeError, StoppedError, StoreUnreachableError, first_line
 from draftmill.evaluation.benchmark_scores import Benchmark, read_benchmark
 from draftmill.evaluation.comparison import MEASURING_STAGES
@@ -229,14 +228,11 @@ class _Run:
 
     def _measure_speed(self) -> None:
         workspace, recipe = self._workspace, self._recipe
-        if not (
-            recipe.evaluation.served_samples
-            and SERVING_BACKENDS[recipe.export.engine or DEFAULT_BACKEND].can_serve(recipe.engine)
-        ):
+        if not (recipe.evaluation.served_samples and recipe.serving):
             return
         made = open_all(workspace.store, self._stages)
-        contenders = contenders_among(workspace.store, made, recipe.evaluation)
-        servers = workspace.servers([chain_of(name, made) for name in recipe.weights])
+        contenders = contenders_among(workspace, made)
+        servers = workspace.servers([chain_of(name, made) for name in recipe.weights], engine=recipe.serving)
         bench_task.submit(workspace, Contest(servers, contenders)).result()
 
     def _nodes_per(self, kind: str) -> list[Node]:

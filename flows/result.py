@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, GetPydanticSchema
 
 from draftmill.drafters.stored import engine_of, family_and_config
-from draftmill.engines.registry import SERVING_BACKENDS, SGLANG
-from draftmill.engines.serving import ServingBackend, ngram_speculation
+from draftmill.engines.registry import SERVING_BACKENDS
+from draftmill.engines.serving import ServingBackend, Speculation, ngram_speculation
 from draftmill.evaluation.commands import serve_command
 from draftmill.evaluation.comparison import title_of
 from draftmill.evaluation.learning import learning_advice
@@ -16,6 +16,7 @@ from draftmill.evaluation.results import BenchmarkScores, Evaluation, results_in
 from draftmill.evaluation.servers import ServedDrafter
 from draftmill.evaluation.speeds import Speeds
 from draftmill.history.standing import sound_export, standing
+from draftmill.recipe import LaunchSettings
 from draftmill.registry import NGRAM
 from draftmill.stages.bench import advisor_for
 from draftmill.stages.workspace import Workspace
@@ -28,7 +29,7 @@ _AS_IT_IS = GetPydanticSchema(lambda _, handler: handler(Any))
 
 class Recommendation(BaseModel):
     drafter: str | None
-    """The one that `command` serves. It is None if the target is faster without one."""
+    """The one that `command` serves. It is `mtp` for the target's own head, and None if no drafter pays."""
     command: str
     speed_up: float | None
     """This is the fastest drafter's speed over that of plain decoding."""
@@ -58,6 +59,8 @@ class RunResult(BaseModel):
     """The fastest drafter. It is None if plain decoding is faster, or if nothing says which is."""
     recommended_by_dataset: dict[str, str | None] = {}
     advice: str | None = None
+    served_on: str = "sglang"
+    """The engine that the recipe's drafters are for."""
     shape_advice: str | None = None
     """Which chain or tree to serve each trained drafter with."""
     shapes: list[Option] = []
@@ -118,9 +121,7 @@ def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
     choice = advisor.choose()
     servable = {str(n.drafter): each for kind in ("export", "ngram") for n, each in made.items() if n.stage == kind}
     folders = {name: each.uri for name, each in servable.items()}
-    commands = {
-        name: _serve_command(workspace, each) for name, each in servable.items() if name != NGRAM or advisor.takes_trees
-    }
+    commands = {name: _serve_command(workspace, each) for name, each in servable.items() if _can_serve(workspace, each)}
     learning = {str(node.drafter): learning_advice(each) for node, each in made.items() if node.stage == "train"}
     return RunResult(
         stages=stages,
@@ -133,6 +134,7 @@ def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
         recommended=choice.drafter if choice else None,
         recommended_by_dataset={name: advisor.fastest_on(name) for name in workspace.recipe.weights if evaluation},
         advice=choice.text if choice else None,
+        served_on=workspace.recipe.served_on,
         shape_advice=advisor.shape_advice(),
         shapes=advisor.ranked_options(),
         recommendation=_recommend(workspace, advisor, choice, servable) if choice else None,
@@ -147,7 +149,9 @@ def _recommend(workspace: Workspace, advisor: Advisor, choice: Choice, servable:
     for name, option in choice.options.items():
         if advisor.speeds:  # To the letter as it was served, whatever the recipe or this host would give now.
             served = advisor.served(name)[0]
-            commands[name] = serve_command(SGLANG, target, servable[name], served.speculation, served.flags.launch)
+            commands[name] = serve_command(
+                advisor.speeds.backend, target, servable.get(name), served.speculation, served.flags.launch
+            )
         else:
             commands[name] = _serve_command(workspace, servable[name], option)
     name, best = next(iter(choice.options.items()))
@@ -156,31 +160,46 @@ def _recommend(workspace: Workspace, advisor: Advisor, choice: Choice, servable:
         command = commands[name]
     elif advisor.speeds:
         drafter = None
-        command = SGLANG.plain_command(target, advisor.speeds.plain_flags.launch)
+        command = advisor.speeds.backend.command(target, None, advisor.speeds.plain_flags.launch)
     else:
-        backend = _backend_of(servable[name])
+        backend = _backend_of(workspace, servable[name])
         drafter = None
-        command = backend.plain_command(target, backend.serving_launch(workspace.recipe.engine, target, 0))
+        command = backend.command(target, None, _launch_for(workspace, backend, 0))
     return Recommendation(drafter=drafter, command=command, speed_up=best.speed_up, basis=best.basis, commands=commands)
 
 
-def _backend_of(made: Artifact) -> ServingBackend:
-    return SGLANG if made.manifest.spec.stage == "ngram" else SERVING_BACKENDS[engine_of(made)]
+def _backend_of(workspace: Workspace, made: Artifact) -> ServingBackend:
+    return SERVING_BACKENDS[workspace.recipe.served_on if made.manifest.spec.stage == "ngram" else engine_of(made)]
+
+
+def _can_serve(workspace: Workspace, made: Artifact) -> bool:
+    return _backend_of(workspace, made).can_draft(workspace.target, _speculation_of(workspace, made, None))
 
 
 def _serve_command(workspace: Workspace, made: Artifact, option: Option | None = None) -> str:
+    backend = _backend_of(workspace, made)
+    speculation = _speculation_of(workspace, made, option)
+    launch = _launch_for(workspace, backend, ServedDrafter(made, speculation).weight_bytes)
+    return serve_command(backend, workspace.target, made, speculation, launch)
+
+
+def _launch_for(workspace: Workspace, backend: ServingBackend, drafter_bytes: int) -> LaunchSettings | None:
+    """One engine's flags mean nothing to the other, so a command for that one keeps only the number of GPUs."""
     recipe = workspace.recipe
-    target = workspace.target
-    backend = _backend_of(made)
+    if recipe.serving and recipe.serving.kind == backend.program.kind:
+        return backend.serving_launch(recipe.serving, workspace.target, drafter_bytes)
+    launch = recipe.export.launch or recipe.engine.launch
+    return LaunchSettings(tp=launch.tp) if launch else None
+
+
+def _speculation_of(workspace: Workspace, made: Artifact, option: Option | None) -> Speculation:
+    recipe = workspace.recipe
     if made.manifest.spec.stage == "ngram":
         results = results_in(made)
         budgets = {each["settings"]["draft_tokens"]: each["settings"] for each in results["by_budget"]}
         settings = budgets[option.draft_tokens] if option else results["settings"]
-        speculation = ngram_speculation(settings, "", recipe.ngram.corpus_tokens)
-    else:
-        family, config = family_and_config(workspace.store.open(made.manifest.spec.link_to("train").path))
-        length = recipe.evaluation.for_drafter(family.draft_length(config)).draft_length
-        speculation = family.speculation(config, "", length)
-        speculation = option.applied_to(speculation) if option else speculation
-    launch = backend.serving_launch(recipe.engine, target, ServedDrafter(made, speculation).weight_bytes)
-    return serve_command(backend, target, made, speculation, launch)
+        return ngram_speculation(settings, "", recipe.ngram.corpus_tokens)
+    family, config = family_and_config(workspace.store.open(made.manifest.spec.link_to("train").path))
+    length = recipe.evaluation.for_drafter(family.draft_length(config)).draft_length
+    speculation = family.speculation(config, "", length)
+    return option.applied_to(speculation) if option else speculation

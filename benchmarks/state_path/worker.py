@@ -11,11 +11,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from draftmill.engines.server.host import shared_memory
 from draftmill.engines.sglang.command import capture_flags, sglang_layer_ids
-from draftmill.engines.sglang.launcher import LaunchedServer
+from draftmill.engines.sglang.launcher import LaunchedSGLang
 from draftmill.flows.build import build_drafter
 from draftmill.flows.server import prefect_api
 from draftmill.recipe import parse_recipe
+from draftmill.runtime.folders import scratch_folder
 from draftmill.runtime.progress import Meter, watching
 from draftmill.store import Store
 from draftmill.target.resolve import resolve_target
@@ -89,7 +91,9 @@ def serve(values: dict[str, Any]) -> dict[str, Any]:
     recipe = parse_recipe(values)
     target = resolve_target(recipe.target)[0]
     flags = capture_flags(sglang_layer_ids(target.architecture, recipe.extraction.layers, "EAGLE3", target.family))
-    server = LaunchedServer(target, recipe.engine.launch, flags, None)
+    server = LaunchedSGLang(
+        target, recipe.engine.launch, flags, _resources.enter_context(scratch_folder(shared_memory())) / "spool"
+    )
     _resources.callback(server.stop)
     server.ensure_running()
     return {"kind": "sglang", "urls": [server.url], "spool": str(server.spool)}

@@ -74,7 +74,7 @@ def bench(
 ) -> "BenchResult":
     """Serves the recipe's drafters, or the stored and saved ones that are named, beside plain decoding.
 
-    It launches SGLang by `launch`, or else by the recipe's `engine.launch`, and stores the timings.
+    It launches the recipe's `export.engine` by `launch`, or else as the recipe says, and stores the timings.
     """
     if not all(1 <= load <= MOST_CONCURRENCY for load in concurrency):
         raise RecipeError(f"concurrency: each is from 1 to {MOST_CONCURRENCY:,}")

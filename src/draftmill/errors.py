@@ -62,7 +62,7 @@ class TrainingError(DraftmillError):
 
 
 class ServingGateError(DraftmillError):
-    """SGLang does not get from the export what the trained drafter gives."""
+    """A server does not get from the export what the trained drafter gives."""
 
 
 class WorkerLostError(DraftmillError, ConnectionError):

@@ -5,6 +5,8 @@ from importlib.metadata import entry_points
 DEFAULT_FAMILY = "eagle3"
 NGRAM = "ngram"
 """The baseline. It is not trained, and so it is no family."""
+MTP = "mtp"
+"""The head that some targets come with. It is served beside a run's drafters, and never trained."""
 
 DRAFTER_FAMILIES = {
     "eagle3": "draftmill.drafters.eagle3.family:Eagle3Family",

@@ -31,7 +31,7 @@ def printed(target, speculation, launch, flag="--attention-backend"):
 )
 def test_kimis_trees_get_a_back_end_that_keeps_their_mask(monkeypatch, tmp_path, card, for_chains, for_trees):
     pretend_gpus(monkeypatch, tmp_path, card, 8)
-    monkeypatch.setattr("draftmill.engines.sglang.host.weight_sizes", lambda _: {"all": KIMI_BYTES})
+    monkeypatch.setattr("draftmill.engines.server.host.weight_sizes", lambda _: {"all": KIMI_BYTES})
     launch = SGLANG.serving_launch(EngineSettings(kind="sglang", launch={"tp": 8}), KIMI, 3 << 30)
     assert [printed(KIMI, each, launch) for each in (CHAIN, TREE, ngram(4))] == [for_chains, for_trees, for_trees]
     assert printed(KIMI, CHAIN, launch, "--max-running-requests")

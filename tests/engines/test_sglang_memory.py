@@ -2,10 +2,9 @@
 
 import pytest
 
-from draftmill.engines.sglang.host import beside_trainer
-from draftmill.engines.sglang.memory import fit_to_gpus
+from draftmill.engines.sglang.memory import beside_trainer, fit_to_gpus
 from draftmill.errors import EngineError
-from draftmill.recipe import EngineSettings
+from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.runtime.gpus import Gpu, list_gpus
 from draftmill.target import Shape, Target
 from tests.support.gpus import H200, RTX_PRO_6000, pretend_gpus
@@ -70,8 +69,8 @@ def test_what_could_not_start_is_refused_before_the_weights_load(keys, remedy):
 
 def test_online_the_server_makes_room_for_the_trainer(monkeypatch, tmp_path):
     def placed(weights, tp, trainer_gpus):
-        monkeypatch.setattr("draftmill.engines.sglang.host.weight_sizes", lambda _: {"all": weights})
-        return beside_trainer(EngineSettings(kind="sglang", launch={"tp": tp}), KIMI, trainer_gpus).launch.args
+        monkeypatch.setattr("draftmill.engines.server.host.weight_sizes", lambda _: {"all": weights})
+        return beside_trainer(LaunchSettings(tp=tp), KIMI, trainer_gpus)
 
     pretend_gpus(monkeypatch, tmp_path, H200, 8)
     assert (placed(KIMI_BYTES, 8, 0), placed(16 << 30, 4, 4)) == ((), ("--base-gpu-id", "4"))

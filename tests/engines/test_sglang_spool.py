@@ -17,11 +17,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftmill.engines import ExtractionRequest
+from draftmill.engines.server.spool import ByteBudget
 from draftmill.engines.sglang.capture import Chunk, SpoolWriter, capture_forward, request_id
-from draftmill.engines.sglang.spool import ByteBudget, Spool
+from draftmill.engines.sglang.spool import SGLangSpool
 from draftmill.errors import EngineError
 
-ROWS, PROMPT, HIDDEN, LAYERS = 20, 6, 4, 3
+ROWS, PROMPT, HIDDEN, LAYERS = 20, 6, 4, [1, 2, 3]
 TOKENS = torch.arange(100, 100 + ROWS + 4)
 AUX, FINAL = torch.arange((ROWS + 4) * 12.0).view(-1, 12), -torch.arange((ROWS + 4) * 4.0).view(-1, 4)
 REQUEST = ExtractionRequest("sample", TOKENS[: ROWS + 1].numpy().astype(np.int32), PROMPT)
@@ -36,7 +37,7 @@ def captured(folder, spans, request=REQUEST):
     for span in spans:
         writer.put(chunk(rid, *span))
     writer.flush()
-    return Spool(folder, LAYERS).take(rid, request, HIDDEN)
+    return SGLangSpool(folder, LAYERS).take(rid, request, HIDDEN)
 
 
 def assert_whole(states):
@@ -102,7 +103,7 @@ def test_only_marked_requests_are_written_and_a_reused_buffer_does_no_harm(tmp_p
     writer.flush()
 
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [f"{marked}.safetensors"]
-    assert_whole(Spool(tmp_path / "spool", LAYERS).take(marked, REQUEST, HIDDEN))
+    assert_whole(SGLangSpool(tmp_path / "spool", LAYERS).take(marked, REQUEST, HIDDEN))
 
 
 def test_a_slow_disk_holds_the_scheduler_back_and_a_full_one_is_reported(tmp_path, monkeypatch):
@@ -122,7 +123,7 @@ def test_a_slow_disk_holds_the_scheduler_back_and_a_full_one_is_reported(tmp_pat
     assert second_taken.wait(60)
     writer.flush()
     with pytest.raises(EngineError, match="No space left"):
-        Spool(tmp_path, LAYERS).take(second.request_id, REQUEST, HIDDEN)
+        SGLangSpool(tmp_path, LAYERS).take(second.request_id, REQUEST, HIDDEN)
 
 
 def test_only_our_own_old_files_are_cleared(tmp_path):
@@ -131,12 +132,12 @@ def test_only_our_own_old_files_are_cleared(tmp_path):
         path.touch()
     for path in (old, foreign):
         os.utime(path, (0, 0))
-    Spool(tmp_path, LAYERS).remove_stale()
+    SGLangSpool(tmp_path, LAYERS).remove_stale()
     assert set(tmp_path.iterdir()) == {fresh, foreign}
 
 
 def test_a_generating_request_is_written_once_its_rows_are_announced_and_a_late_row_leaves_nothing(tmp_path):
-    writer, spool, rid = SpoolWriter(tmp_path), Spool(tmp_path, LAYERS), request_id(PROMPT)
+    writer, spool, rid = SpoolWriter(tmp_path), SGLangSpool(tmp_path, LAYERS), request_id(PROMPT)
     retracted = [(0, PROMPT), *((row, row + 1) for row in range(PROMPT, 12)), (0, 13)]
     for span in [*retracted, *((row, row + 1) for row in range(13, ROWS + 1))]:
         writer.put(chunk(rid, *span))
@@ -156,7 +157,7 @@ def test_a_generating_request_is_written_once_its_rows_are_announced_and_a_late_
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("seed", range(6))
 def test_decode_steps_are_sorted_out_by_request_across_blocks_and_retractions(tmp_path, seed, device):
-    draw, writer, spool = random.Random(seed), SpoolWriter(tmp_path), Spool(tmp_path, LAYERS)
+    draw, writer, spool = random.Random(seed), SpoolWriter(tmp_path), SGLangSpool(tmp_path, LAYERS)
     rids = [request_id(PROMPT) for _ in range(5)]
     computed = dict.fromkeys([*rids, "someone else's"], 0)
     offsets = {rid: 1000 * number for number, rid in enumerate(computed)}

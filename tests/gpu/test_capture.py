@@ -12,7 +12,7 @@ from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sglang.command import capture_flags, sglang_layer_ids
 from draftmill.engines.sglang.engine import SGLangEngine
-from draftmill.engines.sglang.launcher import LaunchedServer
+from draftmill.engines.sglang.launcher import LaunchedSGLang
 from draftmill.integrity.tensors import row_errors
 from draftmill.recipe import EngineSettings, LaunchSettings
 from tests.support.models import SMOLLM, target_of
@@ -33,11 +33,11 @@ def errors_by_part(found, expected):
     return [torch.cat([row_errors(ours[n], theirs[n]) for ours, theirs in parts]) for n in range(len(LAYERS) + 1)]
 
 
-def test_states_of_both_modes_are_as_near_to_fp32_as_transformers_own_bf16(monkeypatch):
+def test_states_of_both_modes_are_as_near_to_fp32_as_transformers_own_bf16(monkeypatch, tmp_path):
     target = target_of(os.environ.get("SMOLLM", SMOLLM))
     launch = LaunchSettings(python=str(Path(__file__).parent / "rig" / "python"), args=FLAGS)
-    server = LaunchedServer(
-        target, launch, capture_flags(sglang_layer_ids(target.architecture, LAYERS, "EAGLE3", target.family)), None
+    server = LaunchedSGLang(
+        target, launch, capture_flags(sglang_layer_ids(target.architecture, LAYERS, "EAGLE3", target.family)), tmp_path
     )
     engine = SGLangEngine(target, EngineSettings(kind="sglang", urls=[server.url], spool=str(server.spool)), LAYERS)
     rng = np.random.default_rng(0)

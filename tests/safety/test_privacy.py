@@ -103,7 +103,7 @@ def test_a_marker_stays_in_the_store_and_all_that_is_made_is_closed_to_others(pr
 def test_a_secret_flag_is_a_variable_everywhere_but_at_the_launch(project, tiny_model, args):
     recipe = project.recipe(f"engine={json.dumps({'kind': 'sglang', 'launch': {'args': args}})}")
     launch = launch_with(recipe, ["tp=2"])
-    printed = SGLANG.plain_command(target_of(tiny_model), launch)
+    printed = SGLANG.command(target_of(tiny_model), None, launch)
     assert MARKER not in recipe.model_dump_json() + repr(recipe) + printed
     ((variable, value),) = launch.secrets.items()
     words = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {printed}"], env={variable: value}, text=True)

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from draftmill.engines.sglang.command import capture_flags
-from tests.sglang.support import API_KEY, FaultyProxy, running_server
+from tests.sglang.support import running_server
+from tests.support.servers import API_KEY, FaultyProxy
 from tests.test_packaging import copy_source
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from draftmill.engines.sglang.launcher import LaunchedServer
+from draftmill.engines.server.launcher import LaunchedServer
 from draftmill.errors import ServingGateError
 from draftmill.flows.build import build_drafter
 from tests.sglang.support import PYTHON

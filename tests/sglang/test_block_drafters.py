@@ -29,12 +29,12 @@ def llama(tmp_path_factory, tiny_model):
 @pytest.fixture
 def shared_plain_server(server, monkeypatch):
     """The gate launches the server with the drafter, and takes the one without from the other tests."""
-    shared, real = EngineSettings(kind="sglang", urls=[server.url]), SGLangBackend.serve
+    shared, real = EngineSettings(kind="sglang", urls=[server.url]), SGLangBackend.engine
 
     def serve(self, target, settings, speculation):
-        return real(self, target, settings, speculation) if speculation else SGLangEngine(target, shared)
+        return real(self, target, settings, speculation=speculation) if speculation else SGLangEngine(target, shared)
 
-    monkeypatch.setattr(SGLangBackend, "serve", serve)
+    monkeypatch.setattr(SGLangBackend, "engine", serve)
 
 
 def through_the_gate(project, *keys):

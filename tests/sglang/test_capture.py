@@ -9,48 +9,16 @@ import torch
 
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.embedded import TransformersEngine
-from draftmill.engines.sglang import http as payloads
+from draftmill.engines.sglang import api as payloads
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import EngineError
 from draftmill.recipe import EngineSettings
-from tests.sglang.support import API_KEY, PYTHON
+from tests.sglang.support import PYTHON
+from tests.support.servers import API_KEY
+from tests.support.servers import assert_equal_states
 from tests.support.models import SMOLLM, TINY_DEEPSEEK, save_tiny_model, target_of
 
 pytestmark = pytest.mark.sglang
-
-
-def requests_with_twins():
-    rng = np.random.default_rng(0)
-    sequences = [(rng.integers(3, 300, length), prompt) for length, prompt in [(75, 40), (2, 1), (17, 16), (33, 5)]]
-    return [ExtractionRequest(str(i), tokens, prompt) for i, (tokens, prompt) in enumerate(sequences * 2)]
-
-
-def assert_equal_states(engine, target, layers):
-    requests = requests_with_twins()
-    reference = TransformersEngine(target, EngineSettings(), torch.device("cpu"))
-    expected = {states.sample_id: states for states in reference.extract([requests], layers)}
-    # Generation leaves the prompts in the prefix cache, and the second round sends everything again.
-    list(engine.generate([[GenerationRequest(r.sample_id, r.token_ids, 2) for r in requests]], Sampling()))
-    for _ in range(2):
-        assert_close(list(engine.extract([requests], layers)), expected)
-
-    asked = [GenerationRequest(r.sample_id, r.token_ids, 1 + 4 * n) for n, r in enumerate(requests)]
-    in_one_pass = [completion.states for completion in engine.generate([asked], Sampling(), layers=layers)]
-    again = [ExtractionRequest(s.sample_id, s.token_ids.numpy(), s.prompt_length) for s in in_one_pass]
-    assert len(again) == len(asked)
-    assert_close(in_one_pass, {states.sample_id: states for states in reference.extract([again], layers)})
-
-
-def assert_close(captured, expected):
-    assert sorted(states.sample_id for states in captured) == sorted(expected)
-    for ours in captured:
-        theirs, hidden = expected[ours.sample_id], ours.final.shape[1]
-        assert torch.equal(ours.token_ids, theirs.token_ids)
-        for a, b in zip(
-            [*ours.aux.split(hidden, -1), ours.final], [*theirs.aux.split(hidden, -1), theirs.final], strict=True
-        ):
-            assert (a.dtype, a.shape) == (torch.float32, b.shape)
-            assert ((a - b).norm(dim=-1) / b.norm(dim=-1)).max() < 1e-4
 
 
 @pytest.mark.parametrize(("family", "layers", "tp"), [("smollm2", [2, 8, 15, 21, 27], 1), ("deepseek", [2, 4, 6], 2)])

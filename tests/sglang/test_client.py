@@ -15,7 +15,7 @@ from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import EngineError, StoppedError
 from draftmill.recipe import EngineSettings
-from tests.sglang.support import API_KEY, HANG_UP
+from tests.support.servers import API_KEY, HANG_UP
 from tests.support.models import target_of
 
 pytestmark = pytest.mark.sglang
@@ -27,8 +27,8 @@ VICTIM = REQUESTS[4]
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr("draftmill.engines.sglang.pool.FIRST_BACKOFF_SECONDS", 0.01)
-    monkeypatch.setattr("draftmill.engines.sglang.pool.RECHECK_SECONDS", 0.05)
+    monkeypatch.setattr("draftmill.engines.server.pool.FIRST_BACKOFF_SECONDS", 0.01)
+    monkeypatch.setattr("draftmill.engines.server.pool.RECHECK_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_a_spool_without_room_stops_extraction_before_the_server_fills_it(server
     engine = connect(stand_in := proxy(), layers=[2, 4, 5], spool=str(server.spool))
     engine.connect()
     sent = len(stand_in.bodies())
-    monkeypatch.setattr("draftmill.engines.sglang.spool.Spool.free_bytes", lambda _: 1000)
+    monkeypatch.setattr("draftmill.engines.server.spool.Spool.free_bytes", lambda _: 1000)
     with pytest.raises(EngineError, match=r"engine.spool: .* free, and the states of sample big take"):
         list(engine.extract([[ExtractionRequest("big", np.arange(3, 60), 20)]], [2, 4, 5]))
     assert len(stand_in.bodies()) == sent
@@ -163,7 +163,7 @@ def test_a_sick_server_beside_a_sound_one_costs_no_sample(server, proxy, connect
 
 
 def test_sglangs_full_queue_is_waited_for(proxy, connect, expected, monkeypatch):
-    monkeypatch.setattr("draftmill.engines.sglang.pool.MAX_BACKOFF_SECONDS", 0.02)
+    monkeypatch.setattr("draftmill.engines.server.pool.MAX_BACKOFF_SECONDS", 0.02)
     faults = [(503, {"error": {"message": "The request queue is full."}})] * 20
     stand_in = proxy(lambda *request: faults.pop() if faults and is_victim(*request) else None)
     assert answers(connect(stand_in)) == expected
@@ -306,7 +306,7 @@ def test_a_recipe_can_vouch_for_a_server(server, proxy, connect, expected):
 
 
 def test_a_spool_that_is_not_the_servers_is_explained(server, connect, tmp_path, monkeypatch):
-    monkeypatch.setattr("draftmill.engines.sglang.spool.SILENCE_SECONDS", 1)
+    monkeypatch.setattr("draftmill.engines.server.spool.SILENCE_SECONDS", 1)
     with pytest.raises(EngineError, match=r"engine\.spool: .* no states came to .*DRAFTMILL_SPOOL"):
         connect(server, layers=[2, 4, 5], spool=str(tmp_path)).connect()
     for stray in server.spool.iterdir():

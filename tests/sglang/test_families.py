@@ -9,7 +9,7 @@ from draftmill.errors import RecipeError
 from draftmill.evaluation import serving_gate
 from draftmill.recipe import EngineSettings
 from tests.sglang.support import PYTHON
-from tests.sglang.test_capture import assert_equal_states
+from tests.support.servers import assert_equal_states
 from tests.support.families import save_family
 
 pytestmark = pytest.mark.sglang

@@ -21,7 +21,8 @@ from draftmill.runtime.progress import watching
 from draftmill.samples.split import in_priority_order
 from draftmill.stages.ngram import split_texts
 from draftmill.store.tables import read_rows
-from tests.sglang.support import API_KEY, PYTHON, running_server, sglang_processes
+from tests.sglang.support import PYTHON, running_server, sglang_processes
+from tests.support.servers import API_KEY
 from tests.support.project import Project, write_jsonl
 from tests.test_supervisor import is_running, wait_for
 
@@ -164,7 +165,7 @@ def shifted_layers(monkeypatch):
 
 def first_ids_for_d2t(monkeypatch):
     real = sglang_format.sglang_weights
-    monkeypatch.setattr(sglang_format, "encode_weights", lambda w, dtype: real(w | {"d2t": 0 * w["d2t"]}, dtype))
+    monkeypatch.setattr(sglang_format, "sglang_weights", lambda w, dtype: real(w | {"d2t": 0 * w["d2t"]}, dtype))
 
 
 @pytest.mark.parametrize(("version", "fault"), [(101, shifted_layers), (102, first_ids_for_d2t)])

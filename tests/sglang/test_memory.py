@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from draftmill.engines.sglang.memory import TYPICAL_TOKENS, reserved_bytes
+from draftmill.engines.server.memory import TYPICAL_TOKENS
+from draftmill.engines.sglang.memory import reserved_bytes
 from tests.engines.test_sglang_memory import fit
 from tests.sglang.support import PYTHON
 from tests.support.gpus import H200, RTX_PRO_6000

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 from draftmill.engines import Completion
+from draftmill.engines.registry import SGLANG
 from draftmill.engines.serving import Speculation
 from draftmill.engines.timing import Timing
 from draftmill.evaluation.counts import difference, tau_interval
@@ -108,9 +109,9 @@ def test_a_run_shows_the_newest_measurement_that_has_the_most_of_its_drafters_fo
 
 
 def test_after_the_chain_come_the_shallowest_good_tree_and_the_adaptive_draft():
-    chain, tree, adaptive, *_ = worth_serving(CHAIN, SHAPES)
+    chain, tree, adaptive, *_ = worth_serving(SGLANG, CHAIN, SHAPES)
     assert (chain, tree, adaptive.adaptive) == (CHAIN, TREE, True)
-    assert [each.draft_length for each in worth_serving(Speculation("DFLASH", "", 7), ())] == [7, 3]
+    assert [each.draft_length for each in worth_serving(SGLANG, Speculation("DFLASH", "", 7), ())] == [7, 3]
 
 
 @pytest.mark.parametrize(("token", "gap", "is_changed"), [(2, 0.1, False), (3, 4, True), (9, 4, True)])

@@ -22,7 +22,7 @@ def drafter_of(**changes):
 def save_drafter(folder, model, target, engine="sglang", config=None, tensors=None):
     """`config` and `tensors` are changes. None takes a tensor out."""
     if engine == "vllm":
-        fields, encode = vllm_format.vllm_config(model.config, target, 3), vllm_format.vllm_weights
+        fields, encode = vllm_format.vllm_config(model.config, target, model.config.layers, 3), vllm_format.vllm_weights
     else:
         ids = sglang_layer_ids(target.architecture, model.config.layers, "EAGLE3", target.family)
         fields, encode = sglang_format.sglang_config(model.config, ids, "float32"), sglang_format.sglang_weights

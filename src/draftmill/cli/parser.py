@@ -65,7 +65,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     bench = recipe_command(
-        "run:bench", "serve drafters on SGLang beside plain decoding, and time them at several loads"
+        "run:bench", "serve drafters on SGLang or vLLM beside plain decoding, and time them at several loads"
     )
     for flag, dest, name, meaning in (
         (
@@ -74,7 +74,7 @@ def build_parser() -> argparse.ArgumentParser:
             "ID",
             "a stored drafter, as `runs` lists it, latest or latest:NAME; by default the recipe's own",
         ),
-        ("--drafter", "drafters", "PATH", "a folder or hub id, which is served as it is"),
+        ("--drafter", "drafters", "PATH", "a folder or hub id, converted only if the engine would misread it"),
         (
             "--launch",
             "launch_overrides",

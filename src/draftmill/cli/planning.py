@@ -90,6 +90,8 @@ def _print_totals(planned: "Plan") -> None:
     for each in planned.training:
         if chosen := describe_chosen(each.settings):
             print(f"For {each.output_tokens:,} output tokens, {each.drafter} trains with: {chosen}.")
+    if planned.mtp_head:
+        print(f"Note: {planned.mtp_head}.")
     for warning in planned.warnings:
         print(printable(f"Warning: {warning}."))
     print()

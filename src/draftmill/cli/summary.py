@@ -8,12 +8,19 @@ from rich.text import Text
 
 from draftmill.cli.text import printable, printable_command
 from draftmill.evaluation.benchmark_scores import describe_rows
-from draftmill.evaluation.comparison import ABOUT_INTERVALS, describe_lengths, describe_tau, title_of, trained_only
+from draftmill.evaluation.comparison import (
+    ABOUT_INTERVALS,
+    REPLAYS_SGLANG,
+    describe_lengths,
+    describe_tau,
+    title_of,
+    trained_only,
+)
 from draftmill.evaluation.divergence import describe_outputs
-from draftmill.evaluation.results import BenchmarkScores, DrafterResults
+from draftmill.evaluation.results import BenchmarkScores, DrafterResults, server_of
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.flows.result import RunResult
-from draftmill.registry import NGRAM
+from draftmill.registry import MTP, NGRAM
 from draftmill.tasks.stages import StageResult
 
 
@@ -44,6 +51,8 @@ def print_summary(result: RunResult) -> None:
     if ngram := result.evaluation.get("ngram"):
         taus = (f"{_number(each['tau'])} with {each['settings']['draft_tokens'] - 1}" for each in ngram["by_budget"])
         line(f"n-gram tau by tokens drafted: {', '.join(taus)}.")
+        if result.served_on == "vllm":
+            line(REPLAYS_SGLANG.replace("τ", "tau"))
     for name, report in trained_only(result.evaluation).items():
         for sentence in _checks(report):
             line(f"{title_of(name)}: {sentence}" if has_several else sentence)
@@ -71,7 +80,8 @@ def print_summary(result: RunResult) -> None:
     if NGRAM in result.drafters:
         line("The n-gram drafter's folder has your model's answers in plain text.")
     if command := result.recommended_command:
-        line(f"Drafter: {result.recommended_folder or 'none'}")
+        drafter = "the target's own MTP head" if result.recommended == MTP else result.recommended_folder
+        line(f"Drafter: {drafter or 'none'}")
         line(f"Serve:   {printable_command(command)}")
 
 
@@ -87,8 +97,8 @@ def _checks(report: DrafterResults) -> Iterator[str]:
             yield f"Sampled at temperature {sampled['temperature']:g}: tau {_number(sampled['tau'])} live."
     if served := report["served"]:
         yield (
-            f"Served by SGLang: tau {_number(served['tau'])}, against {_number(served['offline_tau'])} offline; "
-            f"{describe_outputs(served)}; "
+            f"Served by {server_of(served)}: tau {_number(served['tau'])}, "
+            f"against {_number(served['offline_tau'])} offline; {describe_outputs(served)}; "
             f"{served['tokens_per_second']:,.0f} tokens/s with the drafter and "
             f"{served['tokens_per_second_without_drafter']:,.0f} without, {served['concurrency']} at a time."
         )

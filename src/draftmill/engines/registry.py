@@ -6,13 +6,12 @@ from dataclasses import replace
 from draftmill.engines.protocol import Engine
 from draftmill.engines.serving import ServingBackend
 from draftmill.engines.sglang.backend import SGLangBackend
-from draftmill.engines.vllm import VllmBackend
-from draftmill.errors import RecipeError
+from draftmill.engines.vllm.backend import VllmBackend
 from draftmill.recipe import EngineSettings
 from draftmill.target import Target
 
 SGLANG = SGLangBackend()
-"""It alone serves the n-gram drafter, and trees."""
+"""It alone serves trees, and reads the n-gram drafter's corpus."""
 SERVING_BACKENDS: dict[str, ServingBackend] = {"sglang": SGLANG, "vllm": VllmBackend()}
 DEFAULT_BACKEND = "sglang"
 
@@ -24,10 +23,8 @@ def make_engine(
 
     A server must know at its start which `layers` will be extracted, and on how many GPUs a trainer will run beside it.
     """
-    if settings.kind == "sglang":
-        from draftmill.engines.sglang.engine import SGLangEngine
-
-        return SGLangEngine(target, settings, layers, trainer_gpus=trainer_gpus)
+    if settings.kind in SERVING_BACKENDS:
+        return SERVING_BACKENDS[settings.kind].engine(target, settings, layers, trainer_gpus=trainer_gpus)
 
     from draftmill.engines.embedded import TransformersEngine
 
@@ -44,13 +41,8 @@ def check_runnable(target: Target, settings: EngineSettings) -> None:
 
 def check_capturable(target: Target, settings: EngineSettings, layers: Sequence[int]) -> None:
     """Raises a RecipeError if the recipe's engine can't give these layers of this target."""
-    if backend := SERVING_BACKENDS.get(settings.kind):
-        backend.layer_ids(target, layers, "EAGLE3")
-    if backend is SGLANG and target.state_module != target.family.sglang_state_module:
-        raise RecipeError(
-            f"engine.kind: SGLang captures other states of {target.family.title} than export.engine would feed the "
-            "drafter; extract with transformers, or export for SGLang"
-        )
+    if settings.kind in SERVING_BACKENDS:
+        SERVING_BACKENDS[settings.kind].check_capturable(target, layers)
 
 
 def as_served_by(target: Target, backend: str | None) -> Target:

@@ -4,16 +4,29 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
 
-from draftmill.engines.protocol import Completion, Engine, GenerationRequest, Refusal, Sampling
-from draftmill.errors import EngineError
+from draftmill.engines.protocol import Completion, Engine, GenerationRequest, MemoryFit, Refusal, Sampling
 from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.target import Target
 
 BLOCK_ALGORITHMS = ("DFLASH", "DSPARK")
 """These draft a chain in one pass."""
 NGRAM_ALGORITHM = "NGRAM"
+MTP_ALGORITHM = "NEXTN"
+"""The target's own head drafts, so there are no other files."""
 CORPUS_FILE = "corpus.jsonl"
 """This file lies in the n-gram drafter's folder."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """The facts about an engine that the shared code needs."""
+
+    kind: str
+    """Its name in a recipe, and that of its package."""
+    title: str
+    tested_versions: Sequence[str]
+    context_flag: str
+    """The flag that limits the length of a request."""
 
 
 @dataclass(frozen=True)
@@ -88,41 +101,58 @@ class ServerEngine(Engine, Protocol):
         """
 
     def forget(self) -> None:
-        """Empties the caches of a server that this engine launched, once it is idle."""
+        """Keeps later requests from gaining by what a launched server has cached of earlier ones."""
 
 
 class ServingBackend(Protocol):
-    title: str
+    """A program that serves drafters. It can also run the target for a run's data."""
+
+    program: Program
     export_names_target: bool
     """Whether an export for it holds the target's name or folder."""
+
+    @property
+    def title(self) -> str:
+        return self.program.title
 
     def layer_ids(self, target: Target, layers: Sequence[int], algorithm: str) -> list[int]:
         """Converts our layer numbers to its own. Raises a RecipeError for layers that it can't serve."""
 
-    def layers_of(self, target: Target, ids: Sequence[int], algorithm: str) -> list[int]:
-        """Converts its layer numbers to ours."""
+    def check_capturable(self, target: Target, layers: Sequence[int]) -> None:
+        """Raises a RecipeError if it can't give these layers of this target, and the final state."""
 
-    def command(self, target: Target, speculation: Speculation, launch: LaunchSettings | None = None) -> str:
-        """Builds the shell command that serves the drafter, keeping what it can of `launch`."""
+    def command(self, target: Target, speculation: Speculation | None, launch: LaunchSettings | None = None) -> str:
+        """Builds the shell command that serves the drafter or the target alone, with the flags of `launch`."""
 
-    def plain_command(self, target: Target, launch: LaunchSettings | None = None) -> str:
-        """Builds the shell command that serves the target alone."""
+    def draft_flags(self, speculation: Speculation) -> list[str] | None:
+        """Gives the words that choose the shape of the draft, or None if it can't draft in that way."""
 
-    def serving_launch(self, settings: EngineSettings, target: Target, drafter_bytes: int) -> LaunchSettings | None:
-        """Adds to the recipe's flags those that this host needs, to serve the target with a drafter of that size."""
-        return settings.launch
+    def verifies_trees(self, target: Target) -> bool: ...
 
-    def shape_flags(self, shape: DraftShape, algorithm: str, *, sampled: bool) -> list[str] | None:
-        """Gives the words that choose a shape of draft, or None if it can't draft in that way."""
+    def can_draft(self, target: Target, speculation: Speculation) -> bool: ...
+
+    def reads_folder(self, speculation: Speculation) -> bool:
+        """Tells whether the server needs the drafter's files."""
+        return speculation.algorithm != MTP_ALGORITHM
 
     def samples_drafts(self, speculation: Speculation, launch: LaunchSettings) -> bool:
         """Tells whether, above temperature 0, it draws drafts from a drafter that can be drawn from."""
         return speculation.sampled
 
-    def can_serve(self, settings: EngineSettings) -> bool:
-        """Tells whether a run with these settings can launch it, and so put a drafter through the serving gate."""
-        return False
+    def fit_here(
+        self, settings: EngineSettings, target: Target, drafter_bytes: int = 0, layers: Sequence[int] = ()
+    ) -> MemoryFit | None:
+        """Fits a launched server to this host's GPUs, with a drafter or capturing `layers`. Raises an EngineError."""
 
-    def serve(self, target: Target, settings: EngineSettings, speculation: Speculation | None) -> ServerEngine:
-        """Makes an engine that runs the target with the drafter, or alone. It is called only if `can_serve`."""
-        raise EngineError(f"draftmill can't launch {self.title}")
+    def serving_launch(self, settings: EngineSettings, target: Target, drafter_bytes: int) -> LaunchSettings | None:
+        """Adds to the recipe's flags those that this host needs, to serve the target with a drafter of that size."""
+
+    def engine(
+        self,
+        target: Target,
+        settings: EngineSettings,
+        layers: Sequence[int] | None = None,
+        speculation: Speculation | None = None,
+        trainer_gpus: int = 0,
+    ) -> ServerEngine:
+        """Makes an engine that runs the target: capturing `layers`, with a drafter, or alone."""

@@ -12,11 +12,12 @@ from draftmill.drafters.family import AnyFamily
 from draftmill.drafters.registry import family_named
 from draftmill.evaluation.counts import SCHEMA, stored_counts, tau_interval
 from draftmill.evaluation.results import DrafterResults, Evaluation, results_in
-from draftmill.registry import DRAFTER_FAMILIES, NGRAM
+from draftmill.registry import DRAFTER_FAMILIES, MTP, NGRAM
 from draftmill.store import Artifact
 
 MEASURING_STAGES = ("evaluate", "ngram")
 ABOUT_INTERVALS = "In brackets is the 95% interval, or ? where there are too few conversations for one."
+REPLAYS_SGLANG = "That τ is SGLang's, with the corpus. vLLM's n-gram drafter looks only within each request."
 
 
 def collect_results(measured: Mapping[str, Artifact]) -> Evaluation:
@@ -55,7 +56,9 @@ def trained_only(evaluation: Evaluation) -> Evaluation:
 
 def title_of(name: str) -> str:
     """Names a drafter for a reader. One that is called after its family gets the family's title."""
-    return "n-gram" if name == NGRAM else family_named(name).title if name in DRAFTER_FAMILIES else name
+    if name in DRAFTER_FAMILIES:
+        return family_named(name).title
+    return {NGRAM: "n-gram", MTP: "the MTP head"}.get(name, name)
 
 
 def describe_lengths(evaluation: Evaluation) -> str:

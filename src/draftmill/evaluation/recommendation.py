@@ -9,10 +9,11 @@ from draftmill.evaluation.comparison import draft_passes, family_of, title_of, t
 from draftmill.evaluation.results import Evaluation
 from draftmill.evaluation.speeds import ServedShape, Speeds, describe_shape, requests
 from draftmill.recipe import EvaluationSettings
-from draftmill.registry import NGRAM
+from draftmill.registry import MTP, NGRAM
 
 Basis = Literal["measured", "assumed", "unmeasured"]
 HOW_TO_MEASURE = "No speed has been measured. `draftmill bench RECIPE` serves each drafter beside plain decoding."
+_UNMEASURED_HEAD = "The target's own MTP head has not been timed beside these, and may be faster; bench serves it too."
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,7 @@ class Option(DraftShape):
         return replace(shaped, sampled=self.sampled, adaptive=self.adaptive)
 
     def flags_for(self, backend: ServingBackend) -> list[str] | None:
-        if backend is SGLANG:
-            return SGLANG.draft_flags(self._alone)
-        return backend.shape_flags(self, self.algorithm, sampled=self.sampled)
+        return backend.draft_flags(self._alone)
 
     @property
     def description(self) -> str:
@@ -64,7 +63,8 @@ class Advisor:
     speeds: Speeds | None = None
     """These are the same drafters' speeds, under the same names."""
     takes_trees: bool = True
-    """Whether a server can verify a tree for this target. If not, it can't serve the n-gram drafter either."""
+    """Whether a server can verify a tree for this target. If not, the n-gram drafter's replay says nothing of it."""
+    has_mtp_head: bool = False
 
     @property
     def basis(self) -> Basis:
@@ -89,9 +89,9 @@ class Advisor:
 
     def best_option(self, name: str) -> Option | None:
         """Gives the drafter's fastest shape that its back end can serve, or with no speed the evaluated chain."""
-        results = self.evaluation[name]
         if self.basis == "measured":
             return next(map(self._measured, self.served(name)), None)
+        results = self.evaluation[name]
         taus = {results["draft_length"]: results["tau"]}
         taus |= {each["settings"]["draft_tokens"] - 1: each["tau"] for each in results.get("by_budget", ())}
         chains = [self._estimated(name, Option(n, 1, n + 1, False, tau)) for n, tau in taus.items() if tau]
@@ -115,23 +115,29 @@ class Advisor:
 
     def choose(self) -> Choice | None:
         engines = {SERVING_BACKENDS[results["engine"]] for results in trained_only(self.evaluation).values()}
-        names = [name for name in self.evaluation if name != NGRAM or (engines <= {SGLANG} and self.takes_trees)]
+        if self.speeds:
+            names = [MTP, *self.evaluation]  # It costs nothing, so it wins a tie.
+        else:
+            names = [name for name in self.evaluation if name != NGRAM or (engines <= {SGLANG} and self.takes_trees)]
         found = [(name, option) for name in names if (option := self.best_option(name))]
         if not found:
             return None
         options = dict(sorted(found, key=lambda pair: -(pair[1].speed_up or 0)))
         (name, best), *others = options.items()
+        is_head_timed = self.speeds and any(each.drafter == MTP for each in self.speeds.served)
+        caveat = f" {_UNMEASURED_HEAD}" if self.has_mtp_head and not is_head_timed else ""
         if best.speed_up is None:
-            return Choice(None, options, HOW_TO_MEASURE)
+            return Choice(None, options, HOW_TO_MEASURE + caveat)
         if best.speed_up > 1:
-            text = f"Serve the {title_of(name)} drafter, with {best.description}: {self._describe_speed(best)}."
+            winner = "the target's own MTP head" if name == MTP else f"the {title_of(name)} drafter"
+            text = f"Serve {winner}, with {best.description}: {self._describe_speed(best)}."
         else:
             text = "Serve the target without a drafter."
             others = [(name, best), *others]
         for other, option in others:
             text += f" At its best, with {option.description}, {title_of(other)} gives {self._describe_speed(option)}."
         text += f" {self.speeds.describe_loads()}" if self.speeds else f" {self.describe_costs()} {HOW_TO_MEASURE}"
-        return Choice(name if best.speed_up > 1 else None, options, text)
+        return Choice(name if best.speed_up > 1 else None, options, text + caveat)
 
     def shape_advice(self) -> str | None:
         """Names, for each trained drafter, the fastest shape that its export's back end can serve."""

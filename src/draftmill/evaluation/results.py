@@ -53,6 +53,8 @@ class ServedSampling(LiveSampling):
 class ServedCheck(OutputCheck):
     """The serving gate's measurement. One that is stored has passed, and so has both values of τ."""
 
+    server: NotRequired[str]
+    """The engine's title. `server_of` reads it."""
     tau: float
     offline_tau: float
     tolerance: NotRequired[float]
@@ -60,6 +62,10 @@ class ServedCheck(OutputCheck):
     tokens_per_second: float
     tokens_per_second_without_drafter: float
     sampled: NotRequired[ServedSampling]
+
+
+def server_of(served: ServedCheck) -> str:
+    return served.get("server", "SGLang")
 
 
 class SweptShape(TypedDict):

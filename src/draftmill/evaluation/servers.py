@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from draftmill.engines import GenerationRequest, Sampling
-from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
+from draftmill.engines.registry import SERVING_BACKENDS
 from draftmill.engines.serving import ServerEngine, Speculation
 from draftmill.engines.timing import Served, Workload, time_server
 from draftmill.recipe import EngineSettings, EvaluationSettings, LaunchSettings
@@ -61,12 +61,14 @@ def make_workload(
 class ServedDrafter:
     """A drafter's files, in the store or in a folder, and how a server is to draft with them."""
 
-    files: Artifact | Path
+    files: Artifact | Path | None
+    """The target's own head has none."""
     speculation: Speculation
-    backend: str = DEFAULT_BACKEND
 
     @property
     def weight_bytes(self) -> int:
+        if self.files is None:
+            return 0
         if isinstance(self.files, Path):
             return sum(file.stat().st_size for file in self.files.glob("*.safetensors"))
         return sum(shard.size for shard in self.files.shards() if shard.file.endswith(".safetensors"))
@@ -78,6 +80,7 @@ class Servers:
     def __init__(self, target: Target, settings: EngineSettings, workload: Workload) -> None:
         self.target = target
         self.workload = workload
+        self.backend = SERVING_BACKENDS[settings.kind]
         self._settings = settings
         self._served: dict[str, Served] = {}
 
@@ -89,6 +92,7 @@ class Servers:
         assert launch
         return {
             "revision": self.target.revision,
+            "engine": self._settings.kind,
             "flags": [launch.tp, *launch.args],
             "prompts": digest([[each.prompt_ids.tolist(), each.max_new_tokens] for each in workload.prompts]),
             "sampling": asdict(workload.sampling),
@@ -98,14 +102,13 @@ class Servers:
 
     def launch_for(self, drafter: ServedDrafter | None) -> LaunchSettings:
         """Gives the flags that the server gets beside the drafter's, which its printed command must have too."""
-        backend = SERVING_BACKENDS[drafter.backend if drafter else DEFAULT_BACKEND]
-        launch = backend.serving_launch(self._settings, self.target, drafter.weight_bytes if drafter else 0)
+        launch = self.backend.serving_launch(self._settings, self.target, drafter.weight_bytes if drafter else 0)
         assert launch
         return launch
 
     def serve(self, drafter: ServedDrafter | None, label: str) -> Served:
         """Times the target with that drafter, or alone."""
-        files = drafter and (drafter.files if isinstance(drafter.files, Path) else drafter.files.path)
+        files = drafter and (drafter.files.path if isinstance(drafter.files, Artifact) else drafter.files)
         key = f"{files} {drafter and drafter.speculation}"
         if key not in self._served:
             with ExitStack() as stack:
@@ -116,8 +119,8 @@ class Servers:
 
     def start(self, drafter: ServedDrafter | None, stack: ExitStack) -> ServerEngine:
         """Launches the server, which runs until `stack` is closed."""
-        speculation = None
-        if drafter:
+        speculation = drafter.speculation if drafter else None
+        if drafter and self.backend.reads_folder(drafter.speculation):
             folder = drafter.files
             if isinstance(folder, Artifact):  # The store may be on S3.
                 stored = folder
@@ -128,8 +131,7 @@ class Servers:
         launch = self.launch_for(drafter).model_copy(update={"restarts": 0})
         concurrency = max(self.workload.least_samples, *self.workload.loads)
         settings = self._settings.model_copy(update={"launch": launch, "concurrency": concurrency})
-        backend = SERVING_BACKENDS[drafter.backend if drafter else DEFAULT_BACKEND]
-        engine = backend.serve(self.target, settings, speculation)
+        engine = self.backend.engine(self.target, settings, speculation=speculation)
         stack.callback(engine.release)
         engine.connect()
         return engine

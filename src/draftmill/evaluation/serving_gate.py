@@ -1,6 +1,6 @@
-"""Proof that the export serves: SGLang's own acceptance with it, beside ours.
+"""Proof that the export serves: the server's own acceptance with it, beside ours.
 
-SGLang skips a weight that it doesn't know and falls back on defaults without a word, so a drafter that loads proves
+An engine skips a weight that it doesn't know and falls back on defaults without a word, so a drafter that loads proves
 nothing. Our side of the comparison is the trained model and not the export, or a fault in the export would cancel out.
 """
 
@@ -10,15 +10,14 @@ from collections.abc import Sequence
 
 from draftmill.drafters import Acceptance
 from draftmill.drafters.family import ReplayingDrafter
-from draftmill.drafters.stored import engine_of, family_and_config, load_trained
+from draftmill.drafters.stored import family_and_config, load_trained
 from draftmill.engines import Engine, Sampling
-from draftmill.engines.registry import SERVING_BACKENDS
 from draftmill.engines.serving import DraftShape
 from draftmill.engines.timing import served_tau
 from draftmill.errors import ServingGateError
 from draftmill.evaluation.divergence import changes_output, compare_with_plain, count_unexplained, describe_outputs
 from draftmill.evaluation.replay import HeldOutPrompt, replayed, sampler_of, states_of
-from draftmill.evaluation.results import ServedCheck, ServedSampling
+from draftmill.evaluation.results import ServedCheck, ServedSampling, server_of
 from draftmill.evaluation.servers import ServedDrafter, Servers
 from draftmill.recipe import EvaluationSettings
 from draftmill.runtime.devices import compute_dtype, default_device
@@ -50,7 +49,7 @@ def measure_serving(
     target = servers.target
     length = settings.draft_length
     sampling = servers.workload.sampling
-    way = ServedDrafter(exported, family.speculation(config, "", length), engine_of(exported))
+    way = ServedDrafter(exported, family.speculation(config, "", length))
     engine.release()
     served = servers.serve(way, family.title)
     plain = servers.serve(None, "the target alone")
@@ -67,12 +66,15 @@ def measure_serving(
     tau = served_tau(list(greedy.values()))
     offline_tau = replayed(drafter, greedy_states, length).tau
     if tau is None or offline_tau is None:
-        raise ServingGateError(f"SGLang reported no verification steps, so nothing shows that {exported.uri} serves")
+        raise ServingGateError(
+            f"{servers.backend.title} reported no verification steps, so nothing shows that {exported.uri} serves"
+        )
     outputs = compare_with_plain(greedy, plain.greedy)
     results: ServedCheck = {
         "samples": outputs["samples"],
         "identical_outputs": outputs["identical_outputs"],
         "divergences": outputs["divergences"],
+        "server": servers.backend.title,
         "tau": tau,
         "offline_tau": offline_tau,
         "tolerance": settings.max_served_gap,
@@ -81,7 +83,7 @@ def measure_serving(
         "tokens_per_second_without_drafter": plain.at(settings.served_concurrency).tokens_per_second,
     }
     if sampled:
-        draws = SERVING_BACKENDS[way.backend].samples_drafts(way.speculation, servers.launch_for(way))
+        draws = servers.backend.samples_drafts(way.speculation, servers.launch_for(way))
         offline = replayed_sampling(drafter, sampled_states, length, sampling, target, draws=draws)
         results["sampled"] = {
             "temperature": sampling.temperature,
@@ -119,47 +121,49 @@ def replayed_sampling(
 
 
 def enforce_gate(served: ServedCheck, tolerance: float, exported: Artifact) -> None:
+    server = server_of(served)
     tau = served["tau"]
     offline = served["offline_tau"]
     gap = abs(tau / offline - 1)
     if gap > tolerance:
         raise ServingGateError(
-            f"SGLang serves the drafter at τ {tau:.2f}, and the trained model gives {offline:.2f} on the same outputs: "
-            f"a gap of {gap:.1%}, past evaluation.max_served_gap. The export is {exported.uri}. Likely causes:\n"
-            "- the layers: SGLang reads the export's layer ids otherwise for this model class or version\n"
+            f"{server} serves the drafter at τ {tau:.2f}, and the trained model gives {offline:.2f} on the same "
+            f"outputs: a gap of {gap:.1%}, past evaluation.max_served_gap. The export is {exported.uri}. "
+            "Likely causes:\n"
+            f"- the layers: {server} reads the export's layer ids otherwise for this model class or version\n"
             "- the vocabulary: d2t, or a block drafter's mask token, is not what it was trained with\n"
-            "- a weight or an option (fc_norm, norm_output, rope) that this SGLang skips without a word\n"
+            "- a weight or an option (fc_norm, norm_output, rope) that this version skips without a word\n"
             "- engine.launch.args: another attention back end, a draft window or quantization for the drafter\n"
             "- the target: other weights or another precision than the states were extracted with"
         )
     if changes_output(served):
         raise ServingGateError(
-            f"With the drafter, SGLang changes the target's greedy output: {describe_outputs(served)}. The export is "
+            f"With the drafter, {server} changes the target's greedy output: {describe_outputs(served)}. The export is "
             f"{exported.uri}. Look in engine.launch.args for an acceptance threshold or another attention back end"
         )
     if sampled := served.get("sampled"):
-        _enforce_when_sampling(sampled, tolerance)
+        _enforce_when_sampling(server, sampled, tolerance)
 
 
-def _enforce_when_sampling(sampled: ServedSampling, tolerance: float) -> None:
+def _enforce_when_sampling(server: str, sampled: ServedSampling, tolerance: float) -> None:
     temperature = sampled["temperature"]
     tau = sampled["tau"]
     offline = sampled["offline_tau"]
     if sampled["was_greedy"]:
         raise ServingGateError(
-            f"With the drafter, SGLang decodes greedily at temperature {temperature:g}, as it does on a CPU and on "
-            "AMD's GPUs. There, add --speculative-use-rejection-sampling to engine.launch.args, or serve greedily"
+            f"With the drafter, {server} decodes greedily at temperature {temperature:g}, as SGLang does on a CPU "
+            "and on AMD's GPUs. There, add --speculative-use-rejection-sampling to its launch.args, or serve greedily"
         )
     if tau and offline and abs(tau / offline - 1) > tolerance + _CHANCE / math.sqrt(sampled["steps"]):
         raise ServingGateError(
-            f"At temperature {temperature:g}, SGLang serves the drafter at τ {tau:.2f}, and the trained model gives "
+            f"At temperature {temperature:g}, {server} serves the drafter at τ {tau:.2f}, and the trained model gives "
             f"{offline:.2f} on the same outputs. Look in engine.launch.args for an acceptance threshold"
         )
 
 
 def warn_of_doubts(served: ServedCheck, tolerance: float) -> None:
     if count_unexplained(served):
-        logger.warning("Served by SGLang, %s", describe_outputs(served))
+        logger.warning("Served by %s, %s", server_of(served), describe_outputs(served))
     if doubt := why_inconclusive({**served, "tolerance": tolerance}):
         logger.warning("%s", doubt)
 

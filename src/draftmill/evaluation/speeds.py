@@ -6,11 +6,13 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from draftmill.engines.serving import Speculation
+from draftmill.engines.registry import DEFAULT_BACKEND, SERVING_BACKENDS
+from draftmill.engines.serving import ServingBackend, Speculation
 from draftmill.engines.timing import Timing
 from draftmill.evaluation.comparison import title_of
 from draftmill.evaluation.results import OutputCheck
 from draftmill.recipe import LaunchSettings
+from draftmill.registry import MTP
 from draftmill.store import Artifact, Store
 
 STAGE = "bench"
@@ -37,7 +39,7 @@ class ServedShape(BaseModel):
 
     drafter: str
     source: str
-    """The drafter's path in the store, or the revision of a saved one."""
+    """The drafter's path in the store, the revision of a saved one, or `mtp` for the target's own head."""
     speculation: Speculation
     flags: Flags
     timings: list[Gain] = []
@@ -57,6 +59,7 @@ class ServedShape(BaseModel):
 class Speeds(BaseModel):
     revision: str
     """This is the target's revision."""
+    engine: str = DEFAULT_BACKEND
     temperature: float
     gpus: list[str]
     plain: list[Timing]
@@ -66,6 +69,10 @@ class Speeds(BaseModel):
     @classmethod
     def of(cls, artifact: Artifact) -> Self:
         return cls.model_validate(artifact.manifest.stats[STAGE])
+
+    @property
+    def backend(self) -> ServingBackend:
+        return SERVING_BACKENDS[self.engine]
 
     @property
     def loads(self) -> list[int]:
@@ -91,7 +98,7 @@ class Speeds(BaseModel):
     @property
     def where(self) -> str:
         cards = f"{self.plain_flags.tp} x {self.gpus[0]}" if self.gpus else "a CPU"
-        return f"SGLang on {cards}, at temperature {self.temperature:g}"
+        return f"{self.backend.title} on {cards}, at temperature {self.temperature:g}"
 
     def describe_loads(self) -> str:
         """Names the fastest way to serve at each load, and the load at which drafting stops paying."""
@@ -120,10 +127,13 @@ def stored_speeds(store: Store) -> list[Speeds]:
 
 
 def speeds_of(measured: list[Speeds], revision: str, names: Mapping[str, str]) -> Speeds | None:
-    """Finds the newest measurement among those that have the most of these drafters. `names` are by their sources."""
-    own = (each.narrowed_to(names) for each in measured if each.revision == revision)
-    found = max(own, key=lambda each: len({shape.drafter for shape in each.served}), default=None)
-    return found if found and found.served else None
+    """Finds the newest measurement among those that have the most of these drafters. `names` are by their sources.
+
+    The target's own head may be one of them, but a measurement of that alone says nothing of the others.
+    """
+    narrowed = (each.narrowed_to(names) for each in measured if each.revision == revision)
+    own = (each for each in narrowed if any(shape.source != MTP for shape in each.served))
+    return max(own, key=lambda each: len({shape.drafter for shape in each.served}), default=None)
 
 
 def describe_shape(speculation: Speculation) -> str:

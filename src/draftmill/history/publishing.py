@@ -14,7 +14,7 @@ from draftmill.errors import RecipeError
 from draftmill.evaluation.comparison import collect_results
 from draftmill.evaluation.counts import stored_counts, tau_interval
 from draftmill.evaluation.recommendation import Advisor
-from draftmill.evaluation.results import DrafterResults, results_in
+from draftmill.evaluation.results import DrafterResults, results_in, server_of
 from draftmill.evaluation.speeds import Speeds, speeds_of, stored_speeds
 from draftmill.history.destinations import HUB_ID, Destination
 from draftmill.history.listing import open_store, target_in
@@ -171,7 +171,7 @@ def _describe_speed(speeds: Speeds | None, results: DrafterResults | None) -> st
         for plain in speeds.plain:
             best = speeds.ranked(plain.concurrency)[0]
             timing = best.at(plain.concurrency)
-            flags = " ".join(SGLANG.draft_flags(best.speculation))
+            flags = " ".join(speeds.backend.draft_flags(best.speculation) or ())
             rows += f"| {plain.concurrency} | {plain.tokens_per_second:,.0f} | {timing.tokens_per_second:,.0f} "
             rows += f"| {timing.speed_up:.2f} | `{flags}` |\n"
         heading = "| Requests | Tokens/s without it | With it | Speed-up | Its fastest draft |\n|---|---|---|---|---|"
@@ -180,7 +180,7 @@ def _describe_speed(speeds: Speeds | None, results: DrafterResults | None) -> st
     if not served:
         return "Its serving speed has not been measured."
     return (
-        f"Served by SGLang, {served['concurrency']} requests at a time, the target gave "
+        f"Served by {server_of(served)}, {served['concurrency']} requests at a time, the target gave "
         f"{served['tokens_per_second']:,.0f} tokens/s with it and {served['tokens_per_second_without_drafter']:,.0f} "
         "without."
     )

@@ -10,7 +10,8 @@ from typing import Literal
 
 import psutil
 
-from draftmill.engines.registry import SGLANG, check_runnable
+from draftmill.engines.registry import SERVING_BACKENDS, check_runnable
+from draftmill.engines.server.host import installed_version, spool_place
 from draftmill.engines.serving import ServerEngine
 from draftmill.errors import DraftmillError, StoreError
 from draftmill.planning.hardware import check_engine_gpus, idle_hardware
@@ -19,7 +20,7 @@ from draftmill.planning.preflight import check_engine, check_source, check_state
 from draftmill.prompts.notices import describe_passed_over
 from draftmill.prompts.reader import Kept, PromptReader
 from draftmill.prompts.sources.resolve import resolve_source
-from draftmill.recipe import DatasetSettings, Recipe, reaches
+from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, reaches
 from draftmill.runtime.excerpts import in_bytes
 from draftmill.runtime.folders import free_bytes
 from draftmill.runtime.gpus import list_gpus
@@ -28,6 +29,8 @@ from draftmill.stages.lookup import Lookup
 from draftmill.stages.state_shards import layout_of
 from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Store
+from draftmill.target import Target
+from draftmill.target.mtp import find_mtp_head
 from draftmill.target.weight_files import check_room_to_download, still_to_download, weight_sizes
 
 Status = Literal["ok", "warning", "failed"]
@@ -60,7 +63,9 @@ def examine(recipe: Recipe) -> Iterator[Check]:
     sources = [attempt(f"source {dataset.name}", partial(_read_source, dataset)) for dataset in recipe.datasets]
     yield from sources
     if recipe.engine.launch:
-        yield attempt("SGLang", lambda: ("ok", f"version {SGLANG.installed_version(recipe.engine)}"))
+        yield _check_installed(recipe.engine, "engine")
+    if recipe.export.launch and recipe.serving:  # It only serves, which takes no tested version.
+        yield _check_installed(recipe.serving.model_copy(update={"allow_untested_version": True}), "export")
     store = attempt("store", doctor.store)
     yield store
     if store.status == "failed":
@@ -69,8 +74,10 @@ def examine(recipe: Recipe) -> Iterator[Check]:
     yield target
     if "workspace" not in vars(doctor):
         return
+    if target.status != "failed":
+        yield from _check_mtp_head(doctor.workspace.target)
     if recipe.engine.urls:
-        yield attempt("SGLang", doctor.servers)
+        yield attempt(SERVING_BACKENDS[recipe.engine.kind].title, doctor.servers)
     else:
         yield attempt("GPUs for the target", doctor.engine_gpus)
         yield attempt("room for the model", doctor.room_for_model)
@@ -78,12 +85,28 @@ def examine(recipe: Recipe) -> Iterator[Check]:
     if reaches(doctor.workspace.until, "train") and target.status != "failed":
         yield attempt("training", partial(doctor.training, has_plan=is_sound))
         yield from (Check("idle hardware", "warning", note) for note in dict.fromkeys(idle_hardware(doctor.workspace)))
-        if recipe.engine.kind == "sglang":
+        if recipe.engine.is_server:
             yield attempt("room for the spool", doctor.room_for_spool)
     if is_sound:
         yield attempt("room in the store", doctor.room_in_store)
         yield attempt("store's rates", doctor.store_rates)
         yield attempt("host memory", doctor.host_memory)
+
+
+def _check_installed(settings: EngineSettings, section: str) -> Check:
+    program = SERVING_BACKENDS[settings.kind].program
+    name = program.title if section == "engine" else f"{program.title} for the gate"
+    return attempt(name, lambda: ("ok", f"version {installed_version(program, settings, section)}"))
+
+
+def _check_mtp_head(target: Target) -> Iterator[Check]:
+    try:
+        head = find_mtp_head(target)
+    except DraftmillError as error:
+        yield Check("MTP head", "warning", str(error))
+    else:
+        if head:
+            yield Check("MTP head", "ok" if head.has_weights else "warning", head.description)
 
 
 def _read_source(dataset: DatasetSettings) -> Outcome:
@@ -147,7 +170,7 @@ class _Doctor:
         launch = self.recipe.engine.launch
         if not gpus:
             if launch:
-                return "warning", "this host has no GPU, so SGLang starts only if it is set up for a CPU"
+                return "warning", "this host has no GPU, so the server starts only if it is set up for a CPU"
             return "ok", "this host has none, so the target runs on the CPU"
         used = gpus[: launch.tp if launch else 1]
         cards = f"{len(used)} x {used[0].name}"
@@ -156,7 +179,10 @@ class _Doctor:
             if not launch and 0 < used[0].total_bytes < weights / (
                 2 if self.workspace.target.dtype == "float32" else 1
             ):
-                return "failed", f"the weights, {in_bytes(weights)}, don't fit on {cards}; use SGLang, with a larger tp"
+                return (
+                    "failed",
+                    f"the weights, {in_bytes(weights)}, don't fit on {cards}; use a server, with a larger tp",
+                )
             found = f"{cards}, for {in_bytes(weights)} of weights"
             if launch:
                 return "warning", f"{found}. What engine.launch.args leaves on each card is not known, so rehearse"
@@ -167,7 +193,7 @@ class _Doctor:
             )
             answer = self.workspace.max_new_tokens
             if fit.cache_tokens < answer:
-                remedy = "take --mem-fraction-static out of engine.launch.args, or raise engine.launch.tp"
+                remedy = "take any memory fraction out of engine.launch.args, or raise engine.launch.tp"
                 return "failed", f"{found}, and one answer can have {answer:,} tokens; {remedy}"
         if busy := sum(gpu.free_bytes < (1 - _BUSY_GPU_SHARE) * gpu.total_bytes for gpu in used):
             return "warning", f"{found}. Other processes hold memory on {busy} of them; end those before the run"
@@ -198,7 +224,7 @@ class _Doctor:
         return "ok", f"{ranks} process(es), each on a {gpus[0].name}"
 
     def room_for_spool(self) -> Outcome:
-        folder = SGLANG.spool_place(self.recipe.engine)
+        folder = spool_place(self.recipe.engine)
         shape = self.workspace.target.shape
         prompt = max(dataset.max_prompt_tokens or 2048 for dataset in self.recipe.datasets)
         tokens = min(shape.context_length, prompt + self.workspace.max_new_tokens)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.engines.protocol import MemoryFit
-from draftmill.engines.registry import SGLANG
+from draftmill.engines.registry import SERVING_BACKENDS
 from draftmill.errors import EngineError
 from draftmill.planning.disk_budget import Amount
 from draftmill.recipe import reaches
@@ -31,12 +31,15 @@ _TRAINING_BYTES_PER_PARAMETER = 18
 
 
 def check_engine_gpus(workspace: Workspace) -> MemoryFit | None:
-    """Raises an EngineError if a launched SGLang could not start on this host's GPUs."""
+    """Raises an EngineError if a launched server could not start on this host's GPUs."""
     settings = workspace.recipe.engine
-    launch = workspace.recipe.engine.launch
-    if launch and launch.tp > 1 and not list_gpus() and not any(word.startswith("--device") for word in launch.args):
+    launch = settings.launch
+    if launch is None:
+        return None
+    if launch.tp > 1 and not list_gpus() and not any(word.startswith("--device") for word in launch.args):
         raise EngineError(f"engine.launch.tp is {launch.tp}, and this host has no GPU; run it where the GPUs are")
-    return SGLANG.fit_here(settings, workspace.target)
+    layers = workspace.extraction.layers if reaches(workspace.until, "extract") else None
+    return SERVING_BACKENDS[settings.kind].fit_here(settings, workspace.target, layers=layers or ())
 
 
 def idle_hardware(workspace: Workspace) -> Iterator[str]:
@@ -49,7 +52,9 @@ def idle_hardware(workspace: Workspace) -> Iterator[str]:
     for_engine = engine_gpus(workspace)
     if not recipe.engine.urls and not shares_gpus and for_engine < gpus:
         remedy = (
-            "raise engine.launch.tp, or add --dp-size to its args" if recipe.engine.launch else "SGLang can use more"
+            "raise engine.launch.tp, or add data parallelism to its args"
+            if recipe.engine.launch
+            else "SGLang or vLLM can use more"
         )
         yield f"The target runs on {for_engine} of this host's {gpus} GPUs, and the others stand idle; {remedy}"
     for settings in (drafter.settings for drafter in drafters if drafter.settled.epochs):
@@ -78,7 +83,7 @@ def engine_gpus(workspace: Workspace) -> int:
     if engine.launch is None:
         return len(engine.urls) or 1
     words = " ".join(engine.launch.args).replace("=", " ").split()
-    copies = next((b for a, b in pairwise(words) if a in ("--dp", "--dp-size")), "1")
+    copies = next((b for a, b in pairwise(words) if a in ("--dp", "--dp-size", "-dp", "--data-parallel-size")), "1")
     return engine.launch.tp * (int(copies) if copies.isdecimal() and "--enable-dp-attention" not in words else 1)
 
 

@@ -27,6 +27,7 @@ from draftmill.stages.lookup import Lookup
 from draftmill.stages.state_shards import expected_extract_spec, extract_spec, layout_of
 from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
+from draftmill.target.mtp import find_mtp_head
 
 # Bytes in Parquet, roughly. They are a thousandth of the states'.
 _PER_PROMPT_TOKEN = 3
@@ -99,6 +100,8 @@ class Plan:
     problems: list[str] = field(default_factory=list)
     """Why a run would fail on this host."""
     warnings: list[str] = field(default_factory=list)
+    mtp_head: str | None = None
+    """This says that the target comes with a drafter, if it does."""
 
 
 def make_plan(lookup: Lookup) -> Plan:
@@ -113,9 +116,12 @@ def make_plan(lookup: Lookup) -> Plan:
         worst_case = WorstCase(worst.hours, worst.gpu_hours, worst.new_bytes, worst.shortage)
     needs_engine = any(total.stage in _ON_THE_ENGINE for total in planned.totals)
     problems = list(_problems(workspace)) if needs_engine else []
-    return replace(
-        planned, worst_case=worst_case, problems=problems, warnings=list(dict.fromkeys(idle_hardware(workspace)))
-    )
+    warnings = list(dict.fromkeys(idle_hardware(workspace)))
+    head = find_mtp_head(workspace.target)
+    if head and not head.has_weights:
+        warnings.append(head.description)
+    mtp_head = head.description if head and head.has_weights else None
+    return replace(planned, worst_case=worst_case, problems=problems, warnings=warnings, mtp_head=mtp_head)
 
 
 def _problems(workspace: Workspace) -> Iterator[str]:

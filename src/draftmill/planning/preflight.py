@@ -39,6 +39,12 @@ def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
     for dataset in recipe.datasets:
         check_source(dataset)
     check_engine(recipe.engine, until)
+    if (
+        recipe.export.launch
+        and until == recipe.last_stage("evaluate")
+        and not shutil.which(recipe.export.launch.python)
+    ):
+        raise RecipeError(f"export.launch.python: no such program: {recipe.export.launch.python}")
 
     # torch and transformers take seconds to import, and a missing file should not wait for that.
     announce_slow_imports()
@@ -116,7 +122,7 @@ def check_engine(engine: EngineSettings, until: StageName) -> None:
     if engine.launch and not shutil.which(engine.launch.python):
         raise RecipeError(f"engine.launch.python: no such program: {engine.launch.python}")
     if engine.urls and not engine.spool and reaches(until, "extract"):
-        raise RecipeError("engine.spool: to extract from running servers, name the folder that their plugin writes to")
+        raise RecipeError("engine.spool: to extract from running servers, name the folder that they write states to")
 
 
 def _check_training(settings: TrainingSettings) -> None:

@@ -56,7 +56,7 @@ class StageRates:
         self._store = workspace.store
         self._target = workspace.target
         self._rehearsal = rehearsal_store(self._recipe)
-        self.on_gpus = self._recipe.engine.kind == "sglang" or default_device().type == "cuda"
+        self.on_gpus = self._recipe.engine.is_server or default_device().type == "cuda"
 
     def of_training(self, drafter: PlannedDrafter) -> Rate:
         if earlier := self._earlier_training(self._store, drafter):

@@ -8,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
 
+from draftmill.engines.registry import SERVING_BACKENDS
 from draftmill.engines.serving import ServerEngine
 from draftmill.errors import IntegrityError
 from draftmill.evaluation.divergence import describe_outputs
+from draftmill.evaluation.results import server_of
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.planning.doctor import Check, Outcome, attempt
 from draftmill.planning.preflight import check_recipe
@@ -72,13 +74,14 @@ def _shrunk(recipe: Recipe, store: Store) -> Recipe:
     fields.setdefault("evaluation", {}).update(
         {key: min(SERVED_SAMPLES, getattr(recipe.evaluation, key)) for key in checks}
     )
-    return parse_recipe(fields).model_copy(update={"engine": recipe.engine})  # With its secrets, which no dump has.
+    with_secrets = {"engine": recipe.engine, "export": recipe.export}  # No dump has them.
+    return parse_recipe(fields).model_copy(update=with_secrets)
 
 
 def _start(engine: ServerEngine) -> Outcome:
     started = time.monotonic()
     engine.connect()
-    return "ok", f"SGLang was ready after {time.monotonic() - started:,.0f} s"
+    return "ok", f"{SERVING_BACKENDS[engine.kind].title} was ready after {time.monotonic() - started:,.0f} s"
 
 
 def _build(workspace: Workspace, nodes: Sequence[Node], made: dict[Node, Artifact]) -> Outcome:
@@ -120,7 +123,7 @@ def _describe(stage: str, artifacts: Sequence[Artifact]) -> Outcome:
         doubt = (
             ", but a few steps of training are too few for the gate to show more" if why_inconclusive(served) else ""
         )
-        return "ok", f"SGLang serves the export, and {describe_outputs(served)}{doubt}"
+        return "ok", f"{server_of(served)} serves the export, and {describe_outputs(served)}{doubt}"
     return "ok", "written" if stage == "export" else f"{rows} samples"
 
 

@@ -1,6 +1,7 @@
 """Reading `engine.launch.args`: the flags that draftmill sets itself, and the values that are secret."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -9,7 +10,11 @@ _RESERVED = (
     *("--api-key", "--admin-api-key", "--enable-return-aux-hidden-states", "--return-aux-hidden-state-layer-ids"),
     *("--speculative-algorithm", "--speculative-draft-model-path", "--speculative-num-steps"),
     *("--speculative-eagle-topk", "--speculative-num-draft-tokens"),
+    # These are vLLM's.
+    *("--speculative-config", "--spec-method", "--spec-model", "--spec-tokens", "--kv-transfer-config"),
+    *("--per-request-spec-decode-metrics", "--logprobs-mode", "--middleware", "--uds"),
 )
+_RESERVED_LETTERS = ("-tp", "-sc")
 _SECRET_NAME = re.compile(
     r"pass(w|$)|secret|credential|auth(?!or-)|header|(?<!per-)(?<!first-)token$|key(s|-b|-id)?$|keyfile-|-extra|-linker-c"
 )
@@ -19,10 +24,11 @@ VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 
 
 def reserved_flag(args: Sequence[str]) -> str | None:
-    """Finds a flag that draftmill sets. SGLang takes any start of a flag's name for the flag."""
-    for flag in (re.split(r"[= ]", word)[0] for word in args if word.startswith("--")):
+    """Finds a flag that draftmill sets. The engines take any start of a flag's name for the flag."""
+    for flag in (re.split(r"[= .]", word)[0] for word in args if word.startswith("-")):
         name = flag.replace("_", "-")
-        if "aux-hidden-state" in name or any(reserved.startswith(name) for reserved in _RESERVED):
+        is_shortened = name.startswith("--") and any(reserved.startswith(name) for reserved in _RESERVED)
+        if is_shortened or name in _RESERVED_LETTERS or "aux-hidden-state" in name:
             return flag
     return None
 
@@ -57,5 +63,10 @@ def hide_secrets(args: Sequence[str]) -> tuple[tuple[str, ...], dict[str, str]]:
 def value_of(args: Sequence[str], *flags: str) -> str | None:
     """Gives the value of the last of these flags, which is the one that counts."""
     words = [part for word in args for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    values = [value for flag, value in pairwise(words) if flag in flags]
+    values = [value for flag, value in pairwise(words) if flag.replace("_", "-") in flags]
     return values[-1] if values else None
+
+
+def as_shell_command(words: Sequence[str], own: Sequence[str]) -> str:
+    """Quotes the words for a shell, which is to fill in only the variables among the recipe's `own`."""
+    return " ".join(f'"{word}"' if word in own and VARIABLE.fullmatch(word) else shlex.quote(word) for word in words)

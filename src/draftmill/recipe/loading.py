@@ -133,8 +133,8 @@ def load_dataset_settings(source_or_name: str, overrides: Sequence[str] = ()) ->
 
 
 def launch_with(recipe: Recipe, overrides: Sequence[str]) -> LaunchSettings:
-    """Gives the recipe's `engine.launch`, or the default one, with these of its keys changed."""
-    own = recipe.engine.launch or LaunchSettings()
+    """Gives the recipe's launch of the engine that serves its drafters, with these of its keys changed."""
+    own = recipe.launch_to_serve
     launch = own.model_dump(exclude_unset=True)
     for override in overrides:
         apply_override(launch, override)
@@ -206,8 +206,9 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
     engine = fields.get("engine")
     if isinstance(engine, dict):
         anchor(engine, "spool")
+    for launcher in (engine, fields.get("export")):
         # A bare name is looked up on the PATH.
-        launch = engine.get("launch")
+        launch = launcher.get("launch") if isinstance(launcher, dict) else None
         if isinstance(launch, dict) and "/" in str(launch.get("python")):
             anchor(launch, "python")
     datasets = fields.get("datasets")

@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
@@ -14,7 +15,7 @@ from draftmill.recipe.datasets import DatasetSettings
 from draftmill.recipe.drafters import DrafterSettings, Layers, TrainedDrafter, fill_in, parse_entries
 from draftmill.recipe.flags import hide_secrets, reserved_flag
 from draftmill.recipe.training import TrainingSettings
-from draftmill.registry import DEFAULT_FAMILY, NGRAM
+from draftmill.registry import DEFAULT_FAMILY, MTP, NGRAM
 from draftmill.runtime.hashing import digest
 from draftmill.stage_names import StageName, reaches
 
@@ -52,17 +53,17 @@ class TargetSettings(Settings):
 
 
 class LaunchSettings(Settings):
-    """An SGLang server that the run starts and stops."""
+    """A server that the run starts and stops."""
 
     tp: int = Field(1, ge=1)
     """The tensor-parallel size: how many GPUs it takes."""
     args: tuple[str, ...] = ()
-    """More flags for SGLang, as a list of words or as one line. Those that draftmill sets are refused.
+    """More flags for the server, as a list of words or as one line. Those that draftmill sets are refused.
 
     A value such as `${NAME}` is read from the environment at the launch. A secret one is shown in that form.
     """
     python: str = Field(default_factory=lambda: sys.executable, min_length=1)
-    """The Python of SGLang's environment. By default it is draftmill's own."""
+    """The Python of the server's environment. By default it is draftmill's own."""
     startup_minutes: float = Field(45, gt=0)
     """How long the weights may take to load."""
     restarts: int = Field(10, ge=0)
@@ -77,6 +78,10 @@ class LaunchSettings(Settings):
     def secrets(self) -> dict[str, str]:
         """The value of each variable that stands in `args` for a secret that the recipe gave."""
         return self._secrets
+
+    def with_flags(self, flags: Sequence[str]) -> Self:
+        """Adds flags that draftmill has chosen."""
+        return self.model_copy(update={"args": (*self.args, *flags)})
 
     @field_validator("args", mode="before")
     @classmethod
@@ -94,8 +99,8 @@ class LaunchSettings(Settings):
 class EngineSettings(Settings):
     """What runs the target."""
 
-    kind: Literal["transformers", "sglang"] = "transformers"
-    """Runs the target in this process, or on SGLang, which takes either `urls` or `launch`."""
+    kind: Literal["transformers", "sglang", "vllm"] = "transformers"
+    """Runs the target in this process, or on SGLang or vLLM, which take either `urls` or `launch`."""
     batch_size: int = Field(64, ge=1)
     """The most samples in one batch of the transformers engine. By default they are 64 on a CPU, and 512 on a GPU."""
     batch_tokens: int = Field(32_768, ge=1)
@@ -104,22 +109,37 @@ class EngineSettings(Settings):
     By default they are 32,768, or on a GPU what takes a quarter of the free memory.
     """
     urls: tuple[str, ...] = ()
-    """SGLang servers that are already running."""
+    """Servers that are already running."""
     launch: LaunchSettings | None = None
     spool: str | None = Field(None, min_length=1)
-    """The folder where the servers' capture plugin writes, as this machine sees it."""
+    """The folder where the servers write the states, as this machine sees it."""
     concurrency: int = Field(256, ge=1, le=MOST_CONCURRENCY)
     """Requests in flight on each server. By default they are 256, or fewer if a launched server's cache holds fewer."""
     timeout_minutes: float = Field(120, gt=0)
     """How long one answer may take, its wait in the server's queue included."""
     outage_minutes: float = Field(30, ge=0)
     """How long to wait when every server is down or busy."""
-    api_key_variable: str = Field("SGLANG_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
-    """The name of the environment variable that holds the API key of `urls`. A launched server gets a new one."""
+    api_key_variable: str | None = Field(None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+    """The environment variable that holds the API key of `urls`, by default `SGLANG_API_KEY` or `VLLM_API_KEY`.
+
+    A launched server gets a new key.
+    """
     served_model: str | None = None
     """The servers' path for the target, where that is not `target.model`."""
     allow_untested_version: bool = False
-    """Allows capture from a version of SGLang that the plugin was not tested on."""
+    """Allows capture from a version of the engine that it was not tested on."""
+
+    @property
+    def is_server(self) -> bool:
+        return self.kind != "transformers"
+
+    @property
+    def key_variable(self) -> str:
+        return self.api_key_variable or f"{self.kind.upper()}_API_KEY"
+
+    def launching(self, kind: str, launch: LaunchSettings) -> Self:
+        """Gives these settings for a server of that kind, which is launched whatever they name."""
+        return self.model_copy(update={"kind": kind, "urls": (), "launch": launch})
 
     @field_validator("urls")
     @classmethod
@@ -132,10 +152,10 @@ class EngineSettings(Settings):
     @model_validator(mode="after")
     def _one_way_to_a_server(self) -> Self:
         ways = bool(self.urls) + (self.launch is not None)
-        if self.kind == "sglang" and ways != 1:
-            raise ValueError("kind sglang takes either `urls` or `launch`")
-        if self.kind != "sglang" and ways:
-            raise ValueError("`urls` and `launch` need `kind: sglang`")
+        if self.is_server and ways != 1:
+            raise ValueError(f"kind {self.kind} takes either `urls` or `launch`")
+        if ways and not self.is_server:
+            raise ValueError("`urls` and `launch` need `kind: sglang` or `kind: vllm`")
         return self
 
 
@@ -241,7 +261,22 @@ class ExportSettings(Settings):
     """How trained drafters are saved."""
 
     engine: Literal["sglang", "vllm"] | None = None
-    """What will serve the drafter. By default it is SGLang."""
+    """What will serve the drafter. By default it is vLLM if that is `engine.kind`, and otherwise SGLang."""
+    launch: LaunchSettings | None = None
+    """Launches that engine for the serving gate and the timing, if `engine.launch` does not. It has the same keys."""
+
+    @model_validator(mode="after")
+    def _names_what_it_launches(self) -> Self:
+        if self.launch and not self.engine:
+            raise ValueError("`launch` needs `engine: sglang` or `engine: vllm`")
+        return self
+
+    def launched_as(self, engine: EngineSettings) -> EngineSettings | None:
+        """Gives the settings that launch the server of the drafters, if the recipe has any."""
+        kind = self.engine or "sglang"
+        if self.launch:
+            return engine.launching(kind, self.launch)
+        return engine if engine.kind == kind and engine.launch else None
 
 
 class EvaluationSettings(Settings):
@@ -252,7 +287,7 @@ class EvaluationSettings(Settings):
     live_samples: int = Field(8, ge=0)
     """Held-out prompts that also go through a real draft-and-verify loop, on the transformers engine."""
     served_samples: int = Field(32, ge=0)
-    """Held-out prompts on which a launched SGLang's outputs are checked, and the fewest that it is timed on.
+    """Held-out prompts on which a launched server's outputs are checked, and the fewest that it is timed on.
 
     0 turns the serving gate off, and a run's measurement of speed.
     """
@@ -323,10 +358,29 @@ class Recipe(Settings):
     def model_post_init(self, context: Any) -> None:
         keys = self.model_dump(mode="json", exclude_unset=True, exclude={"store"})
         self._origin = (context or {}).get("origin") or Origin(None, digest(keys), "name" in self.model_fields_set)
+        if self.engine.kind == "vllm" and self.export.engine is None:
+            self.__dict__["export"] = self.export.revised(engine="vllm")
 
     @property
     def origin(self) -> Origin:
         return self._origin
+
+    @property
+    def served_on(self) -> str:
+        """Names the engine that is to serve the drafters."""
+        return self.export.engine or "sglang"
+
+    @property
+    def serving(self) -> EngineSettings | None:
+        """Gives the settings that launch that engine, if the recipe has any."""
+        return self.export.launched_as(self.engine)
+
+    @property
+    def launch_to_serve(self) -> LaunchSettings:
+        """Gives the launch of that engine. Of another engine's launch, only the number of GPUs carries over."""
+        if self.serving and self.serving.launch:
+            return self.serving.launch
+        return LaunchSettings(tp=self.engine.launch.tp) if self.engine.launch else LaunchSettings()
 
     @property
     def weights(self) -> dict[str, float]:
@@ -351,8 +405,10 @@ class Recipe(Settings):
     @field_validator("drafters")
     @classmethod
     def _valid_overrides(cls, drafters: tuple[str | DrafterSettings, ...], info: ValidationInfo) -> Any:
-        if "training" in info.data:  # Otherwise that section has a mistake of its own.
-            fill_in(drafters, info.data["training"])
+        # Without `training`, that section has a mistake of its own.
+        entries = fill_in(drafters, info.data["training"]) if "training" in info.data else []
+        if any(entry.name == MTP for entry in entries):
+            raise ValueError(f"{MTP} is the name of the target's own head; give the drafter another")
         return drafters
 
     @field_validator("datasets")

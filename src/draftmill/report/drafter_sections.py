@@ -8,10 +8,17 @@ from typing import TypeVar
 
 from draftmill.drafters.hyperparameters import as_text
 from draftmill.drafters.stored import HISTORY
-from draftmill.evaluation.comparison import ABOUT_INTERVALS, describe_lengths, describe_tau, title_of, trained_only
+from draftmill.evaluation.comparison import (
+    ABOUT_INTERVALS,
+    REPLAYS_SGLANG,
+    describe_lengths,
+    describe_tau,
+    title_of,
+    trained_only,
+)
 from draftmill.evaluation.divergence import describe_outputs
 from draftmill.evaluation.recommendation import Advisor
-from draftmill.evaluation.results import DrafterResults, Evaluation, LiveCheck, ServedCheck
+from draftmill.evaluation.results import DrafterResults, Evaluation, LiveCheck, ServedCheck, server_of
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.evaluation.speeds import requests
 from draftmill.report.charts import acceptance_chart, training_chart
@@ -179,7 +186,7 @@ def _ngram_budgets(results: DrafterResults) -> Table:
     note = (
         f"Settings were chosen on {results['tuning_samples']:,} samples of the training side, and τ is held out. The "
         f"external corpus has {results['corpus']['tokens']:,} tokens. Draft tokens are as SGLang counts them: one more "
-        "than are drafted."
+        f"than are drafted. {REPLAYS_SGLANG}"
     )
     return Table("ngram-budgets", "The n-gram drafter's best settings", columns, rows, note)
 
@@ -196,11 +203,11 @@ def _real_checks(results: DrafterResults) -> list[str]:
     sentences = [describe("A real draft-and-verify loop", live, live["replay_tau"])] if live else []
     if not served:
         return sentences
-    sentences.append(describe("SGLang", served, served["offline_tau"]))
+    sentences.append(describe(server_of(served), served, served["offline_tau"]))
     doubt = why_inconclusive(served)
     if sampled := served.get("sampled"):
         sentences.append(
-            f"At temperature {sampled['temperature']:g}, SGLang gave τ {_rounded(sampled['tau'])}, where the replay "
+            f"At temperature {sampled['temperature']:g}, it gave τ {_rounded(sampled['tau'])}, where the replay "
             f"gives {_rounded(sampled['offline_tau'])}."
         )
     return [*sentences, doubt] if doubt else sentences

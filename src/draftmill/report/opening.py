@@ -22,7 +22,7 @@ from draftmill.store.tensors import decode_tensors
 
 _SHOWN_SECTIONS = ("generation", "extraction", "validation", "training", "export", "evaluation")
 _FEW_SAMPLES = 2000
-_PLACES = ("hosts", "address", "ssh", "cache", "init", "exclude", "buffer")
+_PLACES = ("hosts", "address", "ssh", "cache", "init", "exclude", "buffer", "launch")
 
 
 def shown_settings(recipe: Recipe) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def _next_step(content: Content, trained: Mapping[str, Artifact], *, has_speed: 
     if samples < _FEW_SAMPLES:
         steps.append(f"Add prompts: {samples:,} training samples are few, and a good drafter takes thousands.")
     if not has_speed:
-        steps.append("Run draftmill bench where SGLang is installed, to see whether the drafter is faster.")
+        steps.append("Run draftmill bench where SGLang or vLLM is installed, to see whether the drafter is faster.")
     return " ".join([*steps, "To try other settings, run again with --set, and compare with draftmill compare."])
 
 

@@ -7,9 +7,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from draftmill.drafters.stored import family_and_config
-from draftmill.engines.registry import SGLANG
-from draftmill.engines.serving import BLOCK_ALGORITHMS, DraftShape, Speculation, ngram_speculation
+from draftmill.drafters.stored import engine_of, family_and_config
+from draftmill.engines.registry import SERVING_BACKENDS
+from draftmill.engines.serving import (
+    BLOCK_ALGORITHMS,
+    MTP_ALGORITHM,
+    DraftShape,
+    ServingBackend,
+    Speculation,
+    ngram_speculation,
+)
 from draftmill.engines.timing import Served
 from draftmill.errors import EngineError, first_line
 from draftmill.evaluation.comparison import MEASURING_STAGES, collect_results
@@ -19,12 +26,13 @@ from draftmill.evaluation.results import DrafterResults, Evaluation, OutputCheck
 from draftmill.evaluation.servers import ServedDrafter, Servers
 from draftmill.evaluation.speeds import STAGE, Flags, Gain, ServedShape, Speeds, speeds_of, stored_speeds
 from draftmill.recipe import EvaluationSettings
-from draftmill.registry import NGRAM
+from draftmill.registry import MTP, NGRAM
 from draftmill.runtime.gpus import list_gpus
 from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec, Store
 from draftmill.store.artifact import RESULTS_FILE
+from draftmill.target.mtp import has_mtp_head
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +49,7 @@ class Contender:
 
     name: str
     source: str
-    files: Artifact | Path
+    files: Artifact | Path | None
     speculations: Sequence[Speculation]
 
     @classmethod
@@ -52,7 +60,8 @@ class Contender:
         family, config = family_and_config(store.open(exported.manifest.spec.link_to("train").path))
         length = settings.for_drafter(family.draft_length(config)).draft_length
         sweep = results.get("sweep") if results else None
-        shapes = worth_serving(family.speculation(config, "", length), sweep["shapes"] if sweep else ())
+        backend = SERVING_BACKENDS[engine_of(exported)]
+        shapes = worth_serving(backend, family.speculation(config, "", length), sweep["shapes"] if sweep else ())
         return cls(name, exported.path, exported, shapes[: 1 + settings.served_shapes])
 
     @classmethod
@@ -62,15 +71,27 @@ class Contender:
         return cls(NGRAM, made.path, made, [speculation])
 
 
-def contenders_among(store: Store, made: Mapping[Node, Artifact], settings: EvaluationSettings) -> list[Contender]:
-    """Lists the evaluated drafters of a run, and then its n-gram drafter."""
+def mtp_contenders(workspace: Workspace) -> list[Contender]:
+    """Lists the target's own head, if it has one. It was trained for one token, so a shorter draft may be faster."""
+    if not has_mtp_head(workspace.target):
+        return []
+    settings = workspace.recipe.evaluation
+    lengths = list(dict.fromkeys([settings.draft_length, 1, 2, 3]))[: 1 + settings.served_shapes]
+    return [Contender(MTP, MTP, None, [Speculation(MTP_ALGORITHM, "", length) for length in lengths])]
+
+
+def contenders_among(workspace: Workspace, made: Mapping[Node, Artifact]) -> list[Contender]:
+    """Lists the evaluated drafters of a run, its n-gram drafter, and the target's own head."""
+    store = workspace.store
+    settings = workspace.recipe.evaluation
     evaluation = _evaluation_in(made)
-    return [
+    own = [
         Contender.of_ngram(made[Node("ngram", drafter=name)])
         if name == NGRAM
         else Contender.of_export(name, store, made[Node("export", drafter=name)], results, settings)
         for name, results in evaluation.items()
     ]
+    return [*own, *mtp_contenders(workspace)]
 
 
 def advisor_for(workspace: Workspace, made: Mapping[Node, Artifact]) -> Advisor:
@@ -78,15 +99,21 @@ def advisor_for(workspace: Workspace, made: Mapping[Node, Artifact]) -> Advisor:
     evaluation = _evaluation_in(made)
     names = {each.path: str(node.drafter) for node, each in made.items() if node.stage in ("export", "ngram")}
     names = {path: name for path, name in names.items() if name in evaluation}
-    speeds = speeds_of(stored_speeds(workspace.store), workspace.target.revision, names) if names else None
-    return Advisor(evaluation, workspace.recipe.evaluation, speeds, SGLANG.verifies_trees(workspace.target))
+    recipe = workspace.recipe
+    target = workspace.target
+    takes_trees = SERVING_BACKENDS[recipe.served_on].verifies_trees(target)
+    if not names:
+        return Advisor(evaluation, recipe.evaluation, None, takes_trees)
+    measured = [each for each in stored_speeds(workspace.store) if each.engine == recipe.served_on]
+    speeds = speeds_of(measured, target.revision, names | {MTP: MTP})
+    return Advisor(evaluation, recipe.evaluation, speeds, takes_trees, has_mtp_head(target))
 
 
 def _evaluation_in(made: Mapping[Node, Artifact]) -> Evaluation:
     return collect_results({str(node.drafter): each for node, each in made.items() if node.stage in MEASURING_STAGES})
 
 
-def worth_serving(chain: Speculation, swept: Sequence[SweptShape]) -> list[Speculation]:
+def worth_serving(backend: ServingBackend, chain: Speculation, swept: Sequence[SweptShape]) -> list[Speculation]:
     """Lists the evaluated chain, and then the shapes that are likeliest to be faster at some load.
 
     Each takes a start of the server. An idle GPU verifies a large draft at little cost, and a busy one a short draft.
@@ -99,7 +126,8 @@ def worth_serving(chain: Speculation, swept: Sequence[SweptShape]) -> list[Specu
     adaptive = replace(chain, draft_length=3, adaptive=True)
     sampled = [replace(chain, sampled=True)] if any(shape["sampled"] for shape in swept) else []
     longer = replace(chain, draft_length=chain.draft_length + 2)
-    return list(dict.fromkeys([chain, large, *sampled, adaptive, small, half, longer]))
+    shapes = dict.fromkeys([chain, large, *sampled, adaptive, small, half, longer])
+    return [each for each in shapes if backend.draft_flags(each)]
 
 
 def _smallest_good_tree(swept: Sequence[SweptShape], usual: DraftShape) -> DraftShape:
@@ -130,6 +158,7 @@ def bench(store: Store, servers: Servers, contenders: Sequence[Contender], asked
         plain = servers.serve(None, "the target alone")
         speeds = Speeds(
             revision=servers.target.revision,
+            engine=servers.backend.program.kind,
             temperature=servers.workload.sampling.temperature,
             gpus=[gpu.name for gpu in list_gpus()],
             plain=plain.timings,
@@ -149,8 +178,8 @@ def _serve(servers: Servers, contender: Contender, speculation: Speculation, pla
     flags = _flags(servers, drafter)
     shape = ServedShape(drafter=contender.name, source=contender.source, speculation=speculation, flags=flags)
     try:
-        if speculation.is_tree and not SGLANG.verifies_trees(servers.target):
-            raise EngineError("SGLang can't verify a tree for this target")
+        if not servers.backend.can_draft(servers.target, speculation):
+            raise EngineError(f"{servers.backend.title} can't verify a tree for this target")
         served = servers.serve(drafter, shape.title)
     except EngineError as error:
         shape.fault = first_line(error)

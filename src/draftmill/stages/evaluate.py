@@ -8,8 +8,6 @@ from draftmill.drafters.acceptance import summary_by_dataset
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.stored import TrainedWith, engine_of, family_and_config, load_exported
 from draftmill.drafters.warm_start import load_start
-from draftmill.engines import Engine
-from draftmill.engines.registry import SERVING_BACKENDS
 from draftmill.engines.serving import ServerEngine
 from draftmill.errors import DataError
 from draftmill.evaluation.counts import COUNTS, INITIAL_COUNTS, count_table, replay_each
@@ -24,6 +22,7 @@ from draftmill.samples.split import SampleSet
 from draftmill.samples.tables import encode_frame
 from draftmill.stages.own_answers import held_out_source, own_answers_identity
 from draftmill.stages.step import Stage, Step
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.artifact import RESULTS_FILE
 from draftmill.store.states.index import SampleRef
@@ -56,7 +55,7 @@ def evaluate_spec(step: Step) -> Spec:
     settings = settings_for(step.recipe.evaluation, trained)
     engine = workspace.engine
     seen = Hyperparameters.of(trained.manifest.spec).init and held_out_of(sample_set, trained)[1]
-    served_on = _gate_engine_settings(settings, engine, exported)
+    served_on = _gate_engine_settings(workspace)
     # The gate vouches for one way of serving, so other flags measure again.
     flags = served_on.launch.model_dump(mode="json", include={"tp", "args"}) if served_on and served_on.launch else {}
     gate = {"samples": settings.served_samples, "concurrency": settings.served_concurrency, **flags}
@@ -107,7 +106,8 @@ def evaluate(step: Step) -> Artifact:
         # The engine's work comes first, while no drafter of ours is on the GPU.
         prompts = choose_prompts(sample_set, held_out, target, settings.sweep_samples, source)
         answers = answers_at(sampling, prompts, sample_set, target, engine) if prompts else []
-        if served_on := _gate_engine_settings(settings, engine, exported):
+        served_on = _gate_engine_settings(workspace)
+        if served_on:
             servers = workspace.servers(sample_set.datasets, engine=served_on)
             checked = {request.sample_id for request in servers.workload.checked}
             gated = choose_prompts(
@@ -163,11 +163,13 @@ def evaluate(step: Step) -> Artifact:
     return evaluation
 
 
-def _gate_engine_settings(settings: EvaluationSettings, engine: Engine, exported: Artifact) -> EngineSettings | None:
+def _gate_engine_settings(workspace: Workspace) -> EngineSettings | None:
     """Gives the settings to launch the serving gate with. A server that someone else runs can't get the drafter."""
-    if not (settings.served_samples and isinstance(engine, ServerEngine)):
+    recipe = workspace.recipe
+    if not recipe.evaluation.served_samples:
         return None
-    return engine.settings if SERVING_BACKENDS[engine_of(exported)].can_serve(engine.settings) else None
+    engine = workspace.engine
+    return recipe.export.launched_as(engine.settings if isinstance(engine, ServerEngine) else recipe.engine)
 
 
 STAGE = Stage("evaluate", per="drafter", after="export", spec=evaluate_spec, build=evaluate, only_describes=True)

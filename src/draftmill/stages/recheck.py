@@ -48,7 +48,7 @@ _COMPARISONS = "second_pass_errors"
 
 
 def uses_stated_layer_numbering(target: Target, engine_kind: str) -> bool:
-    return target.stated_numbering is not None and engine_kind != "transformers"
+    return target.stated_numbering is not None and engine_kind == "sglang"
 
 
 def confirm_numbering(target: Target, engine: Engine, request: ExtractionRequest, layers: Sequence[int]) -> bool:
@@ -113,7 +113,8 @@ def check_repeat_error(error: float, settings: ValidationSettings) -> None:
     if REPEAT_ERROR_MARGIN * error > max(MAX_MEASURED_TOLERANCE, settings.max_state_error):
         raise IntegrityError(
             f"two extractions of one sample differ by {error:.0%}, so wrong states could not be told from sound ones. "
-            "Start SGLang with --enable-deterministic-inference, or set validation.second_pass to 0"
+            "Start SGLang with --enable-deterministic-inference, or vLLM with VLLM_BATCH_INVARIANT=1, "
+            "or set validation.second_pass to 0"
         )
     if tolerance > settings.max_state_error:
         logger.info("The engine's extractions differ by %.3f, so the second pass allows %.3f", error, tolerance)

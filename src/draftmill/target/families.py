@@ -36,6 +36,8 @@ class Family:
     """The product of these keys is the width that one token passes through, and so the drafter's."""
     sglang_state_module: str | None = None
     """Set where SGLang's hook does not give the residual stream, but the output of this module of the layer before."""
+    has_undeclared_mtp: bool = False
+    """Whether its weights may hold an MTP head that its config does not mention."""
 
 
 _ACTIVE_EXPERTS = ("intermediate_size", "num_experts_per_tok")
@@ -56,9 +58,14 @@ FAMILIES = (
     Family("Qwen2", ("Qwen2ForCausalLM", "Qwen2MoeForCausalLM"), _EAGLE3_HOOK),
     Family("Qwen3", ("Qwen3ForCausalLM", "Qwen3MoeForCausalLM"), _EVERY_HOOK, "qwen3"),
     Family("Qwen3-VL", ("Qwen3VLForConditionalGeneration", "Qwen3VLMoeForConditionalGeneration"), _EVERY_HOOK, "qwen3"),
-    Family("Qwen3-Next", ("Qwen3NextForCausalLM",), _EVERY_HOOK, "qwen3", norm_offsets=(1,)),
+    Family("Qwen3-Next", ("Qwen3NextForCausalLM",), _EVERY_HOOK, "qwen3", norm_offsets=(1,), has_undeclared_mtp=True),
     Family(
-        "Qwen3.5", ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"), _EVERY_HOOK, "qwen3", norm_offsets=(1,)
+        "Qwen3.5",
+        ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"),
+        _EVERY_HOOK,
+        "qwen3",
+        norm_offsets=(1,),
+        has_undeclared_mtp=True,
     ),
     Family(
         "Qwen3.5 MoE",
@@ -67,6 +74,7 @@ FAMILIES = (
         "qwen3",
         norm_offsets=(1,),
         mlp_width_keys=("moe_intermediate_size", "num_experts_per_tok"),
+        has_undeclared_mtp=True,
     ),
     Family(
         "Gemma 3",

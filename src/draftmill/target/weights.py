@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -38,13 +38,21 @@ def read_head(target: Target) -> torch.Tensor:
     return head if scale == 1 else head * scale
 
 
-def read_final_norm(target: Target) -> torch.Tensor | None:
-    """[hidden], as stored; None if getting it would mean downloading another shard."""
+def read_final_norm(target: Target, *, may_download: bool = False) -> torch.Tensor | None:
+    """[hidden], as stored; None if it has none, or if getting it would mean a download that is not allowed."""
     files = _files_by_tensor(target)
     name = next((name for name in _nested(target.profile.norm_names) if name in files), None)
-    if name is None or not is_at_hand(target.model, target.hub_revision, files[name]):
+    if name is None or not (may_download or is_at_hand(target.model, target.hub_revision, files[name])):
         return None
     return _tensor(target, name, files)
+
+
+def tensor_names(target: Target) -> Collection[str] | None:
+    """Gives None if learning them would mean downloading weights."""
+    has_list = find_index(target.model, target.hub_revision) or is_at_hand(
+        target.model, target.hub_revision, SINGLE_FILE
+    )
+    return _files_by_tensor(target) if has_list else None
 
 
 def check_tensor_names(target: Target) -> None:

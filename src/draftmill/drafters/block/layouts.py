@@ -133,7 +133,7 @@ def read_block(saved: Mapping[str, Any], block_size: int) -> tuple[bool, int]:
 
 def _proposed_tokens(saved: Mapping[str, Any]) -> Any:
     methods = section(saved, "speculators_config").get("proposal_methods") or []
-    first = next(iter(checked("proposal_methods", list[dict[str, Any]], methods)), {})
+    first: dict[str, Any] = next(iter(checked("proposal_methods", list[dict[str, Any]], methods)), {})
     return first.get("speculative_tokens")
 
 

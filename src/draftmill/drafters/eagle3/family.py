@@ -132,7 +132,7 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
             return Export(fields, sglang_weights(weights, target.dtype), rows)
         if not config.mla:  # Without it, speculators can run on memory that it never filled. vLLM drops the copy.
             weights = weights | {EMBEDDING: read_embedding(target)}
-        fields = vllm_config(config, target, EXPORTED_DRAFT_LENGTH)
+        fields = vllm_config(config, target, layer_ids, EXPORTED_DRAFT_LENGTH)
         return Export(fields, vllm_weights(weights, target.dtype), rows)
 
     def recognises(self, saved: Mapping[str, Any]) -> bool:

@@ -98,7 +98,7 @@ def has_plain_name(saved: Mapping[str, Any]) -> bool:
 
 
 def is_read_by(saved: Mapping[str, Any], backend: str) -> bool:
-    """Each engine finds the layers in a place of its own, and without a word takes its default if they are not there."""
+    """Each engine finds the layers in a place of its own, and takes its default if they are not there."""
     has_sglangs_ids = bool(section(saved, "eagle_config").get(LAYER_IDS))
     has_vllms_ids = bool(saved.get(LAYER_IDS))
     if backend == "vllm":
@@ -315,10 +315,10 @@ def options_ignored_by_vllm(config: Eagle3Config) -> list[str]:
     return config.turned_on("norm_before_fc", "window") if config.mla else []
 
 
-def vllm_config(config: Eagle3Config, target: Target, draft_length: int) -> dict[str, Any]:
+def vllm_config(config: Eagle3Config, target: Target, layer_ids: Sequence[int], draft_length: int) -> dict[str, Any]:
     layer = layer_config(config, target.dtype)
     # vLLM takes a missing norm_before_residual for true.
-    own = {"norm_before_residual": False, **drafter_options(config), LAYER_IDS: list(config.layers)}
+    own = {"norm_before_residual": False, **drafter_options(config), LAYER_IDS: list(layer_ids)}
     if config.mla:
         return {"architectures": [MLA_CLASS], **layer, **own}
     if config.window:

@@ -3,18 +3,20 @@
 A back end that drops a tree's mask lets a drafted token see its siblings. The output then changes, with no error.
 """
 
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, DraftShape, Speculation
+from draftmill.engines.serving import Program
+from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, MTP_ALGORITHM, DraftShape, Speculation
 from draftmill.errors import RecipeError
 from draftmill.recipe import EngineSettings, LaunchSettings
-from draftmill.recipe.flags import VARIABLE, value_of
+from draftmill.recipe.flags import as_shell_command, value_of
 from draftmill.target import Target
 from draftmill.target.families import FAMILIES, UNKNOWN, Family, Numbering
 from draftmill.target.profiles import KIMI
+
+PROGRAM = Program("sglang", "SGLang", tested_versions=("1.0.1",), context_flag="--context-length")
 
 _FLAGS = ("--attention-backend", "--prefill-attention-backend", "--decode-attention-backend")
 _ALWAYS_MASKED = {"triton", "intel_amx", "torch_native"}
@@ -89,8 +91,8 @@ def _numbering(architecture: str, algorithm: str, family: Family) -> Numbering:
             "outputs if its id i is the output of layer i, as for most classes, or to inputs"
         )
     raise RecipeError(
-        f"target.model: SGLang has no {algorithm} hook for {architecture}. Use engine.kind: transformers with "
-        "export.engine: vllm, or set target.layer_numbering if your release of SGLang has one"
+        f"target.model: SGLang has no {algorithm} hook for {architecture}. Use engine.kind: vllm, or transformers "
+        "with export.engine: vllm, or set target.layer_numbering if your release of SGLang has one"
     )
 
 
@@ -98,6 +100,9 @@ def speculative_flags(target: Target, speculation: Speculation) -> list[str]:
     if speculation.ngram:
         corpus = f"{speculation.path}/{CORPUS_FILE}"
         return ngram_flags(speculation.ngram, corpus, speculation.ngram["corpus_tokens"])
+    if speculation.algorithm == MTP_ALGORITHM:  # For some classes, SGLang would read the head from the hub's main.
+        revision = ("--speculative-draft-model-revision", target.hub_revision) if target.hub_revision else ()
+        return ["--speculative-algorithm", MTP_ALGORITHM, *revision, *draft_flags(speculation)]
     # The drafter would inherit the target's back end, and on some GPUs an MLA target's takes nothing but MLA.
     needs_own_backend = target.architecture in _DEEPSEEK_CLASSES and not speculation.uses_mla
     needs_own_backend &= speculation.algorithm not in BLOCK_ALGORITHMS  # SGLang replaces such a back end for those.
@@ -110,11 +115,11 @@ def speculative_flags(target: Target, speculation: Speculation) -> list[str]:
 
 
 def draft_flags(speculation: Speculation) -> list[str]:
-    flags = shape_flags(speculation.shape, speculation.algorithm, sampled=speculation.sampled)
+    flags = _shape_flags(speculation.shape, speculation.algorithm, sampled=speculation.sampled)
     return [*flags, "--speculative-adaptive"] if speculation.adaptive else flags
 
 
-def shape_flags(shape: DraftShape, algorithm: str, *, sampled: bool) -> list[str]:
+def _shape_flags(shape: DraftShape, algorithm: str, *, sampled: bool) -> list[str]:
     """SGLang's draft tokens count the one that the target has just produced. DSpark and DFlash2 sample unasked."""
     if algorithm == "DSPARK":  # It refuses a number of draft tokens that is not its block's, but takes another block.
         return ["--speculative-dspark-block-size", str(shape.steps)]
@@ -178,5 +183,4 @@ def serving_flags(target: Target, speculation: Speculation | None, launch: Launc
 
 def launch_command(target: Target, speculation: Speculation | None, launch: LaunchSettings | None) -> str:
     words = ["python", "-m", "sglang.launch_server", *model_flags(target), *serving_flags(target, speculation, launch)]
-    own = launch.args if launch else ()
-    return " ".join(f'"{word}"' if word in own and VARIABLE.fullmatch(word) else shlex.quote(word) for word in words)
+    return as_shell_command(words, launch.args if launch else ())

@@ -7,43 +7,42 @@ Its own choice (`srt/arg_groups/memory_hook.py`) does not look at the weights, s
 import argparse
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from draftmill.engines.protocol import MemoryFit
+from draftmill.engines.server.host import gpus_after_trainer
+from draftmill.engines.server.memory import (
+    LOADED_SIZE,
+    MIB,
+    TYPICAL_TOKENS,
+    Budget,
+    cache_bytes_per_token,
+    concurrency_for,
+    loaded_bytes,
+    smallest_card,
+    value_bytes,
+)
+from draftmill.engines.sglang.command import PROGRAM
 from draftmill.errors import EngineError
 from draftmill.recipe import EngineSettings, LaunchSettings
+from draftmill.recipe.flags import value_of
 from draftmill.runtime.excerpts import in_bytes
 from draftmill.runtime.gpus import Gpu
-from draftmill.target import Shape, Target
+from draftmill.target import Target
 
-_MIB = 1 << 20
-_BEFORE_LOADING = 1536 * _MIB
-"""The CUDA context and NCCL's buffers. The fraction is of what they leave."""
-_LOADED_SIZE = 1.06
-"""Some weights are on every card: Kimi-K2.5's 554 GiB take 72 to 74 on each of eight."""
 _LEAST_VISION_FACTOR = 0.76
 """SGLang scales its fraction by up to this for a model that sees. We send no pictures."""
-_CAPTURE_BYTES = 1024 * _MIB
+_CAPTURE_BYTES = 1024 * MIB
 _SMALL_CHUNK = 2048
-TYPICAL_TOKENS = 2048
-"""What a running request holds of the cache, on average."""
 # With one of these, the weights don't take what the files say.
 _BEYOND_THE_ARITHMETIC = ("--cpu-offload-gb", "--offload-", "--nnodes", "--device", "--pp", "--pipeline-parallel-size")
 
 
-@dataclass(frozen=True)
-class _Budget:
-    """The bytes of one card."""
-
-    total: int
-    weights: float
-    per_token: int
-
-    def cache_tokens(self, fraction: float) -> int:
-        return max(0, int((fraction * (self.total - _BEFORE_LOADING) - self.weights) / self.per_token))
-
-    def fraction_for(self, tokens: int) -> float:
-        return (self.weights + tokens * self.per_token) / (self.total - _BEFORE_LOADING)
+def beside_trainer(launch: LaunchSettings, target: Target, trainer_gpus: int) -> tuple[str, ...]:
+    """Gives the flags that leave room for a trainer on this host's first GPUs."""
+    if value_of(launch.args, "--base-gpu-id", "--mem-fraction-static"):
+        return ()
+    own = gpus_after_trainer(PROGRAM, launch, target, trainer_gpus)
+    return ("--base-gpu-id", str(own.start)) if own else ("--mem-fraction-static", "0.5")
 
 
 def fit_to_gpus(settings: EngineSettings, target: Target, weight_bytes: int, gpus: Sequence[Gpu]) -> MemoryFit | None:
@@ -57,14 +56,15 @@ def fit_to_gpus(settings: EngineSettings, target: Target, weight_bytes: int, gpu
     given = _given_flags(launch)
     if given.quantization and not target.quantization:
         return None
-    cards = gpus[given.base_gpu_id :: given.gpu_id_step][: launch.tp]
-    if len(cards) < launch.tp:
-        raise EngineError(f"engine.launch.tp is {launch.tp}, and SGLang can use {len(cards)} GPUs here; lower it")
-    total = min(card.total_bytes for card in cards)
+    cards = gpus[given.base_gpu_id :: given.gpu_id_step]
+    total = smallest_card(cards, launch.tp, PROGRAM.title)
     if not total:
         return None
     share = _weight_bytes_on_a_card(target, weight_bytes, launch.tp, given)
-    budget = _Budget(total, _LOADED_SIZE * share, _cache_bytes_per_token(target.shape, launch.tp, given))
+    per_token = cache_bytes_per_token(
+        target.shape, launch.tp, given.dtype, given.kv_cache_dtype, _attention_copies(given)
+    )
+    budget = Budget(total, LOADED_SIZE * share, max(1, per_token // max(1, given.dcp_size)))
     tokens_each = min(TYPICAL_TOKENS, target.shape.context_length)
     wanted = budget.fraction_for(settings.concurrency * tokens_each)
 
@@ -87,12 +87,10 @@ def fit_to_gpus(settings: EngineSettings, target: Target, weight_bytes: int, gpu
     if target.shape.mla and cards[0].compute_capability.startswith("12."):
         flags["attention_backend"] = "flashinfer"  # RTX Blackwell cards lack the kernels of the default for MLA.
 
-    if share >= fraction * (total - _BEFORE_LOADING):
+    if share >= budget.bytes_at(fraction):
         raise EngineError(_too_little(budget, fraction, given.mem_fraction_static, launch, cards[0]))
     cache_tokens = budget.cache_tokens(fraction)
-    concurrency = settings.concurrency
-    if "concurrency" not in settings.model_fields_set:
-        concurrency = max(1, min(concurrency, cache_tokens // tokens_each))
+    concurrency = concurrency_for(settings, target.shape, cache_tokens)
     if "max_running_requests" in flags:
         flags["max_running_requests"] = concurrency
     unset = {name: value for name, value in flags.items() if getattr(given, name) is None}
@@ -103,12 +101,12 @@ def fit_to_gpus(settings: EngineSettings, target: Target, weight_bytes: int, gpu
 def reserved_bytes(total: int, tp: int, chunk: int, graph_batch: int, *, has_floor: bool) -> int:
     """SGLang's estimate of what activations and CUDA graphs take, for an MLA target, which needs the most."""
     mebibytes = 512 + 1.5 * max(chunk, _SMALL_CHUNK) + 128 * tp + 2 * graph_batch + 1536
-    return round(_MIB * (max(mebibytes, 10 * 1024) if has_floor and total > 60 * 1024 * _MIB else mebibytes))
+    return round(MIB * (max(mebibytes, 10 * 1024) if has_floor and total > 60 * 1024 * MIB else mebibytes))
 
 
 def _usual_sizes(total: int, tp: int) -> tuple[int, int]:
     """Gives SGLang's own prefill chunk and largest graph for a card of this size."""
-    gibibytes = total / (1024 * _MIB)
+    gibibytes = total / (1024 * MIB)
     if gibibytes < 20:
         return 2048, 8
     if gibibytes < 60:
@@ -121,28 +119,10 @@ def _attention_copies(given: argparse.Namespace) -> int:
     return max(1, given.attn_dp_size or (given.dp_size if given.enable_dp_attention else 1))
 
 
-def _value_bytes(given: argparse.Namespace) -> int:
-    return 4 if given.dtype in ("float32", "float") else 2
-
-
 def _weight_bytes_on_a_card(target: Target, weight_bytes: int, tp: int, given: argparse.Namespace) -> float:
     shape = target.shape
-    stored = 4 if target.dtype == "float32" else 2
-    loaded = weight_bytes if target.quantization else weight_bytes * _value_bytes(given) / stored
-    attention = _value_bytes(given) * shape.num_layers * 2 * shape.hidden_size * shape.num_heads * shape.head_dim
-    return float(loaded + (_attention_copies(given) - 1) * attention) / tp
-
-
-def _cache_bytes_per_token(shape: Shape, tp: int, given: argparse.Namespace) -> int:
-    """Gives a card's share of each running token."""
-    kind = given.kv_cache_dtype or ""
-    size = 1 if "fp8" in kind or "fp4" in kind else _value_bytes(given)
-    copies = _attention_copies(given)
-    if shape.mla:  # Every card of a group holds all of the latent.
-        values = shape.mla["kv_lora_rank"] + shape.mla["qk_rope_head_dim"]
-    else:
-        values = 2 * max(1, shape.num_kv_heads * copies // tp) * shape.head_dim
-    return max(1, int(size * shape.num_layers * values // (copies * max(1, given.dcp_size))))
+    attention = value_bytes(given.dtype) * shape.num_layers * 2 * shape.hidden_size * shape.num_heads * shape.head_dim
+    return (loaded_bytes(target, weight_bytes, given.dtype) + (_attention_copies(given) - 1) * attention) / tp
 
 
 def _given_flags(launch: LaunchSettings) -> argparse.Namespace:
@@ -164,10 +144,10 @@ def _given_flags(launch: LaunchSettings) -> argparse.Namespace:
         raise EngineError(f"engine.launch.args: {error}") from None
 
 
-def _too_little(budget: _Budget, fraction: float, given: float | None, launch: LaunchSettings, card: Gpu) -> str:
+def _too_little(budget: Budget, fraction: float, given: float | None, launch: LaunchSettings, card: Gpu) -> str:
     reason = (
         f"the weights take about {in_bytes(budget.weights)} on each of {launch.tp} x {card.name}, "
-        f"and a memory fraction of {fraction:g} gives {in_bytes(fraction * (budget.total - _BEFORE_LOADING))}"
+        f"and a memory fraction of {fraction:g} gives {in_bytes(budget.bytes_at(fraction))}"
     )
     if given and budget.fraction_for(TYPICAL_TOKENS) < 0.92:
         return f"{reason}; take --mem-fraction-static out of engine.launch.args, and draftmill chooses one that fits"

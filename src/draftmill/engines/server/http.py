@@ -1,16 +1,14 @@
-"""SGLang's HTTP API: the requests that we send, and what its replies mean."""
+"""Talking to a server over HTTP, and what each kind of failure means."""
 
 import functools
 import os
 import socket
 import ssl
-import uuid
+from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
-from draftmill.engines.protocol import ExtractionRequest, GenerationRequest, Sampling
-from draftmill.engines.sglang.capture import request_id
 from draftmill.errors import EngineError
 
 CONNECT_SECONDS = 10
@@ -38,6 +36,29 @@ class BusyError(TransientError):
 
 class ServerFaultError(TransientError):
     """The server may be down, so it gets no more work until it has been checked."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A request for tokens, and the request that gives it up."""
+
+    request_id: str
+    path: str
+    body: dict[str, Any]
+    abort_path: str
+    abort_body: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Reply:
+    output_ids: list[int]
+    prompt_tokens: int
+    output_tokens: int
+    """The server's own counts, against which the ids are checked."""
+    stopped: bool
+    logprobs: list[float]
+    rivals: list[dict[int, float]]
+    verification_steps: int | None
 
 
 class Credentials:
@@ -74,7 +95,7 @@ def blocking_client(url: str, credentials: Credentials, timeout: float) -> httpx
 def async_client(url: str, credentials: Credentials, timeout: float) -> httpx.AsyncClient:
     transport = httpx.AsyncHTTPTransport(
         verify=_tls(),
-        limits=httpx.Limits(keepalive_expiry=2),  # SGLang closes an idle connection after 5 seconds.
+        limits=httpx.Limits(keepalive_expiry=2),  # Both engines close an idle connection after 5 seconds.
         socket_options=[(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1), *_TCP_KEEPALIVE],
     )
     return httpx.AsyncClient(transport=transport, **_client_options(url, credentials, timeout))
@@ -105,46 +126,4 @@ def parse_reply(response: httpx.Response, credentials: Credentials) -> dict[str,
         raise ServerFaultError(message)
     if status in (400, 413, 422):
         raise RefusedError(message)
-    raise EngineError(f"{where} answered {message}; is that the address of an SGLang server?")
-
-
-def generation_payload(
-    request: GenerationRequest,
-    sampling: Sampling,
-    max_new_tokens: int,
-    stop_token_ids: list[int],
-    *,
-    logprobs: bool,
-    seeded: bool = True,
-) -> dict[str, Any]:
-    return {
-        "rid": uuid.uuid4().hex,
-        "input_ids": request.prompt_ids.tolist(),
-        "return_logprob": logprobs,
-        "sampling_params": {
-            "max_new_tokens": max_new_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            **({"sampling_seed": request.seed} if seeded and sampling.temperature else {}),
-            "stop_token_ids": stop_token_ids,
-            # Spelt out, because a server can be given defaults of its own.
-            "top_k": -1,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "frequency_penalty": 0.0,
-            "presence_penalty": 0.0,
-        },
-    }
-
-
-def capture_payload(request: ExtractionRequest) -> dict[str, Any]:
-    tokens = request.token_ids[:-1].tolist()  # The last token predicts nothing.
-    sampling = {"max_new_tokens": 0, "temperature": 0}
-    return {**marked(request.prompt_length, len(tokens)), "input_ids": tokens, "sampling_params": sampling}
-
-
-def marked(prompt_length: int, rows: int = 0) -> dict[str, Any]:
-    """Gives the keys that have a request's states captured."""
-    rid = request_id(prompt_length, rows)
-    # Tokens that come from the prefix cache are not computed, and would have no rows.
-    return {"rid": rid, "cache_salt": rid}
+    raise EngineError(f"{where} answered {message}; is that the address of a server of engine.kind?")

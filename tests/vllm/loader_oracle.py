@@ -1,6 +1,6 @@
 """Loads drafters with vLLM's own config code, model classes and weight loaders, and runs their first step.
 
-It runs in SGLang's environment. Only the attention kernel is replaced, since vLLM's need a GPU or its CPU build.
+It runs in the rig's environment. Only the attention kernel is replaced, since vLLM's need a GPU or its CPU build.
 Each argument is a folder with `target`, `drafter` and `inputs.safetensors`, and gets `results.safetensors`.
 One that is named after a block drafter has no inputs, and its results are the weights as vLLM holds them.
 """
@@ -10,12 +10,8 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-
-for operator in ("nms", "qnms"):  # As in rig/serve_cpu.py.
-    torch.library.define(f"torchvision::{operator}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
-
-import vllm.platforms  # noqa: E402
-from vllm.platforms.cpu import CpuPlatform  # noqa: E402
+import vllm.platforms
+from vllm.platforms.cpu import CpuPlatform
 
 
 class NoKernels(CpuPlatform):

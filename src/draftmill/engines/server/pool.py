@@ -19,9 +19,10 @@ from typing import Any, TypeVar
 import httpx
 
 from draftmill.engines.protocol import OfSample, Refusal
-from draftmill.engines.sglang.checks import ServerLimits
-from draftmill.engines.sglang.http import (
+from draftmill.engines.server.checks import ServerLimits
+from draftmill.engines.server.http import (
     BusyError,
+    Call,
     Credentials,
     RefusedError,
     ServerFaultError,
@@ -69,28 +70,20 @@ class Slot:
         self._credentials = credentials
         self._client = async_client(server.url, credentials, timeout)
 
-    async def generate(self, payload: dict[str, Any]) -> dict[str, Any]:
+    async def send(self, call: Call) -> dict[str, Any]:
         try:
-            response = await self._client.post("/generate", json=payload)
+            response = await self._client.post(call.path, json=call.body)
         except (asyncio.CancelledError, httpx.RequestError) as error:
             if isinstance(error, asyncio.CancelledError | httpx.ReadTimeout):
                 with suppress(httpx.RequestError):
-                    await self._client.post("/abort_request", json={"rid": payload["rid"]}, timeout=ABORT_SECONDS)
+                    await self._client.post(call.abort_path, json=call.abort_body, timeout=ABORT_SECONDS)
             if isinstance(error, asyncio.CancelledError):
                 raise
             timed_out = isinstance(error, httpx.ReadTimeout)
             raise ServerFaultError(
                 "no answer within engine.timeout_minutes" if timed_out else first_line(error)
             ) from None
-        reply = parse_reply(response, self._credentials)
-        try:
-            finish = reply["meta_info"]["finish_reason"]
-            aborted = finish["type"] == "abort"
-        except (KeyError, TypeError):
-            raise ServerFaultError("the reply has no finish reason") from None
-        if aborted:  # It comes as HTTP 200, with a part of the answer.
-            raise TransientError(f"the server aborted the request: {finish.get('message')}")
-        return reply
+        return parse_reply(response, self._credentials)
 
     async def close(self) -> None:
         await self._client.aclose()
@@ -136,7 +129,7 @@ class ServerPool:
         for slot in self._slots:
             self._free.put_nowait(slot)
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="sglang-client", daemon=True)
+        self._thread = threading.Thread(target=self._loop.run_forever, name="engine-client", daemon=True)
         self._thread.start()
         for server, fault in faults.items():
             self._start_recovery(server, fault)

@@ -13,8 +13,9 @@ from tests.support import block
 from tests.support.eagle3 import AS_SPECULATORS, MLA, our_logits, random_sample
 from tests.support.models import TINY_DEEPSEEK, save_tiny_model, target_of
 from tests.support.saved import YARN, drafter_of, save_drafter
+from tests.vllm.support import PYTHON
 
-pytestmark = pytest.mark.sglang
+pytestmark = pytest.mark.vllm
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 16}
 CASES = {
@@ -28,7 +29,7 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def cases(tmp_path_factory, pytestconfig):
+def cases(tmp_path_factory):
     folder, made = tmp_path_factory.mktemp("vllm"), {}
     for name, changes in CASES.items():
         target = target_of(save_tiny_model(folder / name / "target", TINY_DEEPSEEK if "mla" in changes else None))
@@ -45,10 +46,9 @@ def cases(tmp_path_factory, pytestconfig):
         block.save(folder / kind / "drafter", model, target, "sglang")
         made[kind] = model, folder / kind / "results.safetensors"
 
-    venv = Path(os.environ.get("SGLANG_VENV", pytestconfig.rootpath / ".venv-sglang"))
-    env = {"PYTHONPATH": str(venv / "vllm"), "VLLM_NO_USAGE_STATS": "1", "VLLM_CACHE_ROOT": str(folder / "cache")}
+    env = {"PYTHONDONTWRITEBYTECODE": "", "VLLM_NO_USAGE_STATS": "1", "VLLM_CACHE_ROOT": str(folder / "cache")}
     env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [venv / "bin/python", "-P", Path(__file__).with_name("vllm_oracle.py"), *(folder / n for n in made)]
+    command = [PYTHON, "-P", Path(__file__).with_name("loader_oracle.py"), *(folder / n for n in made)]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr[-3000:]
     return made

@@ -1,0 +1,111 @@
+"""From prompts to a gated drafter on a launched vLLM, for a DeepSeek that has an MTP head."""
+
+import json
+from pathlib import Path
+
+import httpx
+import polars as pl
+import pytest
+
+from draftmill.engines.server.launcher import LaunchedServer
+from draftmill.engines.vllm.backend import VllmBackend
+from draftmill.errors import ServingGateError
+from draftmill.evaluation.servers import Servers
+from draftmill.flows.build import build_drafter
+from tests.support.mtp import save_with_mtp_head
+from tests.support.project import Project
+from tests.vllm.support import PYTHON, assert_serves, flags_of
+
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("prefect_url")]
+
+ON_VLLM = f"engine={{kind: vllm, concurrency: 16, launch: {{python: {PYTHON}}}}}"
+KEYS = (
+    *("datasets=[{name: sums, source: sums.jsonl}]", "generation={max_new_tokens: 12, shard_rows: 64}"),
+    *("extraction={mode: one_pass, shard_mb: 1}", "training.epochs=12", "training.held_out=0.1", "ngram.depths=4"),
+    "evaluation={max_served_gap: 0.02, served_samples: 6, served_concurrency: 1, served_shapes: 0, sweep_samples: 0}",
+)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, prefect_url):
+    folder = tmp_path_factory.mktemp("flow")
+    project = Project(folder, save_with_mtp_head(folder / "model"))
+    project.write_prompts("sums", 80)
+    project.launches, project.without_a_key, project.plain = [], set(), None
+    launch, wait, serve = LaunchedServer.__init__, LaunchedServer._wait_until_healthy, Servers.serve
+
+    def recording(self, target, settings, flags, spool):
+        project.launches.append(list(flags))
+        launch(self, target, settings, flags, spool)
+
+    def trying_the_door(self, process):
+        wait(self, process)
+        with httpx.Client(base_url=self.url, trust_env=False) as client:
+            replies = client.get("/metrics"), client.post("/invocations", json={"prompt": "a", "max_tokens": 1})
+        project.without_a_key |= {reply.status_code for reply in replies}
+        assert self.api_key not in " ".join(self._command) + self.log.read_text()
+
+    def keeping_the_plain_one(self, drafter, label):
+        """Later runs of this module then spare a start."""
+        if drafter is None:
+            project.plain = project.plain or serve(self, None, label)
+        return serve(self, drafter, label) if drafter else project.plain
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(LaunchedServer, "__init__", recording)
+        patch.setattr(LaunchedServer, "_wait_until_healthy", trying_the_door)
+        patch.setattr(Servers, "serve", keeping_the_plain_one)
+        project.result = build_drafter(project.recipe(*KEYS, ON_VLLM))
+        yield project
+
+
+def answers(uri):
+    return pl.read_parquet(f"{uri}/*.parquet").select("sample_id", "output_ids", "finish_reason").rows()
+
+
+def test_the_answers_are_transformers_and_the_captured_states_pass_validation(run):
+    _, generated, _, validated, *_ = run.result.stages
+    assert answers(generated.uri) == answers(run.stages(*KEYS).generate().uri)
+    verdicts = run.stages(*KEYS).store.open(validated.path).manifest.stats
+    assert (verdicts["samples"], verdicts["damaged"], verdicts["second_pass"]) == (80, 0, 4)
+    assert any((run.store / "extract").rglob("captured-*"))
+
+
+def test_the_export_is_vllms_and_serves_at_the_replays_tau(run):
+    assert "speculators_config" in json.loads(Path(run.result.drafter, "config.json").read_text())
+    assert_serves(run.result.evaluation["eagle3"]["served"], samples=6, least_tau=1.3)
+
+
+def test_no_path_of_a_launched_server_but_health_is_open(run):
+    assert run.without_a_key == {401}
+
+
+def test_the_mtp_head_and_the_ngram_drafter_are_timed_beside_it_and_the_fastest_is_recommended(run):
+    speeds, recommendation = run.result.speeds, run.result.recommendation
+    print([(each.drafter, each.fault, each.timings) for each in speeds.served])
+    assert (speeds.engine, [each.drafter for each in speeds.served]) == ("vllm", ["eagle3", "ngram", "mtp"])
+    assert all(each.outputs["identical_outputs"] == 6 and each.at(1).tau > 1 for each in speeds.served)
+    fastest = speeds.best(1)
+    assert recommendation.drafter == (fastest and fastest.drafter)
+    assert "the MTP head with 3 drafted tokens" in Path(run.result.report).read_text()
+
+
+def test_each_printed_command_is_the_one_that_was_served(run):
+    _, eagle3, plain, ngram, mtp = map(flags_of, run.launches[:5])
+    commands = run.result.recommendation.commands
+    assert all(command.startswith("vllm serve ") for command in (*commands.values(), *run.result.serve_commands.values()))
+    assert ([flags_of(commands[name]) for name in ("eagle3", "ngram", "mtp")], plain) == ([eagle3, ngram, mtp], [])
+
+
+def test_a_cached_run_starts_no_server(run):
+    result = build_drafter(run.recipe(*KEYS, ON_VLLM, "engine.launch.python=/bin/false"))
+    assert all(stage.cached for stage in result.stages)
+    assert result.recommendation == run.result.recommendation
+
+
+def test_a_wrong_layer_fails_the_gate(run, monkeypatch):
+    monkeypatch.setattr(VllmBackend, "layer_ids", lambda _, target, layers, algorithm: [0, 1, layers[0]])
+    with pytest.raises(ServingGateError, match=r"(?s)vLLM serves the drafter at .*a gap of .*the layers") as caught:
+        build_drafter(run.recipe(*KEYS, ON_VLLM))
+    print(str(caught.value).splitlines()[0])
