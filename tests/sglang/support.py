@@ -1,13 +1,6 @@
-import json
-import os
-import socket
-import threading
-import time
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import suppress
 from pathlib import Path
 
-import httpx
 import psutil
 
 from tests.support.servers import running

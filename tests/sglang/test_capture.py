@@ -5,18 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
-import torch
 
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
-from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sglang import api as payloads
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import EngineError
 from draftmill.recipe import EngineSettings
 from tests.sglang.support import PYTHON
-from tests.support.servers import API_KEY
-from tests.support.servers import assert_equal_states
 from tests.support.models import SMOLLM, TINY_DEEPSEEK, save_tiny_model, target_of
+from tests.support.servers import API_KEY, assert_equal_states
 
 pytestmark = pytest.mark.sglang
 

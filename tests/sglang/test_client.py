@@ -15,8 +15,8 @@ from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import EngineError, StoppedError
 from draftmill.recipe import EngineSettings
-from tests.support.servers import API_KEY, HANG_UP
 from tests.support.models import target_of
+from tests.support.servers import API_KEY, HANG_UP
 
 pytestmark = pytest.mark.sglang
 

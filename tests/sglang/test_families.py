@@ -9,8 +9,8 @@ from draftmill.errors import RecipeError
 from draftmill.evaluation import serving_gate
 from draftmill.recipe import EngineSettings
 from tests.sglang.support import PYTHON
-from tests.support.servers import assert_equal_states
 from tests.support.families import save_family
+from tests.support.servers import assert_equal_states
 
 pytestmark = pytest.mark.sglang
 

@@ -22,8 +22,8 @@ from draftmill.samples.split import in_priority_order
 from draftmill.stages.ngram import split_texts
 from draftmill.store.tables import read_rows
 from tests.sglang.support import PYTHON, running_server, sglang_processes
-from tests.support.servers import API_KEY
 from tests.support.project import Project, write_jsonl
+from tests.support.servers import API_KEY
 from tests.test_supervisor import is_running, wait_for
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("prefect_url")]

@@ -217,7 +217,7 @@ JSON = st.recursive(
 def test_any_value_in_a_config_is_read_or_refused(target, data, for_vllm):
     config = drafter_of(rope=YARN).config
     saved = (
-        vllm_format.vllm_config(config, target, 3)
+        vllm_format.vllm_config(config, target, config.layers, 3)
         if for_vllm
         else sglang_format.sglang_config(config, [0, 1, 2], "float32")
     )

@@ -5,14 +5,12 @@ import os
 import socket
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import httpx
 import numpy as np
 import torch
-import psutil
 
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.embedded import TransformersEngine
@@ -38,7 +36,9 @@ class FaultyProxy(ThreadingHTTPServer):
     def bodies(self, path="/generate"):
         """Without the client's trial requests."""
         trial = list(range(1, 9))
-        return [body for seen, body in self.seen if seen == path and trial not in map(body.get, ("input_ids", "token_ids"))]
+        return [
+            body for seen, body in self.seen if seen == path and trial not in map(body.get, ("input_ids", "token_ids"))
+        ]
 
     def stop(self):
         self.shutdown()

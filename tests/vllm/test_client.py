@@ -69,12 +69,16 @@ def test_answers_equal_transformers_and_the_states_that_nobody_asked_for_are_del
 
 
 def test_a_seed_decides_an_answer_and_a_stop_token_ends_it(server, connect, qwen, expected):
-    twins = [GenerationRequest(name, REQUESTS[0].prompt_ids, 4, seed) for name, seed in zip("abc", (1, 1, 2), strict=True)]
+    twins = [
+        GenerationRequest(name, REQUESTS[0].prompt_ids, 4, seed) for name, seed in zip("abc", (1, 1, 2), strict=True)
+    ]
     drawn = answers(connect(server), twins, Sampling(1.0))
     assert drawn["a"].output_ids == drawn["b"].output_ids != drawn["c"].output_ids
 
     first = expected["2"].output_ids[0]
-    (stopped,) = answers(connect(server, target=replace(target_of(qwen), stop_token_ids=(first,))), REQUESTS[2:]).values()
+    (stopped,) = answers(
+        connect(server, target=replace(target_of(qwen), stop_token_ids=(first,))), REQUESTS[2:]
+    ).values()
     assert (stopped.output_ids, stopped.finish_reason) == ([first], "stop")
 
 
@@ -92,7 +96,9 @@ def aborted(reply):
 @pytest.mark.parametrize("fault", [HANG_UP, (200, {"choices": []}), aborted], ids=["hang-up", "garbage", "aborted"])
 def test_a_passing_fault_is_retried(proxy, connect, expected, fault):
     faults, victim = [fault], REQUESTS[1].prompt_ids.tolist()
-    proxy.fault = lambda path, body: faults.pop() if faults and path == GENERATE and body["token_ids"] == victim else None
+    proxy.fault = lambda path, body: (
+        faults.pop() if faults and path == GENERATE and body["token_ids"] == victim else None
+    )
     assert_same(answers(connect(proxy)), expected)
     assert len(proxy.bodies(GENERATE)) == len(REQUESTS) + 1
 
@@ -160,4 +166,8 @@ def test_layers_that_can_be_neither_asked_for_nor_tested_are_not_taken_on_trust(
 def test_a_spool_that_is_not_the_servers_is_explained(server, connect, tmp_path, monkeypatch):
     monkeypatch.setattr("draftmill.engines.server.spool.SILENCE_SECONDS", 0.5)
     with pytest.raises(EngineError, match=r"no states came to .*shared_storage_path"):
-        list(connect(server, layers=LAYERS, spool=str(tmp_path)).extract([[ExtractionRequest("", np.arange(9), 4)]], LAYERS))
+        list(
+            connect(server, layers=LAYERS, spool=str(tmp_path)).extract(
+                [[ExtractionRequest("", np.arange(9), 4)]], LAYERS
+            )
+        )

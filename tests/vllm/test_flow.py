@@ -94,7 +94,9 @@ def test_the_mtp_head_and_the_ngram_drafter_are_timed_beside_it_and_the_fastest_
 def test_each_printed_command_is_the_one_that_was_served(run):
     _, eagle3, plain, ngram, mtp = map(flags_of, run.launches[:5])
     commands = run.result.recommendation.commands
-    assert all(command.startswith("vllm serve ") for command in (*commands.values(), *run.result.serve_commands.values()))
+    assert all(
+        command.startswith("vllm serve ") for command in (*commands.values(), *run.result.serve_commands.values())
+    )
     assert ([flags_of(commands[name]) for name in ("eagle3", "ngram", "mtp")], plain) == ([eagle3, ngram, mtp], [])
 
 

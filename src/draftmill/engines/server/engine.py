@@ -305,7 +305,7 @@ class ServerClient(ABC, Generic[OwnSpool]):
         body = await slot.send(call)
         try:
             return self._read_reply(body)
-        except (KeyError, IndexError, TypeError) as error:
+        except (KeyError, ValueError, TypeError) as error:
             raise ServerFaultError(f"the reply is not as {self.program.title} gives it: {error!r}") from None
 
     def _too_long(self, tokens: int, limits: ServerLimits) -> RefusedError:

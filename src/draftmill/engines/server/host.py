@@ -3,8 +3,6 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from draftmill.engines.serving import Program

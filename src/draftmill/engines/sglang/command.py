@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from draftmill.engines.serving import Program
-from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, MTP_ALGORITHM, DraftShape, Speculation
+from draftmill.engines.serving import BLOCK_ALGORITHMS, CORPUS_FILE, MTP_ALGORITHM, DraftShape, Program, Speculation
 from draftmill.errors import RecipeError
 from draftmill.recipe import EngineSettings, LaunchSettings
 from draftmill.recipe.flags import as_shell_command, value_of

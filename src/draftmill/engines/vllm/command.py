@@ -4,8 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from draftmill.engines.serving import Program
-from draftmill.engines.serving import BLOCK_ALGORITHMS, MTP_ALGORITHM, Speculation
+from draftmill.engines.serving import BLOCK_ALGORITHMS, MTP_ALGORITHM, Program, Speculation
 from draftmill.errors import RecipeError
 from draftmill.recipe import LaunchSettings
 from draftmill.recipe.flags import as_shell_command, value_of
