@@ -6,18 +6,24 @@ GPU_SITE ?= build/gpu-site
 TEST_PROCESSES ?= 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-OPERATIONS := SGLANG_VENV=$(abspath $(SGLANG_VENV)) PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest -m operations
+PYTEST := SGLANG_VENV=$(abspath $(SGLANG_VENV)) PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest
+IN_PARALLEL := OMP_NUM_THREADS=1 $(PYTEST) -n $(TEST_PROCESSES) --dist loadfile
+OPERATIONS := $(PYTEST) -m operations
+OTHER_TARGETS := sglang or operations or gpu or thorough
 
-.PHONY: demo test test-sglang test-operations test-deployments test-faults test-thorough test-gpu lint format docs install install-dev install-sglang
+.PHONY: demo test test-slow test-sglang test-operations test-deployments test-faults test-thorough test-gpu lint format docs install install-dev install-sglang
 
 demo: install
 	$(BIN)/draftmill run demo
 
-test: install-dev $(TOOLS)/bin/weed
-	PATH="$(abspath $(TOOLS))/bin:$$PATH" OMP_NUM_THREADS=1 $(BIN)/pytest -n $(TEST_PROCESSES) --dist loadfile
+test: install-dev $(SGLANG_VENV)/.installed
+	$(IN_PARALLEL) -m 'failover or not (slow or $(OTHER_TARGETS))'
+
+test-slow: install-dev $(TOOLS)/bin/weed
+	$(IN_PARALLEL) -m 'slow and not ($(OTHER_TARGETS))'
 
 test-sglang: install-dev $(SGLANG_VENV)/vllm/.installed
-	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m 'sglang and not thorough'
+	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m 'sglang and not (thorough or failover)'
 
 # CI leaves these out for their time. Run them after a change to the families, the capture or SGLang's version.
 test-thorough: install-dev $(SGLANG_VENV)/.installed

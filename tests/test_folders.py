@@ -1,6 +1,10 @@
 import tempfile
 
+import pytest
+
 from draftmill.runtime.folders import scratch_folder
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_killed_runs_scratch_is_cleared_and_a_live_ones_is_not(tmp_path, monkeypatch):

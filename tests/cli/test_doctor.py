@@ -10,6 +10,8 @@ from tests.support.gpus import H200, pretend_gpus
 from tests.support.models import TINY, save_tiny_model
 from tests.support.project import write_times
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def doctor(project, command):

@@ -9,6 +9,8 @@ from draftmill.store.tables import read_rows
 from tests.support.kimi import SHORT_BUT_WHOLE, kimi_rows
 from tests.support.project import with_fault, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def inspect(kimi, command):

@@ -7,6 +7,8 @@ from draftmill.flows.build import build_drafter
 from tests.support.project import write_times
 from tests.support.training import trained
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def plan(project, command):

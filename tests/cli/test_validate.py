@@ -11,6 +11,8 @@ from draftmill.store.manifest import seal, unseal
 from draftmill.store.states import decode_states, encode_states
 from tests.support.project import write_times
 
+pytestmark = pytest.mark.slow
+
 
 def run_all(project):
     stages = project.stages()

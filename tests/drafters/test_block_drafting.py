@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from draftmill.drafters.acceptance import walk
-from draftmill.drafters.speculate import Sampler
+from draftmill.drafters.live_loop import Sampler
 from draftmill.engines.serving import DraftShape
 from draftmill.target.weights import read_head
 from tests.support.block import drafter_of, random_model

@@ -31,6 +31,8 @@ from tests.support.eagle3 import random_sample
 from tests.support.models import target_of
 from tests.support.training import planned
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def target(tiny_model):

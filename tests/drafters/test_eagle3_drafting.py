@@ -23,6 +23,8 @@ from draftmill.training.trainer import Schedule
 from tests.support.eagle3 import AS_SPECULATORS, MLA, random_drafter, random_sample, trainer_for
 from tests.support.models import TINY, save_tiny_model, target_of
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 PROMPT = [0, 2, 40, 41, 42]
 
@@ -128,7 +130,7 @@ def p_value(outputs, chances):
 def test_speculative_sampling_keeps_the_targets_distribution(engine, target, how, monkeypatch):
     if how == "a wrong rule":  # So that the test is seen to have the power to fail.
         monkeypatch.setattr(
-            "draftmill.drafters.speculate._by_rejection",
+            "draftmill.drafters.live_loop._by_rejection",
             lambda p, drafted, q, sampler: [
                 *(t if p[i, t] > 0 else int(sampler.draw(p[i : i + 1])) for i, t in enumerate(drafted)),
                 int(sampler.draw(p[-1:])),

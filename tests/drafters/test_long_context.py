@@ -19,6 +19,8 @@ from tests.support.block import random_model
 from tests.support.models import target_of
 from tests.support.training import contents, trained
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 SAMPLES = st.lists(st.tuples(st.integers(0, 300), st.integers(1, 300)), min_size=1, max_size=12)
 

@@ -3,6 +3,8 @@ import pytest
 
 from tests.support.ngram import PlainCorpus, replay, sample_set_of, scenario
 
+pytestmark = pytest.mark.slow
+
 
 def assert_well_formed(trees, tails, width):
     assert trees.tokens.shape == trees.parents.shape == (len(tails), width)

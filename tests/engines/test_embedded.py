@@ -14,6 +14,8 @@ from draftmill.recipe import EngineSettings
 from draftmill.target.weights import read_head
 from tests.support.models import SMOLLM, target_of
 
+pytestmark = pytest.mark.slow
+
 
 def cpu_engine(model, **settings):
     return TransformersEngine(target_of(model), EngineSettings(**settings), torch.device("cpu"))

@@ -41,9 +41,9 @@ def test_it_drafts_its_whole_block_live_as_in_the_replay(built, kind):
 
 def test_commands_advice_and_report_give_each_drafter_its_own_length(built):
     result, page = built.result, Path(built.result.report).read_text()
-    assert result.serve_commands["dspark"].endswith(f"{result.drafters['dspark']} --speculative-dspark-block-size 7")
-    assert result.serve_commands["dflash2"].endswith(f"{result.drafters['dflash2']} --speculative-num-draft-tokens 8")
-    assert result.serve_commands["eagle3"].endswith("--speculative-num-draft-tokens 4")
+    assert f"{result.drafters['dspark']} --speculative-dspark-block-size 7 " in result.serve_commands["dspark"]
+    assert f"{result.drafters['dflash2']} --speculative-num-draft-tokens 8 " in result.serve_commands["dflash2"]
+    assert "--speculative-num-draft-tokens 4 " in result.serve_commands["eagle3"]
     best = result.shapes[0]
     assert best.speed_up == pytest.approx(best.tau / (1.03 + 0.01 * best.steps))  # One pass, whatever the length.
     assert "DSpark does best with --speculative-dspark-block-size" in result.shape_advice

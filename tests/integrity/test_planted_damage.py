@@ -12,6 +12,8 @@ from draftmill.store.tables import read_rows
 from tests.support.kimi import CALL, IDS
 from tests.support.project import with_fault
 
+pytestmark = pytest.mark.slow
+
 LENIENT = "validation.max_quarantined=1"
 
 

@@ -14,6 +14,8 @@ from tests.released.cases import ARCHIVE, FINISHED, KILLED, KILLED_AT_STEP, fing
 from tests.support.project import Stages
 from tests.support.training import contents
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def released(tmp_path):

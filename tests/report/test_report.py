@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from markdown_it import MarkdownIt
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import ArtifactFilter
 
@@ -72,9 +71,7 @@ def test_a_whole_run(project):
     artifacts = artifacts_of(state)
     assert json.loads(artifacts["draftmill-samples"].data)[0]["Rows read"] == 27
     assert {artifacts[f"draftmill-{key}"].type for key in ("lengths-sums", "training", "acceptance")} == {"image"}
-    blocks = MarkdownIt().parse(artifacts["draftmill-summary"].data)
-    assert {block.type for block in blocks if "script" in block.content} == {"fence"}
-    assert not any("script" in str(artifact.data) for artifact in artifacts.values() if artifact.type == "table")
+    assert not any("script" in str(artifact.data) for artifact in artifacts.values() if artifact.type != "image")
 
 
 def test_it_opens_with_answers_and_can_be_read_on_a_phone(finished):

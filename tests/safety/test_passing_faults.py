@@ -18,6 +18,8 @@ from draftmill.training import shard_cache as shared_reads
 from draftmill.training.rank import PATIENCE
 from tests.support.gpus import H200, pretend_gpus
 
+pytestmark = pytest.mark.slow
+
 
 def answering(status, code):
     def answer(*_, **__):

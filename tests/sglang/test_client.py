@@ -123,6 +123,7 @@ def aborted(reply):
     [HANG_UP, (429, {"error": "busy"}), (500, {}), (503, "down"), (200, "not an object"), aborted],
     ids=["hang-up", "429", "500", "503", "garbage", "aborted"],
 )
+@pytest.mark.failover
 def test_a_passing_fault_is_retried(proxy, connect, expected, fault):
     faults = [fault] * 2
     stand_in = proxy(lambda *request: faults.pop() if faults and is_victim(*request) else None)
@@ -131,6 +132,7 @@ def test_a_passing_fault_is_retried(proxy, connect, expected, fault):
 
 
 @pytest.mark.parametrize(("status", "tries"), [(400, 1), (422, 1), (500, 6)])
+@pytest.mark.failover
 def test_a_sample_that_the_server_cannot_take_is_set_aside(proxy, connect, expected, status, tries):
     stand_in = proxy(
         lambda *request: (status, {"error": {"message": f"no {API_KEY}"}}) if is_victim(*request) else None
@@ -152,12 +154,14 @@ def once_connected(proxy, connect, status, *others, **settings):
 
 
 @pytest.mark.parametrize(("status", "message"), [(404, "HTTP 404"), (429, "stayed busy"), (500, "no server answered")])
+@pytest.mark.failover
 def test_a_server_that_takes_nothing_fails_the_work_and_blames_no_sample(proxy, connect, status, message):
     with pytest.raises(EngineError, match=message):
         answers(once_connected(proxy, connect, status, outage_minutes=0.01), [VICTIM])
 
 
 @pytest.mark.parametrize("status", [429, 500])
+@pytest.mark.failover
 def test_a_sick_server_beside_a_sound_one_costs_no_sample(server, proxy, connect, expected, status):
     assert answers(once_connected(proxy, connect, status, server, concurrency=1)) == expected
 
@@ -192,6 +196,7 @@ def test_a_sample_that_crashes_the_server_takes_no_other_with_it(proxy, connect,
     assert results.items() < expected.items()
 
 
+@pytest.mark.failover
 def test_work_is_spread_and_goes_on_when_a_server_dies(proxy, connect, expected):
     count, dead = itertools.count(), threading.Event()
 
@@ -206,6 +211,7 @@ def test_work_is_spread_and_goes_on_when_a_server_dies(proxy, connect, expected)
     assert len(steady.bodies()) >= 9
 
 
+@pytest.mark.failover
 def test_an_outage_of_every_server_has_an_end(proxy, connect):
     dead = threading.Event()
     engine = connect(proxy(lambda *_: HANG_UP if dead.is_set() else None), outage_minutes=0.005)

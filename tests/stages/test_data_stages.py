@@ -15,6 +15,8 @@ from draftmill.store.tables import read_rows
 from tests.support.models import save_tiny_model
 from tests.support.project import with_fault, write_times
 
+pytestmark = pytest.mark.slow
+
 
 def test_generations_are_plain_parquet_with_honest_finish_reasons(project):
     stages = project.stages()

@@ -15,6 +15,8 @@ from draftmill.store.tables import read_rows
 from tests.support.models import TINY, TINY_DEEPSEEK, save_tiny_model
 from tests.support.training import contents, trained
 
+pytestmark = pytest.mark.slow
+
 ON_GPU = torch.cuda.is_available()
 
 

@@ -19,6 +19,8 @@ from tests.support.models import TINY, save_tiny_model
 from tests.support.project import Project, with_fault, write_jsonl
 from tests.support.training import contents
 
+pytestmark = pytest.mark.slow
+
 ONLY_IMPORTED = "datasets=[{name: sums, source: answers.jsonl, answers: import}]"
 
 

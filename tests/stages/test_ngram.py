@@ -9,6 +9,8 @@ from draftmill.samples.split import in_priority_order
 from draftmill.stages.ngram import split_texts
 from tests.support.project import with_fault
 
+pytestmark = pytest.mark.slow
+
 
 def sides_of(stages):
     workspace, datasets = stages.workspace, in_priority_order(stages.answered(), stages.recipe.weights)

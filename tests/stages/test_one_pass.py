@@ -20,7 +20,7 @@ def by_id(states):
 def extracted_ids(stages):
     asked = []
     with_fault(stages, "extract", lambda results: (asked.append(r.sample_id) or r for r in results))
-    return stages.extract(), asked
+    return stages.extract_unchecked(), asked
 
 
 def test_it_fills_the_artifact_that_a_second_pass_would_and_runs_none(project):

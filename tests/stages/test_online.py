@@ -11,6 +11,8 @@ from draftmill.training.trainer import Trainer
 from tests.support.project import with_fault
 from tests.support.training import STEADY, assert_same_training, contents, trained
 
+pytestmark = pytest.mark.slow
+
 ONLINE = "extraction.mode=online"
 
 

@@ -15,7 +15,7 @@ def counted(stages):
     asked = {"generate": [], "extract": []}
     for method, seen in asked.items():
         with_fault(stages, method, lambda results, seen=seen: (seen.append(r.sample_id) or r for r in results))
-    stages.extract()
+    stages.extract_unchecked()
     return {method: len(seen) for method, seen in asked.items()}
 
 

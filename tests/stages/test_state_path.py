@@ -13,6 +13,8 @@ from draftmill.store.states.index import INDEX, StatesShard
 from draftmill.store.tables import read_rows
 from tests.support.project import with_fault
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def checked(monkeypatch):
@@ -47,10 +49,10 @@ def test_each_sample_is_checked_once_and_again_if_the_checks_change(project, che
 def test_the_verdicts_are_those_that_reading_everything_again_gives(generated):
     def verdicts(store, *, in_memory):
         stages = generated.stages(f"store={generated.folder / store}", "validation.max_quarantined=1")
-        if not in_memory:
-            stages.precheck = lambda: None
         victim = next(read_rows(stages.generate()))["sample_id"]
         with_fault(stages, "extract", lambda made: (replace(s, aux=s.aux / (s.sample_id != victim)) for s in made))
+        if not in_memory:
+            stages.extract_unchecked()
         return read_frame(stages.validate(), prefix=VERDICTS).to_dicts()
 
     recalled = verdicts("store", in_memory=True)

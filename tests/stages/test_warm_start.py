@@ -28,7 +28,7 @@ from tests.support.training import contents, trained
 
 STEPS = 3
 
-pytestmark = pytest.mark.filterwarnings("ignore:flash_attn is not found")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:flash_attn is not found")]
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,9 @@ def read(source=None, **keys):
     assert reader.tally.rows_read == reader.tally.rows_kept + len(set_aside)
     prompts = [item.prompt for item in kept]
     texts = [prompt.messages[-1]["content"] for prompt in prompts if prompt.messages]
-    return SimpleNamespace(kept=kept, rejects=rejects, prompts=prompts, texts=texts, tally=reader.tally)
+    return SimpleNamespace(
+        kept=kept, rejects=rejects, prompts=prompts, texts=texts, tally=reader.tally, envelopes=reader.envelopes
+    )
 
 
 def read_bytes(data, name="prompts.jsonl", **keys):

@@ -18,6 +18,8 @@ from draftmill.target import Shape
 from tests.support.families import CONFIGS, save_family
 from tests.support.models import TINY, save_tiny_model, target_of
 
+pytestmark = pytest.mark.slow
+
 
 def short_run(project, name):
     project.write_prompts("sums", 10)

@@ -5,6 +5,8 @@ from draftmill.errors import StoppedError
 from draftmill.runtime.progress import watching
 from tests.support.training import contents, trained
 
+pytestmark = pytest.mark.slow
+
 
 def losses_in(folder):
     events = EventAccumulator(str(folder)).Reload()

@@ -8,6 +8,8 @@ from draftmill.target.weights import read_head
 from tests.support.models import target_of
 from tests.support.training import contents, planned, trained
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_key_reaches_the_weights(validated):
     def weights(*overrides):

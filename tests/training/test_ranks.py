@@ -20,7 +20,7 @@ from tests.support.training import (
 )
 from tests.test_supervisor import is_running
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="ranks would take GPUs")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="ranks would take GPUs")]
 
 
 def test_the_update_is_one_processs_also_when_shares_are_uneven_or_empty(tmp_path, monkeypatch, pytestconfig):

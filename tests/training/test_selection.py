@@ -15,6 +15,8 @@ from draftmill.training.selection import BestEpoch
 from draftmill.training.trainer import Schedule
 from tests.support.training import contents, trained
 
+pytestmark = pytest.mark.slow
+
 # So few samples are soon learnt by heart.
 OVERFITS = ("training.epochs=40", "training.validation=0.25", "training.accumulation=2")
 

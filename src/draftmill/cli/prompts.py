@@ -42,7 +42,9 @@ def prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> None:
         split_keys.add(item.prompt.split_key if item.prompt.messages else len(split_keys))  # Token ids need the model.
         if as_json:
             print(json.dumps(_as_json(item.prompt)))
-        elif (shown := shown + 1) <= SHOWN_PROMPTS:
+            continue
+        shown += 1
+        if shown <= SHOWN_PROMPTS:
             print(printable(_described(item)), end="\n\n")
     if shown > SHOWN_PROMPTS:
         print(f"... and {shown - SHOWN_PROMPTS:,} more prompts; --json prints all\n")
@@ -57,6 +59,8 @@ def prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> None:
     tally = reader.tally
     if not tally.rows_read:
         raise DataError(f"{dataset.source} is empty")
+    for envelope, rows in reader.envelopes.most_common():
+        print(f"{rows:,} rows were read as {envelope}", file=notes)
     print(tally.describe(), file=notes)
     if not tally.prompts:
         raise DataError(f"none of the rows of {dataset.source} gave a prompt")
@@ -84,8 +88,15 @@ def _as_json(prompt: Prompt) -> dict[str, Any]:
     answer = prompt.answer
     if answer and answer.tokens:
         ids = {"prompt_ids": answer.tokens.prompt_ids.tolist(), "output_ids": answer.tokens.output_ids.tolist()}
-        return {"id": answer.source_id, **ids}
-    recorded = {"answer": answer.message} if answer else {}
+        return {
+            "id": answer.source_id,
+            **ids,
+            **dict(zip(("temperature", "top_p"), answer.sampling or (), strict=False)),
+        }
+    recorded: dict[str, Any] = {"template_args": dict(prompt.template_args)} if prompt.template_args else {}
+    if answer:
+        recorded |= {"answer": answer.message, "finish_reason": "length" if answer.was_cut_off else "stop"}
+        recorded |= dict(zip(("temperature", "top_p"), answer.sampling or (), strict=False))
     return {"id": prompt.id, "messages": prompt.messages, "tools": prompt.tools, **recorded}
 
 

@@ -14,7 +14,7 @@ from draftmill.drafters.family import (
     TrainingSetup,
 )
 from draftmill.drafters.hyperparameters import Hyperparameters
-from draftmill.drafters.speculate import Draft, Drafter, DraftSession, Sampler, Verifier, speculate
+from draftmill.drafters.live_loop import Draft, Drafter, DraftSession, Sampler, Verifier, speculate
 from draftmill.engines.serving import DraftShape, Speculation
 from draftmill.errors import DrafterFormatError
 from draftmill.nn.projection import allocate_flat_gradients

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from draftmill.drafters.acceptance import Acceptance
 from draftmill.drafters.hyperparameters import Hyperparameters
-from draftmill.drafters.speculate import Drafter, Sampler
+from draftmill.drafters.live_loop import Drafter, Sampler
 from draftmill.engines import TokenIds
 from draftmill.engines.serving import DraftShape, Speculation
 from draftmill.recipe import SettledTraining, TrainingSettings

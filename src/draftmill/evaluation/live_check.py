@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 
 from draftmill.drafters import Acceptance, speculate
 from draftmill.drafters.family import ReplayingDrafter
-from draftmill.drafters.speculate import Drafter, Sampler, Verifier
+from draftmill.drafters.live_loop import Drafter, Sampler, Verifier
 from draftmill.engines import Engine, Sampling
 from draftmill.evaluation.divergence import count_unexplained, describe_outputs, find_divergences
 from draftmill.evaluation.replay import HeldOutPrompt, answer_all, replayed, sampler_of, states_of

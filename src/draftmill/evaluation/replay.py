@@ -9,7 +9,7 @@ from torch import Tensor
 
 from draftmill.drafters import Acceptance
 from draftmill.drafters.family import ReplayingDrafter
-from draftmill.drafters.speculate import Sampler
+from draftmill.drafters.live_loop import Sampler
 from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal, Sampling
 from draftmill.engines.sampling import distribution
 from draftmill.engines.serving import DraftShape

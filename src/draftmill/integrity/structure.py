@@ -130,7 +130,8 @@ def _check_prompt(sample: Sample, template: ChatTemplate) -> Iterator[Finding]:
     yield from dict.fromkeys(_LOST.get(part, _LOST_HISTORY) for part in sorted(lost))
     if sample.prompt_ids[:2].tolist() == [template.bos_token_id] * 2:
         yield Finding("doubled_bos", "The prompt starts with two BOS tokens.")
-    ending = template.generation_prompts.get(sample.prompt.messages[-1]["role"], "")
+    endings = template.with_args(sample.prompt.template_args).generation_prompts
+    ending = endings.get(sample.prompt.messages[-1]["role"], "")
     if not _unspaced(text[-4 * len(ending) - 1 :]).endswith(_unspaced(ending)):
         yield Finding("wrong_prompt_ending", f"The prompt does not end in the template's {ending!r}.")
 

@@ -57,7 +57,24 @@ class AnswerEncoder:
         ids = self._template.encode_as_written(self._asked + text)
         start = len(self._asked_ids)
         ids = ids[start:] if ids[:start] == self._asked_ids else self._template.encode_as_written(text)
-        return ids if end or answer.was_cut_off else [*ids, self._stop_ids[0]]
+        if answer.was_cut_off:
+            return ids
+        stop = (
+            answer.stop_token if answer.stop_token in self._stop_ids else ids[-1] if end else self._next_stop(message)
+        )
+        return [*(ids[:-1] if end else ids), stop]
+
+    def _next_stop(self, answer: Message) -> int:
+        """Where no token ends a turn, a model stops by writing the tag of whoever speaks next."""
+        results = [
+            {"role": "tool", "content": "PROBENEXT", "tool_call_id": call["id"]}
+            for call in answer.get("tool_calls", ())
+        ]
+        following = results or [{"role": "user", "content": "PROBENEXT"}]
+        whole = self._template.render_finished(Prompt([_QUESTION, answer, *following]))
+        between = whole.partition(_QUESTION["content"])[2].rpartition("PROBENEXT")[0]
+        stops = [token for token in self._template.encode(between) if token in self._stop_ids]
+        return stops[0] if stops else self._stop_ids[0]
 
     def _parted(self, message: Message) -> tuple[Message, str]:
         """A server with no parser leaves the reasoning in the content, and some leave the stop token."""

@@ -8,7 +8,8 @@ from itertools import islice
 from typing import IO, Any
 
 from draftmill.prompts.drawing import draw_rows, explained_spool
-from draftmill.prompts.formats.envelopes import batch_part, check_succeeded
+from draftmill.prompts.formats.logs.envelopes import batch_part
+from draftmill.prompts.formats.logs.outcomes import check_succeeded
 from draftmill.prompts.rows import FilteredError, Row
 from draftmill.prompts.sources.files import Source
 from draftmill.recipe import DatasetSettings

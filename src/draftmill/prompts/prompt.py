@@ -10,6 +10,8 @@ from draftmill.runtime.hashing import DIGEST_LENGTH, checksum, digest
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
+TemplateArgs = tuple[tuple[str, str | float], ...]
+"""These are a request's own variables for the chat template, in the order of their names."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class TokenRow:
     prompt_ids: "array[int]"
     output_ids: "array[int]"
     split_key: float | None = None
+    is_from_mask: bool = False
+    """A loss mask may also cover the line break that a template puts after the stop token."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,10 @@ class Answer:
 
     message: Message = field(default_factory=dict)
     tokens: TokenRow | None = None
+    output_ids: "array[int] | None" = None
+    """The message's exact tokens are here, if the source has those but not its prompt's."""
     was_cut_off: bool = False
+    stop_token: int | None = None
     source_id: str | None = None
     """What the source calls its row."""
     sampling: tuple[float, float] | None = None
@@ -48,10 +55,11 @@ class Prompt:
     """What the source calls its conversation or problem."""
     answer: Answer | None = None
     """There is one only with `answers: import`."""
+    template_args: TemplateArgs = ()
 
     @cached_property
     def id(self) -> str:
-        return digest(self.messages, self.tools)
+        return digest(self.messages, self.tools, *self.template_args)
 
     @property
     def split_key(self) -> float:
@@ -79,6 +87,7 @@ class Conversation:
     """What the row says that no prompt can hold: the turn, or 0 for what comes before the first, and the reason."""
     answers: Mapping[int, list[Answer]] = field(default_factory=dict)
     """With `answers: import`, these are kept by the length of their prompt. The other turns are then no prompts."""
+    template_args: TemplateArgs = ()
 
     def prompt_lengths(self) -> list[int]:
         """Gives the number of messages before each turn that the assistant answers."""

@@ -12,6 +12,8 @@ from draftmill.errors import DataError
 from draftmill.prompts.batches import draw_joined_rows
 from draftmill.prompts.drawing import draw_rows
 from draftmill.prompts.formats.answers import row_format_of
+from draftmill.prompts.formats.logs.outcomes import check_kept_whole
+from draftmill.prompts.formats.paths import is_path
 from draftmill.prompts.prompt import Conversation, Prompt
 from draftmill.prompts.rows import (
     DuplicateError,
@@ -148,6 +150,11 @@ class PromptReader(Generic[Prepared]):
                         f"{self._dataset.source} is not read, unless max_rejected is 1; {last.place}: {last.reason}"
                     )
 
+    @property
+    def envelopes(self) -> Counter[str]:
+        """Counts the rows so far by the known envelope that they came in."""
+        return self._format.envelopes
+
     def check_named_columns(self) -> None:
         """Runs after reading. A row may lack an optional column, but if all do, its name is misspelt."""
         if self.tally.rows_kept and (unseen := self._format.unseen_columns):
@@ -170,11 +177,15 @@ class PromptReader(Generic[Prepared]):
         try:
             if row.fault:
                 raise UnusableRowError(row.fault)
-            columns = {column_name(k): v for k, v in row.value.items()} if isinstance(row.value, dict) else {}
+            value = self._format.with_paths(row.value)
+            columns = {}
+            if isinstance(value, dict) and (self._where or self._dataset.group_by):
+                columns = {column_name(key): cell for key, cell in value.items()}
             self._filter(columns)
-            return _Parsed(row.place, self._group(columns), self._format.conversation(row.value))
+            conversation = self._format.conversation(value)
+            return _Parsed(row.place, self._group(columns), conversation)
         except UnusableRowError as error:
-            return _Parsed(row.place, None, error)
+            return _Parsed(row.place, None, _true_reason(error, row.value))
 
     def _questions(self, row: _Parsed) -> list[str]:
         """Gives the user turns of the row's main prompt, unless its side of the split is settled."""
@@ -194,10 +205,10 @@ class PromptReader(Generic[Prepared]):
         for turn in self._turns(conversation, len(lengths)):
             messages = conversation.messages[: lengths[turn - 1]]
             group = row.group or self._shots.question_of(Prompt(messages).texts("user"))
-            for answer in conversation.answers.get(len(messages)) or (None,):
+            for answer in conversation.answers.get(lengths[turn - 1]) or (None,):
                 if self.tally.prompts == self._quota:
                     return
-                prompt = Prompt(messages, conversation.tools, group, answer)
+                prompt = Prompt(messages, conversation.tools, group, answer, conversation.template_args)
                 try:
                     yield Kept(row.place, turn, prompt, self._admit(prompt, row.place))
                 except UnusableRowError as error:
@@ -209,7 +220,9 @@ class PromptReader(Generic[Prepared]):
     def _filter(self, columns: dict[str, Any]) -> None:
         for name, values in self._where.items():
             if name not in columns:
-                raise UnusableRowError(f"the row has no column {name}, which `where` names")
+                # A shared log has rows of many kinds, and only some have what a path leads to.
+                kind = FilteredError if is_path(name) else UnusableRowError
+                raise kind(f"the row has no column {name}, which `where` names")
             if _plain(columns[name]) not in values and not _is_number_among(columns[name], values):
                 raise FilteredError(f"{name} is {str(columns[name])[:40]!r}")
 
@@ -227,22 +240,23 @@ class PromptReader(Generic[Prepared]):
         if count == 1 or not self._dataset.later_turns:
             return [main]
         # Rollouts of one problem begin alike, so the draw goes by their ends too.
-        salt = digest(self._dataset.seed, conversation.messages[0], conversation.messages[-1], count)
+        salt = digest(self._dataset.seed, *conversation.messages[:1], *conversation.messages[-1:], count)
         others = sorted({*range(1, count + 1)} - {main}, key=lambda turn: digest(salt, turn))
         return sorted([main, *others[: self._dataset.later_turns]])
 
     def _admit(self, prompt: Prompt, place: Place) -> Prepared:
         answer = prompt.answer
         try:
-            json.dumps(
-                [prompt.messages, prompt.tools, answer and answer.message], ensure_ascii=False, allow_nan=False
-            ).encode()
+            parts = [prompt.messages, prompt.tools, answer and answer.message, prompt.template_args]
+            written = json.dumps(parts, ensure_ascii=False, allow_nan=False)
+            written.encode()
         except UnicodeEncodeError:
             raise UnusableRowError(
                 "the text is not UTF-8; save it as that, or set `encoding`, such as cp1252"
             ) from None
         except (TypeError, ValueError):
             raise UnusableRowError("a tool or a call holds a value that JSON can't") from None
+        check_kept_whole(written)
         key = prompt.id + answer.id if answer else prompt.id
         if first := self._first_places.get(key):
             raise DuplicateError(f"the same prompt {'and answer ' if answer else ''}as {first}")
@@ -262,6 +276,16 @@ def holds_ignored_answers(dataset: DatasetSettings, source: Source) -> bool:
     except DataError:  # It lies in a part that this dataset doesn't read.
         return False
     return any(isinstance(item, Kept) for item in items)
+
+
+def _true_reason(error: UnusableRowError, row: Any) -> UnusableRowError:
+    """A logger's mark breaks the JSON or the list that it stands in, and is then the cause."""
+    try:
+        if error.kind == "unusable":
+            check_kept_whole(str(row))
+    except FilteredError as marked:
+        return marked
+    return error
 
 
 def _is_number_among(value: Any, wanted: set[str]) -> bool:

@@ -1,11 +1,12 @@
 """The target's own chat template, applied once, with nothing lost on the way."""
 
+import copy
 import json
 import logging
 import re
 import threading
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,11 @@ from tokenizers import Tokenizer
 from draftmill.errors import RecipeError, first_line
 from draftmill.prompts.adapting import adapted, lost_call_text, lost_parts
 from draftmill.prompts.formats.tools import parameters_of
-from draftmill.prompts.prompt import Message, Prompt
+from draftmill.prompts.prompt import Message, Prompt, TemplateArgs
 from draftmill.prompts.rows import UnusableRowError
 from draftmill.runtime.hashing import digest
 from draftmill.target.profiles import Profile
-from draftmill.target.tokenizer import decode_ids, encode_text, render, template_source
+from draftmill.target.tokenizer import decode_ids, encode_text, render, takes_argument, template_source
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ _REMEDIES = {
     "call_text": ("text_before_calls", "calls_as_text"),
     "tool": ("calls_as_text",),
 }
+
+_MOST_VARIANTS = 256
 
 _SYSTEM = {"role": "system", "content": "PROBESYSTEM"}
 _USER = {"role": "user", "content": "PROBEQUESTION"}
@@ -76,6 +79,7 @@ class ChatTemplate:
         self.longest_token = max(map(len, vocabulary))
         """The length is in characters, or in the bytes that stand for them."""
 
+        self._variants: dict[TemplateArgs, ChatTemplate] = {}
         self._adaptations = self._needed_adaptations()
         self._tools_marker = self._working_tools_marker()
         backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -94,8 +98,26 @@ class ChatTemplate:
         if found := self._control_text.search(json.dumps(values, ensure_ascii=False)):
             raise UnusableRowError(f"the text holds {found.group()}, which the model would read as a control token")
 
+    def with_args(self, arguments: TemplateArgs) -> "ChatTemplate":
+        """Gives the template as a request with these variables has it. It takes only those that it reads."""
+        taken = tuple((name, value) for name, value in arguments if takes_argument(self.source, name))
+        if not taken:
+            return self
+        variant = self._variants.get(taken)
+        if variant is None:
+            if len(self._variants) >= _MOST_VARIANTS:  # A variable can differ in every request, as a date does.
+                self._variants.clear()
+            variant = copy.copy(self)
+            variant.profile = replace(self.profile, template_args={**self.profile.template_args, **dict(taken)})
+            variant._variants = {}
+            vars(variant).pop("generation_prompts", None)
+            self._variants[taken] = variant
+        return variant
+
     def render(self, prompt: Prompt) -> Rendering:
-        self.check_plain([prompt.messages, prompt.tools])
+        self.check_plain([prompt.messages, prompt.tools, prompt.template_args])
+        if prompt.template_args:
+            return self.with_args(prompt.template_args).render(replace(prompt, template_args=()))
         adaptations = self._adaptations_for(prompt)
         while True:
             try:

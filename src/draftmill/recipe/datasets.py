@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -49,12 +50,12 @@ CATALOG: dict[str, dict[str, Any]] = {
 
 HUB_SCHEME = "hf://"
 
-Container = Literal["jsonl", "json", "parquet", "csv", "tsv", "text"]
+Container = Literal["jsonl", "json", "parquet", "csv", "tsv", "text", "server_log"]
 Format = Literal["openai", "sharegpt", "trajectory", "alpaca", "glaive", "column"]
 
 
 class ColumnSettings(Settings):
-    """Which columns hold what, where their names don't say."""
+    """Which columns hold what, where their names don't say. Each can be a path, such as `payload.body.messages`."""
 
     prompt: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """The column with the user's turn. Several are joined by a blank line."""
@@ -96,7 +97,7 @@ class DatasetSettings(Settings):
     """The shape of the rows, where it is not recognised."""
     columns: ColumnSettings = ColumnSettings()
     where: dict[str, Annotated[tuple[str | bool, ...], BeforeValidator(as_list)]] = Field(default_factory=dict)
-    """Keeps only rows with these values, in any letter case: `{domain: math, level: [4, 5]}`."""
+    """Keeps only rows with these values, in any letter case: `{domain: math, level: [4, 5]}`. A key can be a path."""
     limit: int | None = Field(None, ge=1)
     """Takes this many rows from the top; or, with `shuffle`, a sample of this many prompts."""
     shuffle: bool | None = None
@@ -146,6 +147,12 @@ class DatasetSettings(Settings):
         # A quota is for a sample, also from a local copy of the set.
         return entry | ({} if "limit" in fields else {"shuffle": True}) | fields
 
+    @field_validator("where", mode="before")
+    @classmethod
+    def _nested_keys_as_paths(cls, where: Any) -> Any:
+        """`--set where.request.model=x` gives a nested mapping."""
+        return dict(_flattened(where)) if isinstance(where, dict) else where
+
     @field_validator("name")
     @classmethod
     def _usable_as_a_folder(cls, name: str) -> str:
@@ -166,6 +173,14 @@ class DatasetSettings(Settings):
         except LookupError:
             raise ValueError("no such text encoding; try cp1252, shift_jis or gb18030") from None
         return encoding and codecs.lookup(encoding).name
+
+
+def _flattened(mapping: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    for key, value in mapping.items():
+        if isinstance(value, dict) and value:
+            yield from ((f"{key}.{path}", each) for path, each in _flattened(value))
+        else:
+            yield key, value
 
 
 def checked_source(source: str) -> str:

@@ -60,7 +60,7 @@ class TrainedDrafter(Settings):
     family: str
     layers: Layers | None
     training: TrainingSettings
-    options: dict[str, Any]
+    options: dict[str, Any] = Field(default_factory=dict)
 
 
 def parse_entries(value: Any) -> tuple[str | DrafterSettings, ...]:

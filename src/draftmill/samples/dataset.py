@@ -18,7 +18,7 @@ from draftmill.store.states import StatesHeader
 from draftmill.store.tables import read_rows
 from draftmill.target import Target
 
-PROMPT_COLUMNS = ["sample_id", "messages", "tools"]
+PROMPT_COLUMNS = ["sample_id", "messages", "tools", "template_args"]
 
 
 @dataclass(frozen=True)

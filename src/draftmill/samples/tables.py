@@ -31,6 +31,7 @@ PROMPTS_SCHEMA = pa.schema(
         "prompt_ids": pa.list_(pa.int32()),
         "messages": pa.large_string(),
         "tools": pa.large_string(),
+        "template_args": pa.string(),
     }
 )
 IMPORTED_SCHEMA = pa.schema([*PROMPTS_SCHEMA, ("output_ids", pa.list_(pa.int32())), ("source_id", pa.string())])
@@ -85,7 +86,8 @@ class Encoded:
 
 
 def stored_prompt(row: Mapping[str, Any]) -> Prompt:
-    return Prompt(json.loads(row["messages"]), json.loads(row["tools"]))
+    arguments = json.loads(row.get("template_args") or "{}")  # Formats 1 and 2 may lack this column.
+    return Prompt(json.loads(row["messages"]), json.loads(row["tools"]), template_args=tuple(arguments.items()))
 
 
 def add_findings(verdict: Verdict, findings: Iterable[Finding]) -> Verdict:

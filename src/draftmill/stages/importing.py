@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice
 from typing import Any
 
@@ -46,7 +47,7 @@ class Importer:
         self._shape = target.shape
         self._template = template
         self._encode_prompt, self._check_length = encode_prompt, check_length
-        self._encoder = AnswerEncoder(target, template)
+        self._encoder_for = lru_cache(64)(lambda arguments: AnswerEncoder(target, template.with_args(arguments)))
         self._decoder = PromptDecoder(template)
         self._ends = [token for token in target.stop_token_ids if token in template.control_tokens]
         self._sample_ids: set[str] = set()
@@ -68,10 +69,10 @@ class Importer:
         answer = prompt.answer or Answer()
         if answer.tokens:
             encoded = self._of_tokens(prompt, answer, answer.tokens)
-            output_ids = np.asarray(answer.tokens.output_ids)
+            output_ids = self._output_of(answer.tokens)
         else:
             encoded = self._encode_prompt(prompt)
-            output_ids = np.array(self._encoder.encode(answer), np.int32)
+            output_ids = np.array(answer.output_ids or self._encoder_for(prompt.template_args).encode(answer), np.int32)
         self._check_in_vocabulary(output_ids)
         tokens = len(encoded.token_ids) + len(output_ids)
         if tokens > self._shape.context_length:
@@ -89,6 +90,13 @@ class Importer:
         self._samplings[answer.sampling] += 1
         self._longest = max(self._longest, len(output_ids))
         return replace(encoded, sample_id=sample_id, output_ids=output_ids, source_id=answer.source_id)
+
+    def _output_of(self, row: TokenRow) -> TokenIds:
+        ids = np.asarray(row.output_ids)
+        ends = np.flatnonzero(np.isin(ids, self._ends))
+        if row.is_from_mask and len(ends) and not self._template.decode(ids[ends[0] + 1 :].tolist()).strip():
+            return ids[: ends[0] + 1]
+        return ids
 
     def _of_tokens(self, prompt: Prompt, answer: Answer, row: TokenRow) -> Encoded:
         """A row from another store keeps its id and its side, which decide the order of training."""

@@ -102,7 +102,10 @@ def measure_repeat_error(engine: Engine, requests: Sequence[ExtractionRequest], 
     for request in requests:
         first = together[request.sample_id]
         (again,) = engine.extract([[request]], layers)
-        if not isinstance(first, Refusal) and not isinstance(again, Refusal):
+        if isinstance(first, Refusal) or isinstance(again, Refusal):
+            continue
+        # A sample whose states overflow is quarantined for that, and says nothing of the others.
+        if all(torch.isfinite(states).all() for each in (first, again) for states in (each.aux, each.final)):
             errors += errors_by_layer(first, again, len(layers))
     return max(errors)
 

@@ -194,6 +194,7 @@ def _row(kept: Kept[Encoded]) -> dict[str, Any]:
         "prompt_ids": encoded.token_ids,
         "messages": json.dumps(encoded.prompt.messages, ensure_ascii=False),
         "tools": json.dumps(encoded.prompt.tools, ensure_ascii=False),
+        "template_args": json.dumps(dict(encoded.prompt.template_args)) if encoded.prompt.template_args else None,
         "output_ids": encoded.output_ids,
         "source_id": encoded.source_id,
     }

@@ -1,10 +1,14 @@
 """Calling the target's tokenizer, choosing its profile, and checking the tokenizer and the template against that."""
 
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import lru_cache, partial
 from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from draftmill.errors import RecipeError
 from draftmill.recipe import TargetSettings
@@ -43,6 +47,17 @@ def render(
 def template_source(tokenizer: Any) -> str:
     template = tokenizer.chat_template
     return "\n".join(template.values()) if isinstance(template, dict) else str(template)
+
+
+@lru_cache(1024)
+def takes_argument(source: str, name: str) -> bool:
+    """Tells whether a request may set this variable of the template. None may set an option of transformers."""
+    options = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+    return name not in (*_OWN_ARGUMENTS, *options, "strftime_now") and _reads(source, name)
+
+
+def _reads(source: str, name: str) -> bool:
+    return bool(re.search(rf"(?<![\w.<\"'/]){re.escape(name)}(?![\w>\"'])", source))
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
@@ -137,9 +152,7 @@ def _within(profile: Profile, vocabulary: Mapping[str, int]) -> Profile:
 def _with_template_args(profile: Profile, settings: TargetSettings, source: str) -> Profile:
     """A template ignores a variable that it doesn't know, so a misspelt one would change nothing without a word."""
 
-    def is_read(name: str) -> bool:
-        return bool(re.search(rf"(?<![\w.<\"'/]){re.escape(name)}(?![\w>\"'])", source))
-
+    is_read = partial(_reads, source)
     switch = next((name for name in (profile.thinking_switch, *_SWITCHES) if name and is_read(name)), None)
     for name in settings.template_args:
         if name in _OWN_ARGUMENTS:

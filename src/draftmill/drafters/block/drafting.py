@@ -15,7 +15,7 @@ from draftmill.drafters.acceptance import Acceptance, walk
 from draftmill.drafters.block.batch import Batch, Blocks, pack
 from draftmill.drafters.block.config import DFLASH
 from draftmill.drafters.block.model import Context, WorkingWeights
-from draftmill.drafters.speculate import Draft, Sampler
+from draftmill.drafters.live_loop import Draft, Sampler
 from draftmill.engines.serving import DraftShape
 from draftmill.nn.fused import uncompiled
 from draftmill.store.states import SampleStates

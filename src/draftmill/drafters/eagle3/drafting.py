@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from draftmill.drafters.acceptance import Acceptance, walk
 from draftmill.drafters.eagle3.batch import at_step, pack
 from draftmill.drafters.eagle3.model import Eagle3Model, Layer, WorkingWeights, unroll
-from draftmill.drafters.speculate import Draft, Sampler
+from draftmill.drafters.live_loop import Draft, Sampler
 from draftmill.engines.serving import DraftShape
 from draftmill.nn.fused import widened
 from draftmill.runtime.devices import compute_dtype

@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from draftmill.drafters.acceptance import Acceptance
+from draftmill.drafters.live_loop import Draft
 from draftmill.drafters.ngram.automaton import SuffixAutomaton
 from draftmill.drafters.ngram.corpus import MatchType, NgramCorpus
-from draftmill.drafters.speculate import Draft
 
 PROMPT_WINDOW = 1024
 """SGLang learns this much of the end of each prompt."""

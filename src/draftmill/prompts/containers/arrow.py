@@ -1,6 +1,6 @@
 """Arrow, as `datasets` saves it, and Parquet, a row group at a time. Only the columns that matter are read."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import IO, Any
 
@@ -11,6 +11,8 @@ from draftmill.errors import DataError, first_line
 from draftmill.prompts.formats.fields import MEDIA_KEYS, is_filled
 from draftmill.prompts.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, UnusableRowError, column_name
 
+ChooseColumns = Callable[[Sequence[str]], list[str]]
+
 BATCH_ROWS = 64
 
 _MOST_ROW_BYTES = 8 * MAX_ROW_CHARACTERS
@@ -18,13 +20,11 @@ _LONG_VALUE_BYTES = 1 << 20
 _USUAL_GROWTH = 16
 
 
-def read_arrow(
-    stream: IO[bytes], main_columns: Collection[str], all_columns: Collection[str]
-) -> Iterator[tuple[int, Any, str | None]]:
+def read_arrow(stream: IO[bytes], choose_columns: ChooseColumns) -> Iterator[tuple[int, Any, str | None]]:
     """Yields each row's number in the stream, its value, and its fault."""
     try:
         reader = pa.ipc.open_stream(stream)
-        columns = columns_to_read(reader.schema.names, main_columns, all_columns)
+        columns = choose_columns(reader.schema.names)
         yield from numbered_rows(_checked_slices(batch.select(columns) for batch in reader), 1)
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         if isinstance(error, DataError) or getattr(error, "errno", None):  # pyarrow's own OSErrors have no number.
@@ -38,15 +38,6 @@ def _checked_slices(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatc
         # Every row of a dictionary's column may stand for one long value.
         rows = 1 if any(pa.types.is_dictionary(column.type) for column in batch.columns) else BATCH_ROWS
         yield from (batch.slice(start, rows) for start in range(0, batch.num_rows, rows))
-
-
-def columns_to_read(names: Sequence[str], main_columns: Collection[str], all_columns: Collection[str]) -> list[str]:
-    recognised = any(column_name(name) in main_columns for name in names)
-    return [
-        name
-        for name in names
-        if column_name(name) in all_columns or (not recognised and not name.startswith("__index_level"))
-    ]
 
 
 def numbered_rows(batches: Iterable[pa.RecordBatch], first: int) -> Iterator[tuple[int, Any, str | None]]:
@@ -111,12 +102,12 @@ def _stand_in(column: str, value: Any) -> Any:
 
 
 class ParquetRows:
-    def __init__(self, file: IO[bytes], main_columns: Collection[str], all_columns: Collection[str]) -> None:
+    def __init__(self, file: IO[bytes], choose_columns: ChooseColumns) -> None:
         try:
             self._file = pq.ParquetFile(file)
         except pa.ArrowException as error:
             raise DataError(f"it is damaged Parquet, or was cut short: {first_line(error)}") from error
-        self._columns = columns_to_read(self._file.schema_arrow.names, main_columns, all_columns)
+        self._columns = choose_columns(self._file.schema_arrow.names)
         self.groups = self._file.num_row_groups
         sizes = (self._file.metadata.row_group(group).num_rows for group in range(self.groups))
         self._first_rows = list(accumulate(sizes, initial=1))

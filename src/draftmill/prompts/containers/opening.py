@@ -18,7 +18,10 @@ from draftmill.prompts.containers.json_rows import (
     runs_over_lines,
     without_remarks,
 )
+from draftmill.prompts.containers.server_logs import is_server_log, read_server_log
 from draftmill.prompts.formats.answers import row_format_of
+from draftmill.prompts.formats.logs.envelopes import ROWS_WITHIN
+from draftmill.prompts.formats.paths import value_at
 from draftmill.prompts.formats.shapes import RowFormat
 from draftmill.prompts.rows import TOO_LONG, Place, Row
 from draftmill.prompts.sources.files import SourceFile
@@ -73,7 +76,7 @@ def open_blocks(file: SourceFile, dataset: DatasetSettings) -> Iterator[list[Blo
                 # pyarrow takes half a second to import.
                 from draftmill.prompts.containers.arrow import ParquetRows
 
-                table = ParquetRows(stored, row_format.main_columns, row_format.all_columns)
+                table = ParquetRows(stored, row_format.columns_to_read)
 
         def of_group(group: int) -> Iterator[Row]:
             with _explained(file):
@@ -85,19 +88,27 @@ def open_blocks(file: SourceFile, dataset: DatasetSettings) -> Iterator[list[Blo
 
             with _explained(file):
                 stream.read(len(_ARROW_FILE) if magic == _ARROW_FILE else 0)
-                for number, value, fault in read_arrow(stream, row_format.main_columns, row_format.all_columns):
+                for number, value, fault in read_arrow(stream, row_format.columns_to_read):
                     yield Row(Place(file.name, number, None), value, fault)
 
         def of_text() -> Iterator[Row]:
             with _explained(file):
                 cells = _text_cells(stream, suffix, dataset, row_format)
-                for number, (line, value, fault) in enumerate(cells, start=1):
+                for number, (line, value, fault) in enumerate(_one_by_one(cells), start=1):
                     yield Row(Place(file.name, number, line), value, fault)
 
         if is_parquet:
             yield [partial(of_group, group) for group in range(table.groups)]
         else:
             yield [of_arrow if magic.startswith((_ARROW_FILE, _ARROW_STREAM)) else of_text]
+
+
+def _one_by_one(cells: Iterator[Cell]) -> Iterator[Cell]:
+    """Splits a row that holds many, as an OpenTelemetry collector writes them."""
+    for line, value, fault in cells:
+        path = next((ROWS_WITHIN[key] for key in ROWS_WITHIN if key in value), None) if type(value) is dict else None
+        for each in (value_at(value, path) or [value]) if path else [value]:
+            yield line, each, fault
 
 
 def _buffered(file: Any, size: int) -> io.BufferedReader:
@@ -151,6 +162,8 @@ def _text_cells(
     if container == "text":
         header = None if dataset.container else spreadsheet_header(text.head, row_format.main_columns)
         return read_delimited(text, header, row_format.question_columns) if header else _plain_lines(text)
+    if container == "server_log" or (container is None and (suffix == ".log" or is_server_log(text.head))):
+        return read_server_log(text)
     header = find_header(text.head, row_format.main_columns, "\t" if dataset.container == "tsv" else DELIMITERS)
     if header:
         return read_delimited(text, header, row_format.question_columns)

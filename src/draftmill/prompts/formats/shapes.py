@@ -1,10 +1,11 @@
 """Recognising a row's shape from its columns."""
 
 import re
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from draftmill.prompts.formats import glaive, questions, tagged
-from draftmill.prompts.formats.envelopes import REQUEST_COLUMNS, batch_part, request_in
 from draftmill.prompts.formats.fields import (
     MEDIA_KEYS,
     fields_of,
@@ -15,6 +16,10 @@ from draftmill.prompts.formats.fields import (
     media_in,
     parse_if_nested,
 )
+from draftmill.prompts.formats.logs import envelopes
+from draftmill.prompts.formats.logs.envelopes import Call
+from draftmill.prompts.formats.logs.requests import SETTINGS_COLUMNS, template_args_in
+from draftmill.prompts.formats.paths import first_column, is_path, member, value_at
 from draftmill.prompts.formats.questions import (
     ALPACA_COLUMNS,
     NAME_THEM,
@@ -54,6 +59,7 @@ _TOOLS_COLUMNS = ("tools", "functions")
 # These names have other meanings too, so they count only where they hold tools.
 _MAYBE_TOOLS_COLUMNS = ("function", "available_tools", "toolconfig")
 _NEXT_QUESTION_COLUMNS = ("prompt", "question", "problem", "query")
+_ONLY_IDS = "the row holds token ids, which only `answers: import` reads"
 _TEMPLATE_MARK = re.compile(r"<\||<｜|<start_of_turn>|\[INST\]|### |\b(Human|User|USER): ")  # noqa: RUF001
 
 
@@ -68,6 +74,7 @@ class RowFormat:
         self._tools = (column_name(named.tools),) if named.tools else _TOOLS_COLUMNS
         self._maybe_tools = () if named.tools else _MAYBE_TOOLS_COLUMNS
         self._ignored = {column_name(name) for name in named.ignore}
+        self._named_beside = {column_name(name) for name in (*named.prompt, named.system, named.tools) if name}
         self._chooses_turns = dataset.turn != "first" or dataset.later_turns > 0
         self._is_named = bool(named.prompt or named.messages)
         if self._is_named:
@@ -76,8 +83,15 @@ class RowFormat:
             known = CONVERSATION_COLUMNS.items()
             self._conversation = [name for kind, names in known if self._format in (None, kind) for name in names]
 
-        own = self._prompt if self._is_named else [*PROMPT_COLUMNS, "instruction", *REQUEST_COLUMNS]
-        self.main_columns = {*self._conversation, *own}
+        own = self._prompt if self._is_named else [*PROMPT_COLUMNS, "instruction", *envelopes.REQUEST_COLUMNS]
+        asked_in = [name for name in (*named.prompt, named.messages) if name]
+        in_recipe = [*asked_in, named.system, named.tools, named.answer, dataset.group_by, *dataset.where]
+        self._paths = [name for name in in_recipe if name and is_path(name)]
+        # The messages' neighbours are the rest of their request.
+        self._request_path = re.fullmatch(r"([\w.]+)\.\w+", named.messages or "")
+        self.envelopes: Counter[str] = Counter()
+        """This counts the rows that each known envelope has fitted."""
+        self.main_columns = {*self._conversation, *own, *map(first_column, asked_in)}
         """A table's header has one of these."""
         self.question_columns = {*own, *ALPACA_COLUMNS, *SIDE_COLUMNS - MEDIA_KEYS}
         """These can hold a part of the question."""
@@ -89,21 +103,79 @@ class RowFormat:
             *SIDE_COLUMNS,
             "history",
             "contents",
+            *SETTINGS_COLUMNS,
         }
         choosing = {column_name(name) for name in (*dataset.where, dataset.group_by) if name}
-        self.all_columns = self.main_columns | choosing | (others - self._ignored)
+        self.all_columns = self.main_columns | choosing | {*map(first_column, self._paths)} | (others - self._ignored)
         """No other column need be read."""
         self.unseen_columns = {column_name(n) for n in (*named.prompt, named.messages, named.system, named.tools) if n}
         """These are the columns that the recipe names, and that no row has had so far."""
 
+    def columns_to_read(self, names: Sequence[str]) -> list[str]:
+        """Chooses among a table's columns. Where it knows none, or the table may be a log, it takes them all."""
+        takes_all = envelopes.may_be_a_log(names) or not any(column_name(name) in self.main_columns for name in names)
+        return [
+            name
+            for name in names
+            if column_name(name) in self.all_columns or (takes_all and not name.startswith("__index_level"))
+        ]
+
+    def with_paths(self, row: Any) -> Any:
+        """Adds a column for each path in the recipe that leads somewhere, unless the row has one of that very name."""
+        if not self._paths or not isinstance(row, dict):
+            return row
+        found = {path: value_at(row, path) for path in self._paths if member(row, path) is None}
+        return row | {path: value for path, value in found.items() if value is not None}
+
     def conversation(self, row: Any) -> Conversation:
-        if batch_part(row) == "result":
+        """Reads a row that has been through `with_paths`."""
+        call = self._call_in(row)
+        try:
+            return self._of_call(call) if call else self._of_flat_row(row)
+        except UnusableRowError as error:
+            hint = None if call or self._is_named or error.kind != "unusable" else envelopes.suggest_paths(row)
+            if hint:
+                raise UnusableRowError(f"the row is of no log that draftmill knows; {hint}") from None
+            raise
+
+    def _call_in(self, row: Any) -> Call | None:
+        if not isinstance(row, dict):
+            return None
+        if self._is_named:
+            return self._call_as_named(row)
+        call = envelopes.call_in(
+            {k: v for k, v in row.items() if column_name(k) not in self._ignored} if self._ignored else row
+        )
+        if call:
+            self.envelopes[call.envelope.name] += 1
+            envelopes.check_is_a_call(call)
+            named = {key: value for key, value in row.items() if column_name(key) in self._named_beside}
+            call.request.update(named)
+        return call
+
+    def _call_as_named(self, row: dict[str, Any]) -> Call | None:
+        path = self._request_path
+        request = envelopes.merged_request(row, [path[1]]) if path else {}
+        if not request:
+            return None
+        named = {
+            key: value for key, value in row.items() if key in self._paths or column_name(key) in self._named_beside
+        }
+        return Call(envelopes.NAMED, request | named, row)
+
+    def _of_call(self, call: Call) -> Conversation:
+        if call.has_only_ids:
+            raise UnusableRowError(_ONLY_IDS)
+        return self._of_row(call.request)
+
+    def _of_flat_row(self, row: Any) -> Conversation:
+        if envelopes.batch_part(row) == "result":
             raise FilteredError("it is a batch's result, which only `answers: import` reads")
         try:
             return self._of_row(row)
         except UnusableRowError:
             if isinstance(row, dict) and is_token_row([column_name(key) for key in row]):
-                raise UnusableRowError("the row holds token ids, which only `answers: import` reads") from None
+                raise UnusableRowError(_ONLY_IDS) from None
             raise
 
     def _of_row(self, row: Any) -> Conversation:
@@ -116,8 +188,6 @@ class RowFormat:
         columns = fields_of(row, "the row")
         # Go by the keys and not by which are filled, or a row with an empty prompt would give its answer instead.
         keys = [column_name(key) for key in row]
-        if not self._is_named and (request := request_in(columns)):
-            return self._of_row(request)
         self.unseen_columns.difference_update(keys)
         if column_name(columns.get("role")) in ("assistant", "system", "tool"):
             raise UnusableRowError("the row is one message; put a conversation's messages in one row, as a list")
@@ -271,7 +341,9 @@ class RowFormat:
         if transcript.unasked:
             left_out.append((0, "what the assistant or a tool says before the first user turn"))
         left_out += [(0, reason) for reason in about_tools]
-        conversation = Conversation(messages, tools, transcript.fault, last_only, tuple(left_out))
+        conversation = Conversation(
+            messages, tools, transcript.fault, last_only, tuple(left_out), {}, template_args_in(columns)
+        )
         if not conversation.prompt_lengths():
             raise UnusableRowError(transcript.fault or "the conversation has no user turn")
         return conversation

@@ -55,6 +55,14 @@ def _spelling(turn: dict[str, Any]) -> Any:
     return spelling.get("role") if isinstance(spelling, dict) else spelling
 
 
+def _declares_a_tool(content: Any) -> bool:
+    """Langfuse lists a request's tools among its messages, as turns of the role `tool`."""
+    if not isinstance(content, dict) or content.get("type", "function") != "function":
+        return False
+    function = content.get("function", content)
+    return isinstance(function, dict) and "name" in function and ("function" in content or "input_schema" in function)
+
+
 class Transcript:
     def __init__(self, turns: Iterable[Any], earlier_calls: int = 0) -> None:
         self.messages: list[Message] = []
@@ -84,6 +92,8 @@ class Transcript:
             raise UnusableRowError(f"a message has {media}, and only text is read")
         if role == "call":
             self._answer(Parts(calls=list_of(content, "a tool call")), turn)
+        elif role == "tool" and _declares_a_tool(content):
+            self.tools.append(content)
         elif role == "tool":
             self._results(content, turn)
         else:

@@ -18,6 +18,7 @@ CARD_FILE = "README.md"
 _DATA_FILE = re.compile(
     r"(?!.*\.tar\.).*\.(jsonl?|ndjson|parquet|arrow|traj|csv|tsv|tab|txt|gz|gzip|bz2|xz|zstd?|zip)(\.\d+)?", re.I
 )
+_LOG_FILE = re.compile(r".*\.log([.-][\w.-]+)?", re.I)
 _NOT_ROWS = re.compile(r"(readme|licen[cs]e|requirements|dataset_infos?|dataset_dict|state|config)\.(json|txt)", re.I)
 _ABOUT_THE_SET = re.compile(r"(readme|licen[cs]e)(\.\w+)?", re.I)
 # What `datasets` caches beside a saved set, and what SWE-agent writes beside its trajectories.
@@ -52,6 +53,8 @@ def choose_files(
         if any(name.endswith(".traj") for name in data):
             data = [name for name in data if not _AGENT_RESULTS.fullmatch(name)]
         data = [name for name in data if not name.lower().endswith(".txt")] or data  # Beside tables, those are notes.
+        if all(map(_LOG_FILE.fullmatch, data)):  # Beside other data, a log is that of the job which made it.
+            data = [name for name in names if _LOG_FILE.fullmatch(name) and not _is_hidden(name)]
         if configs := [config for config in as_list(card.get("configs")) if isinstance(config, dict)]:
             chosen = _of_config(names, data, _config(configs, dataset.config), dataset.split or "train")
         else:

@@ -1,0 +1,1 @@
+"""Logs of requests and responses: their envelopes, their streams, and how each call ended."""
