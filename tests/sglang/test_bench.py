@@ -11,6 +11,7 @@ from draftmill.engines.server.launcher import LaunchedServer
 from draftmill.errors import ServingGateError
 from draftmill.flows.build import build_drafter
 from tests.sglang.support import PYTHON
+from tests.support.mtp import save_with_mtp_head
 from tests.support.project import Project
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("prefect_url")]
@@ -110,3 +111,20 @@ def test_a_server_that_ignores_the_temperature_fails_the_gate(built, monkeypatch
     engine = f"engine={{kind: sglang, launch: {{python: {PYTHON}}}}}"
     with pytest.raises(ServingGateError, match="decodes greedily at temperature 1"):
         build_drafter(built.recipe(*KEYS, engine, "drafters=eagle3", "evaluation.temperature=1"))
+
+
+@pytest.mark.thorough
+def test_the_mtp_head_is_timed_beside_a_saved_drafter_that_sglang_would_misread(project, command):
+    model = save_with_mtp_head(project.folder / "model", has_experts=True)
+    project.write_prompts("sums", 120)
+    keys = *KEYS, f"target.model={model}", "drafters=eagle3"
+    for_vllm = project.stages(*keys, "export.engine=vllm").export().uri
+    asked = "--drafter", for_vllm, "--launch", f"python={PYTHON}", "--concurrency", "4", "--json"
+    code, output, errors = command("bench", project.recipe_file, *asked, *(w for key in keys for w in ("--set", key)))
+    assert code == 0, errors
+    _, saved, head = json.loads(output)["served"]
+    print(saved, head)
+    assert (head["drafter"], head["fault"], saved["fault"]) == ("mtp", None, None)
+    assert "--speculative-algorithm NEXTN" in head["command"]
+    assert for_vllm not in saved["command"]
+    assert (head["timings"][0]["tau"] > 1, saved["timings"][0]["tau"] > 1.3) == (True, True)

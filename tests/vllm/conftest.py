@@ -13,8 +13,8 @@ from tests.vllm.support import LAYERS, running_server
 
 @pytest.fixture(scope="session")
 def qwen(tmp_path_factory):
-    """vLLM implements this class itself, and runs a Llama through transformers. Its CPU back end needs wide heads."""
-    return save_tiny_model(tmp_path_factory.mktemp("qwen"), Qwen3Config(**TINY, head_dim=32))
+    """vLLM implements this class itself, and runs a Llama through transformers."""
+    return save_tiny_model(tmp_path_factory.mktemp("qwen"), Qwen3Config(**TINY, head_dim=16))
 
 
 @pytest.fixture(scope="module")

@@ -75,6 +75,10 @@ class LaunchedServer(ABC):
     def _install_plugin(self, folder: Path) -> dict[str, str]:
         """Copies our code for the server into a folder on its path. Gives the variables that it is to run with."""
 
+    def _root_cause(self) -> str:
+        """Gives the error that ended it, if the end of its log would not show that."""
+        return ""
+
     def ensure_running(self) -> None:
         """Start it if it has not been started, or has died, and wait until it is healthy."""
         with self._lock:
@@ -131,10 +135,11 @@ class LaunchedServer(ABC):
 
     def _failure(self, process: SupervisedProcess, what: str) -> EngineError:
         self._blot_out_secrets()
-        ending = process.log_tail(_SEARCHED_LINES)
+        cause = self._root_cause()
+        ending = f"{process.log_tail(_SEARCHED_LINES)}\n{cause}"
         matches = ((re.search(sign, ending), text) for sign, text in self.remedies)
         remedy = next((f" {found.expand(text)}." for found, text in matches if found), "")
-        return EngineError(f"{self.program.title} {what}.{remedy} {self.log} ends:\n{process.log_tail()}")
+        return EngineError(f"{self.program.title} {what}{cause and f': {cause}'}.{remedy} {self.log} ends:\n{process.log_tail()}")
 
     def _environment(self) -> dict[str, str]:
         plugin = self._scratch / "plugin"

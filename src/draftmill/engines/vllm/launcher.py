@@ -1,6 +1,7 @@
 """Starting vLLM, behind the guard."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from draftmill.engines.vllm.command import PROGRAM, model_flags
 from draftmill.recipe.flags import value_of
 
 _GUARD_MODULE = "draftmill_guard"
+_WORKERS_ERROR = re.compile(r" ERROR [^\]]*\] ([\w.]*(?:Error|Exception): .*)")
+_SEARCHED_BYTES = 1 << 18
 _REMEDIES = (
     (r"Free memory on device", "Other processes hold memory on its GPUs: end them, or lower --gpu-memory-utilization"),
     (
@@ -25,7 +28,7 @@ _REMEDIES = (
         "It ran out of GPU memory: lower --gpu-memory-utilization or --max-num-seqs in engine.launch.args",
     ),
     (r"does not support EAGLE3 interface", "Its class for this target gives no hidden states: use SGLang"),
-    (r"No module named '?vllm'?\W*$", "Set engine.launch.python to the Python that has vLLM"),
+    (r"No module named 'vllm'", "Set engine.launch.python to the Python that has vLLM"),
 )
 
 
@@ -36,6 +39,14 @@ class LaunchedVllm(LaunchedServer):
     def _arguments(self) -> list[str]:
         serve = ["-m", "vllm.entrypoints.cli.main", "serve", *model_flags(self._target)]
         return [*serve, "--enable-scale-out", "--middleware", f"{_GUARD_MODULE}.{guard.Guard.__name__}"]
+
+    def _root_cause(self) -> str:
+        """The API server's traceback comes last, and only says that the cause is above."""
+        with self.log.open("rb") as log:
+            log.seek(max(0, self.log.stat().st_size - _SEARCHED_BYTES))
+            this_start = log.read().decode(errors="replace").rpartition("non-default args:")[2]
+        found = _WORKERS_ERROR.search(this_start)
+        return found[1][:500].rstrip(".") if found else ""
 
     def _install_plugin(self, folder: Path) -> dict[str, str]:
         shutil.copyfile(guard.__file__, folder / f"{_GUARD_MODULE}.py")
