@@ -1,17 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 SGLANG_VENV ?= .venv-sglang
+VLLM_VENV ?= .venv-vllm
 TOOLS ?= .tools
 GPU_SITE ?= build/gpu-site
 TEST_PROCESSES ?= 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := SGLANG_VENV=$(abspath $(SGLANG_VENV)) PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest
+PYTEST := SGLANG_VENV=$(abspath $(SGLANG_VENV)) VLLM_VENV=$(abspath $(VLLM_VENV)) PATH="$(abspath $(TOOLS))/bin:$$PATH" $(BIN)/pytest
 IN_PARALLEL := OMP_NUM_THREADS=1 $(PYTEST) -n $(TEST_PROCESSES) --dist loadfile
 OPERATIONS := $(PYTEST) -m operations
-OTHER_TARGETS := sglang or operations or gpu or thorough
+OTHER_TARGETS := sglang or vllm or operations or gpu or thorough
 
-.PHONY: demo test test-slow test-sglang test-operations test-deployments test-faults test-thorough test-gpu lint format docs install install-dev install-sglang
+.PHONY: demo test test-slow test-sglang test-vllm test-operations test-deployments test-faults test-thorough test-gpu lint format docs install install-dev install-sglang install-vllm
 
 demo: install
 	$(BIN)/draftmill run demo
@@ -22,12 +23,15 @@ test: install-dev $(SGLANG_VENV)/.installed
 test-slow: install-dev $(TOOLS)/bin/weed
 	$(IN_PARALLEL) -m 'slow and not ($(OTHER_TARGETS))'
 
-test-sglang: install-dev $(SGLANG_VENV)/vllm/.installed
+test-sglang: install-dev $(SGLANG_VENV)/.installed
 	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m 'sglang and not (thorough or failover)'
 
-# CI leaves these out for their time. Run them after a change to the families, the capture or SGLang's version.
-test-thorough: install-dev $(SGLANG_VENV)/.installed
-	SGLANG_VENV=$(abspath $(SGLANG_VENV)) $(BIN)/pytest -m thorough
+test-vllm: install-dev $(VLLM_VENV)/.installed
+	$(PYTEST) -m vllm
+
+# CI leaves these out for their time. Run them after a change to the families, the capture or an engine's version.
+test-thorough: install-dev $(SGLANG_VENV)/.installed $(VLLM_VENV)/.installed
+	$(PYTEST) -m thorough
 
 # In halves, so that `make -j2` can share them out.
 test-operations: test-deployments test-faults
@@ -61,6 +65,7 @@ docs: install
 
 install: $(VENV)/.installed
 install-sglang: $(SGLANG_VENV)/.installed
+install-vllm: $(VLLM_VENV)/.installed
 install-dev: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml constraints.txt
@@ -85,9 +90,10 @@ $(GPU_SITE)/.installed: tests/gpu/rig/requirements.txt
 	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 
-# vLLM's loader checks the export. It borrows SGLang's libraries, but stays off its path.
-$(SGLANG_VENV)/vllm/.installed: tests/sglang/rig/vllm-requirements.txt $(SGLANG_VENV)/.installed
-	$(SGLANG_VENV)/bin/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) --requirement $<
+# Most of its files are never imported, and the rig compiles the others as it meets them.
+$(VLLM_VENV)/.installed: tests/vllm/rig/requirements.txt
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $<
 	touch $@
 
 # SeaweedFS is the tests' S3 server, Compose checks docker/, and sshd is a second host. Without them those tests skip.
