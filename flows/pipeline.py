@@ -18,6 +18,7 @@ from draftmill.flows.announcing import announce_failure, announce_result
 from draftmill.flows.result import RunResult, name_the_standing, summarise_run
 from draftmill.history.by_id import log_reused_artifacts, take_data, take_drafter
 from draftmill.history.following import check_no_latest_is_lost, is_up_to_date, latest_runs, starting_from
+from draftmill.history.requirements import check_speed_up, check_tau, taus_of_the_latest
 from draftmill.planning.hardware import idle_hardware
 from draftmill.planning.preflight import check_recipe
 from draftmill.planning.saved_drafter import recipe_for_saved_drafter
@@ -59,6 +60,7 @@ class Scope:
     """A drafter becomes the latest only if it beats that by more than noise. A worse one never does."""
     measures_speed: bool = True
     """Whether a run that launches its server ends by serving its drafters beside plain decoding."""
+    keeps_rotated_rows: bool = False
     skips: Collection[str] = ()
     """Drafters that are left as they are. They stay in the recipe, since they decide which layers are captured."""
     takes: str | None = None
@@ -99,6 +101,7 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
         recipe, given = (take_drafter if scope.since == "evaluate" else take_data)(recipe, scope.takes)
     scope = replace(scope, until=recipe.last_stage(scope.until))
     workspace = check_recipe(recipe, scope.until)
+    workspace.keeps_rotated_rows = scope.keeps_rotated_rows
     benchmarks = [_read_benchmark(workspace, source) for source in scope.benchmarks]
     for entry in recipe.trained_drafters:
         if entry.training.init:
@@ -128,7 +131,18 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
         name_the_standing(workspace, result, run.kept_back, scope.skips)
         if not scope.is_part:
             result.report = announce_result(workspace, result)
+    if result.acceptance and scope.measures_speed:
+        _check_requirements(workspace, result, [*run.kept_back, *scope.skips])
     return result
+
+
+def _check_requirements(workspace: Workspace, result: RunResult, not_replaced: list[str]) -> None:
+    """A drafter that the run did not replace counts with the τ of the latest, which is what the run hands over."""
+    new = {name: tau for name, tau in result.acceptance.items() if name not in not_replaced}
+    check_tau(workspace.recipe, new | taus_of_the_latest(workspace, not_replaced))
+    best = result.recommendation
+    if best:  # There is none where the latest stays, and that was held to its speed when it was made.
+        check_speed_up(workspace.recipe, best.speed_up if best.basis == "measured" else None)
 
 
 def run_evaluation(
@@ -151,6 +165,7 @@ def run_following(recipe: Recipe, scope: Scope) -> RunResult:
     """Reads what is new in the sources, and trains on from each drafter's latest, unless that has seen it all."""
     workspace = open_workspace(recipe)
     check_no_latest_is_lost(workspace)
+    scope = replace(scope, keeps_rotated_rows=True)
     data = run_pipeline(recipe, replace(scope, until="validate"))
     made = open_all(workspace.store, data.stages)
     latest = latest_runs(workspace)
@@ -159,6 +174,7 @@ def run_following(recipe: Recipe, scope: Scope) -> RunResult:
     if len(up_to_date) == len(recipe.trained_drafters):
         logger.info("The latest drafters were trained on this very data, so there is nothing to do")
         name_the_standing(workspace, data, {}, up_to_date)
+        _check_requirements(workspace, data, up_to_date)
         return data
     return run_pipeline(starting_from(workspace, latest, datasets), replace(scope, skips=up_to_date))
 

@@ -30,7 +30,7 @@ def run_on_worker_task(workspace: Workspace, dataset: DatasetSettings, until: Li
         return Completed(name="Cached")
 
     # The commit, so that a push to the hub meanwhile can't give two workers two models.
-    target = workspace.recipe.target.revised(revision=workspace.target.hub_revision)
+    target = workspace.pinned_target
     recipe = workspace.recipe.revised(name=workspace.name, target=target, datasets=(dataset.revised(weight=1),))
     # Defaults stay out, since one of them is this machine's Python.
     parameters = {"recipe": recipe.model_dump(mode="json", exclude_unset=True), "until": until}

@@ -4,14 +4,50 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from draftmill.api import bench, evaluate, plan, run
+    from draftmill.api import (
+        bench,
+        compare,
+        doctor,
+        evaluate,
+        follow,
+        gc,
+        pin,
+        plan,
+        promote,
+        publish,
+        refresh,
+        run,
+        runs,
+        scaling,
+        unpin,
+    )
     from draftmill.errors import DraftmillError
     from draftmill.flows.result import RunResult
     from draftmill.recipe import load_recipe
     from draftmill.store import Store
 
 __version__ = "0.1.0"
-__all__ = ["DraftmillError", "RunResult", "Store", "bench", "evaluate", "load_recipe", "plan", "run"]
+__all__ = [
+    "DraftmillError",
+    "RunResult",
+    "Store",
+    "bench",
+    "compare",
+    "doctor",
+    "evaluate",
+    "follow",
+    "gc",
+    "load_recipe",
+    "pin",
+    "plan",
+    "promote",
+    "publish",
+    "refresh",
+    "run",
+    "runs",
+    "scaling",
+    "unpin",
+]
 
 _HOMES = {"DraftmillError": "errors", "RunResult": "flows.result", "Store": "store", "load_recipe": "recipe"}
 

@@ -17,6 +17,10 @@ class DataError(DraftmillError):
     """The prompts, or the samples made from them, can't be used."""
 
 
+class NothingToReadError(DataError):
+    """A source has no files, or no rows."""
+
+
 class SourceUnreachableError(DataError, ConnectionError):
     """A fault of S3 or the hub that may pass, so the task is retried."""
 
@@ -63,6 +67,10 @@ class TrainingError(DraftmillError):
 
 class ServingGateError(DraftmillError):
     """SGLang does not get from the export what the trained drafter gives."""
+
+
+class BelowRequirementError(DraftmillError):
+    """The run is finished, but its drafter misses a figure of the recipe's `require`."""
 
 
 class WorkerLostError(DraftmillError, ConnectionError):

@@ -15,7 +15,7 @@ from draftmill.stages.lookup import Lookup
 from draftmill.stages.step import Step
 from draftmill.store.tables import read_rows
 from tests.support.kimi import kimi_rows
-from tests.support.models import TINY, save_tiny_model
+from tests.support.models import TINY, save_tiny_model, tiny_tokenizer
 from tests.support.project import Project, with_fault, write_jsonl
 from tests.support.training import contents
 
@@ -173,3 +173,59 @@ def test_a_source_says_once_that_its_answers_are_ignored(project, caplog):
         stages.tokenize("sums"), stages.tokenize("stories")
         assert caplog.text.count("holds answers, which are ignored") == times
     assert project.stages("datasets.sums.answers=generate").tokenize().cached
+
+
+def logged(answer, question="Is it dry?", **request):
+    message = {"role": "assistant", "content": ""} | answer
+    return {"request": {"messages": [{"role": "user", "content": question}], **request}, "response": message}
+
+
+def decoded(stages):
+    rows = read_rows(stages.generate())
+    return [tuple(stages.template.decode(row[key].tolist()) for key in ("prompt_ids", "output_ids")) for row in rows]
+
+
+def test_each_request_gets_the_template_with_its_own_switches(kimi):
+    hostile = {"tokenize": True, "add_generation_prompt": False, "chat_template": "x", "unknown": 1}
+    rows = [
+        logged({"content": "Yes."}, chat_template_kwargs={"thinking": False}),
+        logged({"content": "Yes.", "reasoning_content": "Look."}, "And now?", chat_template_kwargs=hostile),
+    ]
+    stages = importing(kimi, rows)
+    (instant, instant_answer), (thinking, thinking_answer) = decoded(stages)
+    assert (instant.endswith("<think></think>"), instant_answer) == (True, "Yes.<|im_end|>")
+    assert (thinking.endswith("<think>"), thinking_answer) == (True, "Look.</think>Yes.<|im_end|>")
+    assert [stages.workspace.checker.check_tokens(each).findings for each in stages.answered()[0].samples()] == [[], []]
+
+
+def test_an_answer_ends_in_the_token_that_this_model_writes_there(tmp_path):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    model = save_tiny_model(tmp_path / "model", LlamaConfig(**TINY | {"vocab_size": TINY["vocab_size"] + 3}))
+    tokenizer = tiny_tokenizer(template)
+    tokenizer.add_tokens(["<|assistant|>", "<|tool|>", "<|user|>"])
+    tokenizer.save_pretrained(model)
+    stops = tokenizer.convert_tokens_to_ids(["<|end|>", "<|tool|>", "<|user|>"])
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    matched = {"finish_reason": "stop", "stop_reason": stops[0]}
+    rows = [
+        logged({"content": "Yes."}),
+        logged({"tool_calls": [{"name": "rain", "arguments": {}}]}),
+        logged({"content": "No.", **matched}),
+        logged({"content": "Maybe", "stop_reason": "model_context_window_exceeded"}),
+    ]
+    answers = [answer for _, answer in decoded(importing(Project(tmp_path, model), rows))]
+    assert answers == ["Yes.<|user|>", '{"name": "rain", "arguments": {}}<|tool|>', "No.<|end|>", "Maybe"]
+
+
+def test_a_responses_own_ids_are_kept_and_a_mask_may_cover_the_line_break_after_the_stop(project):
+    line_break = project.stages().template.encode("\n")
+    choice = {"message": {"role": "assistant", "content": "Yes."}, "token_ids": [40, 41, 2]}
+    rows = [
+        logged({}) | {"response": {"choices": [choice]}},
+        {"input_ids": [0, 50, 42, 2, *line_break], "loss_mask": [0, 0, 1, 1, 1]},
+    ]
+    assert [row["output_ids"] for row in token_rows(importing(project, rows).generate())] == [[40, 41, 2], [42, 2]]

@@ -14,12 +14,15 @@ ROOT = Path(__file__).parents[2]
 
 # One process runs all the commands, since each start would import torch and Prefect again.
 COMMANDS = """
-import contextlib, io, json, sys
+import contextlib, io, json, pathlib, sys
 from draftmill.cli import main
 
 for arguments in json.loads(sys.argv[1]):
+    if arguments[0] == "validate":
+        for manifest in pathlib.Path(arguments[1]).parent.glob("store/lengths/stories/*/manifest.json"):
+            manifest.write_text("{")
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        assert main([*arguments, "--json"]) == 0, arguments
+        assert main([*arguments, "--json"]) == (arguments[0] == "validate"), arguments
     print(json.dumps(json.loads(output.getvalue())))
 """
 
@@ -51,15 +54,15 @@ def test_every_command_includes_a_stage_that_was_added_by_the_manual(finished, s
     commands = [
         ["plan", recipe],
         ["run", recipe],
-        ["validate", recipe],
         ["run", recipe, "--until", "lengths", *other_answers],
         ["gc", recipe],
+        ["validate", recipe],
     ]
     done = subprocess.run(
         [sys.executable, "-c", COMMANDS, json.dumps(commands)], cwd=site, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    planned, ran, validated, stopped, garbage = map(json.loads, done.stdout.splitlines())
+    planned, ran, stopped, garbage, validated = map(json.loads, done.stdout.splitlines())
 
     for result in (planned, ran):
         new = [(stage["stage"], stage["dataset"]) for stage in result["stages"] if not stage["cached"]]
@@ -67,6 +70,6 @@ def test_every_command_includes_a_stage_that_was_added_by_the_manual(finished, s
     added = [stage for stage in ran["stages"] if stage["stage"] == "lengths"]
     assert json.loads(Path(added[0]["uri"], "manifest.json").read_text())["stats"] == {"longest": 16}
     assert "lengths" in Path(ran["report"]).read_text()
-    assert all(stage["path"] in json.dumps(validated) for stage in added)
+    assert added[1]["path"] in json.dumps(validated["faults"])
     assert [stage["stage"] for stage in stopped["stages"]] == ["tokenize", "generate", "lengths"] * 2
     assert not {stage["uri"] for stage in added} & {each["uri"] for each in garbage["artifacts"]}

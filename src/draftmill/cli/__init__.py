@@ -2,11 +2,13 @@
 
 import argparse
 import io
+import json
 import os
 import pkgutil
 import select
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import TextIO
 
 from draftmill.cli.parser import build_parser
@@ -52,14 +54,38 @@ def _has_lost_its_reader(stream: TextIO) -> bool:
     return bool(poll.poll(0))
 
 
+@contextmanager
+def _failures_as_json(*, prints_lines: bool) -> Iterator[None]:
+    """Adds `error` to the JSON that the command has printed, or prints that alone."""
+    printed = io.StringIO()
+    try:
+        with nullcontext() if prints_lines else redirect_stdout(printed):
+            yield
+    except BrokenPipeError:
+        raise
+    except (Exception, KeyboardInterrupt) as error:
+        failure = {"type": type(error).__name__, "message": str(error), "exit_code": _exit_code(error)}
+        printed = io.StringIO(json.dumps(json.loads(printed.getvalue() or "{}") | {"error": failure}) + "\n")
+        raise
+    finally:
+        sys.stdout.write(printed.getvalue())
+
+
+def _exit_code(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return EXIT_INTERRUPTED
+    return EXIT_BAD_RECIPE if isinstance(error, RecipeError) else EXIT_FAILED
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text must not fail on a terminal that lacks its letters.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _dispatch(arguments)
+        with _failures_as_json(prints_lines=words[0] == "prompts") if "--json" in words else nullcontext():
+            _dispatch(build_parser().parse_args(words))
         sys.stdout.flush()
     except BrokenPipeError as error:
         if not _has_lost_its_reader(sys.stdout):  # Under `| head` it has, and nothing is wrong.
@@ -68,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except DraftmillError as error:
         print(f"draftmill: {printable(str(error))}", file=sys.stderr)
-        return EXIT_BAD_RECIPE if isinstance(error, RecipeError) else EXIT_FAILED
+        return _exit_code(error)
     except KeyboardInterrupt:
         print("draftmill: interrupted; finished shards are kept, and the same command resumes", file=sys.stderr)
         return EXIT_INTERRUPTED

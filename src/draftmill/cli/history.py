@@ -8,17 +8,13 @@ from draftmill import api
 from draftmill.cli.display import display
 from draftmill.cli.text import print_table, printable
 from draftmill.evaluation.counts import Difference
-from draftmill.history import publishing, standing
-from draftmill.history.destinations import Destination
-from draftmill.history.listing import compare_runs, list_runs, open_store
-from draftmill.history.stored_runs import SHORT_ID, find_drafter, id_of
+from draftmill.history.stored_runs import SHORT_ID
 from draftmill.recipe import Recipe
-from draftmill.store import pointers
 
 
 def runs(recipe: Recipe, *, with_copies: bool, as_json: bool) -> None:
     with display():
-        rows = list_runs(recipe, with_copies=with_copies)
+        rows = api.runs(recipe, saved=with_copies)
     if as_json:
         print(json.dumps(rows, indent=2))
     elif rows:
@@ -29,7 +25,7 @@ def runs(recipe: Recipe, *, with_copies: bool, as_json: bool) -> None:
 
 def compare(recipe: Recipe, ids: Sequence[str], *, as_json: bool) -> None:
     with display():
-        result = compare_runs(recipe, ids)
+        result = api.compare(recipe, ids)
     if as_json:
         print(json.dumps(result, indent=2))
         return
@@ -62,35 +58,31 @@ def scaling(recipe: Recipe, shares: Sequence[float], *, as_json: bool) -> None:
 
 
 def pin(recipe: Recipe, wanted: str, *, as_json: bool) -> None:
-    store = open_store(recipe)
-    drafter_id = id_of(find_drafter(store, recipe, wanted))
-    pointers.pin(store.files, drafter_id)
-    done = f"Pinned {drafter_id[:SHORT_ID]}: gc will keep it"
-    print(json.dumps({"id": drafter_id, "pinned": True}) if as_json else done)
+    result = api.pin(recipe, wanted)
+    print(json.dumps(result) if as_json else f"Pinned {result['id'][:SHORT_ID]}: gc will keep it")
 
 
 def unpin(recipe: Recipe, wanted: str, *, as_json: bool) -> None:
-    store = open_store(recipe)
-    drafter_id = id_of(find_drafter(store, recipe, wanted))
-    pointers.unpin(store.files, drafter_id)
-    print(json.dumps({"id": drafter_id, "pinned": False}) if as_json else f"Unpinned {drafter_id[:SHORT_ID]}")
+    result = api.unpin(recipe, wanted)
+    print(json.dumps(result) if as_json else f"Unpinned {result['id'][:SHORT_ID]}")
 
 
 def promote(recipe: Recipe, wanted: str, slot: str | None, *, as_json: bool) -> None:
     with display():
-        drafter_id, name = standing.promote(recipe, wanted, slot)
-    done = f"{drafter_id[:SHORT_ID]} is now the recipe's latest {name} drafter"
-    print(json.dumps({"id": drafter_id, "drafter": name}) if as_json else done)
+        result = api.promote(recipe, wanted, name=slot)
+    done = f"{result['id'][:SHORT_ID]} is now the recipe's latest {result['drafter']} drafter"
+    print(json.dumps(result) if as_json else done)
 
 
 def publish(
     recipe: Recipe, destination: str, wanted: str, base_model: str | None, *, public: bool, replace: bool, as_json: bool
 ) -> None:
-    where = Destination.of(destination, public=public, replace=replace)
     with display():
-        drafter_id, uri = publishing.publish(recipe, where, wanted, base_model)
-    done = printable(f"Published drafter {drafter_id[:SHORT_ID]} to {uri}")
-    print(json.dumps({"id": drafter_id, "uri": uri}) if as_json else done)
+        result = api.publish(
+            recipe, destination, drafter_id=wanted, base_model=base_model, public=public, replace=replace
+        )
+    done = printable(f"Published drafter {result['id'][:SHORT_ID]} to {result['uri']}")
+    print(json.dumps(result) if as_json else done)
 
 
 def _print_drafters(rows: Sequence[dict[str, Any]]) -> None:

@@ -4,12 +4,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from draftmill import api
 from draftmill.cli.display import display
 from draftmill.cli.text import printable
-from draftmill.errors import IntegrityError, RecipeError, StoreError
+from draftmill.errors import IntegrityError, StoreError
 from draftmill.history.audit import audit_store
-from draftmill.history.garbage import Collector, GivenUp
-from draftmill.history.stored_runs import SHORT_ID, find_run, stored_runs
 from draftmill.integrity.authorship import judge_authorship
 from draftmill.recipe import Recipe, load_recipe
 from draftmill.runtime.excerpts import in_bytes
@@ -54,36 +53,18 @@ def gc(
 ) -> None:
     recipes = [load_recipe(name, overrides) for name in recipe_names]
     with display():
-        lookups = [Lookup(open_workspace(recipe)) for recipe in recipes]
-        stores = {lookup.workspace.store.files.uri() for lookup in lookups}
-        if len(stores) > 1:
-            raise RecipeError(f"store: the recipes must share one, and have {' and '.join(sorted(stores))}")
-        store = lookups[0].workspace.store
-        runs = stored_runs(store) if drop_states else []
-        ids = frozenset(find_run(runs, store, recipes[0], wanted).id for wanted in drop_states)
-        collector = Collector(store, lookups)
-        given_up = GivenUp(frozenset(forget), ids, forget_unclaimed)
-        offers = [(_flags_for(choice), size) for choice, size in collector.offers(given_up)]
-        found = collector.delete(given_up) if delete else collector.garbage(given_up)
-
+        result = api.gc(
+            *recipes, delete=delete, forget=forget, drop_states=drop_states, forget_unclaimed=forget_unclaimed
+        )
     if as_json:
-        listed = [{"uri": store.files.uri(garbage.path), "bytes": garbage.size} for garbage in found]
-        could_free = [{"flags": flags, "bytes": size} for flags, size in offers]
-        print(json.dumps({"deleted": delete, "artifacts": listed, "could_free": could_free}, indent=2))
+        print(json.dumps(result, indent=2))
         return
+    found = result["artifacts"]
     for garbage in found:
-        print(printable(f"{in_bytes(garbage.size):>10}  {store.files.uri(garbage.path)}"))
-    total = f"{len(found):,} artifacts, {in_bytes(sum(garbage.size for garbage in found))}"
+        print(printable(f"{in_bytes(garbage['bytes']):>10}  {garbage['uri']}"))
+    total = f"{len(found):,} artifacts, {in_bytes(sum(garbage['bytes'] for garbage in found))}"
     print(f"Deleted {total}" if delete else f"Nothing in the store needs {total}. --delete deletes them")
-    if offers:
+    if result["could_free"]:
         print("\nGiving up a recipe, or a drafter's hidden states, would free more:")
-    for flags, size in offers:
-        print(printable(f"{in_bytes(size):>10}  {' '.join(flags)}"))
-
-
-def _flags_for(choice: GivenUp) -> list[str]:
-    return [
-        *(word for name in sorted(choice.recipes) for word in ("--forget", name)),
-        *(word for each in sorted(choice.states_of) for word in ("--drop-states", each[:SHORT_ID])),
-        *(["--forget-unclaimed"] if choice.unclaimed else []),
-    ]
+    for offer in result["could_free"]:
+        print(printable(f"{in_bytes(offer['bytes']):>10}  {' '.join(offer['flags'])}"))

@@ -1,15 +1,26 @@
 """The commands and their arguments. Each names its function as `module:function`, which is imported only to run."""
 
 import argparse
+import sys
+from typing import NoReturn
 
 from draftmill import __version__
+from draftmill.errors import RecipeError
 from draftmill.stage_names import STAGES
 
 
+class UsageError(RecipeError):
+    """A mistake in a command's arguments."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        raise UsageError(message)
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="draftmill", description="Build speculative-decoding drafters for large language models."
-    )
+    parser = _Parser(prog="draftmill", description="Build speculative-decoding drafters for large language models.")
     parser.add_argument("--version", action="version", version=f"draftmill {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -95,6 +106,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     follow = recipe_command("run:follow", "take in what is new in the sources, and train on from the latest drafter")
     follow.add_argument("--only-if-better", action="store_true", help="move `latest` only for a gain beyond noise")
+
+    recipe_command("run:refresh", "follow new weights of the target, from the latest drafter and the stored answers")
 
     runs = recipe_command("history:runs", "list the trained drafters in the recipe's store, and how they differ")
     runs.add_argument(

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -22,29 +21,19 @@ if TYPE_CHECKING:
 
 
 def doctor(recipe: Recipe, *, rehearse: bool, as_json: bool) -> None:
-    checks = []
     output = sys.stdout
+
+    def show(check: "Check") -> None:
+        if not as_json:
+            print(printable(f"{check.status:<8} {check.name}: {check.message}"), file=output, flush=True)
+
     with display():
-        for check in _all_checks(recipe, rehearse=rehearse):
-            checks.append(check)
-            if not as_json:
-                print(printable(f"{check.status:<8} {check.name}: {check.message}"), file=output, flush=True)
-    failed = [check.name for check in checks if check.status == "failed"]
+        result = api.doctor(recipe, rehearse=rehearse, on_check=show)
     if as_json:
-        print(json.dumps({"ok": not failed, "checks": list(map(asdict, checks))}, indent=2))
-    if failed:
+        print(json.dumps(result, indent=2))
+    if not result["ok"]:
+        failed = [check["name"] for check in result["checks"] if check["status"] == "failed"]
         raise DraftmillError(f"this run would not work here; see {', '.join(failed)}")
-
-
-def _all_checks(recipe: Recipe, *, rehearse: bool) -> Iterator["Check"]:
-    from draftmill.planning import doctor, rehearsal
-
-    has_failed = False
-    for check in doctor.examine(recipe):
-        has_failed |= check.status == "failed"
-        yield check
-    if rehearse and not has_failed:
-        yield from rehearsal.rehearse(recipe)
 
 
 def plan(recipe: Recipe, *, as_json: bool) -> None:

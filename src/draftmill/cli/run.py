@@ -1,4 +1,4 @@
-"""`draftmill run`, `evaluate`, `follow` and `bench`."""
+"""`draftmill run`, `evaluate`, `follow`, `refresh` and `bench`."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -31,6 +31,12 @@ def evaluate(
 def follow(recipe: Recipe, *, only_if_better: bool, as_json: bool) -> None:
     with display():
         result = api.follow(recipe, only_if_better=only_if_better)
+    _print(result, as_json=as_json)
+
+
+def refresh(recipe: Recipe, *, as_json: bool) -> None:
+    with display():
+        result = api.refresh(recipe)
     _print(result, as_json=as_json)
 
 

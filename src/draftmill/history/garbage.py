@@ -11,6 +11,7 @@ from typing import Any
 from draftmill.drafters.stored import TrainedWith
 from draftmill.errors import NewerFormatError, RecipeError, StoreError
 from draftmill.evaluation.speeds import STAGE as BENCH
+from draftmill.history.stored_runs import SHORT_ID
 from draftmill.samples.dataset import ExtractedWith
 from draftmill.samples.lineage import chain_behind
 from draftmill.stages.graph import GRAPH
@@ -60,6 +61,14 @@ class GivenUp:
     """Drafters' ids."""
     unclaimed: bool = False
     """Answers that were never validated, and whose recipe the store doesn't know, since an earlier release ran it."""
+
+    @property
+    def flags(self) -> list[str]:
+        return [
+            *(word for name in sorted(self.recipes) for word in ("--forget", name)),
+            *(word for each in sorted(self.states_of) for word in ("--drop-states", each[:SHORT_ID])),
+            *(["--forget-unclaimed"] if self.unclaimed else []),
+        ]
 
 
 class Collector:

@@ -1,6 +1,7 @@
 """Reading a YAML file and its `--set` overrides into a checked recipe."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -70,9 +71,17 @@ def _slot(section: object, parts: list[str], key: str) -> tuple[Any, list[str]]:
 
 
 def load_recipe(
-    name_or_path: str | Path, overrides: Sequence[str] = (), *, store_may_default_to_here: bool = True
+    name_or_path: str | Path | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    store_may_default_to_here: bool = True,
 ) -> Recipe:
-    """Paths in the file start from its folder. Those in overrides, and the default store, start from here."""
+    """Paths in the file start from its folder. Those in overrides, and the default store, start from here.
+
+    A mapping has the keys that a file would, and its paths start from here too.
+    """
+    if isinstance(name_or_path, Mapping):
+        return _finish(_plain_copy(name_or_path), "recipe", None, overrides, store_may_default_to_here)
     path = _find(str(name_or_path))
     try:
         with path.open("rb") as file:
@@ -84,6 +93,16 @@ def load_recipe(
     # A bundled recipe's folder differs from one install to the next.
     place = f"bundled://{path.stem}" if path.parent == _bundled_folder() else str(path.resolve())
     return _finish(fields, path.stem, place, overrides, store_may_default_to_here)
+
+
+def _plain_copy(fields: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        text = json.dumps(fields, default=lambda value: dict(value) if isinstance(value, Mapping) else os.fspath(value))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RecipeError(
+            f"a recipe holds only text, numbers, paths, lists and mappings: {first_line(error)}"
+        ) from None
+    return dict(json.loads(text))
 
 
 def recipe_from_text(
@@ -202,6 +221,7 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
         anchor(section.get("training"), "cache")
         anchor(section.get("training"), "init", may_be_hub_id=True)
     anchor(fields.get("target"), "model", may_be_hub_id=True)
+    anchor(fields.get("target"), "base_model", may_be_hub_id=True)
     anchor(fields.get("target"), "chat_template")
     engine = fields.get("engine")
     if isinstance(engine, dict):

@@ -13,6 +13,7 @@ from draftmill.recipe.base import MAX_SEED, Settings, as_list
 from draftmill.recipe.datasets import DatasetSettings
 from draftmill.recipe.drafters import DrafterSettings, Layers, TrainedDrafter, fill_in, parse_entries
 from draftmill.recipe.flags import hide_secrets, reserved_flag
+from draftmill.recipe.requirements import RequirementSettings
 from draftmill.recipe.training import TrainingSettings
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
 from draftmill.runtime.hashing import digest
@@ -32,7 +33,9 @@ class TargetSettings(Settings):
     """The model that the drafter will speed up."""
 
     model: str = Field(min_length=1)
-    """A Hugging Face model id, or a folder."""
+    """A Hugging Face model id, or a folder. It may be a PEFT adapter."""
+    base_model: str | None = None
+    """The model that an adapter is applied to, in place of the one that lies beside it or that its config names."""
     revision: str | None = None
     """A branch, tag or commit on the hub, by default `main`. Each run resolves it to a commit."""
     trust_remote_code: bool = False
@@ -318,6 +321,7 @@ class Recipe(Settings):
     ngram: NgramSettings = NgramSettings()
     export: ExportSettings = ExportSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+    require: RequirementSettings = RequirementSettings()
     _origin: Origin = PrivateAttr(Origin(None, "", False))
 
     def model_post_init(self, context: Any) -> None:

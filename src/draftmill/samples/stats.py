@@ -26,6 +26,8 @@ class PromptStats(TypedDict):
     adaptations: dict[str, int]
     split: NotRequired[dict[str, float]]
     answers: NotRequired[ImportedAnswers]
+    rotated: NotRequired[int]
+    """This counts the prompts that `follow` has kept from files that are gone."""
 
 
 class AnswerStats(TypedDict):

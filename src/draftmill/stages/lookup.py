@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 
-from draftmill.errors import DamagedShardError, DataError
+from draftmill.errors import DamagedRecordError, DamagedShardError, DataError, RecipeError
 from draftmill.samples.dataset import DatasetChain
 from draftmill.stages.graph import GRAPH, all_nodes, inputs_of
 from draftmill.stages.step import Node, Step, chain_of
-from draftmill.stages.tokenize import tokenize_spec
+from draftmill.stages.tokenize import latest_prompts_of, tokenize_spec
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
 
@@ -29,7 +30,7 @@ class Lookup:
         keep_answers: bool | None = None,
         known: Mapping[Node, Artifact | None] | None = None,
     ) -> None:
-        self.workspace, self._as_a_run_would = workspace, only_reusable
+        self.workspace, self._only_reusable = workspace, only_reusable
         usual = not only_reusable or workspace.recipe.generation.keep_answers
         self._keep_answers = usual if keep_answers is None else keep_answers
         self._found = dict(known or {})
@@ -77,18 +78,28 @@ class Lookup:
             artifact = store.recorded(spec)
             if artifact is None and (damaged := store.damaged_manifest(spec)):
                 self.damaged_manifests.append(damaged)
-        if artifact is None and stage.after is None and not self._as_a_run_would:
-            artifact = self._earlier_prompts(step)
+        if stage.after is None and not self._only_reusable:
+            artifact = self._with_rotated_rows(step) or artifact or self._earlier_prompts(step)
         if artifact is None:
             self.missing[step.node] = path
         return artifact
+
+    def _with_rotated_rows(self, step: Step) -> Artifact | None:
+        """Finds the prompts of the last `follow`, if it kept rows that the source no longer has."""
+        with suppress(DamagedRecordError, RecipeError):  # Whatever needs the pointer names its fault.
+            latest = latest_prompts_of(step)
+            if latest and "keeps" in latest.manifest.spec.settings:
+                self.visited.add(latest.path)
+                return latest
+        return None
 
     def _earlier_prompts(self, step: Step) -> Artifact | None:
         """Finds the newest prompts that were read in the same way from an earlier version of the source."""
         dataset = step.dataset_settings
         wanted = tokenize_spec(dataset, None, step.target, self.workspace.template).settings
         found = step.store.of_dataset("tokenize", dataset.name)
-        if newest := next((each for each in found if each.manifest.spec.settings | {"source": None} == wanted), None):
+        unlike = dict.fromkeys(("source", "reader", "splitting"))  # An earlier release may have read it.
+        if newest := next((each for each in found if each.manifest.spec.settings | unlike == wanted | unlike), None):
             logger.warning("%s: this is what was read from its source on %s", dataset.name, newest.manifest.created)
             self.visited.add(newest.path)
         return newest

@@ -125,7 +125,7 @@ def _build_aside(writer: ArtifactWriter, workspace: Workspace, datasets: Sequenc
     """Builds it in a process of its own, since it holds the GIL, and would slow the client that feeds the GPUs."""
     own_answers(workspace, datasets)  # That process has no engine, and finds them in the store.
     # The commit, so that a push to the hub meanwhile can't give the process another tokenizer.
-    target = workspace.recipe.target.revised(revision=workspace.target.hub_revision)
+    target = workspace.pinned_target
     recipe = workspace.recipe.revised(target=target, drafters=(NGRAM,))
     paths = {dataset.name: [dataset.prompts.path, dataset.generations.path] for dataset in datasets}
     with ExitStack() as stack:

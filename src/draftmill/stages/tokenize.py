@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from draftmill.engines import TokenIds
-from draftmill.errors import DataError
+from draftmill.errors import DataError, NothingToReadError
 from draftmill.prompts.adapting import NOTICES
 from draftmill.prompts.notices import IGNORED_ANSWERS, describe_open_questions, describe_passed_over
 from draftmill.prompts.prompt import Prompt
@@ -27,7 +27,7 @@ from draftmill.runtime.progress import track
 from draftmill.samples.stats import prompt_stats
 from draftmill.samples.tables import IMPORTED_SCHEMA, PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA, Encoded
 from draftmill.stages.importing import Importer
-from draftmill.stages.sharding import ids_checksum
+from draftmill.stages.rotation import SHARD_ROWS, latest_prompts, report_rotated, row_content, with_rotated_rows
 from draftmill.stages.step import Stage, Step
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, encode_rows, read_rows
@@ -36,7 +36,8 @@ from draftmill.target import Shape, Target
 logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 1
-SHARD_ROWS = 4096
+ANSWER_READER_VERSION = 2
+"""Version 1 took error pages and raw streams for answers."""
 _REJECTS_IN_A_SHARD = 65_536
 MIN_ROOM_FOR_OUTPUT = 16
 
@@ -69,6 +70,7 @@ def tokenize_spec(dataset: DatasetSettings, source_identity: Any, target: Target
             "context_length": target.shape.context_length,
             "vocab_size": target.shape.vocab_size,
             **({"import": [list(target.stop_token_ids), target.profile.name]} if dataset.imports_answers else {}),
+            **({"reader": ANSWER_READER_VERSION} if dataset.imports_answers else {}),
             **({"splitting": digest(own)} if dataset.imports_answers and (own := template.own_splitting) else {}),
         },
     )
@@ -100,7 +102,7 @@ def _build(
     encode, importer = encoding_of(dataset, target, template)
 
     def commit_rows() -> None:
-        content = digest([_content(row) for row in rows])
+        content = digest([row_content(row) for row in rows])
         name = f"{PROMPTS}{len(shards):05d}"
         data = encode_rows(rows, IMPORTED_SCHEMA if importer else PROMPTS_SCHEMA)
         shards.append(writer.commit(name, content, data, suffix=PARQUET, rows=len(rows), content=content))
@@ -200,17 +202,12 @@ def _row(kept: Kept[Encoded]) -> dict[str, Any]:
     }
 
 
-def _content(row: dict[str, Any]) -> list[Any]:
-    answer = [] if row["output_ids"] is None else [ids_checksum(row["output_ids"])]
-    return [row["sample_id"], ids_checksum(row["prompt_ids"]), row["split_key"], *answer]
-
-
 def _enforce_max_rejected(prompts: Artifact, dataset: DatasetSettings) -> None:
     """Fails a dataset with too many unusable rows. It runs after the commit, so that the rejects can be read."""
     stats = prompt_stats(prompts)
     tally = Tally.from_stats(stats)
     if not tally.rows_read:
-        raise DataError(f"{dataset.source} is empty")
+        raise NothingToReadError(f"{dataset.source} is empty")
     if not stats["first_reject"]:
         return
     files = prompts.shard_uri(prompts.shard(REJECTS))
@@ -265,8 +262,34 @@ def _step_spec(step: Step) -> Spec:
     return tokenize_spec(step.dataset_settings, source, step.target, step.workspace.template)
 
 
+def latest_prompts_of(step: Step) -> Artifact | None:
+    wanted = tokenize_spec(step.dataset_settings, None, step.target, step.workspace.template)
+    return latest_prompts(step.store, step.workspace.name, wanted)
+
+
+def _read(step: Step) -> Artifact:
+    return tokenize(step.store, step.dataset_settings, step.target, step.workspace.template)
+
+
+def _following(step: Step, earlier: Artifact) -> Artifact:
+    name = step.dataset_settings.name
+    if step.dataset_settings.limit or not earlier.is_whole():  # A limit lets go of rows on purpose.
+        return _read(step)
+    step.store.claim(earlier.path)
+    try:
+        present = _read(step)
+    except NothingToReadError as error:
+        logger.warning("%s: %s. Its %s stored prompts are kept", name, error, f"{earlier.manifest.rows:,}")
+        return earlier
+    is_unchanged = present.manifest.spec.settings["source"] == earlier.manifest.spec.settings["source"]
+    prompts = earlier if is_unchanged else with_rotated_rows(step.store, present, earlier)
+    report_rotated(prompts, name)
+    return prompts
+
+
 def _build_step(step: Step) -> Artifact:
-    prompts = tokenize(step.store, step.dataset_settings, step.target, step.workspace.template)
+    earlier = latest_prompts_of(step) if step.workspace.keeps_rotated_rows else None
+    prompts = _following(step, earlier) if earlier else _read(step)
     warn_if_one_sided(prompts, step.dataset_settings.name, step.workspace.held_out_share)
     return prompts
 

@@ -16,7 +16,7 @@ from draftmill.evaluation.servers import Servers, make_workload
 from draftmill.integrity.checker import Checker
 from draftmill.prompts.benchmarks import Benchmarks, read_benchmarks
 from draftmill.prompts.templating import ChatTemplate
-from draftmill.recipe import EngineSettings, ExtractionSettings, Recipe, StageName, reaches
+from draftmill.recipe import EngineSettings, ExtractionSettings, Recipe, StageName, TargetSettings, reaches
 from draftmill.recipe.drafters import fill_in
 from draftmill.registry import DEFAULT_FAMILY
 from draftmill.samples.dataset import DatasetChain
@@ -56,6 +56,8 @@ class Workspace:
         self.until = recipe.last_stage(until)
         self.max_new_tokens = defaults.max_new_tokens(recipe.generation, target.shape)
         self.held_out_share = defaults.held_out(recipe.training, target.shape)
+        self.keeps_rotated_rows = False
+        """Whether a dataset keeps the stored rows of files that its source has lost, as it does under `follow`."""
         self.checker = Checker(target, template)
         self._lock = threading.RLock()  # Datasets run on threads, and must not get an engine each.
         self._engine: Engine | None = None
@@ -66,6 +68,11 @@ class Workspace:
     def name(self) -> str:
         """Gives the recipe's name in the store."""
         return name_in(self.store, self.recipe)
+
+    @property
+    def pinned_target(self) -> TargetSettings:
+        """Gives the recipe's target at this run's commit, for another process to resolve."""
+        return self.recipe.target.revised(revision=self.target.hub_revision or self.recipe.target.revision)
 
     @property
     def stored_starts(self) -> list[str]:

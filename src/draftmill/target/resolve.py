@@ -6,11 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 
 from draftmill.errors import RecipeError, first_line
 from draftmill.recipe import TargetSettings
+from draftmill.target.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, as_folder, merged_model
 from draftmill.target.description import MLA_KEYS, Shape, Target
 from draftmill.target.families import UNKNOWN, Family, family_of
 from draftmill.target.files import fetch, folder_revision
@@ -59,14 +66,13 @@ def _rope(given: dict[str, Any], model: str) -> dict[str, Any]:
 
 
 def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenizerBase]:
-    folder = Path(settings.model).absolute()
-    if folder.is_dir() or settings.model.startswith(("/", ".")):
-        _check_folder(folder, settings)
-        model = str(folder)
+    model, commit = _locate(settings.model, settings.revision, "target.model")
+    revision = commit
+    if fetch(model, commit, ADAPTER_CONFIG):
+        model, revision = _merge_adapter(settings, model, commit)
         commit = None
-    else:
-        model = settings.model
-        commit = _hub_commit(settings)
+    elif settings.base_model:
+        raise RecipeError(f"target.base_model: {model} is no adapter; remove this key")
 
     tokenizer_config = _json_file(model, commit, "tokenizer_config.json")
     # For some model types, transformers would load a generic tokenizer in its place, and only the tokens would show it.
@@ -101,7 +107,7 @@ def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenize
         stop_token_ids=_stop_token_ids(named_stops),
         profile=profile,
         trust_remote_code=settings.trust_remote_code,
-        revision=commit or folder_revision(folder),
+        revision=revision or folder_revision(Path(model)),
         stated_numbering=settings.layer_numbering,
         quantization=quantization.get("quant_method"),
     )
@@ -123,29 +129,66 @@ def _chat_template(settings: TargetSettings, model: str, commit: str | None, own
     )
 
 
-def _check_folder(folder: Path, settings: TargetSettings) -> None:
+def _locate(name: str, revision: str | None, key: str) -> tuple[str, str | None]:
+    """Gives a folder's absolute path, or a hub id with its commit."""
+    folder = Path(name).absolute()
+    if not folder.is_dir() and not name.startswith(("/", ".")):
+        return name, _hub_commit(name, revision, key)
     if not folder.is_dir():
-        raise RecipeError(f"target.model: no such folder: {folder}")
-    if not (folder / "config.json").is_file():
-        raise RecipeError(f"target.model: {folder} has no config.json")
-    if not any(folder.glob("*.safetensors")):
-        raise RecipeError(f"target.model: {folder} has no .safetensors weights, and pickled weights are never loaded")
-    if settings.revision:
+        raise RecipeError(f"{key}: no such folder: {folder}")
+    if not (folder / ADAPTER_CONFIG).is_file():
+        if not (folder / "config.json").is_file():
+            raise RecipeError(f"{key}: {folder} has no config.json")
+        if not any(folder.glob("*.safetensors")):
+            raise RecipeError(f"{key}: {folder} has no .safetensors weights, and pickled weights are never loaded")
+    if revision:
         raise RecipeError("target.revision: a folder has no revisions; remove this key")
+    return str(folder), None
 
 
-def _hub_commit(settings: TargetSettings) -> str:
+def _hub_commit(model: str, revision: str | None, key: str) -> str:
     try:
         # The cache keeps a file under its commit, and answers when the hub can't be reached.
-        return Path(hf_hub_download(settings.model, "config.json", revision=settings.revision)).parent.name
+        try:
+            return Path(hf_hub_download(model, "config.json", revision=revision)).parent.name
+        except EntryNotFoundError:
+            return Path(hf_hub_download(model, ADAPTER_CONFIG, revision=revision)).parent.name
     except RevisionNotFoundError:
-        raise RecipeError(f"target.revision: {settings.model} has no revision {settings.revision}") from None
+        raise RecipeError(f"target.revision: {model} has no revision {revision}") from None
     except GatedRepoError:
-        raise RecipeError(f"target.model: {settings.model} is gated; accept its terms and set HF_TOKEN") from None
+        raise RecipeError(f"{key}: {model} is gated; accept its terms and set HF_TOKEN") from None
     except (RepositoryNotFoundError, HFValidationError):
-        raise RecipeError(f"target.model: {settings.model} is neither a folder nor a model on the hub") from None
+        raise RecipeError(f"{key}: {model} is neither a folder nor a model on the hub") from None
     except OSError as error:
-        raise RecipeError(f"target.model: can't get {settings.model} from the hub: {first_line(error)}") from None
+        raise RecipeError(f"{key}: can't get {model} from the hub: {first_line(error)}") from None
+
+
+def _merge_adapter(settings: TargetSettings, model: str, commit: str | None) -> tuple[str, str]:
+    """Gives the merged model's folder and its revision."""
+    adapter = Adapter(
+        model, as_folder(model, commit, with_code=settings.trust_remote_code), _json_file(model, commit, ADAPTER_CONFIG)
+    )
+    named = adapter.config.get("base_model_name_or_path")
+    if settings.base_model:
+        base, base_commit = _locate(settings.base_model, None, "target.base_model")
+    elif _has_base_weights(adapter.folder):
+        base, base_commit = model, commit
+    elif isinstance(named, str) and named:
+        key = "target.base_model: set this, since the base that the adapter names can't be used"
+        base, base_commit = _locate(named, None if Path(named).is_dir() else adapter.config.get("revision"), key)
+    else:
+        raise RecipeError(f"target.base_model: set this, since the adapter {model} names no base")
+    folder = as_folder(base, base_commit, with_code=settings.trust_remote_code)
+    if not _has_base_weights(folder) or (base != model and (folder / ADAPTER_CONFIG).is_file()):
+        raise RecipeError(f"target.base_model: {base} is not a whole model in .safetensors with no adapter of its own")
+    revision = base_commit or folder_revision(folder)
+    merged, revision = merged_model(adapter, folder, revision, trust_remote_code=settings.trust_remote_code)
+    return str(merged), revision
+
+
+def _has_base_weights(folder: Path) -> bool:
+    has_weights = any(file.name != ADAPTER_WEIGHTS for file in folder.glob("*.safetensors"))
+    return has_weights and (folder / "config.json").is_file()
 
 
 def _json_file(model: str, commit: str | None, name: str) -> dict[str, Any]:

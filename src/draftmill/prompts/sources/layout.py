@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from fsspec.utils import glob_translate
 
-from draftmill.errors import DataError
+from draftmill.errors import DataError, NothingToReadError
 from draftmill.recipe import DatasetSettings
 from draftmill.recipe.base import as_list
 from draftmill.recipe.yaml_text import parse_yaml
@@ -67,7 +67,9 @@ def choose_files(
         wanted = " of ".join(["JSON, Parquet, Arrow, CSV or text files", *parts])
     if not chosen:
         shown = ", ".join([name for name in names if not _is_hidden(name)][:8]) or "nothing"
-        raise DataError(f"{dataset.source} has no {wanted}; it holds {shown}. Choose with `files`, `config` or `split`")
+        raise NothingToReadError(
+            f"{dataset.source} has no {wanted}; it holds {shown}. Choose with `files`, `config` or `split`"
+        )
     return sorted(set(chosen))
 
 

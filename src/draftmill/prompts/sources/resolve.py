@@ -11,7 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import IO, Any, cast
 
-from draftmill.errors import DataError, SourceUnreachableError, first_line
+from draftmill.errors import DataError, NothingToReadError, SourceUnreachableError, first_line
 from draftmill.prompts.sources.files import RemoteFile, Source, SourceFile
 from draftmill.prompts.sources.layout import CARD_FILE, choose_files, find_passed_over, matching, parse_card
 from draftmill.recipe import DatasetSettings
@@ -66,7 +66,7 @@ def _find(dataset: DatasetSettings) -> tuple[dict[str, Path], list[str]]:
     names = sorted(glob.glob(pattern, root_dir=folder, recursive=True))  # noqa: PTH207 (it skips hidden files)
     if found := {name: folder / name for name in names if (folder / name).is_file()}:
         return found, []
-    raise DataError(f"{'nothing matches' if glob.has_magic(pattern) else 'no such file:'} {source}")
+    raise NothingToReadError(f"{'nothing matches' if glob.has_magic(pattern) else 'no such file:'} {source}")
 
 
 class S3Source:
@@ -100,7 +100,7 @@ class S3Source:
             chosen = choose_files(names, card, dataset, default_split=None)
             names, self.passed_over = chosen, find_passed_over(names, chosen, card, dataset)
         elif not (names := matching(names, posixpath.relpath(path, folder))):
-            raise DataError(f"nothing matches {dataset.source}")
+            raise NothingToReadError(f"nothing matches {dataset.source}")
         return {name: found[name] for name in names}
 
     def _open(self, info: dict[str, Any]) -> IO[bytes]:
@@ -115,7 +115,7 @@ def _explained(what: str) -> Iterator[None]:
     except DataError:
         raise
     except FileNotFoundError as error:
-        raise DataError(f"{what}no such bucket, object or prefix") from error
+        raise NothingToReadError(f"{what}no such bucket, object or prefix") from error
     except Exception as error:  # botocore's errors share no base class with the file system's.
         raise (SourceUnreachableError if is_transient(error) else DataError)(what + first_line(error)) from error
 
