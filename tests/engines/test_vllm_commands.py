@@ -70,6 +70,11 @@ def test_a_class_that_gives_no_final_state_is_refused_before_any_start():
         VLLM.check_capturable(replace(KIMI, architecture="GlmMoeDsaForCausalLM"), [2, 30, 58])
 
 
+def test_deepseeks_embedding_is_refused_since_it_would_crash_the_server():
+    with pytest.raises(RecipeError, match="from layer 1 up, not 0"):
+        VLLM.check_capturable(KIMI, [0, 30, 58])
+
+
 def test_a_context_that_may_not_fit_is_left_to_vllm_to_shorten():
     assert (fit(RTX_PRO_6000).flags, fit(H200).flags) == (("--max-model-len", "auto"), ())
     assert fit(RTX_PRO_6000, args="--max_model_len 8192").flags == ()

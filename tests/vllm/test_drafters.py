@@ -10,6 +10,7 @@ import torch
 
 from draftmill.engines import GenerationRequest, Sampling
 from draftmill.engines.vllm.engine import VllmEngine
+from draftmill.errors import EngineError
 from draftmill.evaluation.servers import Servers
 from draftmill.flows.build import build_drafter
 from draftmill.recipe import EngineSettings
@@ -116,6 +117,14 @@ def test_a_rehearsal_takes_its_data_from_vllm_and_is_gated_on_sglang(on_qwen, co
     assert "vLLM: version 0.36.0" in output
     assert "rehearse start-up: vLLM was ready" in output
     assert "rehearse evaluate: SGLang serves the export, and 4 of 4 outputs equal plain decoding" in output
+
+
+def test_a_server_that_fails_names_the_cause_that_its_log_buries(tmp_path, monkeypatch):
+    monkeypatch.setattr("draftmill.engines.vllm.command.vllm_layer_ids", lambda _, layers, algorithm: layers)
+    target = target_of(save_tiny_model(tmp_path, TINY_DEEPSEEK))
+    engine = VllmEngine(target, EngineSettings(kind="vllm", launch={"python": PYTHON}), [0, 2, 4])
+    with pytest.raises(EngineError, match="vLLM failed its first request: TypeError: unsupported operand"):
+        engine.connect()
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek"])

@@ -107,7 +107,7 @@ def test_a_cached_run_starts_no_server(run):
 
 
 def test_a_wrong_layer_fails_the_gate(run, monkeypatch):
-    monkeypatch.setattr(VllmBackend, "layer_ids", lambda _, target, layers, algorithm: [0, 1, layers[0]])
+    monkeypatch.setattr(VllmBackend, "layer_ids", lambda _, target, layers, algorithm: [1, 2, 3])
     with pytest.raises(ServingGateError, match=r"(?s)vLLM serves the drafter at .*a gap of .*the layers") as caught:
         build_drafter(run.recipe(*KEYS, ON_VLLM))
     print(str(caught.value).splitlines()[0])

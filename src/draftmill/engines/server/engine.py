@@ -36,7 +36,7 @@ from draftmill.engines.server.http import (
     blocking_client,
 )
 from draftmill.engines.server.launcher import LaunchedServer
-from draftmill.engines.server.pool import Server, ServerPool, Slot
+from draftmill.engines.server.pool import Server, ServerPool, Slot, UnreachableError
 from draftmill.engines.server.spool import POLL_SECONDS, ByteBudget, Spool
 from draftmill.engines.serving import Program, Speculation
 from draftmill.errors import EngineError, first_line
@@ -380,7 +380,10 @@ class ServerClient(ABC, Generic[OwnSpool]):
             admitted.add(url)
             return limits
 
-        pool = ServerPool(urls, settings, credentials, admit)
+        try:
+            pool = ServerPool(urls, settings, credentials, admit)
+        except UnreachableError as error:
+            raise launched.first_request_failure() if launched else error from None
         self._resources.callback(pool.close)
         max_bytes = min(MAX_BYTES_PER_SERVER * len(urls), spool.free_bytes() // 2) if spool else 0
         return _Connection(urls, pool, spool, ByteBudget(max_bytes), credentials)

@@ -101,6 +101,10 @@ class LaunchedServer(ABC):
             process = self._process = SupervisedProcess(self._command, self.log, self._environment())
         self._wait_until_healthy(process)
 
+    def first_request_failure(self) -> EngineError:
+        assert self._process
+        return self._failure(self._process, "failed its first request")
+
     def stop(self) -> None:
         with self._lock:
             self._stopped = True

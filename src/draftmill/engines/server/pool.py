@@ -53,6 +53,10 @@ ABORT_SECONDS = 3
 OTHER_OPEN_FILES = 512
 
 
+class UnreachableError(EngineError):
+    """No server passed its first check."""
+
+
 @dataclass(eq=False)
 class Server:
     url: str
@@ -113,7 +117,7 @@ class ServerPool:
             except TransientError as error:
                 faults[server] = error
         if len(faults) == len(urls):
-            raise EngineError(f"engine.urls: can't reach {urls[0]}: {faults[self._servers[0]]}")
+            raise UnreachableError(f"engine.urls: can't reach {urls[0]}: {faults[self._servers[0]]}")
 
         self._failure: DraftmillError | None = None
         self._closed = threading.Event()

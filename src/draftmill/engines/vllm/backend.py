@@ -6,7 +6,7 @@ from contextlib import suppress
 from draftmill.engines.protocol import MemoryFit
 from draftmill.engines.server.host import weight_bytes
 from draftmill.engines.serving import MTP_ALGORITHM, NGRAM_ALGORITHM, ServerEngine, ServingBackend, Speculation
-from draftmill.engines.vllm.command import PROGRAM, check_class, draft_settings, launch_command, vllm_layer_ids
+from draftmill.engines.vllm.command import PROGRAM, capture_ids, check_class, draft_settings, launch_command, vllm_layer_ids
 from draftmill.engines.vllm.memory import fit_to_gpus
 from draftmill.errors import EngineError, RecipeError
 from draftmill.recipe import EngineSettings, LaunchSettings
@@ -19,10 +19,11 @@ class VllmBackend(ServingBackend):
     export_names_target = True  # speculators opens the target by that name.
 
     def layer_ids(self, target: Target, layers: Sequence[int], algorithm: str) -> list[int]:
-        return vllm_layer_ids(layers, algorithm)
+        return vllm_layer_ids(target, layers, algorithm)
 
     def check_capturable(self, target: Target, layers: Sequence[int]) -> None:
         check_class(target)
+        capture_ids(target, layers)
         if target.state_module:
             raise RecipeError(
                 f"engine.kind: SGLang would feed the drafter other states of {target.family.title} than vLLM captures"

@@ -30,8 +30,10 @@ _LONGEST_LOOKUP = 5
 """The n-gram drafter matches the longest of these ends of the text that it can find earlier in the request."""
 
 
-def vllm_layer_ids(layers: Sequence[int], algorithm: str) -> list[int]:
+def vllm_layer_ids(target: Target, layers: Sequence[int], algorithm: str) -> list[int]:
     """vLLM numbers layers as transformers does, but adds one to a block drafter's ids."""
+    if layers[0] < 1 and target.shape.mla:  # Its DeepSeek class crashes on the first request.
+        raise RecipeError(f"extraction.layers: vLLM serves {target.architecture} from layer 1 up, not {layers[0]}")
     if algorithm not in BLOCK_ALGORITHMS:
         return list(layers)
     if layers[0] < 1:
@@ -49,7 +51,7 @@ def check_class(target: Target) -> None:
 
 def capture_ids(target: Target, layers: Sequence[int]) -> list[int]:
     """The last id gives the last layer's output, which is the final state before the norm."""
-    return [*layers, target.shape.num_layers]
+    return [*vllm_layer_ids(target, layers, "EAGLE3"), target.shape.num_layers]
 
 
 def capture_flags(target: Target, layers: Sequence[int], spool: str) -> list[str]:
