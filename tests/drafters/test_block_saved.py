@@ -71,7 +71,11 @@ def test_sglang_is_not_given_a_draft_vocabulary(configs, target):
 @pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [
-        ("dspark", {"architectures": ["DFlashDraftModel"]}, "of the kind dflash, and this entry of drafters is dspark"),
+        (
+            "dspark",
+            {"architectures": ["DFlash2DraftModel"]},
+            "of the kind dflash2, and this entry of drafters is dspark",
+        ),
         ("dspark", {"dspark_config": {"markov_head_type": "rnn"}}, "markov_head_type: rnn"),
         ("dflash", {"projector_type": "domino"}, "projector_type: domino"),
         ("dflash", {"hidden_size": 128}, "its hidden_size is 128, and the target's 64"),

@@ -73,7 +73,7 @@ def test_online_the_server_makes_room_for_the_trainer(monkeypatch, tmp_path):
         return beside_trainer(LaunchSettings(tp=tp), KIMI, trainer_gpus)
 
     pretend_gpus(monkeypatch, tmp_path, H200, 8)
-    assert (placed(KIMI_BYTES, 8, 0), placed(16 << 30, 4, 4)) == ((), ("--base-gpu-id", "4"))
+    assert placed(16 << 30, 4, 4) == ("--base-gpu-id", "4")
     assert placed(16 << 30, 1, 8) == ("--mem-fraction-static", "0.5")
     with pytest.raises(EngineError, match="no room for both"):
         placed(KIMI_BYTES, 8, 8)

@@ -54,15 +54,19 @@ def plain_server_timed_once():
 
 @pytest.mark.parametrize("kind", ["eagle3", "dspark", "dflash2"])
 def test_it_is_served_at_the_replays_tau(on_qwen, kind):
-    assert_serves(on_qwen.stages(*KEYS, GATED_ON_VLLM, f"drafters={kind}").evaluate()["served"], samples=12)
+    assert_serves(on_qwen.stages(*KEYS, GATED_ON_VLLM, f"drafters={kind}").evaluate()["served"])
 
 
-@pytest.mark.parametrize("keys", [["drafters=dspark"], ["drafters=eagle3", "training.attention=mla"]], ids=str)
+@pytest.mark.parametrize(
+    "keys",
+    [["drafters=dspark"], ["drafters=eagle3", "training.attention=mla", "training.epochs=24"]],
+    ids=["dspark", "mla"],
+)
 def test_it_is_served_on_kimis_class(project, keys):
     project.write_prompts("sums", 160)
     model = save_tiny_model(project.folder / "model", TINY_DEEPSEEK)
     stages = project.stages(*KEYS, GATED_ON_VLLM, f"target.model={model}", *keys)
-    assert_serves(stages.evaluate()["served"], samples=12)
+    assert_serves(stages.evaluate()["served"])
 
 
 def test_sampled_answers_are_served_at_the_replays_tau(on_qwen):
@@ -97,14 +101,14 @@ def test_a_published_layout_trains_on_and_is_served(on_qwen, tmp_path, kind, cha
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
 
     stages = on_qwen.stages(*KEYS, GATED_ON_VLLM, f"drafters={kind}", f"training.init={tmp_path}")
-    assert_serves(stages.evaluate()["served"], samples=12)
+    assert_serves(stages.evaluate()["served"])
 
 
 @pytest.mark.usefixtures("prefect_url")
 def test_data_from_sglang_is_gated_on_vllm(on_qwen):
     engine = f"engine={{kind: sglang, concurrency: 16, launch: {{python: {SGLANG_PYTHON}}}}}"
     result = build_drafter(on_qwen.recipe(*KEYS, engine, GATED_ON_VLLM, "drafters=eagle3"))
-    assert_serves(result.evaluation["eagle3"]["served"], samples=12)
+    assert_serves(result.evaluation["eagle3"]["served"])
     assert (result.speeds.engine, shlex.split(result.serve_command)[:2]) == ("vllm", ["vllm", "serve"])
 
 
@@ -136,7 +140,9 @@ def test_a_launched_server_gives_transformers_states_before_and_after_a_crash(tm
         assert_equal_states(engine, target, LAYERS)
         ours = [each for each in psutil.Process().children(recursive=True) if each not in others]
         next(each for each in ours if "EngineCore" in each.name() + "".join(each.cmdline())).kill()
-        (answer,) = engine.generate([[GenerationRequest("after", torch.arange(5, 20).numpy(), 3)]], Sampling(), layers=LAYERS)
+        (answer,) = engine.generate(
+            [[GenerationRequest("after", torch.arange(5, 20).numpy(), 3)]], Sampling(), layers=LAYERS
+        )
         assert len(answer.states.final) == 3
     finally:
         engine.release()

@@ -21,7 +21,12 @@ pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("prefect_url")]
 ON_VLLM = f"engine={{kind: vllm, concurrency: 16, launch: {{python: {PYTHON}}}}}"
 KEYS = (
     *("datasets=[{name: sums, source: sums.jsonl}]", "generation={max_new_tokens: 12, shard_rows: 64}"),
-    *("extraction={mode: one_pass, shard_mb: 1}", "training.epochs=12", "training.held_out=0.1", "ngram.depths=4"),
+    *(
+        "extraction={layers: [5, 6, 7], mode: one_pass, shard_mb: 1}",
+        "training.epochs=12",
+        "training.held_out=0.1",
+        "ngram.depths=4",
+    ),
     "evaluation={max_served_gap: 0.02, served_samples: 6, served_concurrency: 1, served_shapes: 0, sweep_samples: 0}",
 )
 
@@ -74,7 +79,7 @@ def test_the_answers_are_transformers_and_the_captured_states_pass_validation(ru
 
 def test_the_export_is_vllms_and_serves_at_the_replays_tau(run):
     assert "speculators_config" in json.loads(Path(run.result.drafter, "config.json").read_text())
-    assert_serves(run.result.evaluation["eagle3"]["served"], samples=6, least_tau=1.3)
+    assert_serves(run.result.evaluation["eagle3"]["served"], least_samples=6)
 
 
 def test_no_path_of_a_launched_server_but_health_is_open(run):

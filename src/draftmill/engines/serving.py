@@ -1,5 +1,6 @@
 """What draftmill needs to know of a program that serves drafters."""
 
+import math
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, runtime_checkable
@@ -27,6 +28,7 @@ class Program:
     tested_versions: Sequence[str]
     context_flag: str
     """The flag that limits the length of a request."""
+    highest_temperature: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ def ngram_speculation(settings: Mapping[str, Any], folder: str, corpus_tokens: i
 class ServerEngine(Engine, Protocol):
     """An engine whose target runs in other processes."""
 
+    program: Program
     settings: EngineSettings
 
     def connect(self) -> None:

@@ -87,7 +87,8 @@ def time_server(engine: ServerEngine, workload: Workload, label: str, *, is_plai
         logger.info("Served %s, %d at a time: %s tokens/s", label, load, f"{rate:,.0f}")
         if workload.sampling.temperature:
             sampled = {request.sample_id: answers[request.sample_id] for request in checked}
-    return Served(timings, greedy, sampled, bool(sampled) and _ignores_temperature(engine, checked[:_PROBES], label))
+    can_probe = bool(sampled) and engine.program.highest_temperature >= _PROBE_TEMPERATURE
+    return Served(timings, greedy, sampled, can_probe and _ignores_temperature(engine, checked[:_PROBES], label))
 
 
 def _ignores_temperature(engine: ServerEngine, requests: Sequence[GenerationRequest], label: str) -> bool:

@@ -11,7 +11,7 @@ from draftmill.recipe.flags import as_shell_command, value_of
 from draftmill.target import Target
 from draftmill.target.profiles import KIMI
 
-PROGRAM = Program("vllm", "vLLM", tested_versions=("0.36.0",), context_flag="--max-model-len")
+PROGRAM = Program("vllm", "vLLM", tested_versions=("0.36.0",), context_flag="--max-model-len", highest_temperature=2)
 CAPTURE_METHOD = "extract_hidden_states"
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 
