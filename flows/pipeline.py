@@ -100,8 +100,7 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     if scope.takes:
         recipe, given = (take_drafter if scope.since == "evaluate" else take_data)(recipe, scope.takes)
     scope = replace(scope, until=recipe.last_stage(scope.until))
-    workspace = check_recipe(recipe, scope.until)
-    workspace.keeps_rotated_rows = scope.keeps_rotated_rows
+    workspace = check_recipe(recipe, scope.until, keeps_rotated_rows=scope.keeps_rotated_rows)
     benchmarks = [_read_benchmark(workspace, source) for source in scope.benchmarks]
     for entry in recipe.trained_drafters:
         if entry.training.init:

@@ -18,7 +18,7 @@ class DataError(DraftmillError):
 
 
 class NothingToReadError(DataError):
-    """A source has no files, or no rows."""
+    """A source has no files, or no rows but those that are filtered out."""
 
 
 class SourceUnreachableError(DataError, ConnectionError):

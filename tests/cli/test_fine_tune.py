@@ -57,7 +57,7 @@ def test_the_guide_leads_from_logs_to_a_nightly_refresh(tmp_path, tiny_model, co
 
     shown = command(*look)[1]
     assert all(
-        words in shown for words in ("26 rows were read as a request under", "24 kept + 4 set aside (4 filtered)")
+        words in shown for words in ("Rows read as a request under `request`: 26", "24 kept + 4 set aside (4 filtered)")
     )
     built, errors = done(build)
     merged = re.search(r"--model-path (\S+/merged/my-adapter-\w+)", built["serve_command"])[1]
@@ -123,6 +123,7 @@ def test_the_api_offers_what_the_commands_do(finished, command):
     recipe = draftmill.load_recipe(keys)
     assert recipe.model_dump() == finished.recipe().model_dump()
 
+    assert draftmill.gc(recipe) == json.loads(command("gc", file, "--json")[1])
     (row,) = draftmill.runs(recipe)
     assert json.loads(json.dumps([row])) == json.loads(command("runs", file, "--json")[1])
     assert draftmill.pin(recipe, "latest") == {"id": row["id"], "pinned": True}
@@ -130,7 +131,6 @@ def test_the_api_offers_what_the_commands_do(finished, command):
     assert draftmill.unpin(recipe, row["id"][:8])["pinned"] is False
     assert draftmill.promote(recipe, row["id"]) == {"id": row["id"], "drafter": "eagle3"}
     assert Path(draftmill.publish(recipe, finished.folder / "out")["uri"], "model.safetensors").is_file()
-    assert draftmill.gc(recipe) == json.loads(command("gc", file, "--json")[1])
     assert draftmill.doctor(recipe)["ok"]
     other = draftmill.run(draftmill.load_recipe(keys, ["training.epochs=1"]), "train").stages[-1]
     assert draftmill.compare(recipe, ["latest", Path(other.path).name])["shared_samples"] > 0

@@ -95,7 +95,7 @@ ENVELOPES = {
         {"output": {"message": assistant([{"text": "Yes."}])}, "stopReason": "end_turn"},
     ),
     "Vertex's request log": {"full_request": json.dumps(GEMINI), "full_response": json.dumps(candidate("Yes."))},
-    "a request under `request`, from Vertex": {"status": "", "request": GEMINI, "response": candidate("Yes.")},
+    "Vertex's batch": {"status": "", "request": GEMINI, "response": candidate("Yes.")},
 }
 
 

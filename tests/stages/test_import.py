@@ -226,6 +226,6 @@ def test_a_responses_own_ids_are_kept_and_a_mask_may_cover_the_line_break_after_
     choice = {"message": {"role": "assistant", "content": "Yes."}, "token_ids": [40, 41, 2]}
     rows = [
         logged({}) | {"response": {"choices": [choice]}},
-        {"input_ids": [0, 50, 42, 2, *line_break], "loss_mask": [0, 0, 1, 1, 1]},
+        {"input_ids": [0, 50, 42, 1, *line_break], "loss_mask": [0, 0, 1, 1, 1]},
     ]
-    assert [row["output_ids"] for row in token_rows(importing(project, rows).generate())] == [[40, 41, 2], [42, 2]]
+    assert [row["output_ids"] for row in token_rows(importing(project, rows).generate())] == [[40, 41, 2], [42, 1]]

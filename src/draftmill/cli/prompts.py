@@ -60,7 +60,7 @@ def prompts(source: str, overrides: Sequence[str], *, as_json: bool) -> None:
     if not tally.rows_read:
         raise DataError(f"{dataset.source} is empty")
     for envelope, rows in reader.envelopes.most_common():
-        print(f"{rows:,} rows were read as {envelope}", file=notes)
+        print(f"Rows read as {envelope}: {rows:,}", file=notes)
     print(tally.describe(), file=notes)
     if not tally.prompts:
         raise DataError(f"none of the rows of {dataset.source} gave a prompt")

@@ -115,6 +115,8 @@ class StoredRun:
         for data in self.datasets:
             if generations := data.find("generate"):
                 settings[f"datasets.{data.name}.samples"] = generations.manifest.rows
+                if data.generated_with.answered_below < 1:
+                    settings[f"datasets.{data.name}.regenerate"] = data.generated_with.answered_below
                 for key in () if data.is_imported else ("max_new_tokens", "temperature", "top_p", "seed"):
                     settings[f"generation.{key}"] = getattr(data.generated_with, key)
             if data.find("extract"):

@@ -6,7 +6,7 @@ from typing import Any
 
 from draftmill.integrity.authorship import TopChoices
 from draftmill.integrity.meaning import MeaningCheck
-from draftmill.integrity.samples import Finding, Generated, Sample
+from draftmill.integrity.samples import BAD_ANSWERS, SOURCE_TEXT, Finding, Generated, Sample
 from draftmill.integrity.structure import check_structure
 from draftmill.integrity.tensors import check_form, check_values
 from draftmill.prompts.decoding import DECODED
@@ -65,6 +65,9 @@ class Checker:
         return outcomes
 
     def check_tokens(self, sample: Sample) -> Outcome:
+        if sample.revision == SOURCE_TEXT:  # The target teaches on it, so it need not be a good answer.
+            findings = check_structure(sample, self.target, self.template)
+            return Outcome([each for each in findings if each.code not in BAD_ANSWERS])
         if DECODED not in sample.prompt.messages[-1]:
             return Outcome(list(check_structure(sample, self.target, self.template)))
         # A prompt that came as ids may declare tools anywhere in its text, and may have had other template arguments.

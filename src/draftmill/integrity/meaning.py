@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftmill.integrity.authorship import MIN_SAMPLE_GAIN, POSITIONS, TEMPERATURES, TopChoices, is_clear_gain
-from draftmill.integrity.samples import IMPORTED, Finding, Generated
+from draftmill.integrity.samples import IMPORTED, SOURCE_TEXT, Finding, Generated
 from draftmill.integrity.tensors import as_array, in_fp32, lower_median, row_norms
 from draftmill.runtime.devices import release_memory
 from draftmill.runtime.grouping import group_within
@@ -97,7 +97,7 @@ class MeaningCheck:
         if rms and not NORMED_RMS[0] < rms < NORMED_RMS[1]:
             message = f"The final state is not from after the final norm: without its weight, the RMS is {rms:.3g}."
             return Meaning(Finding("final_not_normed", message), explained)
-        is_imported = sample.revision == IMPORTED
+        is_imported = sample.revision in (IMPORTED, SOURCE_TEXT)
         if not is_imported and not _too_many(missed, len(at)):
             return Meaning(None, explained)
         for shift, word in ((1, "next"), (-1, "previous")):
@@ -109,6 +109,8 @@ class MeaningCheck:
             ):
                 message = f"Each row of the final state explains the {word} token; in place, they explain {count}."
                 return Meaning(Finding("rows_shifted", message), explained)
+        if sample.revision == SOURCE_TEXT:
+            return Meaning(None, explained)
         if is_imported:  # Its own temperature is unknown, so only tokens that are rare at a high one count.
             message = f"The answer was imported, and is unlike the target's, which explains {count}."
             is_alike = _explains(sample, at, logits, max(1, temperature))

@@ -32,6 +32,8 @@ AnswerLabel = Literal["thinking", "response", "tool call", "stop"]
 
 IMPORTED = "imported"
 """The revision of an answer that came from the source. Nobody knows which weights gave it."""
+SOURCE_TEXT = "source"
+"""The revision of an answer that `regenerate` has left as the source has it. It is known not to be the target's."""
 
 
 @dataclass(frozen=True)

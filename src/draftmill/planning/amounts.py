@@ -19,6 +19,7 @@ from draftmill.samples.dataset import DatasetChain, GeneratedWith
 from draftmill.samples.tables import PROMPTS, read_frame
 from draftmill.stages.generate import answered_before, generate_spec
 from draftmill.stages.importing import import_spec
+from draftmill.stages.source_texts import answered_below
 from draftmill.stages.tokenize import encoding_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Shard, Spec, Store
@@ -71,10 +72,16 @@ def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: Data
     else:
         ids, samples, prompt_tokens, about_prompts = _from_the_source(workspace, dataset)
     committed = store.writer(spec).all_committed()
-    answered = max(sum(shard.rows for shard in committed), len(ids & answered_before(store, spec)))
+    reused = len(ids & answered_before(store, spec))
+    answered = max(sum(shard.rows for shard in committed), reused)
     output_length, about_outputs = _output_length(workspace, dataset.name, committed)
     amount = Amount(samples, prompt_tokens, round(samples * output_length))
-    return Estimate(amount, answered, about_prompts, [about_outputs], spec)
+    if not dataset.teaches_on_text:
+        return Estimate(amount, answered, about_prompts, [about_outputs], spec)
+    asked = round(samples * answered_below(workspace, dataset.name))
+    answered = max(sum(shard.rows for shard in committed), samples - max(0, asked - reused))
+    about_texts = "Assumed: every row has an answer of its own, as long as the target's"
+    return Estimate(amount, answered, about_prompts, [about_outputs, about_texts], spec)
 
 
 def _imported(workspace: Workspace, dataset: DatasetSettings, prompts: Artifact | None) -> tuple[Amount, list[str]]:
@@ -149,8 +156,8 @@ def _output_length(workspace: Workspace, name: str, committed: Sequence[Shard]) 
         (_rehearsed(workspace, name), "the rehearsal's"),
         ([shard for made in alike for shard in made.shards()], "other datasets' in the store"),
     ):
-        if rows := sum(shard.rows for shard in shards):
-            length = sum(shard.stats["output_tokens"] for shard in shards) / rows
+        if rows := sum(shard.rows - shard.stats.get("source_texts", 0) for shard in shards):
+            length = sum(shard.stats["output_tokens"] - shard.stats.get("source_tokens", 0) for shard in shards) / rows
             return length, f"Estimated: answers average {length:,.0f} tokens, like {whose}"
     length = min(most, ASSUMED_OUTPUT_TOKENS)
     return length, f"Assumed: answers average {length:,} tokens; `draftmill doctor --rehearse` measures them"

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from draftmill.engines.registry import check_capturable, check_runnable
-from draftmill.errors import DataError, RecipeError, SourceUnreachableError, StoreError
+from draftmill.errors import DataError, NothingToReadError, RecipeError, SourceUnreachableError, StoreError
 from draftmill.prompts.reader import PromptReader, Reject
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings, EngineSettings, Recipe, StageName, TrainingSettings, reaches
@@ -29,7 +29,7 @@ SAMPLED_ROWS = 100
 _TOO_WIDE_FOR_A_CPU = 4096
 
 
-def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
+def check_recipe(recipe: Recipe, until: StageName = "evaluate", *, keeps_rotated_rows: bool = False) -> "Workspace":
     """Checks all that a run up to `until` will need, and opens the recipe for it."""
     recipe.check_store_is_named()
     _check_not_one_of_many()
@@ -37,7 +37,7 @@ def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
     if until == "ngram" and NGRAM not in recipe.drafters:
         raise RecipeError("drafters: it leaves out ngram, so the run can't stop there")
     for dataset in recipe.datasets:
-        check_source(dataset)
+        check_source(dataset, may_be_empty=keeps_rotated_rows)
     check_engine(recipe.engine, until)
 
     # torch and transformers take seconds to import, and a missing file should not wait for that.
@@ -46,6 +46,7 @@ def check_recipe(recipe: Recipe, until: StageName = "evaluate") -> "Workspace":
     from draftmill.stages.workspace import open_workspace
 
     workspace = open_workspace(recipe, until)
+    workspace.keeps_rotated_rows = keeps_rotated_rows
     if reaches(until, "generate"):
         check_runnable(workspace.target, recipe.engine)
     if reaches(until, "extract"):
@@ -171,7 +172,7 @@ def _check_online(recipe: Recipe) -> None:
         raise RecipeError(f"extraction.buffer: {error}") from None
 
 
-def check_source(dataset: DatasetSettings) -> None:
+def check_source(dataset: DatasetSettings, *, may_be_empty: bool = False) -> None:
     try:
         source = resolve_source(dataset)
         if source.is_remote:  # Its rows are read within a minute anyway, and would be fetched twice.
@@ -180,10 +181,11 @@ def check_source(dataset: DatasetSettings) -> None:
         reader = PromptReader(top, source, lambda prompt: None)
         first = next((item for item in list(reader) if isinstance(item, Reject)), None)
         if not reader.tally.rows_read:
-            raise DataError(f"{dataset.source} is empty")
+            raise NothingToReadError(f"{dataset.source} is empty")
         if first and reader.tally.rows_set_aside["unusable"] == reader.tally.rows_read and dataset.max_rejected < 1:
             raise DataError(f"{dataset.source} does not start with prompts; {first.for_logs}")
     except SourceUnreachableError:
         raise
     except DataError as error:
-        raise RecipeError(f"datasets.{dataset.name}.source: {error}") from None
+        if not (may_be_empty and isinstance(error, NothingToReadError)):
+            raise RecipeError(f"datasets.{dataset.name}.source: {error}") from None

@@ -54,7 +54,7 @@ class Prompt:
     group: str | None = None
     """What the source calls its conversation or problem."""
     answer: Answer | None = None
-    """There is one only with `answers: import`."""
+    """There is one with `answers: import`, and there may be one with `regenerate`."""
     template_args: TemplateArgs = ()
 
     @cached_property
@@ -88,6 +88,8 @@ class Conversation:
     answers: Mapping[int, list[Answer]] = field(default_factory=dict)
     """With `answers: import`, these are kept by the length of their prompt. The other turns are then no prompts."""
     template_args: TemplateArgs = ()
+    texts: Mapping[int, Answer] = field(default_factory=dict)
+    """With `regenerate`, these are the answers that some of its prompts have, by the prompt's length."""
 
     def prompt_lengths(self) -> list[int]:
         """Gives the number of messages before each turn that the assistant answers."""

@@ -205,7 +205,7 @@ class PromptReader(Generic[Prepared]):
         for turn in self._turns(conversation, len(lengths)):
             messages = conversation.messages[: lengths[turn - 1]]
             group = row.group or self._shots.question_of(Prompt(messages).texts("user"))
-            for answer in conversation.answers.get(lengths[turn - 1]) or (None,):
+            for answer in conversation.answers.get(lengths[turn - 1]) or (conversation.texts.get(len(messages)),):
                 if self.tally.prompts == self._quota:
                     return
                 prompt = Prompt(messages, conversation.tools, group, answer, conversation.template_args)
@@ -245,7 +245,7 @@ class PromptReader(Generic[Prepared]):
         return sorted([main, *others[: self._dataset.later_turns]])
 
     def _admit(self, prompt: Prompt, place: Place) -> Prepared:
-        answer = prompt.answer
+        answer = prompt.answer if self._dataset.imports_answers else None
         try:
             parts = [prompt.messages, prompt.tools, answer and answer.message, prompt.template_args]
             written = json.dumps(parts, ensure_ascii=False, allow_nan=False)
@@ -268,7 +268,7 @@ class PromptReader(Generic[Prepared]):
 
 def holds_ignored_answers(dataset: DatasetSettings, source: Source) -> bool:
     """Tells whether the recipe says nothing of answers, though the source's first rows have some."""
-    if dataset.answers:
+    if dataset.answers or dataset.teaches_on_text:
         return False
     top = {"answers": "import", "limit": min(dataset.limit or _ROWS_WITH_ANSWERS, _ROWS_WITH_ANSWERS), "shuffle": False}
     try:

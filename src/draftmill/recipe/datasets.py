@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -117,6 +117,11 @@ class DatasetSettings(Settings):
     """The values of `group_by` are like abc_0 and abc_7, and only the part before the number counts."""
     answers: Literal["generate", "import"] | None = None
     """Whether the target writes the answers, as it does by default, or the source's own are taken."""
+    regenerate: float = Field(1, ge=0, le=1)
+    """The share of the prompts that the target answers. The others keep the source's answer, on which it teaches.
+
+    Held-out and validation prompts are always among them, and a row with no answer is regenerated too.
+    """
     answer_temperature: float | None = Field(None, ge=0, le=2)
     """The temperature of imported answers whose rows don't state one, by default `generation.temperature`.
 
@@ -134,6 +139,10 @@ class DatasetSettings(Settings):
         return self.answers == "import"
 
     @property
+    def teaches_on_text(self) -> bool:
+        return self.regenerate < 1
+
+    @property
     def is_sampled(self) -> bool:
         return self.limit is not None and (self.source.startswith(HUB_SCHEME) if self.shuffle is None else self.shuffle)
 
@@ -146,6 +155,12 @@ class DatasetSettings(Settings):
         entry = entry | {"answers": "generate"}  # These sets' answers are other models', so they draw no notice.
         # A quota is for a sample, also from a local copy of the set.
         return entry | ({} if "limit" in fields else {"shuffle": True}) | fields
+
+    @model_validator(mode="after")
+    def _imports_or_regenerates(self) -> Self:
+        if self.imports_answers and self.teaches_on_text:
+            raise ValueError("`regenerate` is for another model's answers, and `answers: import` for the target's own")
+        return self
 
     @field_validator("where", mode="before")
     @classmethod

@@ -9,7 +9,7 @@ from typing import Any
 from draftmill.engines import Sampling
 from draftmill.errors import DataError
 from draftmill.integrity.checker import Expectations
-from draftmill.integrity.samples import IMPORTED, Generated, Sample
+from draftmill.integrity.samples import IMPORTED, SOURCE_TEXT, Generated, Sample
 from draftmill.recipe import StageName, ValidationSettings
 from draftmill.samples.tables import PROMPTS, stored_prompt
 from draftmill.store import Artifact, Shard
@@ -33,6 +33,8 @@ class GeneratedWith(StageSettings):
     shard_rows: int
     keeps: str | None = None
     """The fingerprint of other weights' generations, if some of their answers were kept."""
+    answered_below: float = 1
+    """The target answered the conversations whose split key is lower. The others may have the source's text."""
 
     @property
     def sampling(self) -> Sampling:
@@ -57,7 +59,7 @@ class ExtractedWith(StageSettings):
 
 
 def answered_by(generations: Artifact, target: Target) -> bool:
-    """Tells whether these weights gave every answer."""
+    """Tells whether these weights gave every answer that a drafter is measured on."""
     return GeneratedWith.of(generations.manifest.spec).weights == (target.revision, None)
 
 
@@ -94,6 +96,10 @@ class DatasetChain:
     @property
     def is_imported(self) -> bool:
         return self.generated_with.revision == IMPORTED
+
+    def ids_with_source_text(self) -> list[str]:
+        rows = read_rows(self.generations, ["sample_id", "revision"]) if self.generated_with.answered_below < 1 else ()
+        return [row["sample_id"] for row in rows if row["revision"] == SOURCE_TEXT]
 
     @property
     def extracted_with(self) -> ExtractedWith:

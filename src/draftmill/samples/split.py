@@ -146,6 +146,7 @@ class SampleSet:
         One with more than `longest` tokens is passed over, so that a few can't take all of `max_tokens`.
         """
         training, _ = self._sides(held_out_share)
+        training = training.filter(~pl.col("is_source_text"))
         conversations = training.group_by("split_key").agg(tokens=_TOKENS.cast(pl.Int64).sum()).sort("split_key")
         count = min(int(share * self._usable["split_key"].n_unique()), len(conversations) - 1)
         tokens = pl.col("tokens")
@@ -172,7 +173,11 @@ class SampleSet:
             .when((pl.col("finish_reason") == "length") & (not self._keep_cut_off))
             .then(pl.lit("cut_off"))
         )
-        return verdicts.filter(~pl.col("quarantined")).with_columns(dataset=pl.lit(dataset.name), left_out=why)
+        return verdicts.filter(~pl.col("quarantined")).with_columns(
+            dataset=pl.lit(dataset.name),
+            left_out=why,
+            is_source_text=pl.col("sample_id").is_in(dataset.ids_with_source_text()),
+        )
 
     def _overlapping(self, dataset: DatasetChain) -> list[str]:
         rows = read_rows(dataset.prompts, PROMPT_COLUMNS, PROMPTS) if self._benchmarks is not None else ()
@@ -189,7 +194,7 @@ class SampleSet:
         training = usable.filter(~is_held_out, pl.col("dataset").is_in(weighted))
         if training.is_empty():
             raise DataError("no dataset with a weight above 0 has a sample to train on")
-        return training, usable.filter(is_held_out)
+        return training, usable.filter(is_held_out, ~pl.col("is_source_text"))
 
     @cached_property
     def _shards(self) -> dict[tuple[str, str], StatesShard]:

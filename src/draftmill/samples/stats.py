@@ -36,6 +36,9 @@ class AnswerStats(TypedDict):
     stopped: int
     cut_off: int
     refused: int
+    source_texts: NotRequired[int]
+    """With `regenerate`, this many samples have the source's answer, with `source_tokens` in all."""
+    source_tokens: NotRequired[int]
 
 
 class VerdictStats(TypedDict):

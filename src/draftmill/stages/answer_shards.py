@@ -5,6 +5,7 @@ from collections import Counter
 import pyarrow as pa
 
 from draftmill.engines import Completion, GenerationRequest
+from draftmill.integrity.samples import SOURCE_TEXT
 from draftmill.runtime.hashing import digest
 from draftmill.samples.dataset import GeneratedWith
 from draftmill.stages.sharding import (
@@ -60,6 +61,7 @@ def commit_answers(
         }
         for request, completion in zip(answered, completions, strict=True)
     ]
+    texts = [len(completion.output_ids) for completion in completions if completion.revision == SOURCE_TEXT]
     reasons = Counter(completion.finish_reason for completion in completions)
     return writer.commit(
         planned.name,
@@ -74,6 +76,7 @@ def commit_answers(
             "stopped": reasons["stop"],
             "cut_off": reasons["length"],
             "refused": refused,
+            **({"source_texts": len(texts), "source_tokens": sum(texts)} if texts else {}),
         },
     )
 
@@ -81,4 +84,6 @@ def commit_answers(
 def finish_answers(writer: ArtifactWriter, shards: list[Shard]) -> Artifact:
     counts = ("prompt_tokens", "output_tokens", "stopped", "cut_off")
     stats = {key: sum(shard.stats[key] for shard in shards) for key in counts} | {"refused": len(refusals(shards))}
+    if any("source_texts" in shard.stats for shard in shards):
+        stats |= {key: sum(shard.stats.get(key, 0) for shard in shards) for key in ("source_texts", "source_tokens")}
     return writer.finish(shards, rows=sum(shard.rows for shard in shards), stats=stats)

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from draftmill.engines import Completion, GenerationRequest, Sampling, TokenIds
 from draftmill.errors import DamagedShardError
+from draftmill.integrity.samples import SOURCE_TEXT
 from draftmill.runtime.hashing import digest
 from draftmill.samples.dataset import GeneratedWith
 from draftmill.samples.tables import PROMPTS
@@ -18,6 +20,7 @@ from draftmill.stages.sharding import (
     ids_checksum,
     obtain_unless_refused,
 )
+from draftmill.stages.source_texts import answered_below, source_completions
 from draftmill.stages.state_shards import expected_extract_spec
 from draftmill.stages.step import Stage, Step
 from draftmill.stages.workspace import Workspace
@@ -40,6 +43,7 @@ def generate_spec(workspace: Workspace, prompts: Artifact | None, dataset: str) 
         top_p=sampling.top_p,
         seed=settings.seed if settings.temperature else 0,
         shard_rows=settings.shard_rows,
+        answered_below=answered_below(workspace, dataset),
     )
     return answers_spec(generated_with, prompts, dataset)
 
@@ -47,7 +51,7 @@ def generate_spec(workspace: Workspace, prompts: Artifact | None, dataset: str) 
 def spec_to_use(store: Store, own: Spec, *, keep_answers: bool, even_damaged: bool = False) -> Spec:
     """Chooses the generations. With `keep_answers`, other weights' answers stand in where these have given none."""
     donors = _donors(store, own, of_other_weights=True) if keep_answers and not store.recorded(own) else []
-    same_prompts = [donor for donor in donors if donor.manifest.spec.upstream_content == own.upstream_content]
+    same_prompts = [donor for donor in donors if _what_was_asked(donor.manifest.spec) == _what_was_asked(own)]
     # These weights must not mend another's artifact under its name.
     if same_prompts and (even_damaged or same_prompts[0].is_whole()):
         return same_prompts[0].manifest.spec.model_copy(update={"dataset": own.dataset, "upstream": own.upstream})
@@ -59,9 +63,13 @@ def spec_to_use(store: Store, own: Spec, *, keep_answers: bool, even_damaged: bo
     return own
 
 
+def _what_was_asked(spec: Spec) -> tuple[str, float]:
+    return spec.upstream_content, GeneratedWith.of(spec).answered_below
+
+
 def _donors(store: Store, spec: Spec, *, of_other_weights: bool) -> list[Artifact]:
     def comparable(other: Spec) -> object:
-        settings = replace(GeneratedWith.of(other), shard_rows=0)
+        settings = replace(GeneratedWith.of(other), shard_rows=0, answered_below=1)
         return other.stage_version, replace(settings, revision="", keeps=None) if of_other_weights else settings
 
     others = (
@@ -74,7 +82,7 @@ def answered_before(store: Store, spec: Spec) -> set[str]:
     """Finds the ids of the samples whose answers other artifacts of the dataset can give."""
     donors = _donors(store, spec, of_other_weights=False)[:MOST_DONORS]
     shards = ((donor, shard) for donor in donors for shard in donor.whole_shards())
-    return {row["sample_id"] for donor, shard in shards for row in decode_rows(donor.read(shard), ["sample_id"])}
+    return {row["sample_id"] for donor, shard in shards for row in _own_rows(donor, shard, "sample_id")}
 
 
 def generate(step: Step) -> Artifact:
@@ -91,7 +99,7 @@ def generate(step: Step) -> Artifact:
     run = partial(one_pass.generate, one_pass.writer_for(spec)) if one_pass else step.workspace.engine.generate
 
     def build(writer: ArtifactWriter) -> Artifact:
-        rows = list(read_rows(prompts, ["sample_id", "split_key", "prompt_ids"], PROMPTS))
+        rows = list(read_rows(prompts, ["sample_id", "split_key", "prompt_ids", "output_ids"], PROMPTS))
         split_keys = {row["sample_id"]: row["split_key"] for row in rows}
         requests = [
             GenerationRequest(
@@ -108,7 +116,8 @@ def generate(step: Step) -> Artifact:
             for number, group in enumerate(groups)
         ]
         donors = _donors(store, spec, of_other_weights=spec != own)
-        reusable = Reusable(donors, _key_of_request, _keys_in, _decode)
+        texts = source_completions(rows, requests, generated_with.answered_below, target)
+        reusable = Reusable(donors, _key_of_request, _keys_in, _decode, texts)
         shards = fill_shards(
             writer,
             plan,
@@ -134,9 +143,15 @@ def _key_of_request(request: GenerationRequest) -> str:
     return _key(request.sample_id, request.prompt_ids)
 
 
+def _own_rows(artifact: Artifact, shard: Shard, *columns: str) -> list[dict[str, Any]]:
+    return [row for row in decode_rows(artifact.read(shard), [*columns, "revision"]) if row["revision"] != SOURCE_TEXT]
+
+
 def _keys_in(artifact: Artifact, shard: Shard) -> list[str]:
     try:
-        return [_key(**row) for row in decode_rows(artifact.read(shard), ["sample_id", "prompt_ids"])]
+        return [
+            _key(row["sample_id"], row["prompt_ids"]) for row in _own_rows(artifact, shard, "sample_id", "prompt_ids")
+        ]
     except DamagedShardError:  # Its samples are simply answered again.
         return []
 

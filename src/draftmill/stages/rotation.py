@@ -55,7 +55,9 @@ def with_rotated_rows(store: Store, present: Artifact, earlier: Artifact) -> Art
         shards: list[Shard] = []
         while group := list(islice(rows, SHARD_ROWS)):
             content = digest([row_content(row) for row in group])
-            data = encode_rows(group, IMPORTED_SCHEMA if "answers" in stats else PROMPTS_SCHEMA)
+            data = encode_rows(
+                group, IMPORTED_SCHEMA if {"import", "texts"} & writer.spec.settings.keys() else PROMPTS_SCHEMA
+            )
             name = f"{PROMPTS}{len(shards):05d}"
             shards.append(writer.commit(name, content, data, suffix=PARQUET, rows=len(group), content=content))
         content = digest([shard.content for shard in shards])
@@ -79,11 +81,12 @@ def row_content(row: Row) -> list[Any]:
 
 
 def _rows(prompts: Artifact) -> Iterator[Row]:
-    return ({"output_ids": None} | row for row in read_rows(prompts, None, PROMPTS))
+    is_imported = "import" in prompts.manifest.spec.settings
+    return ({"output_ids": None, "is_imported": is_imported} | row for row in read_rows(prompts, None, PROMPTS))
 
 
 def _key(row: Row) -> str:
-    return row["sample_id"] if row["output_ids"] is None else _by_tokens(row)
+    return _by_tokens(row) if row["is_imported"] else row["sample_id"]
 
 
 def _by_tokens(row: Row) -> str:

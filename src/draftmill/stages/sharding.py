@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Generic, TypeVar
@@ -35,8 +35,11 @@ class Reusable(Generic[Request, Result]):
         key: Callable[[Request], str],
         keys_in: Callable[[Artifact, Shard], Iterable[str]],
         decode: Callable[[bytes], Sequence[Result]],
+        given: Mapping[str, Result] | None = None,
     ) -> None:
+        """`given` has results that need no engine, by their samples' ids. They win over the donors'."""
         self._key = key
+        self._given = given or {}
         self.shards = [(donor, shard) for donor in donors[:MOST_DONORS] for shard in donor.whole_shards()]
         # The first donor wins.
         self._holders = {key: n for n in reversed(range(len(self.shards))) for key in keys_in(*self.shards[n])}
@@ -49,9 +52,11 @@ class Reusable(Generic[Request, Result]):
         self._results = results
 
     def has(self, request: Request) -> bool:
-        return bool(self._holders) and self._key(request) in self._holders
+        return request.sample_id in self._given or (bool(self._holders) and self._key(request) in self._holders)
 
     def result(self, request: Request) -> Result:
+        if request.sample_id in self._given:
+            return self._given[request.sample_id]
         return self._results(self._holders[self._key(request)])[request.sample_id]
 
 

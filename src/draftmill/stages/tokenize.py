@@ -28,6 +28,7 @@ from draftmill.samples.stats import prompt_stats
 from draftmill.samples.tables import IMPORTED_SCHEMA, PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA, Encoded
 from draftmill.stages.importing import Importer
 from draftmill.stages.rotation import SHARD_ROWS, latest_prompts, report_rotated, row_content, with_rotated_rows
+from draftmill.stages.source_texts import TextEncoder, texts_settings
 from draftmill.stages.step import Stage, Step
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import PARQUET, encode_rows, read_rows
@@ -54,6 +55,7 @@ _NOT_IN_THE_FINGERPRINT = {
     "weight",
     "answers",
     "answer_temperature",
+    "regenerate",
 }
 
 
@@ -71,6 +73,7 @@ def tokenize_spec(dataset: DatasetSettings, source_identity: Any, target: Target
             "vocab_size": target.shape.vocab_size,
             **({"import": [list(target.stop_token_ids), target.profile.name]} if dataset.imports_answers else {}),
             **({"reader": ANSWER_READER_VERSION} if dataset.imports_answers else {}),
+            **({"texts": texts_settings(target, template)} if dataset.teaches_on_text else {}),
             **({"splitting": digest(own)} if dataset.imports_answers and (own := template.own_splitting) else {}),
         },
     )
@@ -104,7 +107,7 @@ def _build(
     def commit_rows() -> None:
         content = digest([row_content(row) for row in rows])
         name = f"{PROMPTS}{len(shards):05d}"
-        data = encode_rows(rows, IMPORTED_SCHEMA if importer else PROMPTS_SCHEMA)
+        data = encode_rows(rows, IMPORTED_SCHEMA if importer or dataset.teaches_on_text else PROMPTS_SCHEMA)
         shards.append(writer.commit(name, content, data, suffix=PARQUET, rows=len(rows), content=content))
         rows.clear()
 
@@ -180,6 +183,8 @@ def encoding_of(
     """Gives the function that encodes the dataset's prompts, and its importer, if it has one."""
     limits = target.shape, dataset.max_prompt_tokens
     encode = partial(_encode, template, *limits)
+    if dataset.teaches_on_text:
+        return TextEncoder(target, template, encode).encode, None
     if not dataset.imports_answers:
         return encode, None
     importer = Importer(target, template, encode, partial(_check_length, *limits))
@@ -215,7 +220,8 @@ def _enforce_max_rejected(prompts: Artifact, dataset: DatasetSettings) -> None:
     where = f"{without_quotes(stats['first_reject'])}. All are in {files}"
     found = f"{tally.rows_set_aside['unusable']} of {tally.rows_read} rows can't be used"
     if not tally.prompts:
-        raise DataError(f"none of {tally.rows_read} rows gave a prompt; {where}")
+        kind = DataError if tally.rows_set_aside["unusable"] else NothingToReadError
+        raise kind(f"none of {tally.rows_read} rows gave a prompt; {where}")
     if tally.unusable_share > dataset.max_rejected:
         raise DataError(f"{found}, more than datasets.{dataset.name}.max_rejected allows; {where}")
     if tally.rows_set_aside["unusable"] or tally.turns_set_aside["unusable"]:

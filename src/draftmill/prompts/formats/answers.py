@@ -1,6 +1,7 @@
-"""Rows read with their answers, for `answers: import`."""
+"""Rows read with their answers, for `answers: import` and `regenerate`."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -27,8 +28,17 @@ from draftmill.prompts.rows import FilteredError, UnusableRowError, column_name
 from draftmill.recipe import DatasetSettings
 
 # The first that is filled counts: where a row has a model's response, its `answer` is the reference.
-_ANSWER_COLUMNS = ("response", "completion", "output", "generated_text", "generation", "solution", "answer")
-_REASONING_COLUMNS = ("reasoning_content", "reasoning", "thinking")
+_ANSWER_COLUMNS = (
+    "response",
+    "completion",
+    "output",
+    "generated_text",
+    "generation",
+    "deepseek_solution",
+    "solution",
+    "answer",
+)
+_REASONING_COLUMNS = ("reasoning_content", "reasoning", "thinking", "deepseek_reasoning")
 _ID_COLUMNS = ("sample_id", "custom_id", "id", "request_id", "uuid", "uid", "idx", "index", "prompt_id", "question_id")
 _RESPONSE_COLUMNS = ("response", "response_body", "result", "output", "completion")
 _ABOUT_THE_ANSWER = (*FINISH_KEYS, *STATUS_KEYS, *TRUNCATED_KEYS, *SAMPLING_COLUMNS, "error", "choices")
@@ -36,7 +46,31 @@ _NO_ANSWER = "the row has no answer; name its column with columns.answer"
 
 
 def row_format_of(dataset: DatasetSettings) -> RowFormat:
-    return AnswerFormat(dataset) if dataset.imports_answers else RowFormat(dataset)
+    if dataset.imports_answers:
+        return AnswerFormat(dataset)
+    return FormatWithTexts(dataset) if dataset.teaches_on_text else RowFormat(dataset)
+
+
+class FormatWithTexts(RowFormat):
+    """Gives the very prompts that a dataset without `regenerate` has, each with the source's answer if it has one."""
+
+    def __init__(self, dataset: DatasetSettings) -> None:
+        super().__init__(dataset)
+        self._with_answers = AnswerFormat(dataset)
+        self.all_columns |= self._with_answers.all_columns - TOKEN_COLUMNS
+
+    def conversation(self, row: Any) -> Conversation:
+        conversation = super().conversation(row)
+        if isinstance(row, dict):  # Another model's token ids mean nothing to the target.
+            row = {key: cell for key, cell in row.items() if column_name(key) not in TOKEN_COLUMNS}
+        texts: dict[int, Answer] = {}
+        with suppress(UnusableRowError):
+            texts |= {length: each[0] for length, each in _with_own_answers(conversation, Answer()).answers.items()}
+        with suppress(UnusableRowError):
+            answered = self._with_answers.conversation(row)
+            if answered.messages == conversation.messages:
+                texts |= {length: each[0] for length, each in answered.answers.items()}
+        return replace(conversation, texts=texts)
 
 
 class AnswerFormat(RowFormat):

@@ -130,10 +130,10 @@ LOGGERS = (
     Envelope(
         "Vertex's batch",
         ("request", "status", "response"),
-        "request.contents && type(status) == 'string' && !to_number(status) && !(response.candidates)",
+        "request.contents && type(status) == 'string' && !to_number(status)",
         ("request",),
         "response",
-        "{error: status}",
+        "{error: !(response.candidates) && status}",
     ),
 )
 """Those of other programs, whose columns are found nowhere else."""
