@@ -31,7 +31,10 @@ def run_on_worker_task(workspace: Workspace, dataset: DatasetSettings, until: Li
 
     # The commit, so that a push to the hub meanwhile can't give two workers two models.
     target = workspace.pinned_target
-    recipe = workspace.recipe.revised(name=workspace.name, target=target, datasets=(dataset.revised(weight=1),))
+    datasets = (dataset.revised(weight=1),)
+    recipe = workspace.recipe.revised(name=workspace.name, target=target, datasets=datasets)
+    if until == "validate" and not recipe.extraction.layers:  # Alone, the dataset might settle on other stored layers.
+        recipe = recipe.revised(extraction=recipe.extraction.revised(layers=workspace.extraction.layers))
     # Defaults stay out, since one of them is this machine's Python.
     parameters = {"recipe": recipe.model_dump(mode="json", exclude_unset=True), "until": until}
     try:

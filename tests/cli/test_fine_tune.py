@@ -78,7 +78,7 @@ def test_the_guide_leads_from_logs_to_a_nightly_refresh(tmp_path, tiny_model, co
     assert done(["validate", "recipe.yaml"])[0]["datasets"]["logs"]["samples"] == 36
 
 
-def test_following_keeps_the_rows_of_rotated_files_but_not_rows_that_were_deleted(project, caplog):
+def test_following_keeps_the_rows_of_rotated_files_but_not_rows_that_were_deleted(project, caplog, monkeypatch):
     from prefect import flow
 
     from draftmill.flows.pipeline import Scope, run_pipeline
@@ -100,8 +100,8 @@ def test_following_keeps_the_rows_of_rotated_files_but_not_rows_that_were_delete
     write_jsonl(logs / "app.jsonl", [call(5), another_answer])
     assert stored() == ([1, 1, 2, 3, 5], 2)
     (logs / "app.jsonl").unlink()
-    with caplog.at_level(logging.WARNING):
-        assert stored()[0] == [1, 1, 2, 3, 5]
+    monkeypatch.setattr(logging.getLogger("draftmill.stages.tokenize"), "handlers", [caplog.handler])
+    assert stored()[0] == [1, 1, 2, 3, 5]
     assert "Its 5 stored prompts are kept" in caplog.text
     write_jsonl(logs / "app.jsonl", map(call, [6, 7]))
     assert stored() == ([1, 1, 2, 3, 5, 6, 7], 2)

@@ -1,5 +1,8 @@
 """Added rows cost only themselves, and new weights need cost no answers."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from draftmill.errors import StoreError
@@ -21,19 +24,45 @@ def counted(stages):
 
 def tokens_of(stages):
     states = stages.extract()
-    return [(s.sample_id, s.token_ids.tolist()) for shard in states.shards() for s in read_states(states, shard)[1]]
+    return sorted(
+        (s.sample_id, s.token_ids.tolist()) for shard in states.shards() for s in read_states(states, shard)[1]
+    )
 
 
-@pytest.mark.parametrize("position", [24, 3], ids=["at the end", "in the middle"])
-def test_only_added_rows_are_generated_and_extracted(project, position):
-    project.stages().extract()
-    lines = (project.folder / "sums.jsonl").read_text().splitlines()
+@pytest.mark.parametrize(
+    ("position", "order"), [(24, 1), (3, 1), (0, -1)], ids=["at the end", "in the middle", "reversed"]
+)
+def test_only_added_rows_are_generated_extracted_and_stored(project, position, order):
+    before = project.stages().extract()
+    lines = (project.folder / "sums.jsonl").read_text().splitlines()[::order]
     lines[position:position] = ['"A new one"', '"And another"']
     (project.folder / "sums.jsonl").write_text("\n".join(lines))
 
     assert counted(project.stages()) == {"generate": 2, "extract": 2}
+    after = project.stages().extract()
+    linked = {Path(before.shard_uri(shard)).stat().st_ino for shard in before.shards()}
+    assert sum(shard.rows for shard in after.shards() if Path(after.shard_uri(shard)).stat().st_ino not in linked) == 2
     assert tokens_of(project.stages()) == tokens_of(project.stages(f"store={project.folder / 'clean'}"))
     assert project.stages().validate().manifest.stats["damaged"] == 0
+
+    Path(after.shard_uri(next(shard for shard in after.shards() if shard.name.startswith("linked-")))).unlink()
+    shutil.rmtree(before.uri)
+    assert [shard.inputs for shard in project.stages().extract().shards()] == [shard.inputs for shard in after.shards()]
+
+
+def test_stored_layers_serve_a_drafter_that_reads_some_of_them(project):
+    wide = project.stages("drafters=[eagle3, dflash]")
+    stored = [wide.validate(name).path for name in ("sums", "stories")]
+    narrow = project.stages()
+    assert (narrow.extraction.layers, len(narrow.drafter.layers)) == (wide.extraction.layers, 3)
+    assert [narrow.validate(name).path for name in ("sums", "stories")] == stored
+    assert narrow.train().path.endswith(project.stages(f"store={project.folder / 'new'}").train().path)
+    for other in (
+        "generation.max_new_tokens=15",
+        "extraction.codec=int8",
+        f"extraction.layers={list(narrow.drafter.layers)}",
+    ):
+        assert project.stages(other).extraction.layers == narrow.drafter.layers
 
 
 def test_other_settings_or_another_template_reuse_nothing(project):

@@ -1,5 +1,6 @@
 """The trained drafters in a store, whichever recipe made them, and the data that each came from."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache, cached_property, partial
@@ -171,18 +172,25 @@ def is_complete(data: DatasetChain) -> bool:
 def stored_runs(store: Store) -> list[StoredRun]:
     """Lists them, the newest first."""
 
-    def made_from(artifacts: Sequence[Artifact], sources: Sequence[Artifact]) -> list[Artifact]:
-        wanted = {(source.path, source.manifest.content) for source in sources}
-        return [a for a in artifacts if any((link.path, link.content) in wanted for link in a.manifest.spec.upstream)]
-
-    all_exports = store.of_stage("export")
-    all_evaluations = store.of_stage("evaluate")
+    exports_of = _by_source(store.of_stage("export"))
+    evaluations_of = _by_source(store.of_stage("evaluate"))
     runs = []
     find_chain = cache(partial(chain_behind, store))
     for trained in store.of_stage("train"):
-        exports = made_from(all_exports, [trained])
-        runs.append(StoredRun(store, trained, exports, made_from(all_evaluations, exports), find_chain))
+        exports = exports_of[trained.path, trained.manifest.content]
+        evaluations = [each for made in exports for each in evaluations_of[made.path, made.manifest.content]]
+        evaluations.sort(key=lambda each: each.manifest.created, reverse=True)
+        runs.append(StoredRun(store, trained, exports, evaluations, find_chain))
     return runs
+
+
+def _by_source(artifacts: Sequence[Artifact]) -> dict[tuple[str, str], list[Artifact]]:
+    """Groups them by the path and the content of each artifact that they were made from."""
+    grouped = defaultdict(list)
+    for artifact in artifacts:
+        for link in artifact.manifest.spec.upstream:
+            grouped[link.path, link.content].append(artifact)
+    return grouped
 
 
 def latest_stages(store: Store, recipe: Recipe, name: str | None = None) -> dict[str, str]:
@@ -235,9 +243,12 @@ def find_run(runs: Sequence[StoredRun], store: Store, recipe: Recipe, wanted: st
 def differing_settings(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
     """Gives each run's values of the settings that differ between runs. Sizes count only within a family."""
 
-    def differs(run: StoredRun, key: str) -> bool:
-        is_own = key.startswith(("drafter.", "training."))
-        peers = (other for other in runs if not is_own or other.family_name == run.family_name)
-        return any(other.settings.get(key) != run.settings[key] for other in peers)
+    def scope(run: StoredRun, key: str) -> str | None:
+        return run.family_name if key.startswith(("drafter.", "training.")) else None
 
-    return [{key: value for key, value in run.settings.items() if differs(run, key)} for run in runs]
+    @cache
+    def differs(family: str | None, key: str) -> bool:
+        first, *others = (run.settings.get(key) for run in runs if family in (None, run.family_name))
+        return any(value != first for value in others)
+
+    return [{key: value for key, value in run.settings.items() if differs(scope(run, key), key)} for run in runs]

@@ -49,11 +49,11 @@ def check_recipe(recipe: Recipe, until: StageName = "evaluate", *, keeps_rotated
     workspace.keeps_rotated_rows = keeps_rotated_rows
     if reaches(until, "generate"):
         check_runnable(workspace.target, recipe.engine)
-    if reaches(until, "extract"):
-        check_states_and_drafters(workspace, until)
-    if reaches(until, "train"):
-        check_training_can_start(workspace)
     try:
+        if reaches(until, "extract"):
+            check_states_and_drafters(workspace, until)
+        if reaches(until, "train"):
+            check_training_can_start(workspace)
         workspace.store.check_writable()
     except StoreError as error:
         raise RecipeError(f"store: {error}") from None

@@ -2,10 +2,12 @@
 
 import json
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_NESTING = 64
+_LONGEST_CACHED_KEY = 64
 TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} deep"
 
@@ -80,4 +82,10 @@ def within_nesting(value: Any) -> Any:
 
 def column_name(key: object) -> str:
     """Letter case and spacing make no difference: `System Prompt` is `system_prompt`."""
-    return "_".join(str(key).replace("\ufeff", "").replace("-", " ").casefold().split())
+    text = str(key)
+    return _cached_name(text) if len(text) <= _LONGEST_CACHED_KEY else _cached_name.__wrapped__(text)
+
+
+@lru_cache(4096)
+def _cached_name(key: str) -> str:
+    return "_".join(key.replace("\ufeff", "").replace("-", " ").casefold().split())

@@ -14,6 +14,9 @@ from dataclasses import dataclass, field
 
 from draftmill.errors import StoppedError
 
+_SECONDS_FOR_A_RATE = 5
+"""Results come a batch at a time, so a shorter stretch gives no true rate."""
+
 
 @dataclass(eq=False)
 class Meter:
@@ -26,6 +29,7 @@ class Meter:
     note: str = ""
     closed: bool = False
     started: float = field(default_factory=time.monotonic)
+    _first: tuple[float, int] | None = None
 
     @property
     def done(self) -> int:
@@ -37,10 +41,19 @@ class Meter:
 
     @property
     def seconds_left(self) -> float | None:
-        return (self.total - self.done) / self.rate if self.total is not None and self.advanced else None
+        """Goes by the rate since the first item, whose own wait may have been a server's start."""
+        if self.total is None or self._first is None:
+            return None
+        began, done_then = self._first
+        seconds = time.monotonic() - began
+        if self.advanced == done_then or seconds < _SECONDS_FOR_A_RATE:
+            return None
+        return (self.total - self.done) * seconds / (self.advanced - done_then)
 
     def advance(self, amount: int = 1, note: str = "") -> None:
         self.advanced += amount
+        if self.advanced and not self._first:
+            self._first = time.monotonic(), self.advanced
         self.note = note
         _notify(self)
         raise_if_stopped()

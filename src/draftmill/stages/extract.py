@@ -1,8 +1,6 @@
 """The target's hidden states over each prompt and its output."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import filterfalse, islice
 
@@ -37,6 +35,7 @@ from draftmill.store.tables import decode_rows
 from draftmill.target import Target
 
 _MOST_TRIAL_SAMPLES = 4
+_LINKED = "linked-"
 
 
 def extract(step: Step) -> Artifact:
@@ -101,18 +100,20 @@ class _Work:
         spec = writer.spec
         alike = (a for a in store.of_dataset("extract", str(spec.dataset)) if a.manifest.spec.settings == spec.settings)
         donors = [artifact for artifact in alike if artifact.manifest.spec.fingerprint != spec.fingerprint]
-        self.reusable = Reusable(donors, reuse_key, lambda _, shard: shard.stats["keys"], _decode)
+        # What is left to copy comes from shards that have lost a sample, and mostly in their order.
+        self.reusable = Reusable(donors, reuse_key, lambda _, shard: shard.stats["keys"], _decode, shards_in_memory=2)
         theirs = self.reusable.shards
         self.unchanged = {shard.inputs: (donor, shard) for donor, shard in theirs[::-1] if not refusals([shard])}
         own = writer.all_committed()
         # A shard that was lost keeps its samples and its place, or a training could not resume.
-        listed = earlier.shards() if (earlier := store.recorded(spec)) else []
-        captured = [
-            shard for shard in (*listed, *own, *(shard for _, shard in theirs)) if shard.name.startswith(CAPTURED)
-        ]
-        planned = list(_plan(generations, spec, target, captured))
-        self.plan = [each for each, _ in planned]
-        self._sources = {each.name: source for each, source in planned}
+        earlier = store.recorded(spec)
+        listed = earlier.shards() if earlier else []
+        kept = [shard for shard in (*listed, *own) if shard.name.startswith((CAPTURED, _LINKED))]
+        if not listed:
+            kept += [_as_linked(shard) for _, shard in theirs if not refusals([shard])]
+        groups = _requests_in(generations)
+        self.plan = list(_plan(groups, spec, target, kept))
+        self._sources = {request.sample_id: number for number, group in enumerate(groups) for request in group}
 
         @lru_cache(8)
         def rows(number: int) -> dict[str, Generated]:
@@ -129,42 +130,54 @@ class _Work:
         return list(islice(filterfalse(self.reusable.has, requests), min(most, _MOST_TRIAL_SAMPLES)))
 
     def generated(self, planned: Planned) -> list[Generated]:
-        rows = self._rows(self._sources[planned.name])
-        return [rows[request.sample_id] for request in planned.requests]
+        return [self._rows(self._sources[each.sample_id])[each.sample_id] for each in planned.requests]
 
 
 def _decode(data: bytes) -> list[SampleStates]:
     return decode_states(data, quantized=True)[1]
 
 
-def _plan(
-    generations: Artifact, spec: Spec, target: Target, captured: Sequence[Shard]
-) -> Iterator[tuple[Planned, int]]:
-    """Plans the shards, each with the number of the generations' shard that its samples are in.
+def _as_linked(shard: Shard) -> Shard:
+    """Names another artifact's shard by its samples, since its place there means nothing here."""
+    return shard if shard.name.startswith(CAPTURED) else shard.model_copy(update={"name": _LINKED + shard.inputs})
 
-    None spans two of those, so one that is generated again disturbs only its own states.
-    A captured shard counts if all its samples came out as they were captured, and no other shard has one of them.
-    """
-    starting_with = defaultdict(list)
-    for shard in captured:
-        starting_with[shard.stats["sample_ids"][0]].append(shard)
-    settings = ExtractedWith.of(spec)
-    size = partial(max_bytes_of, settings.header, target.shape)
 
-    for number, source in enumerate(generations.shards()):
-        left = {
-            row["sample_id"]: ExtractionRequest(
+def _requests_in(generations: Artifact) -> list[list[ExtractionRequest]]:
+    """Gives those of each of its shards."""
+    return [
+        [
+            ExtractionRequest(
                 row["sample_id"], np.concatenate([row["prompt_ids"], row["output_ids"]]), len(row["prompt_ids"])
             )
-            for row in decode_rows(generations.read(source), ["sample_id", "prompt_ids", "output_ids"])
-        }
-        for shard in [shard for sample_id in left for shard in starting_with.get(sample_id, ())]:
-            planned = planned_shard([left[sample_id] for sample_id in shard.stats["sample_ids"] if sample_id in left])
-            if planned.inputs == shard.inputs:
-                left = {key: request for key, request in left.items() if key not in shard.stats["sample_ids"]}
-                yield replace(planned, name=shard.name), number
-        for part, group in enumerate(group_within(left.values(), settings.shard_bytes, size)):
-            yield planned_shard(group, f"states-{number:05d}-{part:03d}"), number
+            for row in decode_rows(generations.read(shard), ["sample_id", "prompt_ids", "output_ids"])
+        ]
+        for shard in generations.shards()
+    ]
+
+
+def _plan(
+    groups: Sequence[Sequence[ExtractionRequest]], spec: Spec, target: Target, kept: Sequence[Shard]
+) -> Iterator[Planned]:
+    """Plans the shards. Each of `kept` stays whole, wherever its samples now stand, so that it costs no bytes.
+
+    It counts if all its samples still have the same tokens, and no earlier one has any of them.
+    A new shard never spans two groups, so a group that is generated again disturbs only its own states.
+    """
+    left = {request.sample_id: request for group in groups for request in group}
+    starting_with = {}
+    for shard in kept:
+        planned = planned_shard([left[each] for each in shard.stats["sample_ids"] if each in left], shard.name)
+        if planned.inputs == shard.inputs:
+            starting_with[shard.stats["sample_ids"][0]] = planned
+            for request in planned.requests:
+                del left[request.sample_id]
+    settings = ExtractedWith.of(spec)
+    size = partial(max_bytes_of, settings.header, target.shape)
+    for number, group in enumerate(groups):
+        yield from (starting_with[request.sample_id] for request in group if request.sample_id in starting_with)
+        new = [request for request in group if request.sample_id in left]
+        for part, requests in enumerate(group_within(new, settings.shard_bytes, size)):
+            yield planned_shard(requests, f"states-{number:05d}-{part:03d}")
 
 
 def _step_spec(step: Step) -> Spec:

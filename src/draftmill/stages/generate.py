@@ -117,7 +117,8 @@ def generate(step: Step) -> Artifact:
         ]
         donors = _donors(store, spec, of_other_weights=spec != own)
         texts = source_completions(rows, requests, generated_with.answered_below, target)
-        reusable = Reusable(donors, _key_of_request, _keys_in, _decode, texts)
+        # The rows may have another order now, and answers are small enough to hold.
+        reusable = Reusable(donors, _key_of_request, _keys_in, _decode, texts, shards_in_memory=None)
         shards = fill_shards(
             writer,
             plan,
@@ -160,9 +161,9 @@ def _decode(data: bytes) -> list[Completion]:
     return [
         Completion(
             row["sample_id"],
-            row["output_ids"].tolist(),
+            row["output_ids"],
             row["finish_reason"],
-            row["output_logprobs"].tolist(),
+            row["output_logprobs"],
             revision=row["revision"],
         )
         for row in decode_rows(data)

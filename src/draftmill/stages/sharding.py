@@ -36,6 +36,8 @@ class Reusable(Generic[Request, Result]):
         keys_in: Callable[[Artifact, Shard], Iterable[str]],
         decode: Callable[[bytes], Sequence[Result]],
         given: Mapping[str, Result] | None = None,
+        *,
+        shards_in_memory: int | None,
     ) -> None:
         """`given` has results that need no engine, by their samples' ids. They win over the donors'."""
         self._key = key
@@ -44,7 +46,7 @@ class Reusable(Generic[Request, Result]):
         # The first donor wins.
         self._holders = {key: n for n in reversed(range(len(self.shards))) for key in keys_in(*self.shards[n])}
 
-        @lru_cache(2)  # Rows keep their order, so a new shard draws on two neighbours.
+        @lru_cache(shards_in_memory)
         def results(number: int) -> dict[str, Result]:
             donor, shard = self.shards[number]
             return {result.sample_id: result for result in decode(donor.read(shard))}

@@ -109,11 +109,11 @@ def expected_extract_spec(store: Store, settings: ExtractionSettings, target: Ta
     return _spec(settings, target, GeneratedWith.of(generations).engine, link, str(generations.dataset))
 
 
-def _spec(settings: ExtractionSettings, target: Target, engine_kind: str, generations: Link, dataset: str) -> Spec:
+def extracted_with(settings: ExtractionSettings, target: Target, engine_kind: str) -> ExtractedWith:
     layers = defaults.layers(settings, target.shape)
     codec = defaults.codec(settings, target.shape)
     # One pass gives the states that a second would, so the two modes share their artifacts.
-    extracted_with = ExtractedWith(
+    return ExtractedWith(
         header=StatesHeader(target.revision, list(layers), codec),
         engine=engine_kind,
         shard_bytes=0 if settings.is_online else defaults.shard_bytes(settings, target.shape),
@@ -121,11 +121,14 @@ def _spec(settings: ExtractionSettings, target: Target, engine_kind: str, genera
         state_module=target.state_module,
         numbering=target.stated_numbering if uses_stated_layer_numbering(target, engine_kind) else None,
     )
+
+
+def _spec(settings: ExtractionSettings, target: Target, engine_kind: str, generations: Link, dataset: str) -> Spec:
     return Spec(
         stage="extract",
         stage_version=STAGE_VERSION,
         dataset=dataset,
-        settings=extracted_with.as_settings(),
+        settings=extracted_with(settings, target, engine_kind).as_settings(),
         upstream=(generations,),
     )
 
@@ -212,8 +215,8 @@ class OnePass:
         self, writer: ArtifactWriter, groups: Sequence[Sequence[GenerationRequest]], sampling: Sampling
     ) -> Iterator[Completion | Refusal]:
         """Generates, and fills shards in the order of arrival, since a whole group's states would not fit in memory."""
-        extracted_with = ExtractedWith.of(writer.spec)
-        header, shard_bytes = extracted_with.header, extracted_with.shard_bytes
+        stored_as = ExtractedWith.of(writer.spec)
+        header, shard_bytes = stored_as.header, stored_as.shard_bytes
         group_of = {request.sample_id: number for number, group in enumerate(groups) for request in group}
         requests = {request.sample_id: request for group in groups for request in group}
         awaited = Counter(group_of.values())

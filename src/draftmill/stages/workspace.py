@@ -27,6 +27,7 @@ from draftmill.samples.stats import prompt_stats
 from draftmill.stages.recipe_names import name_in
 from draftmill.stages.revisions import under_stored_name
 from draftmill.stages.state_shards import OnePass, Precheck
+from draftmill.stages.stored_layers import with_stored_layers
 from draftmill.store import Store
 from draftmill.target import Target, defaults
 from draftmill.target.files import fetch
@@ -99,12 +100,19 @@ class Workspace:
 
     @cached_property
     def extraction(self) -> ExtractionSettings:
-        """Gives the recipe's settings, with every layer that a drafter reads. One extraction serves them all."""
+        """Gives the recipe's settings, with every layer that a drafter reads. One extraction serves them all.
+
+        Where the store has those layers among others, the settings have the others too, and nothing is extracted again.
+        """
         layers = {layer for drafter in self.drafters.values() for layer in drafter.layers}
         if not all(drafter.start for drafter in self.drafters.values()):  # Saved drafters overrule the recipe.
             layers.update(self.recipe.extraction.layers or ())
         defaults.check_in_range(sorted(layers), self.target.shape, "extraction.layers")
-        return self.recipe.extraction.model_copy(update={"layers": tuple(sorted(layers))})
+        needed = self.recipe.extraction.model_copy(update={"layers": tuple(sorted(layers))})
+        is_open = not self.recipe.extraction.layers or all(drafter.start for drafter in self.drafters.values())
+        if is_open and not needed.is_online:
+            return with_stored_layers(self.store, self.recipe, self.target, needed, self.max_new_tokens)
+        return needed
 
     @property
     def engine(self) -> Engine:

@@ -32,11 +32,11 @@ class LiveRun:
         self._lock = threading.Lock()
         self._ended = threading.Event()
 
-    def claim(self, path: str) -> None:
+    def claim(self, *paths: str) -> None:
         with self._lock:
-            if path not in self._paths:
-                self._write(self._paths | {path})
-                self._paths.add(path)
+            if not self._paths.issuperset(paths):
+                self._write(self._paths.union(paths))
+                self._paths.update(paths)
 
     @contextmanager
     def beating(self) -> Iterator[None]:
@@ -134,6 +134,7 @@ class Store:
 
     def _finished(self, folders: list[str]) -> list[Artifact]:
         paths = [f"{folder}/{name}" for folder in folders for name in self.files.children(folder)]
+        self.claim(*paths)  # At once, since each claim is a synced write.
         found = [
             Artifact(self.files, path, manifest, cached=True) for path in paths if (manifest := self._manifest(path))
         ]
@@ -171,10 +172,10 @@ class Store:
             logger.warning("%s is damaged, and is made again", found.uri)
         return build(self.writer(spec))
 
-    def claim(self, path: str) -> None:
-        """Keeps it from `gc` until the end of the block of `in_use`."""
+    def claim(self, *paths: str) -> None:
+        """Keeps them from `gc` until the end of the block of `in_use`."""
         if self._live:
-            self._live.claim(path)
+            self._live.claim(*paths)
 
     def _manifest(self, path: str) -> Manifest | None:
         self.claim(path)

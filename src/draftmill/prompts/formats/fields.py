@@ -22,7 +22,7 @@ _NO_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+\{""")
 
 def fields_of(value: Any, what: str) -> dict[str, Any]:
     """Keys by `column_name`, and without the nulls, NaNs and empty strings that tables fill absent fields with."""
-    value = unpacked(value)
+    value = value if type(value) is dict else unpacked(value)
     if not isinstance(value, dict):
         raise UnusableRowError(f"{what} is not a JSON object")
     fields: dict[str, Any] = {}
@@ -33,7 +33,10 @@ def fields_of(value: Any, what: str) -> dict[str, Any]:
 
 
 def first_of(fields: dict[str, Any], *names: str) -> Any:
-    return next((fields[name] for name in names if name in fields), None)
+    for name in names:  # A generator would take three times as long, and every row comes here dozens of times.
+        if name in fields:
+            return fields[name]
+    return None
 
 
 def unpacked(value: Any) -> Any:
@@ -53,6 +56,8 @@ def unpacked(value: Any) -> Any:
 
 
 def parse_if_nested(value: Any) -> Any:
+    if type(value) is not str:
+        return value
     try:
         return unpacked(value)
     except UnusableRowError:  # Text may well start with a bracket.
@@ -116,6 +121,8 @@ def is_filled(value: Any) -> bool:
 
 def media_in(fields: dict[str, Any]) -> str | None:
     """Gives the first key that holds a picture, a video or a sound."""
+    if MEDIA_KEYS.isdisjoint(fields):
+        return None
     return next((key for key in fields if key in MEDIA_KEYS and is_filled(fields[key])), None)
 
 

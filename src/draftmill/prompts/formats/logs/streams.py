@@ -20,6 +20,8 @@ _GROWING |= {"input", "token_ids", "parts"}
 
 def joined_stream(response: Any) -> dict[str, Any] | None:
     """Gives the response that the stream adds up to, or None if it is no stream."""
+    if isinstance(response, dict) and not _has_deltas(response):
+        return None
     try:
         chunks = _chunks_in(response)
     except UnusableRowError:
@@ -46,7 +48,7 @@ def _chunks_in(response: Any) -> list[Chunk]:
             return []
         response = [parse_json(line) for line in lines if line.strip() not in ("", "[DONE]")]
     if isinstance(response, dict):
-        response = [response] if _has_deltas(response) else []
+        response = [response]
     if not isinstance(response, list):
         return []
     return [fields_of(chunk, "a chunk") for chunk in response if isinstance(chunk, dict)]
