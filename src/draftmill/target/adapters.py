@@ -160,6 +160,7 @@ def _merged(adapter: Adapter, base: Path, *, trust_remote_code: bool) -> Any:
             raise refusal(f"its base lacks {min(report['missing_keys'])}")
         _fit_tables(model, adapter)
         peft_config.inference_mode = True
+        peft_config.base_model_name_or_path = None  # Or peft warns that the base is in another folder.
         adapted: Any = get_peft_model(model, peft_config).eval()
         loaded = adapted.load_adapter(str(adapter.folder), "default", torch_device="cpu")
         # peft only warns of these, and the model would then be its base, or half of the fine-tune.
