@@ -57,7 +57,7 @@ def test_the_guide_leads_from_logs_to_a_nightly_refresh(tmp_path, tiny_model, co
 
     shown = command(*look)[1]
     assert all(
-        words in shown for words in ("26 rows were read as a request under", "24 kept + 4 set aside (4 filtered)")
+        words in shown for words in ("Rows read as a request under `request`: 26", "24 kept + 4 set aside (4 filtered)")
     )
     built, errors = done(build)
     merged = re.search(r"--model-path (\S+/merged/my-adapter-\w+)", built["serve_command"])[1]
@@ -78,7 +78,7 @@ def test_the_guide_leads_from_logs_to_a_nightly_refresh(tmp_path, tiny_model, co
     assert done(["validate", "recipe.yaml"])[0]["datasets"]["logs"]["samples"] == 36
 
 
-def test_following_keeps_the_rows_of_rotated_files_but_not_rows_that_were_deleted(project, caplog):
+def test_following_keeps_the_rows_of_rotated_files_but_not_rows_that_were_deleted(project, caplog, monkeypatch):
     from prefect import flow
 
     from draftmill.flows.pipeline import Scope, run_pipeline
@@ -100,8 +100,8 @@ def test_following_keeps_the_rows_of_rotated_files_but_not_rows_that_were_delete
     write_jsonl(logs / "app.jsonl", [call(5), another_answer])
     assert stored() == ([1, 1, 2, 3, 5], 2)
     (logs / "app.jsonl").unlink()
-    with caplog.at_level(logging.WARNING):
-        assert stored()[0] == [1, 1, 2, 3, 5]
+    monkeypatch.setattr(logging.getLogger("draftmill.stages.tokenize"), "handlers", [caplog.handler])
+    assert stored()[0] == [1, 1, 2, 3, 5]
     assert "Its 5 stored prompts are kept" in caplog.text
     write_jsonl(logs / "app.jsonl", map(call, [6, 7]))
     assert stored() == ([1, 1, 2, 3, 5, 6, 7], 2)
@@ -123,6 +123,7 @@ def test_the_api_offers_what_the_commands_do(finished, command):
     recipe = draftmill.load_recipe(keys)
     assert recipe.model_dump() == finished.recipe().model_dump()
 
+    assert draftmill.gc(recipe) == json.loads(command("gc", file, "--json")[1])
     (row,) = draftmill.runs(recipe)
     assert json.loads(json.dumps([row])) == json.loads(command("runs", file, "--json")[1])
     assert draftmill.pin(recipe, "latest") == {"id": row["id"], "pinned": True}
@@ -130,7 +131,6 @@ def test_the_api_offers_what_the_commands_do(finished, command):
     assert draftmill.unpin(recipe, row["id"][:8])["pinned"] is False
     assert draftmill.promote(recipe, row["id"]) == {"id": row["id"], "drafter": "eagle3"}
     assert Path(draftmill.publish(recipe, finished.folder / "out")["uri"], "model.safetensors").is_file()
-    assert draftmill.gc(recipe) == json.loads(command("gc", file, "--json")[1])
     assert draftmill.doctor(recipe)["ok"]
     other = draftmill.run(draftmill.load_recipe(keys, ["training.epochs=1"]), "train").stages[-1]
     assert draftmill.compare(recipe, ["latest", Path(other.path).name])["shared_samples"] > 0
