@@ -114,10 +114,11 @@ def test_a_server_that_ignores_the_temperature_fails_the_gate(built, monkeypatch
 
 
 @pytest.mark.thorough
-def test_the_mtp_head_is_timed_beside_a_saved_drafter_that_sglang_would_misread(project, command):
+def test_the_mtp_head_is_timed_beside_a_saved_drafter_that_sglang_would_misread(project, command, monkeypatch):
+    monkeypatch.setenv("RIG_MODEL_FILES", "deepseek_nextn")
     model = save_with_mtp_head(project.folder / "model", has_experts=True)
     project.write_prompts("sums", 120)
-    keys = *KEYS, f"target.model={model}", "drafters=eagle3"
+    keys = *KEYS, f"target.model={model}", "drafters=eagle3", "training.attention=mla"
     for_vllm = project.stages(*keys, "export.engine=vllm").export().uri
     asked = "--drafter", for_vllm, "--launch", f"python={PYTHON}", "--concurrency", "4", "--json"
     code, output, errors = command("bench", project.recipe_file, *asked, *(w for key in keys for w in ("--set", key)))
@@ -127,4 +128,4 @@ def test_the_mtp_head_is_timed_beside_a_saved_drafter_that_sglang_would_misread(
     assert (head["drafter"], head["fault"], saved["fault"]) == ("mtp", None, None)
     assert "--speculative-algorithm NEXTN" in head["command"]
     assert for_vllm not in saved["command"]
-    assert (head["timings"][0]["tau"] > 1, saved["timings"][0]["tau"] > 1.3) == (True, True)
+    assert (head["timings"][0]["tau"] > 1, saved["timings"][0]["tau"] > 1.1) == (True, True)

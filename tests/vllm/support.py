@@ -20,9 +20,9 @@ def flags_of(command):
     return [", ".join(part for part in word.split(", ") if not part.startswith('"model"')) for word in words]
 
 
-def assert_serves(served, least_samples=10, least_tau=1.5):
+def assert_serves(served, least_samples=10, least_tau=1.5, server="vLLM", gap=0.02):
     print(served)
-    assert served["server"] == "vLLM"
+    assert served["server"] == server
     assert served["identical_outputs"] == served["samples"] >= least_samples
     assert served["tau"] > least_tau
-    assert served["tau"] == pytest.approx(served["offline_tau"], rel=0.02)
+    assert served["tau"] == pytest.approx(served["offline_tau"], rel=gap)

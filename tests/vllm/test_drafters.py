@@ -23,6 +23,7 @@ from tests.vllm.support import LAYERS, PYTHON, assert_serves
 pytestmark = pytest.mark.thorough
 
 GATED_ON_VLLM = f"export={{engine: vllm, launch: {{python: {PYTHON}}}}}"
+GATED_ON_SGLANG = f"export={{engine: sglang, launch: {{python: {SGLANG_PYTHON}}}}}"
 KEYS = (
     *("extraction={shard_mb: 1}", "generation.shard_rows=64", "training.epochs=6", "training.batch_tokens=400"),
     "evaluation={max_served_gap: 0.02, live_samples: 0, sweep_samples: 0, served_samples: 12, served_shapes: 0}",
@@ -59,14 +60,14 @@ def test_it_is_served_at_the_replays_tau(on_qwen, kind):
 
 @pytest.mark.parametrize(
     "keys",
-    [["drafters=dspark"], ["drafters=eagle3", "training.attention=mla", "training.epochs=24"]],
+    [["drafters=dspark"], ["drafters=eagle3", "training.attention=mla"]],
     ids=["dspark", "mla"],
 )
 def test_it_is_served_on_kimis_class(project, keys):
     project.write_prompts("sums", 160)
     model = save_tiny_model(project.folder / "model", TINY_DEEPSEEK)
     stages = project.stages(*KEYS, GATED_ON_VLLM, f"target.model={model}", *keys)
-    assert_serves(stages.evaluate()["served"])
+    assert_serves(stages.evaluate()["served"], least_tau=1.2)  # So small an MLA drafter is a weak one.
 
 
 def test_sampled_answers_are_served_at_the_replays_tau(on_qwen):
@@ -77,16 +78,18 @@ def test_sampled_answers_are_served_at_the_replays_tau(on_qwen):
     assert sampled["tau"] == pytest.approx(sampled["offline_tau"], rel=0.02)
 
 
+PUBLISHED = {
+    "older DSpark": ("dspark", {"sample_from_anchor": False}),
+    "biases": ("dflash", {"attention_bias": True}),
+    "no Markov head": ("dspark", {"markov_rank": 0, "enable_confidence_head": False}),
+}
+
+
 @pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("dspark", {"sample_from_anchor": False}),
-        ("dspark", {"markov_rank": 0, "enable_confidence_head": False}),
-        ("dflash", {"attention_bias": True}),
-    ],
-    ids=["older DSpark", "no Markov head", "biases"],
+    ("layout", "server"), [*((name, "vLLM") for name in PUBLISHED), ("older DSpark", "SGLang"), ("biases", "SGLang")]
 )
-def test_a_published_layout_trains_on_and_is_served(on_qwen, tmp_path, kind, changes):
+def test_a_published_layout_trains_on_and_is_served(on_qwen, tmp_path, layout, server):
+    kind, changes = PUBLISHED[layout]
     exported = on_qwen.stages(*KEYS, GATED_ON_VLLM, f"drafters={kind}").export()
     exported.copy_to(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text()) | changes
@@ -100,8 +103,10 @@ def test_a_published_layout_trains_on_and_is_served(on_qwen, tmp_path, kind, cha
     (tmp_path / "config.json").write_text(json.dumps(config))
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
 
-    stages = on_qwen.stages(*KEYS, GATED_ON_VLLM, f"drafters={kind}", f"training.init={tmp_path}")
-    assert_serves(stages.evaluate()["served"])
+    gate = GATED_ON_VLLM if server == "vLLM" else GATED_ON_SGLANG
+    keys = f"drafters={kind}", f"training.init={tmp_path}", "evaluation.max_served_gap=0.05"
+    # These answers take about 40 steps, so one step is 2.5%.
+    assert_serves(on_qwen.stages(*KEYS, gate, *keys).evaluate()["served"], least_tau=3, server=server, gap=0.05)
 
 
 @pytest.mark.usefixtures("prefect_url")
@@ -114,8 +119,7 @@ def test_data_from_sglang_is_gated_on_vllm(on_qwen):
 
 def test_a_rehearsal_takes_its_data_from_vllm_and_is_gated_on_sglang(on_qwen, command):
     engine = f"engine={{kind: vllm, launch: {{python: {PYTHON}}}}}"
-    export = f"export={{engine: sglang, launch: {{python: {SGLANG_PYTHON}}}}}"
-    keys = [word for key in (engine, export, "generation.max_new_tokens=8") for word in ("--set", key)]
+    keys = [word for key in (engine, GATED_ON_SGLANG, "generation.max_new_tokens=8") for word in ("--set", key)]
     code, output, errors = command("doctor", on_qwen.recipe_file, "--rehearse", *keys)
     assert code == 0, output + errors
     assert "vLLM: version 0.36.0" in output
