@@ -19,11 +19,16 @@ from draftmill.errors import RecipeError, StoreError, first_line
 from draftmill.evaluation.benchmark_scores import describe_rows
 from draftmill.evaluation.comparison import describe_tau, title_of
 from draftmill.evaluation.results import BenchmarkScores
+from draftmill.flows.report_pages import offer_report
 from draftmill.flows.result import RunResult
-from draftmill.history.stored_runs import SHORT_ID, differing_settings, stored_runs
+from draftmill.history.standing import Decision, standing
+from draftmill.history.stored_runs import SHORT_ID, StoredRun, differing_settings, stored_runs
+from draftmill.registry import NGRAM
 from draftmill.report.build import PAGE_FILE
-from draftmill.report.rendering import artifact_key, as_code, as_inline
+from draftmill.report.rendering import artifact_key, as_code, as_inline, as_plain
+from draftmill.samples.stats import training_stats
 from draftmill.stages.workspace import Workspace
+from draftmill.store.pointers import read_latest
 from draftmill.tasks.report import write_report_task
 from draftmill.tasks.stages import StageResult
 
@@ -32,7 +37,7 @@ logger = logging.getLogger(__name__)
 _SHOWN_RUNS = 10
 
 
-def announce_result(workspace: Workspace, result: RunResult) -> str:
+def announce_result(workspace: Workspace, result: RunResult, decisions: Mapping[str, Decision]) -> str:
     """Writes the report, and gives its address."""
     commands = result.recommendation.commands if result.recommendation else result.serve_commands
     task = write_report_task.submit(workspace, result.stages, commands, None, result.recommended_command, result.advice)
@@ -42,6 +47,9 @@ def announce_result(workspace: Workspace, result: RunResult) -> str:
     )
     facts = {
         "Benchmarks": "\n".join(map(_scores, result.benchmarks)),
+        "The latest drafter": "\n".join(
+            _describe(workspace, name, each) for name, each in decisions.items() if each.why
+        ),
         "Acceptance length": taus,
         "Recommendation": result.advice,
         "Drafter": result.recommended_folder,
@@ -54,34 +62,48 @@ def announce_result(workspace: Workspace, result: RunResult) -> str:
     history = []
     with suppress(StoreError, RecipeError):  # Another run's artifact may be of a newer format or an unknown family.
         history = _history(workspace)
-    summary = f"τ: {taus}" if taus else f"Stopped after {result.stages[-1].stage}"
+    summary = f"τ: {taus}" if taus else "No new data" if decisions else f"Finished as far as {result.stages[-1].stage}"
+    if any(not each.is_taken for name, each in decisions.items() if name in result.evaluation and name != NGRAM):
+        summary += "; the latest stays"
     summary += "".join(f"; {changes}" for path, changes, _ in history if path in {s.path for s in result.stages})
     earlier = {"The store's newest drafters": "\n".join(line for *_, line in history)} if history else {}
-    _show(workspace, summary, lines | _samples(result.stages) | earlier, task.task_run_id)
+    _show(workspace, summary, lines | _samples(result.stages) | earlier, task.task_run_id, report.uri)
     return lines["Report"]
 
 
 def announce_failure(workspace: Workspace, stages: list[StageResult], failure: str) -> str:
     """Writes the report, and gives its address."""
     task = write_report_task.submit(workspace, stages, {}, failure)
-    page = f"{task.result().uri}/{PAGE_FILE}"
-    _show(workspace, "Failed", {"The run failed": failure, "Report": page}, task.task_run_id)
+    report = task.result()
+    page = f"{report.uri}/{PAGE_FILE}"
+    _show(workspace, "Failed", {"The run failed": failure, "Report": page}, task.task_run_id, report.uri)
     return page
 
 
-def _show(workspace: Workspace, summary: str, facts: Mapping[str, str], task_run_id: UUID) -> None:
+def _show(workspace: Workspace, summary: str, facts: Mapping[str, str], task_run_id: UUID, report_uri: str) -> None:
     try:
         with get_client(sync_client=True) as client:
             details = client.read_artifacts(artifact_filter=ArtifactFilter(task_run_id={"any_": [task_run_id]}))
         details.sort(key=lambda each: str(each.created))
-        links = [f"- [{each.description}](../artifact/{each.id})" for each in details]
+        # The UI shows a card at three addresses, each two levels below its root.
+        links = [f"- [{each.description}](../../artifacts/artifact/{each.id})" for each in details]
+        if address := offer_report(report_uri):
+            links.insert(0, f"- [The whole report]({address})")
         # A code block does not wrap. The recommendation holds no text of a user's but drafters' names.
         shown = {label: (as_inline if label == "Recommendation" else as_code)(text) for label, text in facts.items()}
         page = "".join(f"**{label}**\n\n{text}\n\n" for label, text in shown.items()) + "\n".join(links)
         key = artifact_key(f"result-{workspace.name}")
-        create_markdown_artifact(page, key=key, description=as_code(summary))
+        create_markdown_artifact(page, key=key, description=as_plain(summary))
     except Exception as error:  # The page has it all, and days of work should not end as a failure for this.
         logger.warning("The result did not reach the Prefect UI: %s", first_line(error))
+
+
+def _describe(workspace: Workspace, name: str, decision: Decision) -> str:
+    latest = standing(workspace, name)
+    made = latest.get("train") or latest.get("ngram")
+    stands = f" {made.manifest.spec.fingerprint[:SHORT_ID]} stands." if made else ""
+    verdict = "The new drafter was taken" if decision.is_taken else "No new drafter was taken"
+    return f"{title_of(name)}: {verdict}: {decision.why}.{stands}"
 
 
 def _scores(benchmark: BenchmarkScores) -> str:
@@ -102,12 +124,23 @@ def _samples(stages: Sequence[StageResult]) -> dict[str, str]:
 def _history(workspace: Workspace) -> list[tuple[str, str, str]]:
     """Gives each drafter's path, what changed since the one of its family before it, and a line for the card."""
     runs = [run for run in stored_runs(workspace.store) if not run.is_copy]
+    latest = {part.stages.get("train") for part in read_latest(workspace.store.files, workspace.name).values()}
     history = []
     for index, run in enumerate(runs[:_SHOWN_RUNS]):
-        changes = f"the first {run.family_name}"
-        if before := next((other for other in runs[index + 1 :] if other.family_name == run.family_name), None):
-            own, _ = differing_settings([run, before])
-            changes = "changed " + (", ".join(f"{key}={json.dumps(value)}" for key, value in own.items()) or "the data")
-        tau = f"{run.results['tau']:.2f}" if run.results else "   -"
-        history.append((run.trained.path, changes, f"{run.id[:SHORT_ID]}  {run.family_name:<7} τ {tau}  {changes}"))
+        before = next((other for other in runs[index + 1 :] if other.family_name == run.family_name), None)
+        changes = _changes(run, before) if before else f"the first {run.family_name}"
+        tau = describe_tau(run.results) if run.results else "-"
+        date = run.trained.manifest.created[:16].replace("T", " ")
+        mark = "latest" if run.trained.path in latest else ""
+        line = f"{run.id[:SHORT_ID]}  {date}  {run.family_name:<7} τ {tau:<16}  {mark:<6}  {changes}"
+        history.append((run.trained.path, changes, line))
     return history
+
+
+def _changes(run: StoredRun, before: StoredRun) -> str:
+    """Leaves out what followed from the data or from a warm start, since the user set none of that."""
+    by_rules = [set(training_stats(each.trained).get("chosen", {"settings": {}})["settings"]) for each in (run, before)]
+    unset = set.intersection(*by_rules) | {"init", "samples"}
+    own, _ = differing_settings([run, before])
+    listed = [f"{key}={json.dumps(value)}" for key, value in own.items() if key.rpartition(".")[2] not in unset]
+    return "changed " + (", ".join(listed) or "the data")

@@ -88,7 +88,7 @@ def bench_drafters(
         found = {node: lookup.find(node) for node in nodes_to_run(recipe)}
         if all(found.values()):
             stages = [StageResult.of(made, node.dataset, node.drafter) for node, made in found.items() if made]
-            result.report = announce_result(workspace, summarise_run(workspace, stages))
+            result.report = announce_result(workspace, summarise_run(workspace, stages), {})
     return result
 
 

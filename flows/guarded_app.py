@@ -7,10 +7,13 @@ attacker resolves to loopback, so those are refused here.
 from urllib.parse import urlsplit
 
 from prefect.server.api.server import create_app
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
+
+from draftmill.flows.report_pages import REPORTS_PATH, report_page
 
 _LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1")
 
@@ -23,6 +26,8 @@ def create_guarded_app() -> ASGIApp:
         if scope["type"] != "lifespan" and not _is_own(Headers(scope=scope)):
             refusal = PlainTextResponse("Only pages at a loopback address may call this server", 403)
             app = refusal if scope["type"] == "http" else WebSocketClose()
+        elif scope["type"] == "http" and scope["path"].startswith(REPORTS_PATH):
+            app = await run_in_threadpool(report_page, scope["path"].removeprefix(REPORTS_PATH), Headers(scope=scope))
         await app(scope, receive, send)
 
     return guarded

@@ -18,6 +18,7 @@ from draftmill.flows.result import RunResult, name_the_standing, summarise_run
 from draftmill.history.by_id import log_reused_artifacts, take_data, take_drafter
 from draftmill.history.following import check_no_latest_is_lost, is_up_to_date, latest_runs, starting_from
 from draftmill.history.requirements import check_speed_up, check_tau, taus_of_the_latest
+from draftmill.history.standing import Decision
 from draftmill.planning.hardware import idle_hardware
 from draftmill.planning.preflight import check_recipe
 from draftmill.planning.saved_drafter import recipe_for_saved_drafter
@@ -60,6 +61,10 @@ class Scope:
     measures_speed: bool = True
     """Whether a run that launches its server ends by serving its drafters beside plain decoding."""
     keeps_rotated_rows: bool = False
+    announces: bool = True
+    """Whether it ends with a report and a result card."""
+    built_before: Sequence[StageResult] = ()
+    """These are the results of this flow's earlier pass, whose work this one finds cached."""
     skips: Collection[str] = ()
     """Drafters that are left as they are. They stay in the recipe, since they decide which layers are captured."""
     takes: str | None = None
@@ -124,11 +129,12 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
                 raise
             workspace.engine.release()
             raise _with_report(error, workspace, stages) from error
-        result = summarise_run(workspace, stages)
+        earlier = {stage.path: stage for stage in scope.built_before}
+        result = summarise_run(workspace, [earlier.get(stage.path, stage) for stage in stages])
         result.benchmarks = scores
         name_the_standing(workspace, result, run.kept_back, scope.skips)
-        if not scope.is_part:
-            result.report = announce_result(workspace, result)
+        if scope.announces and not scope.is_part:
+            result.report = announce_result(workspace, result, run.decisions)
     if result.acceptance and scope.measures_speed:
         _check_requirements(workspace, result, [*run.kept_back, *scope.skips])
     return result
@@ -164,7 +170,7 @@ def run_following(recipe: Recipe, scope: Scope) -> RunResult:
     workspace = open_workspace(recipe)
     check_no_latest_is_lost(workspace)
     scope = replace(scope, keeps_rotated_rows=True)
-    data = run_pipeline(recipe, replace(scope, until="validate"))
+    data = run_pipeline(recipe, replace(scope, until="validate", announces=False))
     made = open_all(workspace.store, data.stages)
     latest = latest_runs(workspace)
     datasets = [chain_of(name, made) for name in recipe.weights]
@@ -172,9 +178,13 @@ def run_following(recipe: Recipe, scope: Scope) -> RunResult:
     if len(up_to_date) == len(recipe.trained_drafters):
         logger.info("The latest drafters were trained on this very data, so there is nothing to do")
         name_the_standing(workspace, data, {}, up_to_date)
+        with workspace.store.in_use():
+            unchanged = Decision(is_taken=False, why="the latest has seen all of this data")
+            data.report = announce_result(workspace, data, dict.fromkeys(up_to_date, unchanged))
         _check_requirements(workspace, data, up_to_date)
         return data
-    return run_pipeline(starting_from(workspace, latest, datasets), replace(scope, skips=up_to_date))
+    scope = replace(scope, skips=up_to_date, built_before=data.stages)
+    return run_pipeline(starting_from(workspace, latest, datasets), scope)
 
 
 def _read_benchmark(workspace: Workspace, source: str) -> Benchmark:
@@ -199,10 +209,14 @@ class _Run:
         self._scope = scope
         self._stages = stages
         self._nodes = [node for node in nodes_to_run(self._recipe, scope.until) if node.drafter not in scope.skips]
-        self.kept_back: dict[str, str] = {}
-        """The drafters that did not become the latest, each with the reason."""
+        self.decisions: dict[str, Decision] = {}
         self._results = {node: StageResult.of(found, node.dataset, node.drafter) for node, found in given.items()}
         self._failures: dict[str, DraftmillError] = {}
+
+    @property
+    def kept_back(self) -> dict[str, str]:
+        """Gives the drafters that did not become the latest, each with the reason."""
+        return {name: str(each.why) for name, each in self.decisions.items() if not each.is_taken}
 
     def run(self) -> None:
         scope, workspace = self._scope, self._workspace
@@ -232,7 +246,7 @@ class _Run:
             log_reused_artifacts(workspace.store, open_all(workspace.store, self._stages))
         self._build_drafters()
         if scope.moves_latest and scope.until in MEASURING_STAGES:
-            self.kept_back = move_latest_drafters_task.submit(workspace, self._stages, scope.only_if_better).result()
+            self.decisions = move_latest_drafters_task.submit(workspace, self._stages, scope.only_if_better).result()
         self._raise_first_failure("drafter")
         if (
             scope.until == self._recipe.last_stage("evaluate")

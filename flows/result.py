@@ -127,7 +127,7 @@ def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
         stages=stages,
         drafter=next(iter(folders.values()), None),
         drafters=folders,
-        serve_command=next(iter(commands.values()), None),
+        serve_command=commands.get(next(iter(folders), "")),
         serve_commands=commands,
         evaluation=dict(evaluation),
         acceptance={drafter: results["tau"] for drafter, results in evaluation.items()},

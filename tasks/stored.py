@@ -6,7 +6,7 @@ from prefect.states import Completed
 
 from draftmill.errors import DataError
 from draftmill.evaluation.comparison import MEASURING_STAGES
-from draftmill.history.standing import why_kept_back
+from draftmill.history.standing import Decision, decide_latest
 from draftmill.recipe import DatasetSettings, reaches
 from draftmill.stages.graph import nodes_to_run
 from draftmill.stages.lookup import Lookup
@@ -47,17 +47,18 @@ def move_latest_data_task(workspace: Workspace, stages: list[StageResult]) -> No
 
 
 @retried_task("latest")
-def move_latest_drafters_task(workspace: Workspace, stages: list[StageResult], only_if_better: bool) -> dict[str, str]:
-    """Points at each drafter that was measured, unless it is to stay back. Gives those that are, with the reasons."""
+def move_latest_drafters_task(
+    workspace: Workspace, stages: list[StageResult], only_if_better: bool
+) -> dict[str, Decision]:
+    """Points at each drafter that was measured, unless it is to stay back. Gives what was decided of each."""
     made = open_all(workspace.store, stages)
     target = workspace.target
     moved = {}
-    kept_back = {}
+    decisions = {}
     for name in (str(stage.drafter) for stage in stages if stage.stage in MEASURING_STAGES):
-        if reason := why_kept_back(workspace, name, made, only_if_better=only_if_better):
-            kept_back[name] = reason
-        else:
+        decisions[name] = decide_latest(workspace, name, made, only_if_better=only_if_better)
+        if decisions[name].is_taken:
             paths = {stage.stage: stage.path for stage in stages if stage.drafter == name}
             moved[pointer_part(name)] = Part(model=target.model, revision=target.revision, stages=paths)
     move_latest(workspace.store.files, workspace.name, moved)
-    return kept_back
+    return decisions

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.client.schemas.sorting import ArtifactSort
 
 from draftmill.drafters.warm_start import warm_start
 from draftmill.errors import DataError
@@ -62,7 +65,8 @@ def test_runs_lists_each_drafter_with_what_sets_it_apart(ask, command, project, 
     assert (good["settings"]["training.epochs"], weak["settings"]["training.learning_rate"]) == (2, 1e-6)
     assert "training.seed" not in good["settings"]
     assert Path(good["uri"], "model.safetensors").is_file()
-    assert f"{good['id'][:8]}  eagle3" in command("runs", project.recipe_file)[1]
+    table = command("runs", project.recipe_file)[1]
+    assert (f"{good['id'][:8]}  eagle3" in table, max(map(len, table.splitlines())) <= 120) == (True, True)
 
 
 def test_compare_tells_a_real_difference_also_for_an_evaluation_without_counts(ask, command, project, monkeypatch):
@@ -202,13 +206,30 @@ def test_a_drafter_follows_its_traffic_and_is_promoted_only_if_better(ask, proje
         return [stage["path"].removeprefix("train/") for stage in result["stages"] if stage["stage"] == "train"]
 
     _, weak = ids(ask)
+    seen = set()
+
+    def new_card():
+        with get_client(sync_client=True) as client:
+            keyed = ArtifactFilter(key={"any_": ["draftmill-result-recipe"]})
+            cards = client.read_artifacts(artifact_filter=keyed, sort=ArtifactSort.CREATED_DESC)
+        new = [card for card in cards if card.id not in seen]
+        is_first_look = not seen
+        seen.update(card.id for card in cards)
+        assert is_first_look or len(new) == 1
+        return new[0].data
+
     assert trained(ask("follow")) == []
+    assert f"No new drafter was taken: the latest has seen all of this data. {weak[:8]} stands" in new_card()
 
     project.write_prompts("sums", 40)
     rejected = ask("follow", "--only-if-better", "--set", "training.learning_rate=1e-9")
     assert (latest(), rejected["no_better"], rejected["recommendation"]) == (weak, ["eagle3"], None)
     assert rejected["advice"] in Path(rejected["report"]).read_text()
+    card = new_card()
+    assert re.search(rf"No new drafter was taken: against the latest, its τ is .* {weak[:8]} stands", card)
+    assert "generate sums: 16 new, 24 reused" in card
     result = ask("follow", "--only-if-better", "--set", "training.epochs=6")
+    assert re.search(rf"The new drafter was taken: against the latest, its τ is .* {latest()[:8]} stands", new_card())
     assert trained(result) == [latest()]
     assert result["evaluation"]["eagle3"]["initial"]["tau"] < result["acceptance"]["eagle3"]
 

@@ -23,7 +23,7 @@ def refusal(project, capsys, monkeypatch):
         assert main(["run", str(project.recipe_file), "--json", "--set", override]) == 2
         output, errors = capsys.readouterr()
         (line,) = [line for line in errors.splitlines() if not line.startswith("checksum the target")]
-        assert output == ""
+        assert list(json.loads(output)) == ["error"]
         assert not project.store.exists()
         return line.removeprefix("draftmill: ")
 
@@ -53,7 +53,7 @@ def refusal(project, capsys, monkeypatch):
         ("datasets=[B1_glaiv]", "datasets.B1_glaiv.source: this key is required, unless the name is one of B1_glaive"),
         ("target.thinking=true", "target.thinking: the chat template has no switch"),
         ("store=s3://YOUR_BUCKET/a", "store: name a bucket of your own"),
-        ("store=sums.jsonl/store", "store: can't write to"),
+        ("store=sums.jsonl/store", "store: can't "),
     ],
 )
 def test_a_mistake(refusal, override, start):

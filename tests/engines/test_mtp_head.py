@@ -20,12 +20,15 @@ HEAD = Speculation("NEXTN", "", 3)
 
 
 @pytest.mark.parametrize(
-    ("keeps_weights", "status", "words"), [(True, "ok", "an MTP head of its own"), (False, "warning", "its weights have none")]
+    ("keeps_weights", "status", "words"),
+    [(True, "ok", "an MTP head of its own"), (False, "warning", "its weights have none")],
 )
 def test_doctor_and_plan_name_the_head_or_its_loss(project, command, keeps_weights, status, words):
     keys = "--set", f"target.model={save_with_mtp_head(project.folder / 'model', keeps_weights=keeps_weights)}"
     checks = json.loads(command("doctor", project.recipe_file, "--json", *keys)[1])["checks"]
-    assert [(each["status"], words in each["message"]) for each in checks if each["name"] == "MTP head"] == [(status, True)]
+    assert [(each["status"], words in each["message"]) for each in checks if each["name"] == "MTP head"] == [
+        (status, True)
+    ]
     assert words in command("plan", project.recipe_file, *keys)[1]
 
 

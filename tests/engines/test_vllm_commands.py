@@ -23,7 +23,9 @@ VLLM = SERVING_BACKENDS["vllm"]
 def fit(card, tp=8, args="", layers=()):
     name, mebibytes, capability = card
     settings = EngineSettings(kind="vllm", launch={"tp": tp, "args": args})
-    return fit_to_gpus(settings, KIMI, KIMI_BYTES, [Gpu(name, mebibytes << 20, mebibytes << 20, capability)] * 8, layers)
+    return fit_to_gpus(
+        settings, KIMI, KIMI_BYTES, [Gpu(name, mebibytes << 20, mebibytes << 20, capability)] * 8, layers
+    )
 
 
 def test_the_export_and_the_key_follow_the_engine_and_the_gate_may_have_its_own(project):
@@ -33,7 +35,9 @@ def test_the_export_and_the_key_follow_the_engine_and_the_gate_may_have_its_own(
 
     ungated = on_vllm.revised(export={"engine": "sglang"})
     assert (ungated.serving, ungated.launch_to_serve) == (None, LaunchSettings(tp=2))
-    gated = project.recipe("engine={kind: sglang, urls: ['http://a']}", "export={engine: vllm, launch: {tp: 4}}").serving
+    gated = project.recipe(
+        "engine={kind: sglang, urls: ['http://a']}", "export={engine: vllm, launch: {tp: 4}}"
+    ).serving
     assert (gated.kind, gated.urls, gated.launch.tp) == ("vllm", (), 4)
     with pytest.raises(RecipeError, match="export: `launch` needs `engine"):
         project.recipe("export.launch.tp=2")

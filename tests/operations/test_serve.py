@@ -6,7 +6,9 @@ import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urljoin
 
+import httpx
 import psutil
 import pytest
 from playwright.sync_api import TimeoutError as PlaywrightTimeoutError
@@ -107,7 +109,17 @@ def test_a_runs_page_has_one_line_for_a_mistake_and_counts_and_the_result_for_a_
         card = page.get_by_role("link", name="draftmill-result-recipe")
         card.wait_for()
         assert page.locator("a[href*='/artifacts/artifact/'], a[href*='/artifacts/key/']").count() == 1
+        page.get_by_text(re.compile(r"τ: EAGLE-3 \d")).first.wait_for()
         card.click()
         page.get_by_text("generate sums: 7 new, 24 reused").first.wait_for()
+        table = page.get_by_role("link", name="From source to training").get_attribute("href")
+        report = page.get_by_role("link", name="The whole report").evaluate("link => link.href")
+        # The run's graph shows the card at the run's own address.
+        page.goto(urljoin(f"{address}/v2/runs/flow-run/{run.id}", table))
+        page.get_by_role("cell", name="stories").wait_for()
+        assert httpx.get(report, auth=("draftmill", "wrong"), trust_env=False).status_code == 401
+        password = (finished.folder / "home" / "draftmill-password").read_text().strip()
+        page.goto(report.replace("://", f"://{password}@"))
+        page.get_by_text("Is the data sound?").wait_for()
         page.goto(f"{address}/v2/artifacts/key/draftmill-result-recipe")
         page.get_by_text(re.compile(r"τ: EAGLE-3 \d.*training\.epochs=1")).first.wait_for()

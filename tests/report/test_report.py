@@ -27,7 +27,7 @@ def artifacts_of(state):
         of_run = ArtifactFilter(flow_run_id={"any_": [state.state_details.flow_run_id]})
         # A bar that stopped short stays on a failed run's page.
         (card,) = (a for a in client.read_artifacts(artifact_filter=of_run) if a.key or state.is_completed())
-        linked = ArtifactFilter(id={"any_": re.findall(r"\(\.\./artifact/(.+)\)", card.data)})
+        linked = ArtifactFilter(id={"any_": re.findall(r"/artifacts/artifact/(.+)\)", card.data)})
         return {artifact.key: artifact for artifact in (card, *client.read_artifacts(artifact_filter=linked))}
 
 

@@ -155,6 +155,7 @@ def test_more_turns_of_the_same_conversations_do_not_narrow_the_interval_and_a_f
 @pytest.mark.parametrize(
     ("taus", "words", "converged"),
     [
+        ([1.0, 1.01, 1.0], "learnt next to nothing", None),
         ([1.5, 1.7, 1.6], "peaked at epoch 2 of 3", True),
         ([1.5, 1.7, 1.8], "more epochs would probably help", False),
         ([1.5, 1.7, 1.701], "more epochs would help little", True),

@@ -136,7 +136,9 @@ def test_a_launched_server_gives_transformers_states_before_and_after_a_crash(tm
         assert_equal_states(engine, target, LAYERS)
         ours = [each for each in psutil.Process().children(recursive=True) if each not in others]
         next(each for each in ours if "EngineCore" in each.name() + "".join(each.cmdline())).kill()
-        (answer,) = engine.generate([[GenerationRequest("after", torch.arange(5, 20).numpy(), 3)]], Sampling(), layers=LAYERS)
+        (answer,) = engine.generate(
+            [[GenerationRequest("after", torch.arange(5, 20).numpy(), 3)]], Sampling(), layers=LAYERS
+        )
         assert len(answer.states.final) == 3
     finally:
         engine.release()

@@ -86,7 +86,8 @@ def publish(
 
 
 def _print_drafters(rows: Sequence[dict[str, Any]]) -> None:
-    lines = [["Id", "Drafter", "Trained (UTC)", "tau", "95% interval", "Served", "Kept as", "Differs in"]]
+    lines = [["Id", "Drafter", "Trained (UTC)", "tau", "95% interval", "Served", "Kept as"]]
+    details: list[str] = [""]
     for row in rows:
         interval = row["tau_interval"]
         speed = row["tokens_per_second"]
@@ -99,10 +100,11 @@ def _print_drafters(rows: Sequence[dict[str, Any]]) -> None:
                 f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "-",
                 f"{speed:,.0f} tokens/s, {row['speed_up']:.2f}x at {row['concurrency']}" if speed else "-",
                 ", ".join(_marks(row)),
-                " ".join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in row["settings"].items()),
             ]
         )
-    print_table(lines)
+        settings = (f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in row["settings"].items())
+        details.append(" ".join(settings))
+    print_table(lines, details)
 
 
 def _marks(row: dict[str, Any]) -> list[str]:

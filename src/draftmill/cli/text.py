@@ -1,7 +1,12 @@
 """Users' text on a terminal."""
 
 import os
+import textwrap
 import unicodedata
+from collections.abc import Sequence
+from itertools import zip_longest
+
+COLUMNS = 120
 
 
 def printable(text: str) -> str:
@@ -22,8 +27,11 @@ def _is_harmless(char: str) -> bool:
     return char.isprintable() or unicodedata.category(char) == "Zs"
 
 
-def print_table(lines: list[list[str]]) -> None:
-    """Prints whole cells, where rich would cut an id or a setting short to fit the terminal."""
+def print_table(lines: list[list[str]], details: Sequence[str] = ()) -> None:
+    """Prints whole cells, where rich would cut an id short. A line's `details` are wrapped below it."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
+    indent = " " * (widths[0] + 2)
+    for line, detail in zip_longest(lines, details, fillvalue=""):
         print(printable("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()))
+        for part in textwrap.wrap(printable(str(detail)), COLUMNS - len(indent), break_on_hyphens=False):
+            print(indent + part)

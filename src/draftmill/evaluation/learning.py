@@ -4,6 +4,7 @@ from draftmill.samples.stats import training_stats
 from draftmill.store import Artifact
 
 NOTABLE_GAIN = 0.01
+LEAST_LEARNT_TAU = 1.05
 
 
 def has_converged(trained: Artifact) -> bool | None:
@@ -23,6 +24,8 @@ def _judge_curve(trained: Artifact) -> tuple[bool | None, str]:
     taus = {each["epoch"]: each["tau"] for each in validation["by_epoch"]}
     last = max(taus)
     best = validation["best_epoch"]
+    if taus[best] < LEAST_LEARNT_TAU:
+        return None, f"Validation τ is only {taus[best]:.2f}, so it has learnt next to nothing; it needs more prompts."
     more_data = "More data is the likelier gain, and `draftmill scaling` measures it."
     if best < last:
         return True, f"Validation τ peaked at epoch {best} of {last}, so more epochs would not help. {more_data}"

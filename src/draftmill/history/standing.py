@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import polars as pl
 
@@ -12,7 +13,7 @@ from draftmill.errors import DataError, RecipeError
 from draftmill.evaluation.counts import INITIAL_COUNTS, Difference, count_table, difference, replay_each, stored_counts
 from draftmill.history.listing import open_store, target_in
 from draftmill.history.stored_runs import StoredRun, find_drafter, id_of
-from draftmill.recipe import ExportSettings, Recipe
+from draftmill.recipe import ExportSettings, Recipe, StageName
 from draftmill.registry import NGRAM
 from draftmill.runtime.devices import claim_device, default_device
 from draftmill.samples.lineage import revision_of, seen_by, unseen
@@ -52,26 +53,30 @@ def sound_export(store: Store, target: Target, trained: Artifact, exported: Arti
     return export(store, target, trained, ExportSettings.model_validate({"engine": exported and engine_of(exported)}))
 
 
-def why_kept_back(
-    workspace: Workspace, name: str, made: Mapping[Node, Artifact], *, only_if_better: bool
-) -> str | None:
-    """Says why the drafter that a run has `made` is not to become the latest, or gives None if it is."""
-    first, measured = ("ngram", "ngram") if name == NGRAM else ("train", "evaluate")
+@dataclass(frozen=True)
+class Decision:
+    is_taken: bool
+    why: str | None = None
+    """This compares the new drafter with the latest. It is None where there was nothing to compare."""
+
+
+def decide_latest(workspace: Workspace, name: str, made: Mapping[Node, Artifact], *, only_if_better: bool) -> Decision:
+    """Decides whether the drafter that a run has `made` is to become the latest."""
+    first: StageName = "ngram" if name == NGRAM else "train"
     earlier = standing(workspace, name)
-    if not earlier or earlier[first].path == made[Node(first, drafter=name)].path:  # type: ignore[arg-type]
-        return None
+    if not earlier or earlier[first].path == made[Node(first, drafter=name)].path:
+        return Decision(is_taken=True)
     if name == NGRAM:
-        lead = _ngram_lead(made[Node("ngram", drafter=name)], earlier[measured])
+        lead = _ngram_lead(made[Node("ngram", drafter=name)], earlier["ngram"])
         only_if_better = False
     else:
         lead = _lead(workspace, name, made, earlier)
     if lead is None:
-        return "no held-out prompt can tell it from the latest" if only_if_better else None
+        return Decision(not only_if_better, "no held-out prompt can tell it from the latest")
     logger.info("%s against the latest: τ %s", name, lead.describe())
     is_worse = lead.verdict == "worse" or (lead.interval is None and lead.tau < -_CLEAR_LOSS)
-    if is_worse or (only_if_better and lead.verdict != "better"):
-        return f"against the latest, its τ is {lead.describe()}"
-    return None
+    is_taken = lead.verdict == "better" if only_if_better else not is_worse
+    return Decision(is_taken, f"against the latest, its τ is {lead.describe()}")
 
 
 def _lead(

@@ -17,7 +17,7 @@ from draftmill.stages.step import Node, chain_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
 
-STAGE_VERSION = 4
+STAGE_VERSION = 5
 PAGE_FILE = "report.html"
 UI_FILE = "artifacts.json"
 

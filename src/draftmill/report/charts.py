@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from draftmill.evaluation.comparison import title_of
 from draftmill.evaluation.results import Evaluation
+from draftmill.evaluation.speeds import Speeds
 from draftmill.report.content import Chart
 
 PERCENTILES = {"P10": 10, "median": 50, "P90": 90}
@@ -61,6 +62,32 @@ def training_chart(history: Mapping[str, Sequence[float]]) -> Chart:
         _label(axes, title, "step")
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     return _chart("training", "Training curves", panels)
+
+
+def epochs_chart(taus: Mapping[int, float], best_epoch: int) -> Chart:
+    (axes,) = _panels(1)
+    axes.plot(list(taus), list(taus.values()), marker="o", color=_COLOURS[0])
+    axes.axvline(best_epoch, color="#111827", linestyle=":", linewidth=1)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _label(axes, "On the validation samples", "epoch", "τ")
+    return _chart("tau-by-epoch", "τ against the epochs", [axes])
+
+
+def speed_chart(speeds: Speeds) -> Chart:
+    """Draws each drafter in its fastest shape at each load."""
+    (axes,) = _panels(1)
+    places = range(len(speeds.loads))
+    for index, name in enumerate(dict.fromkeys(each.drafter for each in speeds.served if not each.fault)):
+        gains = [
+            next(each.at(load).speed_up for each in speeds.ranked(load) if each.drafter == name)
+            for load in speeds.loads
+        ]
+        axes.plot(places, gains, marker="o", color=_COLOURS[index % len(_COLOURS)], label=title_of(name))
+    axes.axhline(1, color="#111827", linestyle=":", linewidth=1, label="no drafter")
+    axes.set_xticks(places, [str(load) for load in speeds.loads])
+    axes.legend(frameon=False, fontsize=8)
+    _label(axes, "Over plain decoding", "requests in flight", "speed-up")
+    return _chart("speed-by-load", "Speed against the load", [axes])
 
 
 def acceptance_chart(evaluation: Evaluation) -> Chart:

@@ -28,6 +28,8 @@ class Chart:
     """A data URI, of all its panels in a row."""
     panels: tuple[str, ...] = ()
     """Each is drawn alone, so that a narrow page can stack them."""
+    note: str = ""
+    """This says in a sentence what the chart shows."""
 
 
 @dataclass

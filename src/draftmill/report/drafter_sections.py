@@ -17,11 +17,12 @@ from draftmill.evaluation.comparison import (
     trained_only,
 )
 from draftmill.evaluation.divergence import describe_outputs
+from draftmill.evaluation.learning import learning_advice
 from draftmill.evaluation.recommendation import Advisor
 from draftmill.evaluation.results import DrafterResults, Evaluation, LiveCheck, ServedCheck, server_of
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.evaluation.speeds import requests
-from draftmill.report.charts import acceptance_chart, training_chart
+from draftmill.report.charts import acceptance_chart, epochs_chart, speed_chart, training_chart
 from draftmill.report.content import Cell, Chart, Content, Table
 from draftmill.runtime.excerpts import in_bytes
 from draftmill.samples.dataset import DatasetChain
@@ -50,6 +51,8 @@ def add_training(content: Content, trained: Artifact, drafter: str | None) -> No
             [each["epoch"], round(each["tau"], 3), "exported" if each["epoch"] == validation["best_epoch"] else ""]
             for each in validation["by_epoch"]
         ]
+        curve = epochs_chart({each["epoch"]: each["tau"] for each in validation["by_epoch"]}, validation["best_epoch"])
+        content.drafter_charts.append(_about(drafter, replace(curve, note=learning_advice(trained) or "")))
         note = f"On {validation['samples']:,} samples that are neither trained on nor held out."
         content.drafter_tables.append(
             _about(drafter, Table("epochs", "τ after each epoch", ["Epoch", "τ", "Choice"], rows, note))
@@ -83,6 +86,8 @@ def _duration(seconds: float) -> str:
 def add_held_out_results(content: Content, advisor: Advisor) -> None:
     evaluation = advisor.evaluation
     content.drafter_charts.append(acceptance_chart(evaluation))
+    if advisor.speeds:
+        content.drafter_charts.append(replace(speed_chart(advisor.speeds), note=advisor.speeds.describe_loads()))
     names = [title_of(drafter) for drafter in evaluation]
     ours = next(iter(evaluation.values()))
     content.headline += [(f"τ, {name}", describe_tau(r)) for name, r in zip(names, evaluation.values(), strict=True)]

@@ -51,6 +51,11 @@ def as_code(text: str) -> str:
     return f"{fence}\n{_visible(text)}\n{fence}"
 
 
+def as_plain(text: str) -> str:
+    """Escapes all that Markdown would act on, for a place where the UI shows no code blocks."""
+    return re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", _visible(text))
+
+
 def as_inline(name: str) -> str:
     return name.replace("_", "\\_")
 

@@ -143,7 +143,9 @@ class LaunchedServer(ABC):
         ending = f"{process.log_tail(_SEARCHED_LINES)}\n{cause}"
         matches = ((re.search(sign, ending), text) for sign, text in self.remedies)
         remedy = next((f" {found.expand(text)}." for found, text in matches if found), "")
-        return EngineError(f"{self.program.title} {what}{cause and f': {cause}'}.{remedy} {self.log} ends:\n{process.log_tail()}")
+        return EngineError(
+            f"{self.program.title} {what}{cause and f': {cause}'}.{remedy} {self.log} ends:\n{process.log_tail()}"
+        )
 
     def _environment(self) -> dict[str, str]:
         plugin = self._scratch / "plugin"

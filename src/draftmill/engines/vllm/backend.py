@@ -6,7 +6,14 @@ from contextlib import suppress
 from draftmill.engines.protocol import MemoryFit
 from draftmill.engines.server.host import weight_bytes
 from draftmill.engines.serving import MTP_ALGORITHM, NGRAM_ALGORITHM, ServerEngine, ServingBackend, Speculation
-from draftmill.engines.vllm.command import PROGRAM, capture_ids, check_class, draft_settings, launch_command, vllm_layer_ids
+from draftmill.engines.vllm.command import (
+    PROGRAM,
+    capture_ids,
+    check_class,
+    draft_settings,
+    launch_command,
+    vllm_layer_ids,
+)
 from draftmill.engines.vllm.memory import fit_to_gpus
 from draftmill.errors import EngineError, RecipeError
 from draftmill.recipe import EngineSettings, LaunchSettings
