@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import draftmill
@@ -102,9 +102,11 @@ def main() -> None:
     tokenizer.save_pretrained(base)
     base_recipe = recipe_for(folder, "base", base, prompts)
     of_base = draftmill.run(base_recipe)
-    lora = train_lora(data_of(base_recipe, of_base), tokenizer, arguments.steps)
-    lora.peft_config["default"].base_model_name_or_path = str(base)
-    lora.save_pretrained(folder / "adapter")
+    if not (folder / "adapter").exists():
+        trained = train_lora(data_of(base_recipe, of_base), tokenizer, arguments.steps)
+        trained.peft_config["default"].base_model_name_or_path = str(base)
+        trained.save_pretrained(folder / "adapter")
+    lora = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder / "adapter")
 
     serving = recipe_for(folder, "serving", folder / "adapter", prompts)
     served = data_of(serving, draftmill.run(serving, "extract"))
