@@ -18,6 +18,7 @@ from prefect.client.schemas.filters import ArtifactFilter
 from draftmill.errors import RecipeError, StoreError, first_line
 from draftmill.evaluation.benchmark_scores import describe_rows
 from draftmill.evaluation.comparison import describe_tau, title_of
+from draftmill.evaluation.counts import tau_interval
 from draftmill.evaluation.results import BenchmarkScores
 from draftmill.flows.report_pages import offer_report
 from draftmill.flows.result import RunResult
@@ -129,7 +130,9 @@ def _history(workspace: Workspace) -> list[tuple[str, str, str]]:
     for index, run in enumerate(runs[:_SHOWN_RUNS]):
         before = next((other for other in runs[index + 1 :] if other.family_name == run.family_name), None)
         changes = _changes(run, before) if before else f"the first {run.family_name}"
-        tau = describe_tau(run.results) if run.results else "-"
+        counts = run.stored_counts()
+        interval = None if counts is None else tau_interval(counts)
+        tau = describe_tau(run.results | {"tau_interval": interval}) if run.results else "-"
         date = run.trained.manifest.created[:16].replace("T", " ")
         mark = "latest" if run.trained.path in latest else ""
         line = f"{run.id[:SHORT_ID]}  {date}  {run.family_name:<7} τ {tau:<16}  {mark:<6}  {changes}"

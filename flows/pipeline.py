@@ -35,7 +35,7 @@ from draftmill.stages.tokenize import encode_prompt
 from draftmill.stages.workspace import Workspace, open_workspace
 from draftmill.store import Artifact
 from draftmill.tasks.gpu_slot import GpuSlot
-from draftmill.tasks.measuring import Contest, bench_task, score_benchmarks_task
+from draftmill.tasks.measuring import Contest, bench_task, choose_engine_task, score_benchmarks_task
 from draftmill.tasks.progress import ProgressBars, hide_repeated_errors
 from draftmill.tasks.stages import StageResult, disk_budget_task, open_all, submit_node
 from draftmill.tasks.stored import find_stored_task, move_latest_data_task, move_latest_drafters_task
@@ -223,7 +223,8 @@ class _Run:
         builds_data = scope.since == "tokenize"
         if builds_data:
             goes_straight_on = reaches(scope.until, "extract") and not self._must_see_all_sizes()
-            self._build_datasets("generate", on_workers_until="validate" if goes_straight_on else "generate")
+            with self._drafting():
+                self._build_datasets("generate", on_workers_until="validate" if goes_straight_on else "generate")
         elif not scope.takes:
             self._finish({d.name: [find_stored_task.submit(workspace, d)] for d in self._recipe.datasets})
         # The baseline needs no states and no GPU, so it runs beside the extraction.
@@ -254,6 +255,22 @@ class _Run:
             and self.kept_back.keys() <= {NGRAM}
         ):
             self._measure_speed()
+
+    @contextmanager
+    def _drafting(self) -> Iterator[None]:
+        """Generates with `engine.launch.drafter` in this block. Its server can't capture, and so ends with it."""
+        workspace = self._workspace
+        launch = self._recipe.engine.launch
+        generates_here = reaches(self._scope.until, "generate") and not self._scope.on_workers
+        if generates_here and launch and launch.drafter != "none":
+            self._build_datasets("tokenize", on_workers_until=None)
+            prompts = [result for node, result in self._results.items() if node.stage == "tokenize"]
+            choose_engine_task.submit(workspace, prompts).result()
+        try:
+            yield
+        finally:
+            if workspace.drafting_engine:
+                workspace.drafting_engine.release()
 
     def _measure_speed(self) -> None:
         workspace, recipe = self._workspace, self._recipe

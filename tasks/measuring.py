@@ -10,12 +10,14 @@ from draftmill.engines.serving import ServerEngine
 from draftmill.evaluation.benchmark_scores import Benchmark, Scorer
 from draftmill.evaluation.results import BenchmarkScores
 from draftmill.evaluation.servers import Servers
+from draftmill.history.generating import drafter_to_generate_with, faster_engine
 from draftmill.runtime.devices import claim_device, default_device
 from draftmill.samples.dataset import PROMPT_COLUMNS, DatasetChain
 from draftmill.samples.lineage import seen_by
 from draftmill.samples.tables import PROMPTS, stored_prompt
 from draftmill.stages.bench import Contender, bench
 from draftmill.stages.evaluate import settings_for
+from draftmill.stages.lookup import Lookup
 from draftmill.stages.step import Node, chain_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store.tables import read_rows
@@ -36,6 +38,19 @@ def bench_task(workspace: Workspace, contest: Contest) -> Any:
     workspace.engine.release()
     workspace.checker.release()
     return finished(bench(workspace.store, contest.servers, contest.contenders, contest.asked_at))
+
+
+@retried_task("time the drafter")
+def choose_engine_task(workspace: Workspace, stages: list[StageResult]) -> None:
+    """Gives the workspace an engine that drafts, if answers are missing and the drafter would speed them up."""
+    contender = drafter_to_generate_with(workspace)
+    prompts = open_all(workspace.store, stages)
+    lookup = Lookup(workspace, only_reusable=True, known=prompts)
+    generated = [dataset.name for dataset in workspace.recipe.datasets if not dataset.imports_answers]
+    asked = [made for node, made in prompts.items() if node.dataset in generated]
+    found = (lookup.find(Node("generate", node.dataset)) for node in prompts if node.dataset in generated)
+    if contender and not all(made and made.is_whole() for made in found):
+        workspace.drafting_engine = faster_engine(workspace, contender, asked)
 
 
 @retried_task("score benchmarks")

@@ -14,8 +14,8 @@ pytestmark = pytest.mark.slow
 def plan(project, command):
     def plan(*overrides):
         code, out, err = command("plan", project.recipe_file, "--json", *(f"--set={each}" for each in overrides))
-        assert code == 0, err
         planned = json.loads(out)
+        assert code == bool(planned["shortage"]), err
         return planned | {f"{s['stage']} {s['dataset'] or ''}".strip(): s for s in planned["stages"]}
 
     return plan

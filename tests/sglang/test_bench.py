@@ -128,3 +128,18 @@ def test_the_mtp_head_is_timed_beside_a_saved_drafter_that_sglang_would_misread(
     assert "--speculative-algorithm NEXTN" in head["command"]
     assert for_vllm not in saved["command"]
     assert (head["timings"][0]["tau"] > 1, saved["timings"][0]["tau"] > 1.3) == (True, True)
+
+
+def test_a_stored_drafter_generates_the_same_answers_where_it_measures_faster(finished, launched, monkeypatch):
+    engine = f"engine={{kind: sglang, concurrency: 4, launch: {{python: {PYTHON}, drafter: auto}}}}"
+    recipe = finished.recipe(engine, "evaluation.served_samples=2")
+    monkeypatch.setattr("draftmill.history.generating.LEAST_SPEED_UP", 0)  # No test may depend on a speed.
+    result = build_drafter(recipe, "generate")
+    assert ["EAGLE3" in flags for flags in launched] == [False, True, True]
+    store = finished.stages().store
+    for stage in result.stages[1::2]:
+        assert store.open(stage.path).manifest.content == finished.stages().generate(stage.dataset).manifest.content
+
+    plain = build_drafter(finished.recipe(engine, "engine.launch.drafter=none"), "generate")
+    assert all(stage.cached for stage in (*plain.stages, *build_drafter(recipe, "generate").stages))
+    assert len(launched) == 3

@@ -11,7 +11,7 @@ from rich.table import Table
 from draftmill import api
 from draftmill.cli.display import display
 from draftmill.cli.text import printable
-from draftmill.errors import DraftmillError, RecipeError
+from draftmill.errors import DraftmillError, RecipeError, StoreError
 from draftmill.recipe import Recipe
 from draftmill.runtime.excerpts import in_bytes
 
@@ -46,6 +46,8 @@ def plan(recipe: Recipe, *, as_json: bool) -> None:
         _print_stages(planned)
     if planned.problems:
         raise RecipeError(f"this would not run here: {'; and '.join(planned.problems)}")
+    if planned.shortage:
+        raise StoreError("the run would stop before extraction, since its states would not fit")
 
 
 def _show(table: Table) -> None:

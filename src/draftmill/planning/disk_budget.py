@@ -86,15 +86,17 @@ def shortage(
 ) -> str | None:
     """Says why the states of `amount` don't fit, and what would. `new_bytes` of them are still to be written."""
     budget = 1e9 * (settings.budget_gb or math.inf)
-    free = store.files.free_bytes()
-    free = None if free is None else max(0, free - reserved)
+    on_disk = store.files.free_bytes()
+    free = None if on_disk is None else max(0, on_disk - reserved)
     layout = layout_of(settings, shape)
     needed = amount.bytes_in(layout)
     if needed > budget:
         reason = f"the states need {in_bytes(needed)}, and extraction.budget_gb allows {in_bytes(budget)}"
     elif free is not None and new_bytes > free:
-        reason = f"the states need {in_bytes(new_bytes)}, and {store.files.uri()} has {in_bytes(free)} free"
-        reason += f", apart from up to {in_bytes(reserved)} for training's checkpoints" if reserved else ""
+        beside = f" beside up to {in_bytes(reserved)} for training's checkpoints" if reserved else ""
+        reason = (
+            f"the states need {in_bytes(new_bytes)}{beside}, and {store.files.uri()} has {in_bytes(on_disk or 0)} free"
+        )
     else:
         return None
     stored = max(0, needed - new_bytes)

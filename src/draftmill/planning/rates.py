@@ -11,6 +11,7 @@ from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.stored import TrainedWith
 from draftmill.errors import StoreError
 from draftmill.planning.disk_budget import Amount
+from draftmill.planning.hardware import engine_gpus
 from draftmill.recipe import Recipe
 from draftmill.runtime.devices import default_device
 from draftmill.samples.dataset import GeneratedWith
@@ -41,6 +42,7 @@ _CPU = _Reference("a CPU", 30, 576, {"generate": 150, "extract": 350, "validate"
 _GPUS = _Reference("GPUs", 61, 7168, {"generate": 2000, "extract": 27_000, "validate": 42_000, "train": 29_000})
 _TOKENIZED_PER_SECOND = 250_000
 _MOST_SPEED_UP = 20
+_REFERENCE_GPUS = 8
 
 
 def rehearsal_store(recipe: Recipe) -> Store:
@@ -56,6 +58,7 @@ class StageRates:
         self._store = workspace.store
         self._target = workspace.target
         self._rehearsal = rehearsal_store(self._recipe)
+        self._engine_gpus = engine_gpus(workspace)
         self.on_gpus = self._recipe.engine.is_server or default_device().type == "cuda"
 
     def of_training(self, drafter: PlannedDrafter) -> Rate:
@@ -125,6 +128,10 @@ class StageRates:
         speed_up = {"validate": narrower, "train": narrower**2}.get(
             stage, narrower**2 * reference.layers / shape.num_layers
         )
+        if self.on_gpus and stage in ("generate", "extract") and self._recipe.engine.launch:
+            # One worker bounds the extraction, however many GPUs feed it.
+            share = self._engine_gpus / _REFERENCE_GPUS
+            speed_up *= share if stage == "generate" else min(1, share)
         rate = reference.rates[stage] * min(speed_up, _MOST_SPEED_UP) * factor
         return Rate(rate, f"Assumed: {stage} does {rate:,.0f} tokens/s on {reference.where}, from the target's size")
 

@@ -231,6 +231,8 @@ def _anchor_paths(fields: dict[str, Any], folder: Path) -> None:
         launch = launcher.get("launch") if isinstance(launcher, dict) else None
         if isinstance(launch, dict) and "/" in str(launch.get("python")):
             anchor(launch, "python")
+        if isinstance(launch, dict) and launch.get("drafter") not in ("none", "auto"):
+            anchor(launch, "drafter", may_be_hub_id=True)
     datasets = fields.get("datasets")
     if isinstance(datasets, list):
         for dataset in datasets:

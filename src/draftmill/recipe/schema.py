@@ -71,6 +71,11 @@ class LaunchSettings(Settings):
     """How long the weights may take to load."""
     restarts: int = Field(10, ge=0)
     """How many crashes in a row the server is started again after. Two hours of running reset the count."""
+    drafter: str = Field("none", min_length=1)
+    """A drafter to generate with: `auto` for the store's best, an id in the store, a folder or a hub id.
+
+    It is used only where it measures faster at the run's load, and it changes no fingerprint.
+    """
     _secrets: dict[str, str] = PrivateAttr(default_factory=dict)
 
     def model_post_init(self, context: Any) -> None:

@@ -163,7 +163,9 @@ def bench(store: Store, servers: Servers, contenders: Sequence[Contender], asked
             gpus=[gpu.name for gpu in list_gpus()],
             plain=plain.timings,
             plain_flags=_flags(servers, None),
-            served=[_serve(servers, each, shape, plain) for each in contenders for shape in each.speculations],
+            served=[
+                serve_beside_plain(servers, each, shape, plain) for each in contenders for shape in each.speculations
+            ],
         )
         results = speeds.model_dump(mode="json")
         data = json.dumps(results, indent=2).encode()
@@ -173,7 +175,7 @@ def bench(store: Store, servers: Servers, contenders: Sequence[Contender], asked
     return store.obtain(bench_spec(servers, contenders, asked_at), build)
 
 
-def _serve(servers: Servers, contender: Contender, speculation: Speculation, plain: Served) -> ServedShape:
+def serve_beside_plain(servers: Servers, contender: Contender, speculation: Speculation, plain: Served) -> ServedShape:
     drafter = ServedDrafter(contender.files, speculation)
     flags = _flags(servers, drafter)
     shape = ServedShape(drafter=contender.name, source=contender.source, speculation=speculation, flags=flags)

@@ -7,6 +7,7 @@ from typing import Any
 from draftmill.engines import Completion, GenerationRequest, Sampling, TokenIds
 from draftmill.errors import DamagedShardError
 from draftmill.integrity.samples import SOURCE_TEXT
+from draftmill.recipe import GenerationSettings
 from draftmill.runtime.hashing import digest
 from draftmill.samples.dataset import GeneratedWith
 from draftmill.samples.tables import PROMPTS
@@ -28,12 +29,16 @@ from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import decode_rows, read_rows
 
 
+def sampling_in(settings: GenerationSettings) -> Sampling:
+    """Greedy decoding uses neither top-p nor a seed, so changing them must not cost the generations."""
+    return Sampling(settings.temperature, settings.top_p) if settings.temperature else Sampling()
+
+
 def generate_spec(workspace: Workspace, prompts: Artifact | None, dataset: str) -> Spec:
     """Describes the target's own answers. Without `prompts`, only the settings mean anything."""
     settings = workspace.recipe.generation
     target = workspace.target
-    # Greedy decoding uses neither top-p nor a seed, so changing them must not cost the generations.
-    sampling = Sampling(settings.temperature, settings.top_p) if settings.temperature else Sampling()
+    sampling = sampling_in(settings)
     generated_with = GeneratedWith(
         revision=target.revision,
         engine=workspace.recipe.engine.kind,
@@ -96,7 +101,8 @@ def generate(step: Step) -> Artifact:
     own = _own_spec(step)
     spec = spec_to_use(store, own, keep_answers=settings.keep_answers)
     generated_with = GeneratedWith.of(spec)
-    run = partial(one_pass.generate, one_pass.writer_for(spec)) if one_pass else step.workspace.engine.generate
+    engine = step.workspace.drafting_engine or step.workspace.engine
+    run = partial(one_pass.generate, one_pass.writer_for(spec)) if one_pass else engine.generate
 
     def build(writer: ArtifactWriter) -> Artifact:
         rows = list(read_rows(prompts, ["sample_id", "split_key", "prompt_ids", "output_ids"], PROMPTS))

@@ -59,6 +59,8 @@ class Workspace:
         self.held_out_share = defaults.held_out(recipe.training, target.shape)
         self.keeps_rotated_rows = False
         """Whether a dataset keeps the stored rows of files that its source has lost, as it does under `follow`."""
+        self.drafting_engine: Engine | None = None
+        """This generates in place of `engine`, where a drafter makes that faster."""
         self.checker = Checker(target, template)
         self._lock = threading.RLock()  # Datasets run on threads, and must not get an engine each.
         self._engine: Engine | None = None
