@@ -32,6 +32,7 @@ from draftmill.runtime.hashing import digest
 
 _ROWS_WITH_ANSWERS = 20
 MOST_JUNK_ROWS = 10_000
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False)
 
 Prepared = TypeVar("Prepared")
 
@@ -204,7 +205,7 @@ class PromptReader(Generic[Prepared]):
             self.open_questions += not {"turn", "later_turns"} & self._dataset.model_fields_set
         for turn in self._turns(conversation, len(lengths)):
             messages = conversation.messages[: lengths[turn - 1]]
-            group = row.group or self._shots.question_of(Prompt(messages).texts("user"))
+            group = row.group or (self._shots.question_of(Prompt(messages).texts("user")) if messages[1:] else None)
             for answer in conversation.answers.get(lengths[turn - 1]) or (conversation.texts.get(len(messages)),):
                 if self.tally.prompts == self._quota:
                     return
@@ -248,7 +249,7 @@ class PromptReader(Generic[Prepared]):
         answer = prompt.answer if self._dataset.imports_answers else None
         try:
             parts = [prompt.messages, prompt.tools, answer and answer.message, prompt.template_args]
-            written = json.dumps(parts, ensure_ascii=False, allow_nan=False)
+            written = _ENCODER.encode(parts)
             written.encode()
         except UnicodeEncodeError:
             raise UnusableRowError(

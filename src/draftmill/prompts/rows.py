@@ -8,6 +8,7 @@ from typing import Any, Literal
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_NESTING = 64
 _LONGEST_CACHED_KEY = 64
+_DECODER = json.JSONDecoder(strict=False)
 TOO_LONG = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} deep"
 
@@ -55,7 +56,7 @@ class Row:
 
 def parse_json(text: str) -> Any:
     try:
-        value = json.loads(text, strict=False)
+        value = _DECODER.decode(text)
         # Counting brackets is far quicker than walking a list of token ids.
         return within_nesting(value) if text.count("[") + text.count("{") > MAX_NESTING else value
     except (ValueError, RecursionError) as error:

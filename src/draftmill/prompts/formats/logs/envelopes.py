@@ -127,6 +127,11 @@ LOGGERS = (
         ("full_request",),
         "full_response",
     ),
+)
+"""Those of other programs, whose columns are found nowhere else."""
+
+WRAPPERS = (
+    _request_in("request", "messages"),  # The commonest comes first.
     Envelope(
         "Vertex's batch",
         ("request", "status", "response"),
@@ -135,10 +140,6 @@ LOGGERS = (
         "response",
         "{error: !(response.candidates) && status}",
     ),
-)
-"""Those of other programs, whose columns are found nowhere else."""
-
-WRAPPERS = (
     *map(_request_in, ("body", "request", "params", "responses_create_params", "request_body")),
     _request_in("input", "messages"),
 )
