@@ -25,6 +25,7 @@ INITIAL_COUNTS = "initial-counts"
 SCHEMA = {"sample_id": pl.String, "dataset": pl.String, "split_key": pl.Float64, "tokens": pl.Int64, "steps": pl.Int64}
 RESAMPLES = 2000
 CONFIDENCE = 0.95
+_DRAWS_AT_ONCE = 1_000_000
 MIN_CONVERSATIONS = 5
 """With fewer conversations, a bootstrap interval is far too narrow to mean anything."""
 
@@ -107,7 +108,9 @@ def _resampled_taus(counts: pl.DataFrame, columns: list[str]) -> np.ndarray | No
     if len(totals) < MIN_CONVERSATIONS:
         return None
     generator = np.random.default_rng(0)
-    sums = np.stack([totals[generator.integers(len(totals), size=len(totals))].sum(0) for _ in range(RESAMPLES)])
+    at_once = max(1, _DRAWS_AT_ONCE // len(totals))
+    batches = (min(at_once, RESAMPLES - start) for start in range(0, RESAMPLES, at_once))
+    sums = np.concatenate([totals[generator.integers(len(totals), size=(n, len(totals)))].sum(1) for n in batches])
     taus: np.ndarray = sums[:, ::2] / sums[:, 1::2]
     return taus
 
