@@ -41,6 +41,8 @@ def test_the_export_and_the_key_follow_the_engine_and_the_gate_may_have_its_own(
     assert (gated.kind, gated.urls, gated.launch.tp) == ("vllm", (), 4)
     with pytest.raises(RecipeError, match="export: `launch` needs `engine"):
         project.recipe("export.launch.tp=2")
+    with pytest.raises(RecipeError, match=r"belongs in engine\.launch"):
+        project.recipe("export={engine: vllm, launch: {drafter: auto}}")
 
 
 @pytest.mark.parametrize("flag", ["--speculative-config", "--speculative_config.method", "-sc", "-tp", "--kv-transfer"])

@@ -17,6 +17,7 @@ def save_with_mtp_head(folder, *, has_experts=False, keeps_weights=True):
     depth, width = config.num_hidden_layers, config.hidden_size
     experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
     config.update(experts | {"moe_intermediate_size": config.intermediate_size})
+    config.update({"topk_method": "noaux_tc", "scoring_func": "sigmoid"})
     config.update({"num_nextn_predict_layers": 1, "first_k_dense_replace": depth + (not has_experts)})
     save_tiny_model(folder, config)
     if not keeps_weights:

@@ -277,6 +277,8 @@ class ExportSettings(Settings):
     def _names_what_it_launches(self) -> Self:
         if self.launch and not self.engine:
             raise ValueError("`launch` needs `engine: sglang` or `engine: vllm`")
+        if self.launch and self.launch.drafter != "none":
+            raise ValueError("`launch` generates no answers; `drafter` belongs in engine.launch")
         return self
 
     def launched_as(self, engine: EngineSettings) -> EngineSettings | None:
