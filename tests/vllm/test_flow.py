@@ -7,8 +7,8 @@ import httpx
 import polars as pl
 import pytest
 
+from draftmill.drafters.block.formats import VLLM_LAYER_IDS, encode_config
 from draftmill.engines.server.launcher import LaunchedServer
-from draftmill.engines.vllm.backend import VllmBackend
 from draftmill.errors import ServingGateError
 from draftmill.evaluation.servers import Servers
 from draftmill.flows.build import build_drafter
@@ -111,8 +111,14 @@ def test_a_cached_run_starts_no_server(run):
     assert result.recommendation == run.result.recommendation
 
 
-def test_a_wrong_layer_fails_the_gate(run, monkeypatch):
-    monkeypatch.setattr(VllmBackend, "layer_ids", lambda _, target, layers, algorithm: [1, 2, 3])
-    with pytest.raises(ServingGateError, match=r"(?s)vLLM serves the drafter at .*a gap of .*the layers") as caught:
-        build_drafter(run.recipe(*KEYS, ON_VLLM))
+def test_a_dspark_passes_the_gate_and_fails_it_with_wrong_layers(run, monkeypatch):
+    """So small an EAGLE-3 drafts mostly by the last token, where a block drafter knows the text only by the states."""
+    keys = *KEYS, ON_VLLM, "drafters=dspark", "evaluation.live_samples=0"
+    assert_serves(run.stages(*keys).evaluate()["served"], least_samples=6)
+
+    wrong = {VLLM_LAYER_IDS: [1, 2, 3]}
+    monkeypatch.setattr("draftmill.stages.export.STAGE_VERSION", 101)
+    monkeypatch.setattr("draftmill.drafters.block.family.encode_config", lambda *given: encode_config(*given) | wrong)
+    with pytest.raises(ServingGateError, match=r"(?s)vLLM serves the drafter at .*a gap of \d\d.*the layers") as caught:
+        run.stages(*keys).evaluate()
     print(str(caught.value).splitlines()[0])
