@@ -107,7 +107,7 @@ def _naming(config: bytes, model: str) -> bytes:
 
 
 def _model_card(run: StoredRun, engine: str, target: Target, launch: LaunchSettings | None, path: str) -> str:
-    (family, config) = family_and_config(run.trained)
+    family, config = family_and_config(run.trained)
     results = run.results
     sources = {data.name: _hub_set_of(data) for data in run.datasets}
     speculation = family.speculation(config, path, results["draft_length"] if results else family.draft_length(config))

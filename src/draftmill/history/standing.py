@@ -121,7 +121,7 @@ def _replayed(
     workspace: Workspace, made: Mapping[Node, Artifact], trained: Artifact, length: int
 ) -> pl.DataFrame | None:
     """Replays a drafter on this run's held-out samples, apart from any that it was trained on."""
-    (family, config) = family_and_config(trained)
+    family, config = family_and_config(trained)
     datasets = [chain_of(name, made) for name in workspace.recipe.weights]
     sample_set = workspace.sample_set_of(datasets, config.layers)
     samples = unseen(sample_set.split(workspace.held_out_share)[1], datasets, seen_by(trained))

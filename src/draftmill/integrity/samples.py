@@ -97,5 +97,7 @@ def runs(labels: list[str] | list[AnswerLabel]) -> list[tuple[str, int, int]]:
     found = []
     start = 0
     for label, group in groupby(labels):
-        found.append((str(label), start, start := start + len(list(group))))
+        end = start + len(list(group))
+        found.append((str(label), start, end))
+        start = end
     return found

@@ -124,7 +124,9 @@ def _funnel(dataset: DatasetChain, use: Use | None) -> Table:
 
     left = tally.rows_read
     rows: list[list[Cell]] = [["Rows read", None, left, ""]]
-    rows += [[step, f"{change:+,}", left := left + change, why] for step, change, why in steps if change]
+    for step, change, why in steps:
+        left += change
+        rows += [[step, f"{change:+,}", left, why]] if change else []
     notes = [
         f"In {n:,} prompts, the template has no place for {NOTICES[k]}."
         for k, n in stats["adaptations"].items()

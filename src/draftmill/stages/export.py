@@ -40,7 +40,7 @@ def check_backend_can_serve(family: AnyFamily, config: Any, target: Target, sett
 def export_spec(target: Target, trained: Artifact, settings: ExportSettings) -> Spec:
     name = settings.engine or DEFAULT_BACKEND
     backend = SERVING_BACKENDS[name]
-    (family, config) = family_and_config(trained)
+    family, config = family_and_config(trained)
     model = target.model if backend.export_names_target else None
     exported_with = ExportedWith(name, backend.layer_ids(target, config.layers, family.algorithm), target.dtype, model)
     return Spec(
@@ -50,7 +50,7 @@ def export_spec(target: Target, trained: Artifact, settings: ExportSettings) -> 
 
 def export(store: Store, target: Target, trained: Artifact, settings: ExportSettings) -> Artifact:
     spec = export_spec(target, trained, settings)
-    (family, config) = family_and_config(trained)
+    family, config = family_and_config(trained)
     check_backend_can_serve(family, config, target, settings)
 
     def build(writer: ArtifactWriter) -> Artifact:
@@ -69,7 +69,7 @@ def export(store: Store, target: Target, trained: Artifact, settings: ExportSett
 
 
 def _write_model_card(target: Target, trained: Artifact, exported: ExportedWith, family_rows: dict[str, str]) -> str:
-    (family, config) = family_and_config(trained)
+    family, config = family_and_config(trained)
     backend = SERVING_BACKENDS[exported.format]
     settings = Hyperparameters.of(trained.manifest.spec)
     rows = {

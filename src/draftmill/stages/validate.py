@@ -178,7 +178,8 @@ def _build(step: Step, writer: ArtifactWriter) -> Artifact:
     shards = []
     start = 0
     for number, source in enumerate(checks):
-        rows = verdicts[start : (start := start + source.rows)].to_dicts()
+        rows = verdicts[start : start + source.rows].to_dicts()
+        start += source.rows
         inputs = digest(source.checksum, [row["findings"] for row in rows])
         table = encode_rows(rows, SCHEMA)
         shards.append(writer.commit(f"{VERDICTS}{number:05d}", inputs, table, suffix=PARQUET, rows=len(rows)))

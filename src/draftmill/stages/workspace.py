@@ -184,7 +184,7 @@ def open_workspace(recipe: Recipe, until: StageName = "evaluate") -> Workspace:
     recipe.check_store_is_named()
     benchmarks = _read_benchmarks(recipe.training.exclude) if until == "ngram" or reaches(until, "train") else None
     store = Store(recipe.store)
-    (target, tokenizer) = resolve_target(recipe.target)
+    target, tokenizer = resolve_target(recipe.target)
     target = as_served_by(under_stored_name(store, target), recipe.export.engine)
     starts = {
         drafter.name: warm_start(drafter.training.init, target, drafter.family)

@@ -246,7 +246,7 @@ def _norm_and_rotation(eps: float) -> Callable[..., Tensor]:
 def _convolved(z: Tensor, dynamic: Tensor, base: Tensor) -> Tensor:
     """`z` is [blocks, rows, hidden], `dynamic` [blocks, rows, taps, groups] and `base` [1, taps, hidden]."""
     rows = z.shape[1]
-    (taps, groups) = dynamic.shape[2:]
+    taps, groups = dynamic.shape[2:]
     earlier = torch.stack([F.pad(z, (0, 0, tap, 0))[:, :rows] for tap in range(taps)], dim=2)
     coefficients = torch.unflatten(base, 2, (groups, -1)) + dynamic[..., None]
     return (coefficients.flatten(3) * earlier).sum(2).to(z.dtype)

@@ -71,6 +71,7 @@ def pack(token_lists: Iterable[Sequence[int]], name: str) -> tuple[Int32s, Int64
         ends.append(len(flat))
     ids = np.frombuffer(flat, np.int32)
     offsets = np.array(ends, np.int64)
-    if flat and ids[lowest := ids.argmin()] < 0:
+    if flat and ids.min() < 0:
+        lowest = ids.argmin()
         raise ValueError(f"{name}[{offsets.searchsorted(lowest, 'right') - 1}] holds {ids[lowest]}: {_RULE}")
     return ids, offsets

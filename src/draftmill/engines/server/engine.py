@@ -223,7 +223,7 @@ class ServerClient(ABC, Generic[OwnSpool]):
         """Gives None if they don't come. An answer is worth far more than its states, which a second pass can make."""
         if answered.capturing is None:
             return None
-        (server, limits) = answered.capturing
+        server, limits = answered.capturing
         request = answered.request
         tokens = np.concatenate([request.prompt_ids, answered.completion.output_ids], dtype=np.int32)
         whole = ExtractionRequest(request.sample_id, tokens, len(request.prompt_ids))

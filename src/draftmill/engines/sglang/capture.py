@@ -339,7 +339,8 @@ def save_pieces(tensors: dict[str, tuple[torch.dtype, torch.Size, list[np.ndarra
     end = 0
     buffers = []
     for name, (dtype, row_shape, pieces) in tensors.items():
-        offsets = [end, end := end + sum(piece.nbytes for piece in pieces)]
+        offsets = [end, end + sum(piece.nbytes for piece in pieces)]
+        end = offsets[1]
         header[name] = {"dtype": _DTYPES[dtype], "shape": [sum(map(len, pieces)), *row_shape], "data_offsets": offsets}
         buffers += [piece.reshape(-1).data for piece in pieces if piece.size]
     text = json.dumps(header).encode()
@@ -383,7 +384,8 @@ def capture_forward(writer: SpoolWriter, output: Any, batch: Any, *, decoding: b
         copied = _record_event(batch.input_ids)
         end = 0
         for rid, start, length in zip(batch.rids, batch.extend_prefix_lens_cpu, lengths, strict=False):
-            own = slice(end, end := end + length)
+            own = slice(end, end + length)
+            end += length
             if REQUEST_ID.fullmatch(rid):
                 writer.put(Chunk(rid, int(start), ids[own], aux[own], final[own], copied))
 
