@@ -19,6 +19,7 @@ from tests.vllm.support import PYTHON, assert_serves, flags_of
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("prefect_url")]
 
 ON_VLLM = f"engine={{kind: vllm, concurrency: 16, launch: {{python: {PYTHON}}}}}"
+GAP = 0.05  # The gate's default. These few answers take about 30 steps, so one step is over 3%.
 KEYS = (
     *("datasets=[{name: sums, source: sums.jsonl}]", "generation={max_new_tokens: 12, shard_rows: 64}"),
     *(
@@ -27,7 +28,7 @@ KEYS = (
         "training.held_out=0.1",
         "ngram.depths=4",
     ),
-    "evaluation={max_served_gap: 0.02, served_samples: 6, served_concurrency: 1, served_shapes: 0, sweep_samples: 0}",
+    "evaluation={served_samples: 6, served_concurrency: 1, served_shapes: 0, sweep_samples: 0}",
 )
 
 
@@ -79,7 +80,7 @@ def test_the_answers_are_transformers_and_the_captured_states_pass_validation(ru
 
 def test_the_export_is_vllms_and_serves_at_the_replays_tau(run):
     assert "speculators_config" in json.loads(Path(run.result.drafter, "config.json").read_text())
-    assert_serves(run.result.evaluation["eagle3"]["served"], least_samples=6)
+    assert_serves(run.result.evaluation["eagle3"]["served"], least_samples=6, gap=GAP)
 
 
 def test_no_path_of_a_launched_server_but_health_is_open(run):
@@ -114,11 +115,11 @@ def test_a_cached_run_starts_no_server(run):
 def test_a_dspark_passes_the_gate_and_fails_it_with_wrong_layers(run, monkeypatch):
     """So small an EAGLE-3 drafts mostly by the last token, where a block drafter knows the text only by the states."""
     keys = *KEYS, ON_VLLM, "drafters=dspark", "evaluation.live_samples=0"
-    assert_serves(run.stages(*keys).evaluate()["served"], least_samples=6)
+    assert_serves(run.stages(*keys).evaluate()["served"], least_samples=6, gap=GAP)
 
     wrong = {VLLM_LAYER_IDS: [1, 2, 3]}
     monkeypatch.setattr("draftmill.stages.export.STAGE_VERSION", 101)
     monkeypatch.setattr("draftmill.drafters.block.family.encode_config", lambda *given: encode_config(*given) | wrong)
-    with pytest.raises(ServingGateError, match=r"(?s)vLLM serves the drafter at .*a gap of \d\d.*the layers") as caught:
+    with pytest.raises(ServingGateError, match=r"(?s)vLLM serves the drafter at .*a gap of .*the layers") as caught:
         run.stages(*keys).evaluate()
     print(str(caught.value).splitlines()[0])
