@@ -53,7 +53,7 @@ def refusal(project, capsys, monkeypatch):
         ("datasets=[B1_glaiv]", "datasets.B1_glaiv.source: this key is required, unless the name is one of B1_glaive"),
         ("target.thinking=true", "target.thinking: the chat template has no switch"),
         ("store=s3://YOUR_BUCKET/a", "store: name a bucket of your own"),
-        ("store=sums.jsonl/store", "store: can't "),
+        ("store=sums.jsonl/store", "store: can't write to"),
     ],
 )
 def test_a_mistake(refusal, override, start):

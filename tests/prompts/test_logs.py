@@ -174,6 +174,12 @@ def test_a_whole_stream_is_joined_and_any_shorter_one_is_set_aside(api, form, pi
     assert [(reject.kind, "stream broke off" in reject.reason) for reject in broken.rejects] == [("filtered", True)]
 
 
+def test_whole_responses_in_a_list_are_not_joined_into_one():
+    (reject,) = imported([logged([SAID, completion(assistant("No."))])]).rejects
+    assert "a list of whole responses" in reject.reason
+    assert pairs(imported([logged([SAID])])) == [("Is it dry?", "Yes.")]
+
+
 def test_a_stream_keeps_its_reasoning_its_calls_and_its_ending():
     pieces = [
         {"index": 0, "id": "a", "function": {"name": "rain", "arguments": '{"to'}},
@@ -253,6 +259,8 @@ def test_an_answer_may_speak_of_errors():
         (logged(ANSWER | {"stop_reason": "stop_sequence"}), True, None),
         (logged({"choices": [{"message": ANSWER, "finish_reason": "stop", "stop_reason": "###"}]}), True, None),
         (logged({"choices": [{"message": ANSWER, "finish_reason": "stop", "matched_stop": 7}]}), False, 7),
+        (logged({"choices": [{"message": ANSWER, "finish_reason": "stop", "stop_reason": "<|im_end|>"}]}), False, None),
+        (logged({"choices": [{"message": ANSWER, "finish_reason": "tool_calls", "stop_reason": "tool"}]}), False, None),
     ],
 )
 def test_the_way_in_which_an_answer_ended_is_kept(row, was_cut_off, stop_token):

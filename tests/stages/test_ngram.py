@@ -21,14 +21,14 @@ def test_it_is_measured_on_eagle3s_held_out_samples_and_tuned_and_built_on_none_
     stages = project.stages()
     made, sides = stages.ngram(), sides_of(stages)
     assert not (project.store / "extract").exists()
-    results, (training, held_out) = made.manifest.stats["ngram"], stages.corpus().split(0.2)
+    results, (training, held_out) = made.manifest.stats["ngram"], stages.sample_set().split(0.2)
     assert (results["samples"], results["tokens"]) == (len(held_out), sum(s.supervised_rows for s in held_out))
     assert max(text.split_key for text in sides.held_out) < min(text.split_key for text in sides.tuning)
     assert max(text.split_key for text in sides.tuning) < min(text.split_key for text in sides.learnt)
 
     lines = made.read(made.shard("corpus.jsonl")).splitlines()
     assert sorted(map(json.loads, lines)) == sorted(
-        stages.template.decode(o.tolist()) for o in stages.corpus().outputs(training)
+        stages.template.decode(o.tolist()) for o in stages.sample_set().outputs(training)
     )
 
     sweep = json.loads(made.read(made.shard("sweep.json")))
@@ -60,7 +60,7 @@ def test_a_prompt_in_two_datasets_belongs_to_the_heavier_for_both_drafters(proje
         "\n".join((project.folder / "sums.jsonl").read_text().splitlines()[::-1])
     )
     stages = project.stages(f"datasets.{unweighted}.weight=0")
-    (training, held_out), sides = stages.corpus().split(0.2), sides_of(stages)
+    (training, held_out), sides = stages.sample_set().split(0.2), sides_of(stages)
     assert {sample.dataset for sample in (*training, *held_out, *sides.learnt, *sides.held_out)} == {owner}
     assert len(training) == len(sides.learnt) + len(sides.tuning)
 

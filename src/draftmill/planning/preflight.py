@@ -56,6 +56,7 @@ def check_recipe(recipe: Recipe, until: StageName = "evaluate", *, keeps_rotated
     if reaches(until, "generate"):
         check_runnable(workspace.target, recipe.engine)
     try:
+        _check_store_answers(workspace)
         if reaches(until, "extract"):
             check_states_and_drafters(workspace, until)
         if reaches(until, "train"):
@@ -66,6 +67,15 @@ def check_recipe(recipe: Recipe, until: StageName = "evaluate", *, keeps_rotated
     read_latest(workspace.store.files, workspace.name)  # A doubtful name or a damaged pointer must not wait.
     remember_revision(workspace.store, workspace.target)
     return workspace
+
+
+def _check_store_answers(workspace: "Workspace") -> None:
+    """The checks of the layers read the store. Where that fails, a trial write names the cause best."""
+    try:
+        workspace.store.folders_of("extract")
+    except StoreError:
+        workspace.store.check_writable()
+        raise
 
 
 def _check_not_one_of_many() -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from draftmill.engines import ExtractionRequest
 from draftmill.integrity.samples import Generated
 from draftmill.runtime.grouping import group_within
+from draftmill.runtime.hashing import digest
 from draftmill.samples.dataset import ExtractedWith, GeneratedWith, to_generated
 from draftmill.stages.recheck import (
     NUMBERING_CONFIRMED,
@@ -82,7 +83,10 @@ def extract(step: Step) -> Artifact:
             decode=_decode,
             reusable=work.reusable,
         )
-        return writer.finish(shards, rows=sum(shard.rows for shard in shards), stats=stats)
+        # Verdicts name each sample's shard, so the same bytes under other names are other content.
+        is_linked = any(shard.name.startswith(_LINKED) for shard in shards)
+        content = digest([[shard.name, shard.content] for shard in shards]) if is_linked else None
+        return writer.finish(shards, rows=sum(shard.rows for shard in shards), content=content, stats=stats)
 
     return obtain_unless_refused(store, spec, settings.max_refused, build)
 

@@ -14,6 +14,8 @@ TRUNCATED_KEYS = ("truncated", "is_truncated")
 _FAILED = {"error", "errored", "failed", "failure", "expired", "timeout", "timed_out", "cancelled", "canceled"}
 _CUT_OFF = re.compile(r"length|max_\w*tokens|.*context_window.*|incomplete|content_filter\w*|safety|recitation|abort")
 _BY_A_STOP_STRING = "stop_sequence"
+_NO_STOP_STRING = re.compile(r"stop|end_turn|tool_use|eos\w*|</s>|<[|\uff5c].*>|<end_of_turn>|\d+(\.0)?")
+"""A gateway passes on another API's word for an ordinary end, and a client may name the stop token by its text."""
 _ERROR_PAGE = re.compile(r"\s*<(?i:!doctype html|html)\b.{0,400}?>\s*(Error )?[45]\d\d [A-Z][\w -]+<", re.S)
 _LOGGERS_MARKS = {
     "redacted-by-litellm": "the logger redacted the text",
@@ -45,7 +47,8 @@ def ending_in(fields: dict[str, Any]) -> Ending:
         reason = reason.get("type")
     reason = column_name(reason) if reason else ""
     is_flagged = any(str(fields[key]).casefold() in ("true", "1") for key in TRUNCATED_KEYS if key in fields)
-    by_a_string = reason == _BY_A_STOP_STRING or (isinstance(matched, str) and matched not in (reason, "end_turn"))
+    has_matched_text = reason == "stop" and isinstance(matched, str) and not _NO_STOP_STRING.fullmatch(matched)
+    by_a_string = reason == _BY_A_STOP_STRING or has_matched_text
     was_cut_off = is_flagged or by_a_string or bool(_CUT_OFF.fullmatch(reason))
     return Ending(was_cut_off, matched if type(matched) is int else None)
 

@@ -100,6 +100,8 @@ def _entry(entries: list[dict[str, Any]], part: dict[str, Any]) -> dict[str, Any
 
 
 def _of_choices(chunks: list[Chunk]) -> dict[str, Any] | None:
+    if sum(map(_is_whole_response, chunks)) > 1:
+        raise UnusableRowError("the response is a list of whole responses; name one with columns.answer")
     whole: dict[str, Any] = {}
     for chunk in chunks:
         _add(whole, chunk)
@@ -110,6 +112,12 @@ def _of_choices(chunks: list[Chunk]) -> dict[str, Any] | None:
         if isinstance(choice.get("content"), dict):
             choice["content"]["parts"] = _with_texts_joined(list_of(choice["content"].get("parts"), "parts"))
     return whole if choices and all(first_of(choice, *FINISH_KEYS) for choice in choices) else None
+
+
+def _is_whole_response(chunk: Chunk) -> bool:
+    listed = list_of(first_of(chunk, "choices", "candidates"), "choices")
+    choices = [fields_of(choice, "a choice") for choice in listed]
+    return any(first_of(each, "message", "content") and first_of(each, *FINISH_KEYS) for each in choices)
 
 
 def _with_texts_joined(parts: list[Any]) -> list[Any]:
