@@ -10,7 +10,7 @@ import polars as pl
 import psutil
 import pytest
 
-from draftmill.drafters.eagle3 import formats as sglang_format
+from draftmill.drafters.eagle3 import family as eagle3_family
 from draftmill.engines import GenerationRequest, Sampling
 from draftmill.engines.sglang.backend import SGLangBackend
 from draftmill.engines.sglang.engine import SGLangEngine
@@ -164,8 +164,8 @@ def shifted_layers(monkeypatch):
 
 
 def first_ids_for_d2t(monkeypatch):
-    real = sglang_format.sglang_weights
-    monkeypatch.setattr(sglang_format, "sglang_weights", lambda w, dtype: real(w | {"d2t": 0 * w["d2t"]}, dtype))
+    real = eagle3_family.sglang_weights
+    monkeypatch.setattr(eagle3_family, "sglang_weights", lambda w, dtype: real(w | {"d2t": 0 * w["d2t"]}, dtype))
 
 
 @pytest.mark.parametrize(("version", "fault"), [(101, shifted_layers), (102, first_ids_for_d2t)])

@@ -67,7 +67,7 @@ class TrainingInputs:
         return encode_tensors(
             {
                 "spec": self.spec.model_dump_json(),
-                "settings": self.settings.model_dump_json(),
+                "settings": self.settings.model_dump_json(include=set(TrainingSettings.model_fields)),
                 "family": self.family_name,
                 "config": self.setup.config.as_settings(),
                 "hyperparameters": self.setup.hyperparameters.as_settings(),
