@@ -178,6 +178,8 @@ def run_following(recipe: Recipe, scope: Scope) -> RunResult:
     if len(up_to_date) == len(recipe.trained_drafters):
         logger.info("The latest drafters were trained on this very data, so there is nothing to do")
         name_the_standing(workspace, data, {}, up_to_date)
+        data.short_advice = "Keep serving the latest, which has seen all of this data."
+        data.next_step = None
         with workspace.store.in_use():
             unchanged = Decision(is_taken=False, why="the latest has seen all of this data")
             data.report = announce_result(workspace, data, dict.fromkeys(up_to_date, unchanged))

@@ -11,6 +11,7 @@ from draftmill.engines.serving import ServingBackend, Speculation, ngram_specula
 from draftmill.evaluation.commands import serve_command
 from draftmill.evaluation.comparison import title_of
 from draftmill.evaluation.learning import learning_advice
+from draftmill.evaluation.next_steps import next_steps
 from draftmill.evaluation.recommendation import Advisor, Basis, Choice, Option
 from draftmill.evaluation.results import BenchmarkScores, Evaluation, results_in
 from draftmill.evaluation.servers import ServedDrafter
@@ -19,6 +20,7 @@ from draftmill.history.standing import sound_export, standing
 from draftmill.recipe import LaunchSettings
 from draftmill.registry import NGRAM
 from draftmill.stages.bench import advisor_for
+from draftmill.stages.step import chain_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
 from draftmill.tasks.stages import StageResult, open_all
@@ -59,6 +61,10 @@ class RunResult(BaseModel):
     """The fastest drafter. It is None if plain decoding is faster, or if nothing says which is."""
     recommended_by_dataset: dict[str, str | None] = {}
     advice: str | None = None
+    short_advice: str | None = None
+    """This is `advice` without the runners-up and the other loads."""
+    next_step: str | None = None
+    """This is the one step that would help most. The report lists the others."""
     served_on: str = "sglang"
     """The engine that the recipe's drafters are for."""
     shape_advice: str | None = None
@@ -110,19 +116,23 @@ def name_the_standing(
         else:
             result.recommended = None
             result.recommendation = None
-            result.advice = "Keep serving the latest."
+            result.advice = result.short_advice = "Keep serving the latest."
         result.advice = f"{result.advice} {reasons} `draftmill promote` overrules that."
+        result.short_advice = f"{result.short_advice} {reasons} `draftmill promote` overrules that."
 
 
 def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
-    made = open_all(workspace.store, (stage for stage in stages if stage.drafter))
+    everything = open_all(workspace.store, (stage for stage in stages if stage.drafter or stage.stage == "generate"))
+    made = {node: each for node, each in everything.items() if node.drafter}
     advisor = advisor_for(workspace, made)
     evaluation = advisor.evaluation
     choice = advisor.choose()
     servable = {str(n.drafter): each for kind in ("export", "ngram") for n, each in made.items() if n.stage == kind}
     folders = {name: each.uri for name, each in servable.items()}
     commands = {name: _serve_command(workspace, each) for name, each in servable.items() if _can_serve(workspace, each)}
-    learning = {str(node.drafter): learning_advice(each) for node, each in made.items() if node.stage == "train"}
+    trained = {str(node.drafter): each for node, each in made.items() if node.stage == "train"}
+    learning = {name: learning_advice(each) for name, each in trained.items()}
+    datasets = [chain_of(name, everything) for name in workspace.recipe.weights]
     return RunResult(
         stages=stages,
         drafter=next(iter(folders.values()), None),
@@ -134,6 +144,8 @@ def summarise_run(workspace: Workspace, stages: list[StageResult]) -> RunResult:
         recommended=choice.drafter if choice else None,
         recommended_by_dataset={name: advisor.fastest_on(name) for name in workspace.recipe.weights if evaluation},
         advice=choice.text if choice else None,
+        short_advice=choice.verdict if choice else None,
+        next_step=next_steps(datasets, list(trained.values()), has_speed=bool(advisor.speeds))[0],
         served_on=workspace.recipe.served_on,
         shape_advice=advisor.shape_advice(),
         shapes=advisor.ranked_options(),

@@ -10,6 +10,7 @@ from typing import Any
 
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.client.orchestration import get_client
+from prefect.exceptions import TerminationSignal
 from prefect.logging.handlers import APILogHandler
 
 from draftmill import errors
@@ -17,15 +18,24 @@ from draftmill.runtime.progress import Meter
 
 _OUR_ERRORS = tuple(f" {name}: " for name, kind in vars(errors).items() if isinstance(kind, type))
 _NOT_RUN = tuple(f"Finished in state {name}" for name in ("Cancelled", "NotReady", "Pending"))
+_STILL_RUNNING = tuple(f"Finished in state {name}" for name in ("Running", "Cancelling"))
+"""A cancelled flow logs this, since it is the runner that sets its last state, after the flow's process has ended."""
+_NEED_NO_TRACEBACK = errors.DraftmillError, KeyboardInterrupt, TerminationSignal
 
+STOPPED = "The run was stopped. Finished work is kept, and running it again resumes."
 UPDATE_SECONDS = 5
 
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
     """Leaves one line of such a failure: the flow's final state."""
-    if record.exc_info and isinstance(record.exc_info[1], errors.DraftmillError):
+    if record.exc_info and isinstance(record.exc_info[1], _NEED_NO_TRACEBACK):
         return False
     text = record.getMessage()
+    if record.name == "prefect.flow_runs" and text.startswith(_STILL_RUNNING):
+        record.msg = STOPPED
+        record.args = ()
+        record.levelno = logging.WARNING
+        record.levelname = "WARNING"
     is_ours = text.startswith("Finished in state Failed") and any(name in text for name in _OUR_ERRORS)
     if record.name == "prefect.task_runs":
         return not (is_ours or text.startswith(_NOT_RUN))

@@ -56,7 +56,7 @@ def test_the_tutorials_commands_lead_to_a_served_drafter(tmp_path):
     done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=1500)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("Loading PyTorch and transformers") == 1
-    assert all(words in done.stdout for words in ("Held-out acceptance", "Published drafter"))
+    assert all(words in done.stdout for words in ("held-out prompts", "Published drafter"))
     reply = {key: int(count) for key, count in re.findall(r'"(spec_verify_ct|completion_tokens)":(\d+)', done.stdout)}
     print(done.stdout)
     assert reply["spec_verify_ct"] < reply["completion_tokens"] - 1

@@ -240,4 +240,6 @@ def test_scaling_trains_on_nested_shares_and_leaves_latest_alone(ask, project):
     quarter, whole = result["shares"]
     assert (whole["id"], quarter["samples"]) == (good, -(-whole["samples"] // 4))
     assert result["advice"].startswith(f"From {quarter['samples']} to {whole['samples']} samples, τ changes by")
+    page = Path(ask("evaluate")["report"]).read_text()
+    assert result["advice"] in page.partition("τ against the data")[2]
     assert [row["id"] for row in ask("runs") if row["latest"]] == [weak]

@@ -1,8 +1,11 @@
 """The real command, in its own process."""
 
 import json
+import re
+import shlex
 import signal
 import socket
+import subprocess
 import time
 from pathlib import Path
 
@@ -54,18 +57,14 @@ def test_json_is_alone_on_standard_output_and_the_summary_says_where_the_drafter
 
     _, summary, _ = command("run", project.recipe_file, "--set", "training.epochs=1")
     assert f"Drafter: {result['drafter']}\n" in summary
-    assert summary.count("sglang.launch_server") == 1
-    assert "draftmill bench" in summary
+    labels = re.findall(r"^(\w+):", summary, re.MULTILINE)
+    assert labels == ["Built", "Quality", "Checked", "Advice", "Drafter", "Serve", "Next", "Report"]
+    assert len(summary.splitlines()) <= 20
     assert "times the speed" not in summary
-    assert summary.count("Cached") == 12
-    assert all(
-        text in summary
-        for text in (
-            result["advice"].replace("τ", "tau"),
-            result["recommendation"]["command"],
-            *result["drafters"].values(),
-        )
-    )
+    assert all(text in summary for text in ("The store had it all", "draftmill bench", result["next_step"]))
+    printed = summary.partition("Serve:")[2].partition("Next:")[0]
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {printed}"], text=True).splitlines()
+    assert words == shlex.split(result["recommendation"]["command"])
 
 
 @pytest.mark.operations

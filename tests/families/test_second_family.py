@@ -95,7 +95,7 @@ def test_the_report_and_the_summary_show_both_and_charge_each_its_own_passes(bot
     assert both.result.recommendation.drafter == next(iter(both.result.recommendation.commands))
 
     summary = command("run", both.recipe_file, "--set", BOTH)[1]
-    assert all(text in summary for text in ("Toy tau", "Toy: Live check", *both.result.drafters.values()))
+    assert all(text in summary for text in ("Toy: tau", "Toy: With the drafter", both.result.recommended_folder))
 
 
 def test_validate_and_gc_reach_both_and_each_has_a_latest(both, command, tmp_path):

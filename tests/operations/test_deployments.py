@@ -14,6 +14,7 @@ from prefect.client.schemas.filters import FlowRunFilter, LogFilter
 from prefect.client.schemas.schedules import RRuleSchedule
 
 from draftmill.store.files import Files
+from draftmill.tasks.progress import STOPPED
 from tests.operations.support import PASSWORD, ended, eventually, prefect_ui
 from tests.sglang.support import PYTHON
 from tests.support.project import write_jsonl
@@ -205,4 +206,7 @@ def test_no_process_outlives_a_run_and_its_gpu_slot_is_freed(cluster, project, b
         tasks = cluster.client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id]}))
         assert {task.state_name for task in tasks}.isdisjoint({"Failed", "Crashed"})
         logs = cluster.client.read_logs(LogFilter(flow_run_id={"any_": [run.id]}, level={"ge_": logging.ERROR}))
-        assert [log.message for log in logs if log.task_run_id] == []
+        assert [log.message for log in logs] == []
+        messages = [log.message for log in cluster.client.read_logs(LogFilter(flow_run_id={"any_": [run.id]}))]
+        assert STOPPED in messages
+        assert not any("Finished in state Running" in message for message in messages)

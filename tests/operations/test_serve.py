@@ -22,15 +22,22 @@ from tests.test_supervisor import is_running
 
 pytestmark = pytest.mark.operations
 
+# A terminal sends Ctrl-C to the whole group, and a shell's background job starts with SIGINT ignored.
+_AS_IN_A_TERMINAL = {
+    "stdout": subprocess.PIPE,
+    "start_new_session": True,
+    "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+}
+
 
 @contextmanager
-def serving(project, page, *options):
+def serving(project, page, *options, ctrl_c=False):
     """Logs the browser in, as the command says to. Yields the server's address, its client and its processes."""
     (port,) = free_ports(1)
     command = [Path(sys.executable).with_name("draftmill"), "serve", project.recipe_file, f"--port={port}", *options]
     env = os.environ | {"PREFECT_HOME": str(project.folder / "home"), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
     address, family = f"http://127.0.0.1:{port}", []
-    with subprocess.Popen(command, cwd=project.folder, env=env, stdout=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(command, cwd=project.folder, env=env, text=True, **_AS_IN_A_TERMINAL) as server:
         try:
             assert address in server.stdout.readline()
             family = psutil.Process(server.pid).children(recursive=True)
@@ -43,7 +50,7 @@ def serving(project, page, *options):
                 page.get_by_role("link", name="Deployments").first.wait_for()
                 yield address, client, family
         finally:
-            server.send_signal(signal.SIGTERM)
+            os.killpg(server.pid, signal.SIGINT) if ctrl_c else server.send_signal(signal.SIGTERM)
     eventually(lambda: not any(map(is_running, family)), 60)
 
 
@@ -65,7 +72,7 @@ def logs_of(client, run):
 
 def test_one_command_brings_up_the_ui_and_a_schedule_made_there_survives_a_restart(project):
     with browser_page() as page:
-        with serving(project, page, "--cron=0 3 1 1 *") as (address, client, family):
+        with serving(project, page, "--cron=0 3 1 1 *", ctrl_c=True) as (address, client, family):
             listening = [c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"]
             assert (listening, len(client.read_deployments())) == (["127.0.0.1"], 7)
             nightly = deployment(client, "re-extract")
@@ -77,8 +84,14 @@ def test_one_command_brings_up_the_ui_and_a_schedule_made_there_survives_a_resta
             eventually(lambda: len(deployment(client, "re-extract").schedules) == 2)
             saved = {"recipe": "demo", "retrain": True}
             client.update_deployment(nightly.id, DeploymentUpdate(parameters=saved))
+            project.write_prompts("sums", 5000)
+            interrupted = client.create_flow_run_from_deployment(deployment(client, "build").id)
+            eventually(lambda: any(project.store.glob("generate/sums/*/*.parquet")))
 
         with serving(project, page) as (address, client, _):
+            messages = [log.message for log in client.read_logs(LogFilter(flow_run_id={"any_": [interrupted.id]}))]
+            assert client.read_flow_run(interrupted.id).state.is_final(), messages
+            assert [text for text in messages if "Traceback" in text or "state Running" in text] == []
             (kept,) = deployment(client, "re-extract").schedules
             assert deployment(client, "re-extract").parameters == saved
             assert deployment(client, "build").parameters == {"recipe": str(project.recipe_file)}
@@ -123,3 +136,21 @@ def test_a_runs_page_has_one_line_for_a_mistake_and_counts_and_the_result_for_a_
         page.get_by_text("Is the data sound?").wait_for()
         page.goto(f"{address}/v2/artifacts/key/draftmill-result-recipe")
         page.get_by_text(re.compile(r"τ: EAGLE-3 \d.*training\.epochs=1")).first.wait_for()
+
+        for rows, keys, words in (
+            (38, {}, r"The new drafter was taken: .*\d\.\d\d.* \w{8} stands"),
+            (
+                45,
+                {"only_if_better": True, "learning_rate": 1e-9},
+                r"No new drafter was taken: .*\d\.\d\d.* \w{8} stands",
+            ),
+        ):
+            finished.write_prompts("sums", rows)
+            run = run_of(client, "follow", **keys)
+            page.goto(f"{address}/v2/runs/flow-run/{run.id}")
+            page.get_by_role("tab", name="Artifacts").click()
+            card.wait_for()
+            assert page.locator("a[href*='/artifacts/artifact/'], a[href*='/artifacts/key/']").count() == 1
+            card.click()
+            page.get_by_text(re.compile(f"EAGLE-3: {words}")).first.wait_for()
+            page.get_by_text("generate sums: 7 new").first.wait_for()

@@ -33,7 +33,7 @@ def artifacts_of(state):
 
 def rows_under(heading, html):
     table = html.split(heading)[1].split("</table>")[0]
-    return [re.findall(r"<td[^>]*>(.*?)</td>", row, re.DOTALL) for row in table.split("<tr>")[2:]]
+    return [re.findall(r"<td[^>]*>(.*?)</td>", row, re.DOTALL) for row in table.split("<tr>")[1:]]
 
 
 def test_a_whole_run(project):
@@ -87,6 +87,7 @@ def test_it_opens_with_answers_and_can_be_read_on_a_phone(finished):
         assert page.evaluate("document.documentElement.scrollWidth") == 390
         plots = [image.bounding_box() for image in page.locator("img").all()]
         assert {(plot["x"], plot["width"] > 340) for plot in plots} == {(16, True)}
+        assert page.evaluate("[...document.querySelectorAll('.scroll')].every(t => t.scrollWidth <= t.clientWidth)")
         wrapping = [cell.bounding_box()["width"] for cell in page.locator("td.words:last-child").all()]
         assert min(wrapping) > 150
     assert rows_under("New and reused", Path(result.report).read_text())[0][:4] == ["sums", "Answers", "7", "24"]

@@ -1,6 +1,7 @@
 """Users' text on a terminal."""
 
 import os
+import re
 import textwrap
 import unicodedata
 from collections.abc import Sequence
@@ -21,6 +22,24 @@ def printable_command(command: str) -> str:
         return "'$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(char)) + "''"
 
     return "".join(char if _is_harmless(char) else escaped(char) for char in command)
+
+
+def command_lines(command: str, width: int) -> list[str]:
+    """Breaks a command before its flags, with backslashes, so that a shell reads the lines as the same words."""
+    pieces: list[str] = []
+    for word in re.findall(r"""(?:'[^']*'|"[^"]*"|[^ ])+""", printable_command(command)):
+        if pieces and not word.startswith("--"):
+            pieces[-1] += f" {word}"
+        else:
+            pieces.append(word)
+    lines = pieces[:1]
+    for piece in pieces[1:]:
+        if len(f"{lines[-1]} {piece} \\") <= width:
+            lines[-1] += f" {piece}"
+        else:
+            lines[-1] += " \\"
+            lines.append(f"  {piece}")
+    return lines
 
 
 def _is_harmless(char: str) -> bool:

@@ -54,6 +54,8 @@ class Choice:
     options: dict[str, Option]
     """The best of each drafter that the chosen engine can serve, the fastest first."""
     text: str
+    verdict: str
+    """This is the text without the runners-up and the other loads."""
 
 
 @dataclass(frozen=True)
@@ -127,17 +129,20 @@ class Advisor:
         is_head_timed = self.speeds and any(each.drafter == MTP for each in self.speeds.served)
         caveat = f" {_UNMEASURED_HEAD}" if self.has_mtp_head and not is_head_timed else ""
         if best.speed_up is None:
-            return Choice(None, options, HOW_TO_MEASURE + caveat)
+            return Choice(None, options, HOW_TO_MEASURE + caveat, HOW_TO_MEASURE + caveat)
         if best.speed_up > 1:
             winner = "the target's own MTP head" if name == MTP else f"the {title_of(name)} drafter"
             text = f"Serve {winner}, with {best.description}: {self._describe_speed(best)}."
         else:
             text = "Serve the target without a drafter."
             others = [(name, best), *others]
+        verdict = (
+            text if best.speed_up > 1 else f"{text} The best, {title_of(name)}, gives {self._describe_speed(best)}."
+        )
         for other, option in others:
             text += f" At its best, with {option.description}, {title_of(other)} gives {self._describe_speed(option)}."
         text += f" {self.speeds.describe_loads()}" if self.speeds else f" {self.describe_costs()} {HOW_TO_MEASURE}"
-        return Choice(name if best.speed_up > 1 else None, options, text + caveat)
+        return Choice(name if best.speed_up > 1 else None, options, text + caveat, verdict + caveat)
 
     def shape_advice(self) -> str | None:
         """Names, for each trained drafter, the fastest shape that its export's back end can serve."""

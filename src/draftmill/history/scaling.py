@@ -1,11 +1,15 @@
 """What more data would give, from trainings on nested shares of what is stored."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from draftmill.drafters.planned import PlannedDrafter
 from draftmill.evaluation.counts import difference, tau_of
 from draftmill.history.stored_runs import StoredRun
 from draftmill.recipe import Recipe
+from draftmill.samples.split import SampleSet
+from draftmill.stages.train import training_spec
 
 
 def on_share(recipe: Recipe, share: float) -> Recipe:
@@ -16,6 +20,21 @@ def on_share(recipe: Recipe, share: float) -> Recipe:
         training=recipe.training.revised(share=share),
         evaluation=recipe.evaluation.revised(live_samples=0, served_samples=0, sweep_samples=0),
     )
+
+
+def runs_on_shares(runs: Sequence[StoredRun], drafter: PlannedDrafter, sample_set: SampleSet) -> list[StoredRun]:
+    """Finds the evaluated trainings that differ from this drafter's only in their share, the smallest first."""
+
+    def is_on_a_share(run: StoredRun) -> bool:
+        share = run.hyperparameters.share
+        alike = replace(drafter, settings=drafter.settings.revised(share=share))
+        return run.id == training_spec(alike, sample_set).fingerprint
+
+    if all(run.hyperparameters.share == 1 for run in runs):
+        return []
+    found = [run for run in runs if run.results and run.family_name == drafter.family_name and is_on_a_share(run)]
+    lengths = {run.results["draft_length"] for run in found if run.results}
+    return sorted(found, key=lambda run: run.hyperparameters.share) if len(found) > 1 and len(lengths) == 1 else []
 
 
 def describe_scaling(runs: Sequence[StoredRun], tables: Sequence[Any]) -> dict[str, Any]:

@@ -1,23 +1,26 @@
 """The report as an artifact, so that a cached run reuses it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from draftmill import __version__
-from draftmill.errors import DamagedShardError
-from draftmill.evaluation.comparison import title_of
+from draftmill.errors import DamagedShardError, StoreError
+from draftmill.evaluation.comparison import title_of, trained_only
+from draftmill.history.scaling import describe_scaling, runs_on_shares
+from draftmill.history.stored_runs import stored_runs
 from draftmill.registry import DEFAULT_FAMILY, NGRAM
 from draftmill.report.opening import add_answers, add_reuse, shown_settings
 from draftmill.runtime.hashing import digest
+from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.stats import verdict_stats
 from draftmill.stages.bench import advisor_for
 from draftmill.stages.step import Node, chain_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
 
-STAGE_VERSION = 5
+STAGE_VERSION = 6
 PAGE_FILE = "report.html"
 UI_FILE = "artifacts.json"
 
@@ -39,6 +42,7 @@ def write_report(
     sample_set = workspace.sample_set_of(datasets) if all(dataset.find("validate") for dataset in datasets) else None
     held_out = workspace.held_out_share
     advisor = advisor_for(workspace, shared)
+    scaling = _scaling(workspace, datasets, trained_only(advisor.evaluation))
     spec = Spec(
         stage="report",
         stage_version=STAGE_VERSION,
@@ -52,6 +56,7 @@ def write_report(
             "draft_cost": recipe.evaluation.draft_cost,
             "verify_cost": recipe.evaluation.verify_cost,
             "speeds": advisor.speeds and digest(advisor.speeds.model_dump(mode="json")),
+            "scaling": scaling,
             "failure": failure,
             "recipe": [recipe.name, shown_settings(recipe)],
             "recommended": [command, advice],
@@ -69,6 +74,7 @@ def write_report(
         from draftmill.report.drafter_sections import (
             add_costs,
             add_held_out_results,
+            add_scaling,
             add_shapes,
             add_speeds,
             add_training,
@@ -91,6 +97,8 @@ def write_report(
         for name, artifact in trained.items():
             with suppress(DamagedShardError):  # The next run trains again.
                 add_training(content, artifact, name if len(trained) > 1 else None)
+            if name in scaling:
+                add_scaling(content, scaling[name], name if len(trained) > 1 else None)
         if advisor.evaluation:
             add_held_out_results(content, advisor)
             add_warm_start(content, advisor.evaluation)
@@ -115,6 +123,20 @@ def write_report(
         return read_back()
     except DamagedShardError:  # It has lost its commit record, so this makes it again.
         return read_back()
+
+
+def _scaling(workspace: Workspace, datasets: Sequence[DatasetChain], names: Collection[str]) -> dict[str, Any]:
+    """Gives τ against the data for each of these drafters that `draftmill scaling` has trained on shares."""
+    found = {}
+    with suppress(StoreError):  # Another run's artifact may be damaged, or of a newer format.
+        runs = stored_runs(workspace.store) if names else []
+        for name in names:
+            drafter = workspace.drafters[name]
+            on_shares = runs_on_shares(runs, drafter, workspace.sample_set_of(datasets, drafter.layers))
+            tables = [run.stored_counts() for run in on_shares]
+            if tables and all(table is not None for table in tables):
+                found[name] = describe_scaling(on_shares, tables)
+    return found
 
 
 def ui_artifacts(made: Artifact) -> list[dict[str, Any]]:

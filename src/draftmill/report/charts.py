@@ -73,6 +73,16 @@ def epochs_chart(taus: Mapping[int, float], best_epoch: int) -> Chart:
     return _chart("tau-by-epoch", "τ against the epochs", [axes])
 
 
+def data_chart(taus: Mapping[int, float]) -> Chart:
+    """Draws τ by the number of training samples, on a logarithmic axis, since that is how it tends to grow."""
+    (axes,) = _panels(1)
+    places = np.log2(list(taus))
+    axes.plot(places, list(taus.values()), marker="o", color=_COLOURS[0])
+    axes.set_xticks(places, [f"{samples:,}" for samples in taus])
+    _label(axes, "On the held-out prompts", "training samples", "τ")
+    return _chart("tau-by-data", "τ against the data", [axes])
+
+
 def speed_chart(speeds: Speeds) -> Chart:
     """Draws each drafter in its fastest shape at each load."""
     (axes,) = _panels(1)

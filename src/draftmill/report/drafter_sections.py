@@ -1,10 +1,10 @@
 """The report on the drafters, and on what each stage cost."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from itertools import zip_longest
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from draftmill.drafters.hyperparameters import as_text
 from draftmill.drafters.stored import HISTORY
@@ -22,7 +22,7 @@ from draftmill.evaluation.recommendation import Advisor
 from draftmill.evaluation.results import DrafterResults, Evaluation, LiveCheck, ServedCheck, server_of
 from draftmill.evaluation.serving_gate import why_inconclusive
 from draftmill.evaluation.speeds import requests
-from draftmill.report.charts import acceptance_chart, epochs_chart, speed_chart, training_chart
+from draftmill.report.charts import acceptance_chart, data_chart, epochs_chart, speed_chart, training_chart
 from draftmill.report.content import Cell, Chart, Content, Table
 from draftmill.runtime.excerpts import in_bytes
 from draftmill.samples.dataset import DatasetChain
@@ -74,6 +74,11 @@ def add_training(content: Content, trained: Artifact, drafter: str | None) -> No
         content.costs.append(_about(drafter, Table("feeding", "Feeding the trainer", columns, [row], note)))
 
 
+def add_scaling(content: Content, scaling: Mapping[str, Any], drafter: str | None) -> None:
+    chart = data_chart({row["samples"]: row["tau"] for row in scaling["shares"]})
+    content.drafter_charts.append(_about(drafter, replace(chart, note=scaling["advice"])))
+
+
 def _online_checks(online: OnlineStats) -> str:
     left_out = ", ".join(f"{count} {code}" for code, count in online["left_out"].items()) or "none"
     return f"States were extracted online, and checked {online['checked']:,} times. Left out: {left_out}."
@@ -85,7 +90,11 @@ def _duration(seconds: float) -> str:
 
 def add_held_out_results(content: Content, advisor: Advisor) -> None:
     evaluation = advisor.evaluation
-    content.drafter_charts.append(acceptance_chart(evaluation))
+    best = max(evaluation, key=lambda name: evaluation[name]["tau"] or 0)
+    highest = (
+        f"The highest τ is {describe_tau(evaluation[best])}, by {title_of(best)}, with {describe_lengths(evaluation)}."
+    )
+    content.drafter_charts.append(replace(acceptance_chart(evaluation), note=highest))
     if advisor.speeds:
         content.drafter_charts.append(replace(speed_chart(advisor.speeds), note=advisor.speeds.describe_loads()))
     names = [title_of(drafter) for drafter in evaluation]
@@ -206,6 +215,8 @@ def _real_checks(results: DrafterResults) -> list[str]:
     live = results.get("live")
     served = results.get("served")
     sentences = [describe("A real draft-and-verify loop", live, live["replay_tau"])] if live else []
+    if live and (drawn := live.get("sampled")):
+        sentences.append(f"Sampling at temperature {drawn['temperature']:g}, it gave τ {_rounded(drawn['tau'])}.")
     if not served:
         return sentences
     sentences.append(describe(server_of(served), served, served["offline_tau"]))

@@ -10,18 +10,18 @@ from draftmill.drafters.stored import HISTORY
 from draftmill.errors import DamagedShardError
 from draftmill.evaluation.comparison import title_of
 from draftmill.evaluation.learning import has_converged, learning_advice
+from draftmill.evaluation.next_steps import cut_off_warning, next_steps
 from draftmill.integrity.authorship import judge_authorship
 from draftmill.recipe import Recipe
 from draftmill.report.content import Cell, Content, Table
 from draftmill.samples.dataset import DatasetChain
-from draftmill.samples.stats import answer_stats, training_stats, verdict_stats
+from draftmill.samples.stats import training_stats, verdict_stats
 from draftmill.samples.tables import breach
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
 from draftmill.store.tensors import decode_tensors
 
 _SHOWN_SECTIONS = ("generation", "extraction", "validation", "training", "export", "evaluation")
-_FEW_SAMPLES = 2000
 _PLACES = ("hosts", "address", "ssh", "cache", "init", "exclude", "buffer", "launch")
 
 
@@ -41,13 +41,13 @@ def add_answers(
     has_speed: bool,
 ) -> None:
     """`content.advice` must be set."""
-    cut_off = _cut_off(datasets)
+    cut_off = cut_off_warning(datasets)
     content.warnings += [cut_off] if cut_off else []
     answers = {
         "Is the data sound?": _doubts(workspace, datasets) or _soundness(datasets),
         "Did training converge?": " ".join(_convergence(name, each, len(trained)) for name, each in trained.items()),
         "What should I serve?": content.advice or "",
-        "What should I do next?": _next_step(content, trained, has_speed=has_speed, is_cut_off=bool(cut_off)),
+        "What should I do next?": _what_next(content, datasets, list(trained.values()), has_speed=has_speed),
     }
     content.answers = [(question, answer or "This run did not get that far.") for question, answer in answers.items()]
 
@@ -78,17 +78,6 @@ def _soundness(datasets: Sequence[DatasetChain]) -> str:
     )
 
 
-def _cut_off(datasets: Sequence[DatasetChain]) -> str | None:
-    stats = [answer_stats(data.generations) for data in datasets if data.find("generate")]
-    cut_off, stopped = (sum(each[key] for each in stats) for key in ("cut_off", "stopped"))
-    if cut_off <= stopped:
-        return None
-    return (
-        f"{cut_off:,} of {cut_off + stopped:,} answers were cut off before the model had finished, so the drafter "
-        "learns mostly how answers begin, and is measured on that."
-    )
-
-
 def _convergence(name: str, trained: Artifact, drafters: int) -> str:
     sentences = [f"{title_of(name)}:"] if drafters > 1 else []
     if training_stats(trained)["steps"]:
@@ -104,20 +93,13 @@ def _convergence(name: str, trained: Artifact, drafters: int) -> str:
     return " ".join([*sentences, learning_advice(trained) or "It was only measured, and not trained."])
 
 
-def _next_step(content: Content, trained: Mapping[str, Artifact], *, has_speed: bool, is_cut_off: bool) -> str:
+def _what_next(content: Content, datasets: Sequence[DatasetChain], trained: list[Artifact], *, has_speed: bool) -> str:
     if content.failure:
         return "Mend the cause above, and run the same command again. All finished work is kept."
-    if not trained:
-        return "Run the recipe to its end, with a trained drafter among its drafters."
-    steps = ["Raise generation.max_new_tokens, so that most answers end by themselves."] if is_cut_off else []
-    if any(has_converged(each) is False for each in trained.values()):
-        steps.append("Raise training.epochs, which repeats only the training.")
-    samples = min(each.manifest.rows for each in trained.values())
-    if samples < _FEW_SAMPLES:
-        steps.append(f"Add prompts: {samples:,} training samples are few, and a good drafter takes thousands.")
-    if not has_speed:
-        steps.append("Run draftmill bench where SGLang or vLLM is installed, to see whether the drafter is faster.")
-    return " ".join([*steps, "To try other settings, run again with --set, and compare with draftmill compare."])
+    steps = next_steps(datasets, trained, has_speed=has_speed)
+    if trained:
+        steps.append("To try other settings, run again with --set, and compare with draftmill compare.")
+    return " ".join(steps)
 
 
 def add_reuse(content: Content, datasets: Sequence[DatasetChain]) -> None:
