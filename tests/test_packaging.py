@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from draftmill import load_recipe
+
 ROOT = Path(__file__).parents[1]
 PACKAGES = {
     "src/draftmill": "draftmill",
@@ -42,4 +44,6 @@ def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path, pref
     assert subprocess.check_output(where, cwd=tmp_path, env=env, text=True).startswith(str(tmp_path / "site"))
     command = [sys.executable, "-m", "draftmill", "run", "demo", "--until", "tokenize", "--json"]
     stages = json.loads(subprocess.check_output(command, cwd=tmp_path, env=env))["stages"]
-    assert [(stage["dataset"][:2], stage["rows"]) for stage in stages] == [(f"B{n}", 20) for n in range(1, 9)]
+    assert {stage["dataset"]: stage["rows"] for stage in stages} == {
+        dataset.name: dataset.limit for dataset in load_recipe("demo").datasets
+    }

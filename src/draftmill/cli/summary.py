@@ -74,7 +74,10 @@ def _quality(result: RunResult) -> Iterator[str]:
         yield sentence
     if result.evaluation:
         samples = next(iter(result.evaluation.values()))["samples"]
-        yield f"tau: tokens for each pass of the target (1 with no drafter), on {samples:,} held-out prompts; 95% interval."
+        yield (
+            f"tau is the tokens from each pass of the target, and 1 with no drafter. These are for {samples:,} "
+            "held-out prompts, with 95% intervals."
+        )
     if NGRAM in result.evaluation and result.served_on == "vllm":
         yield REPLAYS_SGLANG
 

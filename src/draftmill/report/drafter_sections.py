@@ -115,7 +115,8 @@ def add_held_out_results(content: Content, advisor: Advisor) -> None:
         columns.append("Faster")
         note += " The last column goes by the recipe's costs, so it need not name the higher τ."
         for row, name in zip(rows, [*ours["by_dataset"], None], strict=True):
-            row.append(title_of(best) if (best := advisor.fastest_on(name)) else None)
+            fastest = advisor.fastest_on(name)
+            row.append(title_of(fastest) if fastest else None)
     notes = note
     trained = trained_only(evaluation)
     for name, results in trained.items():
