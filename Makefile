@@ -42,7 +42,9 @@ test-deployments: install-dev $(TOOLS)/bin/weed $(SGLANG_VENV)/.installed
 test-faults: install-dev $(TOOLS)/bin/weed $(SGLANG_VENV)/.installed
 	$(OPERATIONS) tests/operations/test_faults.py
 
-# It uses the host's own Python, for its CUDA build of torch, and installs only into $(GPU_SITE).
+# It uses the host's own Python, for its CUDA build of torch, and installs only into $(GPU_SITE). For a host with no
+# network, `pip download --no-deps` the rig's requirements elsewhere, and set PIP_NO_INDEX=1, PIP_FIND_LINKS, and SMOLLM
+# to a folder with the model.
 test-gpu: $(GPU_SITE)/.installed
 	rm -rf $(GPU_SITE)/draftmill && cp -R src/draftmill $(GPU_SITE)/ && cp -R flows tasks recipes $(GPU_SITE)/draftmill/
 	PYTHONPATH=$(abspath $(GPU_SITE)) $(PYTHON) -m pytest -m gpu -rP tests/gpu tests/drafters/test_block_training.py tests/engines/test_sglang_spool.py
@@ -62,6 +64,7 @@ format: install-dev
 
 docs: install
 	$(BIN)/python docs/recipe_reference.py
+	$(BIN)/python docs/command_reference.py
 
 install: $(VENV)/.installed
 install-sglang: $(SGLANG_VENV)/.installed

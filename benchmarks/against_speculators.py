@@ -2,6 +2,10 @@
 
 The model, loss, optimizers and schedule are speculators', with the defaults of its training script. Only the loop is
 here, since its own needs a GPU and a dataset in its format.
+
+Those defaults include Muon and a frozen head, and no noise on the states, which `--noise 0.05` adds. Its DSpark has our
+size and as many anchors. EAGLE-3 trains for four epochs, and DSpark for three. EAGLE-3's reported prompts are held out
+from the rows after each file's 256th, which played no part in choosing the settings.
 """
 
 import argparse

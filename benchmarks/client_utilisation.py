@@ -2,6 +2,9 @@
 
 The server is simulated, because the CPU can't run 256 real answers at once. It speaks SGLang's protocol on loopback, in
 a process of its own, and holds a slot for a fixed time a token. The client, the stage and the store are the real ones.
+
+A token takes 5 ms, and answers' lengths are log-normal, with a median of 470 tokens and a longest of 16,000. The last
+long answers run on with nothing left to send. That is paid once a run, since datasets share the slots.
 """
 
 import asyncio

@@ -1,6 +1,8 @@
 """Trains a LoRA, checks draftmill's answers and states against peft's, and builds a drafter from the LoRA's logs.
 
 The LoRA learns to answer in capitals, from the base model's own answers. Its drafter is set beside the base model's.
+
+The LoRA trains for 20 steps. Its logged answers have up to 48 tokens, and are imported as text.
 """
 
 import argparse

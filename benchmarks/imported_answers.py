@@ -1,4 +1,8 @@
-"""Importing answers: its speed, what text loses, and the warning about another model. See docs/benchmarks.md."""
+"""Importing answers: its speed, what text loses, and the warning about another model. See docs/benchmarks.md.
+
+`speed` takes token rows through `tokenize` and `generate`, in one process. `quality` has the 135M model answer greedily
+with up to 64 tokens, holds a fifth out, and trains for two epochs. The warning is tried on 32 of its prompts.
+"""
 
 import argparse
 import json

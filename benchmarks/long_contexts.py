@@ -1,4 +1,7 @@
-"""Held-out questions, asked again at the end of a long conversation that no drafter has seen."""
+"""Held-out questions, asked again at the end of a long conversation that no drafter has seen.
+
+The earlier turns come from `benchmarks/data/answered/`. Answers that loop are left out.
+"""
 
 import gzip
 import json

@@ -2,6 +2,10 @@
 
 Each measurement has a process of its own, on one core, and times are that process's CPU time. Both corpora take Python
 lists through their public methods.
+
+The files hold one JSON string a line. Drafts have 8 tokens, and the trie 10 million nodes. Memory is the growth of
+resident memory, and a match includes its draft, in batches of 64. Match state pays where matches are long, as when a
+model quotes its prompt.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""How fast prompts are tokenized, and how much memory a large JSON array takes. See docs/benchmarks.md."""
+"""How fast prompts are tokenized, and how much memory a large JSON array takes. See docs/benchmarks.md.
+
+The rows are generated ShareGPT conversations of log-normal length, one in eight with tools. Prompts average 431 tokens.
+Times include the start of the process.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""The whole flow at a real run's number of samples, on a tiny model. See docs/benchmarks.md."""
+"""The whole flow at a real run's number of samples, on a tiny model. See docs/benchmarks.md.
+
+The real command runs eight datasets against a running Prefect server, with one thread. The model is random, with four
+layers, and answers have up to 12 tokens. Memory is the process's peak.
+"""
 
 import argparse
 import json

@@ -2,7 +2,7 @@
 
 import json
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +34,8 @@ _NOTES = {
 drafters: [eagle3, {name: deep, family: eagle3, layers: [8, 18, 28], training: {epochs: 8}}, ngram]
 ```
 
-All drafters share the generations, and one extraction of every layer that any of them reads. They train one after
-another. Adding one that needs a new layer extracts again. The others then stay cached if the same samples pass
-validation, which `plan` can't know in advance.""",
-    "engine": "See [SGLang](sglang.md).",
+All drafters share the answers, and one extraction of every layer that any of them reads.""",
+    "engine": "See [SGLang](sglang.md) and [vLLM](vllm.md).",
     "extraction": "See [Hidden states](hidden-states.md).",
     "validation": "See [Integrity](integrity.md).",
     "training": "See [Training](training.md), [EAGLE-3](eagle3.md) and [Block drafters](block-drafters.md).",
@@ -45,7 +43,10 @@ validation, which `plan` can't know in advance.""",
     "export": "See [Serving](serving.md#the-export).",
     "evaluation": "See [Serving](serving.md), and [the serving gate](sglang.md#the-serving-gate).",
 }
-
+_MOST_NEEDED = (
+    *("target.model", "datasets.name", "datasets.source", "datasets.limit", "datasets.answers", "store", "drafters"),
+    *("engine.kind", "engine.launch.tp", "generation.max_new_tokens", "generation.temperature", "extraction.codec"),
+)
 
 _BY_SIZE: dict[str, Callable[[Shape], Any]] = {
     "generation.max_new_tokens": lambda shape: defaults.max_new_tokens(GenerationSettings(), shape),
@@ -107,31 +108,38 @@ def _default(key: str, field: FieldInfo) -> str:
     )
 
 
-def _rows(model: type[BaseModel], path: str, shown_path: str) -> Iterator[str]:
+def _rows(model: type[BaseModel], path: str = "") -> Iterator[tuple[str, str]]:
+    """Yields each key's whole path, with the cells that follow it."""
     for name, field in model.model_fields.items():
+        key = path + name
         if model is Recipe and (name == "datasets" or _section_in(field)):
             continue
-        if section := _section_in(field):
-            yield from _rows(section, f"{path}{name}.", f"{shown_path}{name}.")
+        if key != "export.launch" and (section := _section_in(field)):
+            yield from _rows(section, f"{key}.")
             continue
-        assert field.description, f"{path}{name} has no docstring"
+        assert field.description, f"{key} has no docstring"
         choices = [f"`{part}`" for part in _parts(field.annotation) if isinstance(part, str)]
         one_of = f" One of {', '.join(choices)}." if choices else ""
-        meaning = " ".join(field.description.split()) + one_of
-        yield f"| `{shown_path}{name}` | {_default(path + name, field)} | {meaning} |"
+        yield key, f"{_default(key, field)} | {' '.join(field.description.split())}{one_of}"
 
 
-def _table(model: type[BaseModel], path: str = "", shown_path: str = "") -> str:
-    return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *_rows(model, path, shown_path)])
+def _table(rows: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *(f"| `{key}` | {rest} |" for key, rest in rows)])
 
 
 def render() -> str:
     lists = {"datasets": DatasetSettings, "drafters": DrafterSettings}
-    pages = [_OPENING, f"{_table(Recipe)}\n"]
-    for name, field in Recipe.model_fields.items():
-        if section := lists.get(name) or _section_in(field):
-            note = f"{_NOTES[name]}\n\n" if name in _NOTES else ""
-            pages.append(f"## {name}\n\n{note}{_table(section, f'{name}.', '' if name in lists else f'{name}.')}\n")
+    sections = {name: lists.get(name) or _section_in(field) for name, field in Recipe.model_fields.items()}
+    rows = {name: dict(_rows(section, f"{name}.")) for name, section in sections.items() if section}
+    top = dict(_rows(Recipe))
+    every = top | {key: rest for each in rows.values() for key, rest in each.items()}
+    first = [(key.replace("datasets.", "datasets[]."), every[key]) for key in dict.fromkeys([*_MOST_NEEDED, *top])]
+    pages = [_OPENING, f"## The keys that most runs need\n\n{_table(first)}\n"]
+    for name, of_section in rows.items():
+        note = f"{_NOTES[name]}\n\n" if name in _NOTES else ""
+        prefix = f"{name}." if name in lists else ""
+        others = [(key.removeprefix(prefix), rest) for key, rest in of_section.items() if key not in _MOST_NEEDED]
+        pages.append(f"## {name}\n\n{note}{_table(others)}\n")
     return "\n".join(pages)
 
 

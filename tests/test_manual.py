@@ -23,6 +23,16 @@ def test_the_recipe_reference_is_what_the_schema_gives_and_has_every_key():
     assert [key for each in sections for key in each["properties"] if not re.search(rf"[`.]{key}[`.]", page)] == []
 
 
+def test_the_command_reference_is_what_the_parser_gives_and_has_every_flag():
+    generator = runpy.run_path(str(DOCS / "command_reference.py"))
+    page = generator["PAGE"].read_text()
+    assert page == generator["render"](), "run `make docs`"
+    for name, command in generator["commands"]().items():
+        flags = set(re.findall(r"\[(--[\w-]+)", command.format_usage())) - {"--set", "--json"}
+        section = page.split(f"### `draftmill {name} ")[1].split("\n#")[0]
+        assert [flag for flag in flags if f"`{flag}" not in section] == []
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.+)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -1,4 +1,13 @@
-"""The path of hidden states from SGLang to the trainer, at Kimi's width, on one GPU. See docs/benchmarks.md."""
+"""The path of hidden states from SGLang to the trainer, at Kimi's width, on one GPU. See docs/benchmarks.md.
+
+The wide target answers 1,000 prompts of `math` with 512 tokens each, and SmolLM2 with up to 256, both at temperature 1.
+Real flows are timed by their manifests. Validation finds the shards in the page cache here, while a run of terabytes
+reads them from the disk, so `plan` assumes only 42,000 tokens/s.
+
+Extraction waits for the worker's eight shard threads for three fifths of its time. Their largest costs are widening the
+states to check them, and laying out the shard. In one pass, the first 256 answers end at the same moment, so those
+threads have little to do for the first third.
+"""
 
 import argparse
 import os

@@ -1,4 +1,8 @@
-"""How fast the loader delivers states when nothing holds it back. See docs/benchmarks.md."""
+"""How fast the loader delivers states when nothing holds it back. See docs/benchmarks.md.
+
+Kimi-shaped shards go through their checksums to packed batches on the GPU, or from S3 into host memory. Rates are in
+GB/s of bf16 states.
+"""
 
 import argparse
 import itertools

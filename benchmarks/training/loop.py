@@ -1,6 +1,10 @@
 """The real training loop over shards on local disk, beside the bare step. See docs/benchmarks.md.
 
 It needs about 80 GB of host memory.
+
+The loop has the metrics and the default optimizer, and the bare step neither. Each shard is dropped from the page cache
+before it is read, and a recompilation is an error. Checkpoints and the first step, which compiles for about half a
+minute, are not timed.
 """
 
 import argparse

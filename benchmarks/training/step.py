@@ -1,6 +1,11 @@
 """Time one forward and backward pass, beside the peers'. See docs/benchmarks.md.
 
 Each case is TRAINER:SHAPE, and runs in a process of its own.
+
+Weights are random. EAGLE-3 has 4 unroll steps, and its times are medians of 12. DSpark has five layers, five states,
+the whole vocabulary and 2,048 blocks of seven drafts, and its times are medians of 5. SpecForge uses flex attention,
+and speculators is compiled, with its head frozen. The peers hold the embedding on the GPU. Ours stays on the host, and
+is looked up outside the timed pass. Short steps also depend on how fast the host launches kernels.
 """
 
 import argparse

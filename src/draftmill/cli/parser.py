@@ -122,7 +122,9 @@ def build_parser() -> argparse.ArgumentParser:
     scaling = recipe_command(
         "history:scaling", "train on shares of the stored states, to see whether more data would help"
     )
-    scaling.add_argument("--shares", type=float, nargs="+", default=[0.25, 0.5], help="0.25 and 0.5 by default")
+    scaling.add_argument(
+        "--shares", type=float, nargs="+", default=[0.25, 0.5], metavar="SHARE", help="0.25 and 0.5 by default"
+    )
 
     for name, summary in (("pin", "keep a drafter from gc"), ("unpin", "let gc take a drafter again")):
         recipe_command(f"history:{name}", summary).add_argument(
@@ -196,16 +198,18 @@ def build_parser() -> argparse.ArgumentParser:
     gc.add_argument("--delete", action="store_true", help="delete what is listed")
     for flag, name, meaning in (
         ("--forget", "NAME", "give up this recipe, or with NAME:DRAFTER one of its drafters"),
-        ("--drop-states", "ID", "give up this drafter's hidden states, which `evaluate --id` needs"),
+        ("--drop-states", "ID", "give up this drafter's hidden states, which only `evaluate --id` needs"),
     ):
         gc.add_argument(flag, action="append", default=[], metavar=name, help=f"{meaning}; may be repeated")
-    gc.add_argument("--forget-unclaimed", action="store_true", help="give up answers whose recipe is not known")
+    gc.add_argument(
+        "--forget-unclaimed", action="store_true", help="give up unvalidated answers whose recipe is not known"
+    )
 
     summary = "start Prefect's server, its UI and the deployments, on loopback"
     serve = commands.add_parser("serve", help=summary, description=f"S{summary[1:]}.", allow_abbrev=False)
     serve.set_defaults(handler="serve:serve")
     serve.add_argument("recipe_name", metavar="RECIPE", nargs="?", default="demo", help="the forms' default (demo)")
-    serve.add_argument("--port", type=_count, default=4200, help="4200 by default")
+    serve.add_argument("--port", type=_count, default=4200, metavar="PORT", help="4200 by default")
     serve.add_argument("--cron", metavar="SCHEDULE", help="re-extract RECIPE on this schedule, in UTC: '0 3 * * *'")
     return parser
 

@@ -1,4 +1,9 @@
-"""Matrix products in FP8, with one scale for each tensor, taken from its largest value as it is cast."""
+"""Matrix products in FP8, with one scale for each tensor, taken from its largest value as it is cast.
+
+Values are in E4M3, and gradients in E5M2. A matrix with a side that is no multiple of 16 stays in bf16. So does `fc`
+without `fc_norm`, since raw states have outliers, and the forward pass of a block drafter's frozen head, since the
+layers would learn to undo a rounding that serving doesn't have.
+"""
 
 from dataclasses import dataclass
 

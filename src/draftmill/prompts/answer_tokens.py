@@ -1,4 +1,8 @@
-"""From a recorded answer's text to the tokens with which the target would have written it."""
+"""From a recorded answer's text to the tokens with which the target would have written it.
+
+Prompts are tokenized as the engines do it. Answers go by the model's own `tokenizer.json`, where that splits text
+otherwise.
+"""
 
 import re
 from dataclasses import dataclass

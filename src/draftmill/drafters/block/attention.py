@@ -3,6 +3,8 @@
 Neighbouring blocks see nearly the same context, so the work can grow with what the rows do see, and not with the whole
 packed batch. Training on a GPU leaves that to FlexAttention. Elsewhere, where it has no backward pass or is not worth
 compiling, a few blocks at a time attend under a small mask.
+
+A sliding window is measured from each row, as the engines do. speculators measures it from the anchor in training.
 """
 
 from collections.abc import Callable, Iterator, Sequence

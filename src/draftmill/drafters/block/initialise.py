@@ -9,6 +9,9 @@ A block's rows start with one token and nothing else, so all that they know of t
 - DSpark's Markov head starts from the mean final state after each token.
 
 These are only starting values of ordinary weights, so an engine needs to know nothing of them.
+
+With `initialisation: head`, only the last norm's gains and a scale for each channel of the states are fitted. The
+export folds those scales into `fc`. On the 135M model, the look-up heads add about 6% to validation τ.
 """
 
 import math

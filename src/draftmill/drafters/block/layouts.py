@@ -1,6 +1,18 @@
 """The layouts in which block drafters are published, and how each is brought to one spelling.
 
 The costly difference is whether the anchor's row drafts. A drafter that is read the wrong way loads, and has τ 1.
+
+`sample_from_anchor` or `shift_label` decides that. Without either, it drafts in a DSpark's class, and not in a
+DFlash's. A DFlash's class with a Markov head could be either, and is refused. In speculators' layout it drafts only if
+`speculative_tokens` equals `block_size`, since an older DSpark has one less.
+
+Other spellings are read as follows.
+- A DSpark with `markov_rank: 0` is a DFlash whose anchor's row drafts. A DFlash with a `markov_rank` or
+  `projector_type: dspark` is a DSpark.
+- Keys may stand in `dflash_config` or `dspark_config`, or have a `dspark_` prefix.
+- Tensors may have a `model.` prefix, lack `markov_head.`, or say `context_proj` or `encoder.fc` for `fc`.
+- Without `head_dim`, it is the hidden size over the heads. Without layer ids, `num_target_layers` gives DFlash's evenly
+  spaced ones.
 """
 
 import re

@@ -1,4 +1,10 @@
-"""EAGLE-3's files: reading the drafters that others saved, and writing the layouts that SGLang and vLLM load."""
+"""EAGLE-3's files: reading the drafters that others saved, and writing the layouts that SGLang and vLLM load.
+
+A saved drafter is recognised by its `architectures` (`LlamaForCausalLMEagle3`, `Eagle3DeepseekV2ForCausalLM`, or vLLM's
+names for those), by `LlamaForCausalLM` with a `draft_vocab_size` from EAGLE's own code, or by `speculators_model_type`.
+Its layer ids are sorted, as the engines capture them. One with the whole vocabulary and no head takes the target's, and
+a `tie_word_embeddings` that is left over from the target's config is ignored.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

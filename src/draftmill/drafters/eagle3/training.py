@@ -1,6 +1,9 @@
 """EAGLE-3's part of a training step: the loss against the target, over the draft vocabulary.
 
 A chunk's logits give their gradient at once and are dropped, so memory does not grow with rows times vocabulary.
+
+`state_loss` weighs the squared distance from the head's input to the target's final state, at every unroll step. The
+distance is whitened, and scaled so that always guessing the mean state scores 1.
 """
 
 from collections.abc import Iterable, Sequence

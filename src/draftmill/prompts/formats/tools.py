@@ -1,4 +1,7 @@
-"""Tool definitions and calls in OpenAI's form, with each tool's parameters as the JSON schema that templates read."""
+"""Tool definitions and calls in OpenAI's form, with each tool's parameters as the JSON schema that templates read.
+
+A parameter's type that JSON lacks is kept in its description, and `cache_control` is dropped.
+"""
 
 import json
 import re
