@@ -10,7 +10,7 @@ datasets:
   - {name: B5_openthoughts, source: ./demo/openthoughts.jsonl, limit: 48, shuffle: true}
   - {name: B6_ultrachat, source: ./demo/ultrachat.jsonl, limit: 64, shuffle: true}
   - {name: B7_sharegpt, source: ./demo/sharegpt.json, limit: 64, shuffle: true}
-  - {name: B8_sweagent, source: ./demo/sweagent.jsonl, limit: 20, shuffle: true}
+  - {name: B8_sweagent, source: ./demo/sweagent.jsonl, limit: 12, shuffle: true}
 generation: {max_new_tokens: 32}
 extraction: {mode: one_pass}
 validation: {second_pass: 1}
