@@ -33,7 +33,7 @@ test-vllm: install-dev $(VLLM_VENV)/.installed
 test-thorough: install-dev $(SGLANG_VENV)/.installed $(VLLM_VENV)/.installed
 	$(PYTEST) -m thorough
 
-# In halves, so that `make -j2` can share them out.
+# In halves, so that `make -j` can share them out.
 test-operations: test-deployments test-faults
 
 test-deployments: install-dev $(TOOLS)/bin/weed $(SGLANG_VENV)/.installed
