@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from peft import LoraConfig, LoraModel, get_peft_model
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from draftmill.engines.transformers_model import load_model
 from draftmill.errors import RecipeError
@@ -14,7 +15,7 @@ from draftmill.recipe import TargetSettings
 from draftmill.store.states import read_states
 from draftmill.target.resolve import resolve_target
 from tests.support.adapters import save_adapter
-from tests.support.models import TINY, VOCAB_SIZE, save_tiny_model, target_of, tiny_tokenizer
+from tests.support.models import SMOLLM, TINY, VOCAB_SIZE, save_tiny_model, target_of, tiny_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -78,6 +79,25 @@ def test_other_adapters_of_a_model_with_one_table_merge_exactly(tmp_path, option
     base = save_tiny_model(tmp_path / "base", LlamaConfig(**TINY, tie_word_embeddings=True))
     adapted = save_adapter(tmp_path / "tuned", base, **options)
     assert_gives(target_of(tmp_path / "tuned"), adapted)
+
+
+@torch.no_grad()
+def test_rounding_to_bf16_is_not_taken_for_a_bad_merge(tmp_path):
+    torch.manual_seed(0)
+    base = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16)
+    adapted = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"]))
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            weight.normal_(0, 0.02)
+    adapted.save_pretrained(tmp_path)
+    assert target_of(tmp_path).dtype == "bfloat16"
+
+
+def test_a_merge_that_loses_the_adapter_is_refused(tmp_path, tiny_model, monkeypatch):
+    save_adapter(tmp_path, tiny_model, lora_alpha=32)
+    monkeypatch.setattr(LoraModel, "merge_and_unload", lambda self, **options: self.unload())
+    with pytest.raises(RecipeError, match=r"logits differ from the adapter's by \d+%; merge it with"):
+        target_of(tmp_path)
 
 
 def test_the_adapters_own_template_wins(tmp_path, tiny_model):

@@ -162,7 +162,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
 
     prompts = command(
-        "prompts:prompts", "show how a source is read, and what is set aside", "columns.prompt=Task or limit=10"
+        "prompts:prompts",
+        "show how a source is read, and what is set aside; --set takes a dataset's keys",
+        "columns.prompt=Task or limit=10",
     )
     prompts.add_argument("source", metavar="FILE", help="a file, folder, glob, s3:// or hf:// URL, or a catalog name")
 

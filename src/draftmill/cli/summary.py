@@ -99,6 +99,9 @@ def _checks(result: RunResult) -> Iterator[str]:
 def _advice(result: RunResult) -> Iterator[str]:
     if result.short_advice:
         yield result.short_advice
+    choice = result.recommendation
+    if choice and choice.drafter and choice.basis == "unmeasured" and len(choice.commands) > 1:
+        yield f"A higher tau need not be faster, so this command serves the first drafter, {title_of(choice.drafter)}."
     if result.recommended_folder and result.recommended_folder == result.drafters.get(NGRAM):
         yield "The n-gram drafter's folder has your model's answers in plain text."
 

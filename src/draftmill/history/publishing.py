@@ -113,6 +113,11 @@ def _model_card(run: StoredRun, engine: str, target: Target, launch: LaunchSetti
     speculation = family.speculation(config, path, results["draft_length"] if results else family.draft_length(config))
     backends = [b for name, b in SERVING_BACKENDS.items() if name == engine or _serves_as_it_is(run, target, name)]
     commands = "".join(f"With {b.title}:\n\n{as_code(b.command(target, speculation, launch))}\n\n" for b in backends)
+    if not _public_name(target):
+        commands += (
+            f"`{_UNNAMED_TARGET}` stands for the model that it was trained for. If that is an adapter, give the merged "
+            "model, and not its base.\n\n"
+        )
     speeds = run.speeds_among(stored_speeds(run.store))
     taus = {name: each["tau"] for name, each in results["by_dataset"].items()} if results else {}
     rows = "".join(

@@ -164,7 +164,9 @@ def _build(writer: ArtifactWriter, workspace: Workspace, datasets: Sequence[Data
         "corpus": {"documents": tuned.documents, "tokens": tuned.tokens},
         "tuning_samples": len(sides.tuning),
     }
-    logger.info("With no training, the n-gram drafter reaches τ %.2f with %d drafted", results["tau"], equal_budget - 1)
+    logger.info(
+        "With no training, the n-gram drafter reaches τ %.2f with %d tokens drafted", results["tau"], equal_budget - 1
+    )
 
     files = {
         CORPUS_FILE: tuned.corpus,

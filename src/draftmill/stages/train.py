@@ -120,7 +120,7 @@ def _train(
         commit_weights(writer, start.state_dict(), {}, 0, {"steps": 0, "skipped_steps": 0, "tokens": 0})
         return
     if not validation and drafter.settings.may_choose_epoch:
-        logger.info("Too few samples can be kept for validation, so the last epoch will be exported")
+        logger.info("Too few samples can be spared to choose the best epoch, so the last will be exported")
     chosen = describe_chosen(drafter.chosen)
     logger.info("For %s output tokens, training takes %s", f"{drafter.tokens:,}", chosen or "the recipe's settings")
     if drafter.settled.ranks < drafter.settings.ranks:

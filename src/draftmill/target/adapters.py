@@ -42,6 +42,7 @@ _TOKENIZER_FILE = re.compile(
 _SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)\.weight$")
 """peft saves a resized table under these names too, and loads it from its plain one."""
 _NOT_THE_WEIGHTS = ("base_model_name_or_path", "revision", "peft_version", "inference_mode")
+_PROBE_TOKENS = 32
 _MOST_MERGE_ERROR = 0.1
 """Rounding merged weights to bf16 moves the logits by a few hundredths of their length."""
 
@@ -167,16 +168,22 @@ def _merged(adapter: Adapter, base: Path, *, trust_remote_code: bool) -> Any:
         strays = [name for name in (*loaded.unexpected_keys, *loaded.missing_keys) if not _SPARE_COPY.search(name)]
         if strays:
             raise refusal(f"{len(strays)} of its tensors don't fit the base, such as {strays[0]}")
-        probe = torch.arange(8)[None]
+        # The lowest ids are special tokens, after which bf16 alone can move the logits by a third.
+        vocabulary = model.get_input_embeddings().num_embeddings
+        probe = torch.linspace(vocabulary // 8, vocabulary // 2, _PROBE_TOKENS).long()[None]
         before = adapted(input_ids=probe).logits.float()
         model = adapted.merge_and_unload(safe_merge=True)
-        difference = float((model(input_ids=probe).logits.float() - before).norm() / before.norm())
+        errors = (model(input_ids=probe).logits.float() - before).norm(dim=-1) / before.norm(dim=-1)
+        difference = float(errors.median())
     except RecipeError:
         raise
     except Exception as error:  # peft and transformers raise many kinds.
         raise refusal(" ".join(str(error).split())[:300] or type(error).__name__) from None
     if not difference <= _MOST_MERGE_ERROR:
-        raise refusal(f"the merged model's logits differ from the adapter's by {difference:.0%}")
+        raise refusal(
+            f"the merged model's logits differ from the adapter's by {difference:.0%}; "
+            "merge it with the tool that trained it, and name that model in target.model"
+        )
     return model
 
 

@@ -38,7 +38,7 @@ def add_fits_and_validation(
     fits = _read_stored(writer) if job.family.needs_fits(job.setup.hyperparameters) else {}
     drawn = _draw(job) if fits is None else []
     if wanted := [*drawn, *validation]:
-        logger.info("Fetching the states of %d samples, for the first weights and for validation", len(wanted))
+        logger.info("Fetching the states of %d samples, which training needs from its start", len(wanted))
     states = {sample.sample_id: sample for sample in read(wanted)}
 
     def passed(samples: Sequence[SampleRef]) -> list[SampleStates]:
