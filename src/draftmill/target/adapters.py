@@ -169,7 +169,7 @@ def _merged(adapter: Adapter, base: Path, *, trust_remote_code: bool) -> Any:
         if strays:
             raise refusal(f"{len(strays)} of its tensors don't fit the base, such as {strays[0]}")
         # The lowest ids are special tokens, after which bf16 alone can move the logits by a third.
-        vocabulary = model.get_input_embeddings().num_embeddings
+        vocabulary = config.get_text_config().vocab_size
         probe = torch.linspace(vocabulary // 8, vocabulary // 2, _PROBE_TOKENS).long()[None]
         before = adapted(input_ids=probe).logits.float()
         model = adapted.merge_and_unload(safe_merge=True)
