@@ -14,5 +14,5 @@ datasets:
 generation: {max_new_tokens: 32}
 extraction: {mode: one_pass}
 validation: {second_pass: 1}
-training: {epochs: 3, unroll_steps: 3, draft_vocab_size: 2048, held_out: 0.15}
+training: {epochs: 4, batch_tokens: 1024, unroll_steps: 3, draft_vocab_size: 2048, held_out: 0.15}
 evaluation: {live_samples: 2, sweep_samples: 16}

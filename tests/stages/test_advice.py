@@ -153,17 +153,18 @@ def test_more_turns_of_the_same_conversations_do_not_narrow_the_interval_and_a_f
 
 
 @pytest.mark.parametrize(
-    ("taus", "words", "converged"),
+    ("taus", "steps", "words", "converged"),
     [
-        ([1.0, 1.01, 1.0], "learnt next to nothing", None),
-        ([1.5, 1.7, 1.6], "peaked at epoch 2 of 3", True),
-        ([1.5, 1.7, 1.8], "more epochs would probably help", False),
-        ([1.5, 1.7, 1.701], "more epochs would help little", True),
-        ([1.5], "One epoch gives no validation curve", None),
+        ([1.0, 1.01, 1.0], 900, "learnt next to nothing", None),
+        ([1.5, 1.7, 1.6], 900, "peaked at epoch 2 of 3", True),
+        ([1.5, 1.7, 1.8], 27, "more epochs would probably help", False),
+        ([1.5, 1.7, 1.701], 900, "more epochs would help little", True),
+        ([1.5, 1.7, 1.701], 27, "27 steps are too few", None),
+        ([1.5], 900, "One epoch gives no validation curve", None),
     ],
 )
-def test_the_validation_curve_says_whether_more_epochs_would_help(taus, words, converged):
+def test_the_validation_curve_says_whether_more_epochs_would_help(taus, steps, words, converged):
     curve = {"by_epoch": [{"epoch": n, "tau": tau} for n, tau in enumerate(taus, 1)], "best_epoch": np.argmax(taus) + 1}
-    trained = SimpleNamespace(manifest=SimpleNamespace(stats={"steps": 9, "validation": curve}))
+    trained = SimpleNamespace(manifest=SimpleNamespace(stats={"steps": steps, "validation": curve}))
     assert words in learning_advice(trained)
     assert has_converged(trained) is converged
