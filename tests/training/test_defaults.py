@@ -55,6 +55,11 @@ def test_a_large_target_with_little_data_gets_many_steps_and_the_regularisers(ki
     assert (settings.train_head, settings.loss) == (False, "cross_entropy")
 
 
+@pytest.mark.parametrize(("tokens", "batch_tokens"), [(100, 256), (1_000, 256), (4_500, 1024), (20_000, 2048)])
+def test_a_first_trial_gets_smaller_steps_and_so_more_of_them(kimi, tokens, batch_tokens):
+    assert step_tokens(planned("eagle3", kimi).for_data(tokens).settled) == batch_tokens
+
+
 @pytest.mark.parametrize("family", ["eagle3", "dflash2"])
 def test_no_rule_has_a_cliff_or_turns_back(kimi, family):
     for less, more in pairwise(planned(family, kimi).for_data(tokens).settled for tokens in AMOUNTS):

@@ -27,6 +27,7 @@ MOST_MICRO_BATCHES = 8
 _SMALLEST_SHARE = 2048
 _LARGEST_BATCH = 8192
 """A GPU is slow on fewer tokens than the first, and a large drafter's activations fill it at the second."""
+_SMALLEST_TRIAL_BATCH = 256
 _HIGHEST_RATE = 3e-3
 _WARM_RATE = 0.3
 _WARM_EPOCHS = 0.5
@@ -119,11 +120,14 @@ def shared_defaults(settings: TrainingSettings, shape: Shape, tokens: int) -> di
     """Gives the rules of every family, which a family's own overrule. The regularisers are those of EAGLE-3."""
     step_tokens = nearest_power_of_two(by_data_in_ratio(tokens, 2048, 2048, 4096, 65_536))
     accumulation = settings.accumulation or _micro_batches(step_tokens, settings.ranks)
+    batch_tokens = min(_LARGEST_BATCH, max(_SMALLEST_SHARE, step_tokens // accumulation))
+    # A first trial on a hundred prompts would otherwise get two steps an epoch, and learn next to nothing.
+    batch_tokens = min(batch_tokens, nearest_power_of_two(max(_SMALLEST_TRIAL_BATCH, tokens / 4)))
     is_random = settings.initialisation == "random" and not settings.init
     return {
         "epochs": round(by_data(tokens, 7, 7, 4, 4)),
         "learning_rate": rate_for(shape, 0.6),
-        "batch_tokens": min(_LARGEST_BATCH, max(_SMALLEST_SHARE, step_tokens // accumulation)),
+        "batch_tokens": batch_tokens,
         "accumulation": accumulation,
         "loss": "cross_entropy",
         "state_loss": 0 if is_random else by_data(tokens, 9, 8, 3, 0),
