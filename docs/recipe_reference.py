@@ -34,7 +34,8 @@ _NOTES = {
 drafters: [eagle3, {name: deep, family: eagle3, layers: [8, 18, 28], training: {epochs: 8}}, ngram]
 ```
 
-All drafters share the answers, and one extraction of every layer that any of them reads.""",
+All drafters share the answers, and one extraction of every layer that any of them reads. Adding one that needs a
+new layer extracts again, and the others stay cached if the same samples pass validation.""",
     "engine": "See [SGLang](sglang.md) and [vLLM](vllm.md).",
     "extraction": "See [Hidden states](hidden-states.md).",
     "validation": "See [Integrity](integrity.md).",

@@ -125,7 +125,7 @@ class DatasetSettings(Settings):
     answer_temperature: float | None = Field(None, ge=0, le=2)
     """The temperature of imported answers whose rows don't state one, by default `generation.temperature`.
 
-    It is used only to check that the target wrote them.
+    It changes no answer, and is used to check that the target wrote them.
     """
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Longer prompts are set aside."""
