@@ -4,21 +4,34 @@ import os
 import re
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
+import httpx
 from prefect import serve
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.filters import (
+    DeploymentFilter,
+    DeploymentFilterId,
+    FlowRunFilter,
+    FlowRunFilterState,
+    FlowRunFilterStateType,
+)
+from prefect.client.schemas.objects import StateType
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
+from prefect.states import Crashed
 from prefect.types.entrypoint import EntrypointType
 
 from draftmill.errors import DraftmillError, RecipeError
 from draftmill.flows import deployed
 from draftmill.flows.server import PASSWORD_FILE, embedded_server, flush_reports, given_password, password_in
 from draftmill.runtime.hashing import DIGEST_LENGTH, digest
+from draftmill.tasks.progress import STOPPED
 
 _DIGEST = re.compile(f"[0-9a-f]{{{DIGEST_LENGTH}}}")
 DEPLOYMENT_NAME = "draftmill"
@@ -61,13 +74,25 @@ def serve_deployments(recipe: str, port: int, cron: str | None, announce: Callab
             flow.to_deployment(**_with_kept(flow.name, own, schedules if flow is deployed.re_extract else []))
             for flow, own in options.items()
         ]
-        for deployment in deployments:  # Before the address is given, so that the page is not empty.
-            deployment.apply()
+        # Before the address is given, so that the page is not empty.
+        ids = [cast(UUID, deployment.apply()) for deployment in deployments]
         announce(url.removesuffix("/api"), None if given_password() else home / PASSWORD_FILE)
         try:
             serve(*deployments, print_starting_message=False)
         finally:
+            _end_unfinished_runs(ids)
             flush_reports()
+
+
+def _end_unfinished_runs(deployment_ids: list[UUID]) -> None:
+    """Prefect may kill a run's process before it has reported its end, and the run would then show as running."""
+    unfinished = FlowRunFilterStateType(any_=[StateType.PENDING, StateType.RUNNING, StateType.CANCELLING])
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:  # The server may have ended too.
+        for run in client.read_flow_runs(
+            deployment_filter=DeploymentFilter(id=DeploymentFilterId(any_=deployment_ids)),
+            flow_run_filter=FlowRunFilter(state=FlowRunFilterState(type=unfinished)),
+        ):
+            client.set_flow_run_state(run.id, Crashed(message=STOPPED), force=True)
 
 
 def _with_kept(flow: str, options: dict[str, Any], given: list[DeploymentScheduleCreate]) -> dict[str, Any]:

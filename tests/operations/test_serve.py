@@ -15,6 +15,7 @@ from playwright.sync_api import TimeoutError as PlaywrightTimeoutError
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.filters import LogFilter
+from prefect.states import Running
 
 from tests.operations.support import browser_page, ended, eventually
 from tests.support.tools import free_ports
@@ -86,11 +87,14 @@ def test_one_command_brings_up_the_ui_and_a_schedule_made_there_survives_a_resta
             client.update_deployment(nightly.id, DeploymentUpdate(parameters=saved))
             project.write_prompts("sums", 5000)
             interrupted = client.create_flow_run_from_deployment(deployment(client, "build").id)
+            # No process reports this one's end, as when Prefect kills a run too soon.
+            silent = client.create_flow_run_from_deployment(deployment(client, "train").id, state=Running())
             eventually(lambda: any(project.store.glob("generate/sums/*/*.parquet")))
 
         with serving(project, page) as (address, client, _):
             messages = [log.message for log in client.read_logs(LogFilter(flow_run_id={"any_": [interrupted.id]}))]
             assert client.read_flow_run(interrupted.id).state.is_final(), messages
+            assert "running it again resumes" in client.read_flow_run(silent.id).state.message
             assert [text for text in messages if "Traceback" in text or "state Running" in text] == []
             (kept,) = deployment(client, "re-extract").schedules
             assert deployment(client, "re-extract").parameters == saved
