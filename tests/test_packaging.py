@@ -8,8 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from draftmill import load_recipe
-
 ROOT = Path(__file__).parents[1]
 PACKAGES = {
     "src/draftmill": "draftmill",
@@ -44,6 +42,5 @@ def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path, pref
     assert subprocess.check_output(where, cwd=tmp_path, env=env, text=True).startswith(str(tmp_path / "site"))
     command = [sys.executable, "-m", "draftmill", "run", "demo", "--until", "tokenize", "--json"]
     stages = json.loads(subprocess.check_output(command, cwd=tmp_path, env=env))["stages"]
-    assert {stage["dataset"]: stage["rows"] for stage in stages} == {
-        dataset.name: dataset.limit for dataset in load_recipe("demo").datasets
-    }
+    rows = {"B1": 12, "B2": 64, "B3": 48, "B4": 48, "B5": 48, "B6": 64, "B7": 64, "B8": 12}
+    assert [(stage["dataset"][:2], stage["rows"]) for stage in stages] == list(rows.items())

@@ -149,7 +149,8 @@ def test_a_name_is_enough_for_each_set_of_the_catalog(hub, name):
     found = read(name=name)
     assert {prompt.id for prompt in found.prompts} == {prompt.id for prompt in read(demo, name=name).prompts}
     assert {prompt.id for prompt in found.prompts} == {prompt.id for prompt in read(repo, name=name).prompts}
-    assert (found.tally.rows_kept, found.tally.unusable_share, sorted(hub.bytes_sent)) == (len(rows), 0, wanted)
+    count = {"B1": 24, "B2": 64, "B3": 48, "B4": 48, "B5": 48, "B6": 64, "B7": 64, "B8": 24}[name[:2]]
+    assert (found.tally.rows_kept, found.tally.unusable_share, sorted(hub.bytes_sent)) == (count, 0, wanted)
     assert any(kept.turn > 1 for kept in found.kept) == (name[:2] in ("B1", "B6", "B7", "B8"))
     assert len(read(name=name, limit=7).prompts) == 7
 

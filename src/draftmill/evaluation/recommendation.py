@@ -133,12 +133,11 @@ class Advisor:
         if best.speed_up > 1:
             winner = "the target's own MTP head" if name == MTP else f"the {title_of(name)} drafter"
             text = f"Serve {winner}, with {best.description}: {self._describe_speed(best)}."
+            verdict = text
         else:
             text = "Serve the target without a drafter."
+            verdict = f"{text} The best, {title_of(name)}, gives {self._describe_speed(best)}."
             others = [(name, best), *others]
-        verdict = (
-            text if best.speed_up > 1 else f"{text} The best, {title_of(name)}, gives {self._describe_speed(best)}."
-        )
         for other, option in others:
             text += f" At its best, with {option.description}, {title_of(other)} gives {self._describe_speed(option)}."
         text += f" {self.speeds.describe_loads()}" if self.speeds else f" {self.describe_costs()} {HOW_TO_MEASURE}"
