@@ -239,3 +239,23 @@ def test_the_fits_of_one_drafted_token_are_finite(target, depth):
     sample = random_sample(random_model("dspark", target).config, 3, 2)
     loss, gradients = loss_and_gradients(fitted(target, "dspark", [sample], depth=depth), [[sample]])
     assert all(each.isfinite().all() for each in (loss, *gradients.values()))
+
+
+def test_a_draft_counts_as_far_as_a_sources_text_before_it_is_the_targets_choice(target):
+    model, head = random_model("dflash", target), read_head(target).float()
+    sample = random_sample(model.config, 5, 9)
+    sample = replace(sample, final=1000 * sample.final)  # The teacher is sure of each choice.
+    chosen = (sample.final @ head.T).argmax(-1)
+
+    def run(output, source_texts):
+        text = replace(sample, token_ids=torch.cat([sample.token_ids[:5], output]))
+        keys = {"draft_weights": "decay", "state_loss": 0, "source_texts": source_texts}
+        return loss_and_gradients(trainable_of(copy.deepcopy(model), target, **keys), [[text]])
+
+    assert_near(run(chosen, {sample.sample_id}), run(chosen, ()), 1e-5)
+    # Where every token leaves the choice, only each block's first draft counts.
+    other = (sample.final @ head.T).argmin(-1)
+    first_share = (-torch.arange(7) / 4).softmax(0)[0]
+    states = states_of(model, target, replace(sample, token_ids=torch.cat([sample.token_ids[:5], other])))
+    expected = first_share * torch.nn.functional.cross_entropy(states[:, 0] @ head.T, chosen[1:])
+    assert run(other, {sample.sample_id})[0].item() == pytest.approx(expected.item(), rel=1e-3)

@@ -249,3 +249,25 @@ def test_the_vocabulary_is_the_commonest_tokens_filled_up_with_low_ids():
     outputs = [[9, 9, 7, 9], [7, 30]]
     assert most_frequent_tokens(outputs, 40, 2).tolist() == [7, 9]
     assert most_frequent_tokens(outputs, 40, 5).tolist() == [0, 1, 7, 9, 30]
+
+
+@pytest.mark.parametrize("steps", [3, 4])
+@pytest.mark.parametrize("long_context", [0, 1])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_sampled_unrolls_average_to_the_whole_one(steps, long_context, device, monkeypatch):
+    monkeypatch.setattr("draftmill.nn.long_context.digest", lambda *_: "1")  # Every step gets the same positions.
+    root = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)) / 32
+
+    def loss_and_gradients(step, **options):
+        model, embedding, head = random_drafter()
+        options |= {"long_context": long_context, "state_loss": StateLoss(root @ root.T, 1 + 9 * root[0])}
+        trainable = new_trainer(model, head, steps, torch.device(device), **options).trainable
+        gradients = trainable.allocate_gradients()
+        batch = pack(ragged_samples(model.config), embedding, torch.device(device))
+        return torch.cat([trainable.add_gradients([batch], len(batch.supervised), step)[:1], gradients])
+
+    whole = loss_and_gradients(0)
+    sampled = torch.stack([loss_and_gradients(step, sampled_unroll=True) for step in range(steps - 1)])
+    tolerance = 1e-5 if device == "cpu" else 3e-2
+    assert (sampled.mean(0) - whole)[0].abs() < tolerance * whole[0]
+    assert (sampled.mean(0) - whole)[1:].norm() < tolerance * whole[1:].norm() < (sampled[0] - whole)[1:].norm()

@@ -21,6 +21,7 @@ from draftmill.engines.server.spool import ByteBudget
 from draftmill.engines.sglang.capture import Chunk, SpoolWriter, capture_forward, request_id
 from draftmill.engines.sglang.spool import SGLangSpool
 from draftmill.errors import EngineError
+from draftmill.store.states.codecs import dequantized, encode
 
 ROWS, PROMPT, HIDDEN, LAYERS = 20, 6, 4, [1, 2, 3]
 TOKENS = torch.arange(100, 100 + ROWS + 4)
@@ -104,6 +105,30 @@ def test_only_marked_requests_are_written_and_a_reused_buffer_does_no_harm(tmp_p
 
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [f"{marked}.safetensors"]
     assert_whole(SGLangSpool(tmp_path / "spool", LAYERS).take(marked, REQUEST, HIDDEN))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_requests_of_one_batch_get_the_codec_that_each_asks_for(tmp_path, device):
+    torch.manual_seed(0)
+    aux, final = (torch.randn(ROWS, width).mul(torch.rand(width) ** -2).bfloat16() for width in (192, 64))
+    aux[3], aux[4, 40], aux[5, 70] = 0, torch.inf, torch.nan
+    rids = [request_id(PROMPT, ROWS, in_int8=in_int8) for in_int8 in (False, True)]
+    writers = [SpoolWriter(tmp_path, in_int8=in_int8) for in_int8 in (False, True)]
+    for rows in (slice(0, PROMPT), *(slice(row, row + 1) for row in range(PROMPT, ROWS))):
+        ids, *states = (torch.cat([tensor[rows]] * 2).to(device) for tensor in (TOKENS, aux, final))
+        lengths = {"extend_prefix_lens_cpu": [0, 0], "extend_seq_lens_cpu": [PROMPT] * 2}
+        batch = SimpleNamespace(rids=rids, input_ids=ids, seq_lens_cpu=torch.tensor([rows.stop] * 2), **lengths)
+        output = SimpleNamespace(hidden_states=states[0], last_hidden_states=states[1])
+        for writer in writers:
+            capture_forward(writer, output, batch, decoding=rows.start > 0)
+    for writer in writers:
+        writer.flush()
+
+    exact, rounded = (SGLangSpool(tmp_path, LAYERS).take(rid, REQUEST, 64) for rid in rids)
+    for name, rows in {"aux": aux, "final": final[PROMPT - 1 :]}.items():
+        torch.testing.assert_close(getattr(exact, name), rows, rtol=0, atol=0, equal_nan=True)
+        found, expected = dequantized(getattr(rounded, name)), dequantized(encode(rows, "int8"))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_slow_disk_holds_the_scheduler_back_and_a_full_one_is_reported(tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from draftmill.drafters.block.attention import attention_of
 from draftmill.drafters.block.batch import Blocks
 from draftmill.integrity.meaning import _logits
 from draftmill.store.states.codecs import dequantized, encode
-from draftmill.training.muon import by_eigenvalues, orthogonalized
+from draftmill.training.muon import Muon, by_eigenvalues, orthogonalized
 
 pytestmark = pytest.mark.gpu
 
@@ -39,7 +39,7 @@ def test_the_device_decodes_what_the_cpu_decodes(codec):
 def test_the_meaning_check_gets_fp32_logits_from_a_bf16_head():
     torch.manual_seed(0)
     rows, head = torch.randn(16, 7168).bfloat16(), torch.randn(4096, 7168).bfloat16()
-    torch.testing.assert_close(_logits(rows, head.cuda()), _logits(rows, head.float()), atol=5e-3, rtol=1e-4)
+    torch.testing.assert_close(_logits(rows, head.cuda()).cpu(), _logits(rows, head.float()), atol=5e-3, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("window", "causal"), [(None, False), (100, True)])
@@ -57,3 +57,20 @@ def test_flex_attention_gives_the_tiles_outputs_and_gradients(window, causal):
             results.append([attended, *torch.autograd.grad(attended, inputs, d_out.to(attended))])
         for exact, found in zip(*results, strict=True):
             assert (found.cpu() - exact).norm() < 0.02 * exact.norm()
+
+
+def test_muon_replayed_as_a_graph_takes_the_same_steps(monkeypatch):
+    def after_steps():
+        torch.manual_seed(0)
+        matrices = [torch.zeros(shape, device="cuda") for shape in [(2048, 4096), (2048, 4096), (4096, 2048), (96, 64)]]
+        muon = Muon(matrices)
+        muon.param_groups[0]["lr"] = 0.1
+        for _ in range(3):
+            for matrix in matrices:
+                matrix.grad = torch.randn_like(matrix)
+            muon.step()
+        return torch.cat([matrix.flatten() for matrix in matrices])
+
+    replayed = after_steps()
+    monkeypatch.setattr("draftmill.training.muon._MOST_REPLAYED_VALUES", 0)
+    assert (after_steps() - replayed).norm() < 1e-3 * replayed.norm()

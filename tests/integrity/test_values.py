@@ -1,10 +1,13 @@
 """The checks of values at Kimi-K2.5's width, against the same arithmetic in fp64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from draftmill.integrity.tensors import check_values, row_errors
 from draftmill.store.states import SampleStates
+from draftmill.store.states.codecs import dequantized, encode
 
 LAYERS, WIDTH, PROMPT, ROWS = [2, 30, 58], 7168, 20, 330
 
@@ -43,3 +46,23 @@ def test_one_value_that_is_not_finite_is_found_in_the_last_piece(states, value):
     states.aux[ROWS - 1, WIDTH + 7] = value
     (finding,), scales = check_values(states, LAYERS)
     assert (finding.message, scales) == (f"Row {ROWS - 1} of layer 30 holds NaN or infinity.", None)
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "codes"),
+    [
+        ((0, 0), 1, []),
+        ((ROWS - 1, 2 * WIDTH + 7), torch.nan, ["not_finite"]),
+        ((0, 3), -torch.inf, ["not_finite"]),
+        ((40, slice(WIDTH, 2 * WIDTH)), 0, ["dead_rows"]),
+        ((slice(None), slice(2 * WIDTH)), 0.5, ["repeated_layer"]),
+    ],
+)
+def test_int8_rows_get_the_verdict_that_they_would_once_decoded(states, place, value, codes):
+    states.aux[place] = value
+    stored = replace(states, aux=encode(states.aux, "int8"), final=encode(states.final, "int8"))
+    findings, scales = check_values(
+        replace(stored, aux=dequantized(stored.aux), final=dequantized(stored.final)), LAYERS
+    )
+    assert [finding.code for finding in findings] == codes
+    assert check_values(stored, LAYERS) == (findings, scales and pytest.approx(scales, rel=2e-3))

@@ -1,15 +1,20 @@
 """`regenerate`: the target answers a share of the prompts, and teaches on the source's answers to the rest."""
 
 import json
+from collections import Counter
 from dataclasses import replace
+from itertools import pairwise, takewhile
 
 import pytest
 
+from draftmill.drafters.eagle3.training import Eagle3Trainable
+from draftmill.drafters.stored import HISTORY
 from draftmill.errors import IntegrityError, RecipeError
 from draftmill.planning.plan import make_plan
 from draftmill.recipe.datasets import CATALOG
 from draftmill.stages.lookup import Lookup
 from draftmill.store.tables import read_rows
+from draftmill.store.tensors import decode_tensors
 from tests.support.project import with_fault, write_jsonl
 from tests.support.reading import read
 from tests.support.shapes import assistant, user
@@ -158,3 +163,19 @@ def test_each_catalog_set_gives_its_usual_prompts_with_their_answers(name, tmp_p
     assert [
         m and (m["content"], m.get("reasoning_content"), len(m.get("tool_calls", ()))) for m in messages
     ] == expected
+
+
+def test_a_training_on_texts_ends_on_the_targets_own_answers_at_a_lower_rate(mixed, monkeypatch):
+    packed = []
+    real = Eagle3Trainable.pack
+    monkeypatch.setattr(Eagle3Trainable, "pack", lambda self, samples: packed.append(samples) or real(self, samples))
+    stages = mixed(0.6, "training={epochs: 2, held_out: 0.2, validation: 0.1, batch_tokens: 200}")
+    trained, texts = stages.train(), stages.sample_set().source_texts
+    seen = [sample.sample_id for samples in packed for sample in samples]
+    own = set(seen) - texts
+    assert Counter(seen) == dict.fromkeys(texts, 2) | dict.fromkeys(own, 4)
+    assert set(seen[-2 * len(own) :]) == own
+    rates = decode_tensors(trained.read(trained.shard(HISTORY)))["learning_rate"]
+    finishing = len(list(takewhile(lambda pair: pair[0] > pair[1], list(pairwise(rates))[::-1]))) + 1
+    assert rates[-finishing] == pytest.approx(0.3 * max(rates))
+    assert sum(map(len, packed[-finishing:])) == 2 * len(own)

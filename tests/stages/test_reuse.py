@@ -104,3 +104,17 @@ def test_a_disk_that_is_too_small_is_known_before_extraction(project, monkeypatc
     check(stored // 4)  # The other shards are linked to.
     with pytest.raises(StoreError, match="These would fit"):
         check(1000)
+
+
+@pytest.mark.parametrize("earlier", [None, "finished", "killed", "renamed"])
+def test_a_large_target_gets_int8_unless_the_store_has_its_states_in_bf16(generated, monkeypatch, earlier):
+    if earlier:
+        stored = generated.stages().extract()
+    if earlier == "killed":
+        Path(stored.uri, "manifest.json").unlink()
+    monkeypatch.setattr("draftmill.target.defaults.LARGE_HIDDEN_SIZE", 1)
+    name = "other" if earlier == "renamed" else "sums"
+    states = generated.stages(f"datasets=[{{name: {name}, source: {generated.folder / 'sums.jsonl'}}}]").extract(name)
+    assert states.manifest.spec.settings["header"]["codec"] == ("bf16" if earlier else "int8")
+    assert states.manifest.work.samples == (0 if earlier == "killed" else 24)
+    assert not earlier or states.path == stored.path

@@ -1,11 +1,24 @@
+import io
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
 from draftmill.drafters.eagle3.batch import pack
-from draftmill.store.states import SampleStates, StatesHeader, StatesLayout, decode_states, encode_states
+from draftmill.runtime.hashing import checksum
+from draftmill.runtime.pieces import Pieces
+from draftmill.store.states import (
+    SampleStates,
+    StatesHeader,
+    StatesLayout,
+    decode_states,
+    encode_states,
+    lay_out_states,
+)
 from draftmill.store.states.codecs import dequantized, encode, select_parts, unzipped
 from draftmill.store.tensors import decode_tensors, encode_tensors
 from tests.engines.test_sglang_spool import DEVICES
@@ -106,3 +119,30 @@ def test_a_file_that_was_read_into_an_array_is_decoded_without_a_copy():
     assert decoded.pop("plain") == values.pop("plain")
     torch.testing.assert_close(decoded, values, atol=0, rtol=0)
     assert 0 < decoded["whole"].data_ptr() - array.ctypes.data < len(array)
+
+
+@given(st.lists(st.binary(max_size=9), max_size=8), st.integers(0, 80), st.integers(0, 80))
+def test_pieces_read_hash_and_write_as_their_joined_bytes(parts, start, length):
+    whole, pieces = b"".join(parts), Pieces(parts)
+    assert (len(pieces), pieces[start : start + length]) == (len(whole), whole[start : start + length])
+    assert checksum(pieces) == xxhash.xxh3_128_hexdigest(whole)
+    written = bytearray()
+
+    def short_write(_, buffers):
+        written.extend(taken := b"".join(buffers)[:5])
+        return len(taken)
+
+    with patch("os.writev", short_write):
+        pieces.write_to(0)
+    assert written == whole
+
+
+@pytest.mark.parametrize("codec", ["bf16", "zstd", "int8", "int4"])
+def test_torch_alone_loads_a_shard_of_many_samples_of_one_length(codec):
+    torch.manual_seed(0)
+    samples = [SampleStates(str(n), 2, torch.arange(5) + n, torch.randn(4, 128), torch.randn(3, 64)) for n in range(12)]
+    samples[3] = SampleStates("no output", 5, torch.arange(5), torch.randn(4, 128), torch.empty(0, 64))
+    shard = lay_out_states(StatesHeader("", [1, 2], codec), samples)
+    loaded = torch.load(io.BytesIO(bytes(shard.data)), weights_only=True)["samples"]
+    for found, record in zip(loaded, shard.records, strict=True):
+        assert all(torch.equal(found[name], record[name]) for name in ("token_ids", "aux", "final"))

@@ -33,14 +33,14 @@ def random_model(kind, target, **changes):
     return scrambled(family.new_model(replace(config, mask_token_id=MASK_TOKEN, **changes)))
 
 
-def trainable_of(model, target, tensors=None, device=CPU, **keys):
+def trainable_of(model, target, tensors=None, device=CPU, source_texts=(), **keys):
     family, settings = (
         family_named(model.config.kind),
         planned(model.config.kind, target, **{"long_context": 0} | keys).settled,
     )
     tensors = family.frozen_tensors(model.config, target, [], model) | (tensors or {})
     hyperparameters = family.hyperparameters(settings, target.shape, model.config)
-    setup = TrainingSetup(model.config, hyperparameters, tensors | {INITIAL_WEIGHTS: model.state_dict()})
+    setup = TrainingSetup(model.config, hyperparameters, tensors | {INITIAL_WEIGHTS: model.state_dict()}, source_texts)
     return family.trainable(setup, device)
 
 

@@ -37,6 +37,8 @@ class TrainingSetup(Generic[Config]):
     hyperparameters: Hyperparameters
     tensors: Mapping[str, Any]
     """What `frozen_tensors` and `fit` gave. A state dict to start from, if there is one, is under `INITIAL_WEIGHTS`."""
+    source_texts: frozenset[str] = frozenset()
+    """The ids of the samples whose answer is the source's text, which the target has only read."""
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ class Hyperparameters(StageSettings):
     anchors: int = 0
     draft_weights: str = "decay"
     long_context: float = 0
+    sampled_unroll: bool = False
 
     @classmethod
     def resolve(cls, settings: SettledTraining, shape: Shape) -> Self:

@@ -25,6 +25,8 @@ class GenerationRequest:
     prompt_ids: TokenIds
     max_new_tokens: int
     seed: int = 0
+    takes_int8: bool = False
+    """This is the same as in `ExtractionRequest`."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class ExtractionRequest:
     token_ids: TokenIds
     """The prompt, then the output."""
     prompt_length: int
+    takes_int8: bool = False
+    """The engine may give the states in that codec, if it can encode them on its accelerator."""
 
 
 class Engine(Protocol):

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from draftmill.integrity.authorship import MIN_SAMPLE_GAIN, POSITIONS, TEMPERATURES, TopChoices, is_clear_gain
 from draftmill.integrity.samples import IMPORTED, SOURCE_TEXT, Finding, Generated
-from draftmill.integrity.tensors import as_array, in_fp32, lower_median, row_norms
+from draftmill.integrity.tensors import lower_median, row_norms
 from draftmill.runtime.devices import release_memory
 from draftmill.runtime.grouping import group_within
 from draftmill.store.states import SampleStates
+from draftmill.store.states.codecs import some_rows
 from draftmill.target import Target
 from draftmill.target.weights import capped, read_final_norm, read_head
 
@@ -38,6 +39,67 @@ class Meaning:
     """The share of the checked positions."""
 
 
+class _Logits:
+    """Holds a batch's logits on the head's device, and brings only a few numbers for each position to the host.
+
+    `tokens` is [positions, 3]: each position's own token, the next and the previous. So a shift indexes a column.
+    """
+
+    def __init__(self, logits: Tensor, tokens: np.ndarray) -> None:
+        self._logits = logits
+        self._of_tokens = logits.gather(-1, torch.from_numpy(tokens).to(logits.device))
+        figures = torch.cat([self._of_tokens, logits.amax(-1, keepdim=True), logits.logsumexp(-1, keepdim=True)], 1)
+        on_host = figures.cpu().numpy()
+        self.of_tokens, self.top, self.log_total = on_host[:, :3], on_host[:, 3], on_host[:, 4]
+        self._tails: dict[tuple[int, float], np.ndarray] = {}
+
+    def tails(self, shift: int, temperature: float) -> np.ndarray:
+        """Gives the chance of sampling a token that is no likelier than the one at that shift."""
+        if (shift, temperature) not in self._tails:
+            is_rarer = self._logits <= self._of_tokens[:, shift, None]
+            tails = ((self._logits / temperature).softmax(-1) * is_rarer).sum(-1)
+            self._tails[shift, temperature] = tails.cpu().numpy()
+        return self._tails[shift, temperature]
+
+
+@dataclass(frozen=True)
+class _Positions:
+    """These are the positions `at` of one output, whose logits are the `rows` of a batch's."""
+
+    sample: Generated
+    at: np.ndarray
+    logits: _Logits
+    rows: np.ndarray
+
+    def with_neighbours(self, shift: int) -> "_Positions":
+        inside = (self.at + shift >= 0) & (self.at + shift < len(self.sample.output_ids))
+        return replace(self, at=self.at[inside], rows=self.rows[inside])
+
+    def misses(self, shift: int, temperature: float) -> tuple[str, int]:
+        """Tells how many of the tokens at that shift are not explained, and by which test."""
+        own = self.logits.of_tokens[self.rows, shift]
+        missed = 0
+        if not temperature:
+            missed = int((self.logits.top[self.rows] - own > NEAR_TIE).sum())
+        if len(self.sample.logprobs) == len(self.sample.output_ids) and not _too_many(missed, len(self.at)):
+            reported = self.sample.logprobs[self.at + shift]  # NaN, where the engine gave none, misses nothing.
+            gap = np.abs(own - self.logits.log_total[self.rows] - reported)
+            return "logprob_mismatch", max(missed, int((gap > LOGPROB_MARGIN + LOGPROB_SHARE * np.abs(reported)).sum()))
+        if temperature:  # Sound rows seldom have a small tail.
+            missed = int((self.logits.tails(shift, temperature)[self.rows] < RARE_TAIL).sum())
+        return "unexplained_tokens", missed
+
+    def explain(self, shift: int, temperature: float) -> bool:
+        return not _too_many(self.misses(shift, temperature)[1], len(self.at))
+
+    def favour_neighbours(self, shift: int) -> bool:
+        """Tells whether the rows suit the tokens next to theirs far better than their own, at whatever temperature."""
+        if self.explain(0, 0):
+            return False
+        gains = self.logits.of_tokens[self.rows, shift] - self.logits.of_tokens[self.rows, 0]
+        return is_clear_gain(len(self.at), *_sums(gains), least=MIN_SAMPLE_GAIN) or self.explain(shift, 0)
+
+
 class MeaningCheck:
     """Shared by all datasets. It loads the head at first use: onto the GPU if it is large and fits with ease."""
 
@@ -56,26 +118,32 @@ class MeaningCheck:
     ) -> list[Meaning]:
         head, _ = self._loaded()
         results = []
-        for batch in group_within(pairs, max(positions, _LOGITS_AT_ONCE // len(head)), lambda _: positions):
+        at_once = _LOGITS_AT_ONCE * (4 if head.is_cuda else 1)
+        for batch in group_within(pairs, max(positions, at_once // len(head)), lambda _: positions):
             chosen = [_spread(len(sample.output_ids), positions) for sample, _ in batch]
-            rows = torch.cat([states.final[at] for (_, states), at in zip(batch, chosen, strict=True)])
-            joined = capped(_logits(rows, head), self._target.shape.logit_cap)
-            logits = joined.split([len(at) for at in chosen])  # Each [positions, vocabulary].
-            results += [
-                self._judge(*pair, at, scores, temperature)
-                for pair, at, scores in zip(batch, chosen, logits, strict=True)
+            finals = [some_rows(states.final, at) for (_, states), at in zip(batch, chosen, strict=True)]
+            tokens = [
+                sample.output_ids.take(at[:, None] + [0, 1, -1], mode="clip")
+                for (sample, _), at in zip(batch, chosen, strict=True)
             ]
+            logits = _Logits(self._logits_of(np.concatenate(finals)), np.concatenate(tokens, dtype=np.int64))
+            rows = np.split(np.arange(len(logits.top)), np.cumsum([len(at) for at in chosen[:-1]], dtype=int))
+            for (sample, _), at, own, final in zip(batch, chosen, rows, finals, strict=True):
+                if sample.revision != self._target.revision:  # Its log-probabilities are another model's.
+                    sample = replace(sample, logprobs=sample.logprobs[:0])
+                results.append(self._judge(_Positions(sample, at, logits, own), final, temperature))
         return results
 
     def count_top_choices(self, states: SampleStates) -> TopChoices:
-        at = _spread(len(states.final), POSITIONS)
-        logits = capped(_logits(states.final[at], self._loaded()[0]), self._target.shape.logit_cap)
+        chosen = _spread(len(states.final), POSITIONS)
+        logits = self._logits_of(some_rows(states.final, chosen)).cpu()
+        at = torch.from_numpy(chosen)
         is_top = logits.amax(-1, keepdim=True) - logits <= NEAR_TIE  # [positions, vocabulary]
         beside = (states.prompt_length + at[:, None] + torch.tensor([0, -1, 1])).clamp(max=len(states.token_ids) - 1)
         tokens = states.token_ids[beside].long()  # [positions, 3]: each row's own, the one before and the one after.
         found = int(is_top.gather(-1, tokens[:, :1]).sum())
         scores = logits.gather(-1, tokens)
-        gains = [_sums(scores[:, side] - scores[:, 0]) for side in (1, 2)]
+        gains = [_sums((scores[:, side] - scores[:, 0]).numpy()) for side in (1, 2)]
         expected = [float((logits / t).softmax(-1)[is_top].sum()) if t else len(at) for t in TEMPERATURES]
         return TopChoices(len(at), found, expected, gains)
 
@@ -85,15 +153,15 @@ class MeaningCheck:
                 self._weights = _placed(read_head(self._target)), _norm_divisors(self._target)
             return self._weights
 
-    def _judge(
-        self, sample: Generated, states: SampleStates, at: Tensor, logits: Tensor, temperature: float
-    ) -> Meaning:
-        if sample.revision != self._target.revision:  # Its log-probabilities are another model's.
-            sample = replace(sample, logprobs=sample.logprobs[:0])
-        code, missed = _misses(sample, at, logits, temperature)
+    def _logits_of(self, finals: np.ndarray) -> Tensor:
+        return capped(_logits(torch.from_numpy(finals), self._loaded()[0]), self._target.shape.logit_cap)
+
+    def _judge(self, positions: _Positions, finals: np.ndarray, temperature: float) -> Meaning:
+        sample, at = positions.sample, positions.at
+        code, missed = positions.misses(0, temperature)
         explained = 1 - missed / len(at)
         count = f"{len(at) - missed} of {len(at)} checked tokens"
-        rms = self._rms_without_the_norms_weight(in_fp32(as_array(states.final)[at.numpy()]))
+        rms = self._rms_without_the_norms_weight(finals)
         if rms and not NORMED_RMS[0] < rms < NORMED_RMS[1]:
             message = f"The final state is not from after the final norm: without its weight, the RMS is {rms:.3g}."
             return Meaning(Finding("final_not_normed", message), explained)
@@ -101,11 +169,9 @@ class MeaningCheck:
         if not is_imported and not _too_many(missed, len(at)):
             return Meaning(None, explained)
         for shift, word in ((1, "next"), (-1, "previous")):
-            inside = (at + shift >= 0) & (at + shift < len(sample.output_ids))
-            if inside.sum() > 2 and (
-                _favours_neighbours(sample, at[inside], shift, logits[inside])
-                if is_imported
-                else _explains(sample, at[inside] + shift, logits[inside], temperature)
+            inside = positions.with_neighbours(shift)
+            if len(inside.at) > 2 and (
+                inside.favour_neighbours(shift) if is_imported else inside.explain(shift, temperature)
             ):
                 message = f"Each row of the final state explains the {word} token; in place, they explain {count}."
                 return Meaning(Finding("rows_shifted", message), explained)
@@ -113,7 +179,7 @@ class MeaningCheck:
             return Meaning(None, explained)
         if is_imported:  # Its own temperature is unknown, so only tokens that are rare at a high one count.
             message = f"The answer was imported, and is unlike the target's, which explains {count}."
-            is_alike = _explains(sample, at, logits, max(1, temperature))
+            is_alike = positions.explain(0, max(1, temperature))
             return Meaning(None if is_alike else Finding("other_weights", message, "warning"), explained)
         if sample.revision != self._target.revision:
             return Meaning(
@@ -152,49 +218,19 @@ def _placed(head: Tensor) -> Tensor:
 
 
 def _logits(rows: Tensor, head: Tensor) -> Tensor:
-    """[rows, hidden] -> [rows, vocabulary], on the CPU. Stored rows are bf16, so either way the products are exact."""
+    """[rows, hidden] -> [rows, vocabulary], in fp32 on the head's device. Products of bf16 values are exact in that."""
     if head.dtype == torch.float32:
-        return (rows.to(head) @ head.T).cpu()
-    return torch.mm(rows.to(head), head.T, out_dtype=torch.float32).cpu()
+        return rows.to(head) @ head.T
+    return torch.mm(rows.to(head.device).to(head.dtype), head.T, out_dtype=torch.float32)
 
 
-def _spread(length: int, positions: int) -> Tensor:
-    return torch.from_numpy(np.linspace(0, length - 1, min(length, positions)).round().astype(np.int64))
+def _spread(length: int, positions: int) -> np.ndarray:
+    return np.linspace(0, length - 1, min(length, positions)).round().astype(np.int64)
 
 
 def _too_many(missed: int, checked: int) -> bool:
     return missed > max(1, MAX_UNEXPLAINED * checked)
 
 
-def _explains(sample: Generated, at: Tensor, logits: Tensor, temperature: float) -> bool:
-    return not _too_many(_misses(sample, at, logits, temperature)[1], len(at))
-
-
-def _favours_neighbours(sample: Generated, at: Tensor, shift: int, logits: Tensor) -> bool:
-    """Tells whether the rows suit the tokens next to theirs far better than their own, at whatever temperature."""
-    if _explains(sample, at, logits, 0):
-        return False
-    tokens = torch.tensor(sample.output_ids, dtype=torch.long)
-    gains = (logits.gather(-1, tokens[at + shift, None]) - logits.gather(-1, tokens[at, None]))[:, 0]  # [positions]
-    return is_clear_gain(len(at), *_sums(gains), least=MIN_SAMPLE_GAIN) or _explains(sample, at + shift, logits, 0)
-
-
-def _sums(values: Tensor) -> list[float]:
-    return [float(values.sum()), float(values.square().sum())]
-
-
-def _misses(sample: Generated, at: Tensor, logits: Tensor, temperature: float) -> tuple[str, int]:
-    """Tells how many of the output's tokens `at` are not explained by `logits`, and by which test."""
-    own = logits.gather(-1, torch.tensor(sample.output_ids, dtype=torch.long)[at, None])  # [positions, 1]
-    missed = 0
-    if not temperature:
-        missed = int((logits.amax(-1, keepdim=True) - own > NEAR_TIE).sum())
-    if len(sample.logprobs) == len(sample.output_ids) and not _too_many(missed, len(at)):
-        reported = sample.logprobs[at.numpy()]  # NaN, where the engine gave none, misses nothing.
-        gap = np.abs((own[:, 0] - logits.logsumexp(-1)).numpy() - reported)
-        return "logprob_mismatch", max(missed, int((gap > LOGPROB_MARGIN + LOGPROB_SHARE * np.abs(reported)).sum()))
-    if temperature:
-        # Tokens this unlikely or less are sampled with a chance of `tail`, so sound rows seldom have a small one.
-        tail = ((logits / temperature).softmax(-1) * (logits <= own)).sum(-1)
-        missed = int((tail < RARE_TAIL).sum())
-    return "unexplained_tokens", missed
+def _sums(values: np.ndarray) -> list[float]:
+    return [float(values.sum()), float(np.square(values).sum())]

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from draftmill.integrity.samples import Finding, Generated
 from draftmill.store.states import SampleStates
-from draftmill.store.states.codecs import STORED_DTYPE
+from draftmill.store.states.codecs import STORED_DTYPE, decoded_form, in_fp32, part_norms, some_rows
 from draftmill.target import Shape
 
 _VALUES_AT_ONCE = 1 << 21
@@ -40,11 +40,6 @@ MAX_MEASURED_TOLERANCE = 0.5
 def as_array(tensor: Tensor) -> np.ndarray:
     """NumPy lacks bf16, so that is given as a view of its bits, which `in_fp32` reads."""
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor.float()).numpy()
-
-
-def in_fp32(values: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """`out` is uint32, of the same shape."""
-    return np.left_shift(values, 16, out, dtype=np.uint32).view(np.float32) if values.dtype == np.uint16 else values
 
 
 def pieces_in_fp32(values: np.ndarray) -> Iterator[np.ndarray]:
@@ -75,14 +70,14 @@ def check_form(
     tokens = np.concatenate([sample.prompt_ids, sample.output_ids])
     if states.prompt_length != len(sample.prompt_ids) or not np.array_equal(states.token_ids.numpy(), tokens):
         yield Finding("token_mismatch", "The states are of other tokens than were generated.")
-    layer_count = len(layers) if layers else max(1, states.aux.shape[-1] // shape.hidden_size)
+    layer_count = len(layers) if layers else max(1, decoded_form(states.aux)[1][-1] // shape.hidden_size)
     for name, tensor, expected in (
         ("aux", states.aux, (len(tokens) - 1, layer_count * shape.hidden_size)),
         ("final", states.final, (len(sample.output_ids), shape.hidden_size)),
     ):
-        if tensor.shape != expected or tensor.dtype != STORED_DTYPE:
-            found = f"{tensor.dtype} {tuple(tensor.shape)}"
-            yield Finding("wrong_shape", f"The {name} states are {found}, not {STORED_DTYPE} {expected}.")
+        dtype, found = decoded_form(tensor)
+        if (dtype, found) != (STORED_DTYPE, expected):
+            yield Finding("wrong_shape", f"The {name} states are {dtype} {found}, not {STORED_DTYPE} {expected}.")
 
 
 def layer_names(layers: Sequence[int]) -> list[str]:
@@ -93,10 +88,9 @@ def layer_names(layers: Sequence[int]) -> list[str]:
 def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Finding], list[float] | None]:
     """Also gives each layer's scale, as its median row's RMS: a first token's can be a thousand times the others'."""
     names = layer_names(layers)
-    width = states.final.shape[1]
-    aux, final = (as_array(each).reshape(len(each), -1, width) for each in (states.aux, states.final))
+    width = decoded_form(states.final)[1][1]
     # One pass over the data: a NaN or an infinity anywhere in a row shows in its norm.
-    norms = [*row_norms(pieces_in_fp32(aux)).T, *row_norms(pieces_in_fp32(final)).T]
+    norms = [*part_norms(states.aux, len(layers)).T, *part_norms(states.final, 1).T]
     for name, norm in zip(names, norms, strict=True):
         if not math.isfinite(norm.max()):
             return [Finding("not_finite", f"Row {np.isfinite(norm).argmin()} of {name} holds NaN or infinity.")], None
@@ -108,8 +102,9 @@ def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Find
         if dead := [row for row, length in enumerate(norm.tolist()) if length <= 1e-6 * median]:
             findings.append(Finding("dead_rows", f"{len(dead)} rows of {name} are zero, from row {dead[0]}."))
             break
-    rows = min(_COMPARED_ROWS, len(final))  # The last rows of all parts are of the same tokens.
-    last = np.concatenate([in_fp32(aux[-rows:]), in_fp32(final[-rows:])], 1)  # [rows, parts, hidden]
+    rows = min(_COMPARED_ROWS, len(states.final))  # The last rows of all parts are of the same tokens.
+    ends = (some_rows(each, slice(-rows, None)).reshape(rows, -1, width) for each in (states.aux, states.final))
+    last = np.concatenate([*ends], 1)  # [rows, parts, hidden]
     products = np.vecdot(last[:, :, None], last[:, None])  # [rows, parts, parts]
     for (a, first), (b, second) in combinations(enumerate(names), 2):
         squared_distances = products[:, a, a] + products[:, b, b] - 2 * products[:, a, b]

@@ -1,6 +1,6 @@
 """Samples' states on the training device, and the statistics that first weights and regularisers take from them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ SMALLEST_CHANNEL = 1e-3
 _LARGEST_SCALE = 2
 """Times the median."""
 TINY = 1e-12
+_STRETCH_ROWS = 2048
 
 
 def joined(parts: Sequence[Tensor], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
@@ -21,6 +22,21 @@ def joined(parts: Sequence[Tensor], device: torch.device, dtype: torch.dtype = t
     shape = sum(map(len, parts)), *parts[0].shape[1:]
     on_host = torch.empty(shape, dtype=parts[0].dtype, pin_memory=device.type == "cuda")
     return dequantized(torch.cat([*parts], out=on_host).to(device, non_blocking=True)).to(dtype)
+
+
+def in_stretches(pieces: Iterable[Sequence[Tensor]]) -> Iterator[list[Tensor]]:
+    """Joins the rows of short samples, in fp64. Adding one's products to a large sum is bound by the sum's memory."""
+    held: list[Sequence[Tensor]] = []
+    rows = 0
+    for piece in pieces:
+        held.append(piece)
+        rows += len(piece[0])
+        if rows >= _STRETCH_ROWS:
+            yield [torch.cat(parts).double() for parts in zip(*held, strict=True)]
+            held = []
+            rows = 0
+    if held:
+        yield [torch.cat(parts).double() for parts in zip(*held, strict=True)]
 
 
 def state_metric(samples: Sequence[SampleStates], device: torch.device) -> Tensor:

@@ -144,6 +144,7 @@ def _what_costs_time(config: dict[str, Any], settings: Hyperparameters, ranks: i
     return {
         "drafter": config | {"layers": len(config["layers"])},  # Any layer costs as much as another.
         "unroll_steps": settings.unroll_steps,
+        "sampled_unroll": settings.sampled_unroll,
         "anchors": settings.anchors,
         "batch_tokens": settings.batch_tokens,
         "accumulation": settings.accumulation,

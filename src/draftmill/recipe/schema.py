@@ -197,8 +197,12 @@ class ExtractionSettings(Settings):
     """
     mode: Literal["stored", "one_pass", "online"] = "stored"
     """Extracts in a second pass, captures while generating, or stores nothing and extracts for each training step."""
-    codec: Literal["bf16", "zstd", "int8", "int4"] = "bf16"
-    """How states are stored. `zstd` loses nothing, `int8` takes half the space, and `int4` a third."""
+    codec: Literal["bf16", "zstd", "int8", "int4"] | None = None
+    """How states are stored. `zstd` loses nothing, `int8` takes half the space, and `int4` a third.
+
+    By default it is `int8` from a hidden size of 2,048, unless the store has `bf16` states or the mode is `online`.
+    Otherwise it is `bf16`.
+    """
     budget_gb: float | None = Field(None, gt=0)
     """The most that the states of all datasets may take. A run that would pass it stops before extraction."""
     buffer: str | None = Field(None, min_length=1)

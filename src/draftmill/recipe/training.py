@@ -52,6 +52,8 @@ class TrainingSettings(Settings):
     """The share of batches that are read as one long conversation, so that the drafter holds up in long contexts."""
     unroll_steps: int = Field(4, ge=1, le=16)
     """How many tokens ahead EAGLE-3 drafts in training."""
+    sampled_unroll: bool | None = None
+    """Drafts further than one token only from some rows: with 4 steps, from a third, which halves a step's work."""
     draft_vocab_size: int | None = Field(None, ge=2)
     """How many of the most frequent output tokens EAGLE-3 can draft."""
     fc_norm: bool = True
@@ -86,7 +88,7 @@ class TrainingSettings(Settings):
     seed: int = Field(0, ge=0, le=MAX_SEED)
     """Decides the first weights and the order of samples."""
     checkpoint_minutes: float = Field(15, ge=0)
-    """Time between checkpoints. The end of an epoch always gets one."""
+    """Time between checkpoints. The end of an epoch gets one too, unless writing it would slow the training."""
     cache: str | None = Field(None, min_length=1)
     """The folder on each host that keeps shards from S3 for later epochs.
 

@@ -38,6 +38,11 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
+def has_room(size: int, device: torch.device) -> bool:
+    """Tells whether a GPU could keep that many bytes at hand with ease, beside work that needs far more."""
+    return device.type == "cuda" and 5 * size < torch.cuda.mem_get_info(device)[0]
+
+
 def rank_and_ranks() -> tuple[int, int]:
     """A process that trains alone is the first of one."""
     return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)

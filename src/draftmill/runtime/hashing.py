@@ -6,6 +6,8 @@ from pathlib import Path
 
 import xxhash
 
+from draftmill.runtime.pieces import Pieces
+
 DIGEST_LENGTH = 20
 
 
@@ -15,9 +17,12 @@ def digest(*values: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:DIGEST_LENGTH]
 
 
-def checksum(data: bytes | memoryview) -> str:
+def checksum(data: bytes | memoryview | Pieces) -> str:
     """XXH3-128, because a trainer verifies gigabytes a second and SHA-256 would hold it back."""
-    return xxhash.xxh3_128_hexdigest(data)
+    hasher = xxhash.xxh3_128()
+    for part in Pieces.of(data).parts:
+        hasher.update(part)
+    return hasher.hexdigest()
 
 
 def file_checksum(path: Path) -> str:

@@ -24,6 +24,7 @@ from draftmill.integrity.samples import Finding, Generated
 from draftmill.recipe import Recipe, ValidationSettings
 from draftmill.runtime.excerpts import in_bytes
 from draftmill.runtime.folders import scratch_folder
+from draftmill.runtime.pieces import Pieces
 from draftmill.samples.dataset import DatasetChain, to_generated
 from draftmill.samples.sources import REPLAY_BATCH_TOKENS, StatesBatch
 from draftmill.samples.split import SampleSet
@@ -190,10 +191,10 @@ def _feed(
     max_bytes: int,
     ended: threading.Event,
 ) -> None:
-    def extract(samples: Samples) -> tuple[memoryview, Samples]:
+    def extract(samples: Samples) -> tuple[Pieces, Samples]:
         passed = online.read(samples)
         ids = {states.sample_id for states in passed}
-        return lay_out_states(online.header, passed)[0], [sample for sample in samples if sample.sample_id not in ids]
+        return lay_out_states(online.header, passed).data, [sample for sample in samples if sample.sample_id not in ids]
 
     start = buffer.first_step()
     context = contextvars.copy_context()
@@ -204,7 +205,7 @@ def _feed(
         for index, samples in enumerate(job.plan[step].micro_batches)
         if samples
     )
-    ahead: deque[tuple[int, int, Future[tuple[memoryview, Samples]]]] = deque()
+    ahead: deque[tuple[int, int, Future[tuple[Pieces, Samples]]]] = deque()
     threads = ThreadPoolExecutor(MICRO_BATCHES_AHEAD, thread_name_prefix="online-states")
     try:
         while not ended.is_set():

@@ -23,6 +23,7 @@ from draftmill.stages.sharding import Reusable, fill_shards, obtain_unless_refus
 from draftmill.stages.state_shards import (
     CAPTURED,
     Planned,
+    as_stored_in,
     commit_states,
     extract_spec,
     max_bytes_of,
@@ -78,7 +79,7 @@ def extract(step: Step) -> Artifact:
             work.plan,
             settings.max_refused,
             ceiling_key="extraction.max_refused",
-            run=lambda groups: engine.extract(groups, header.layers),
+            run=lambda groups: engine.extract(as_stored_in(header, groups), header.layers),
             commit=commit,
             decode=_decode,
             reusable=work.reusable,

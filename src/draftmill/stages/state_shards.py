@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -42,6 +42,7 @@ STAGE_VERSION = 1
 CAPTURED = "captured-"
 """How the names of the shards start that were filled while the target generated."""
 
+Request = TypeVar("Request", ExtractionRequest, GenerationRequest)
 Planned = PlannedShard[ExtractionRequest]
 Check = Callable[[list[dict[str, Any]], str], dict[str, Any]]
 """`Precheck.run`, given all but a shard's records and its checksum."""
@@ -66,7 +67,8 @@ class Precheck:
     ) -> dict[str, Any]:
         """Checks the `records` of an encoded shard, and so the very bytes that will be stored."""
         expected = Expectations(asdict(header), temperature, self.settings.positions)
-        outcomes = self.checker.check_states(samples, list(map(decode_record, records)), refused, expected)
+        stored = [decode_record(record, quantized=True) for record in records]
+        outcomes = self.checker.check_states(samples, stored, refused, expected)
         return {"of": _digest(self.checker, expected, samples, shard_checksum), "outcomes": list(map(asdict, outcomes))}
 
 
@@ -142,6 +144,13 @@ def max_bytes_of(header: StatesHeader, shape: Shape, request: ExtractionRequest)
     return layout.max_bytes(request.prompt_length, len(request.token_ids) - request.prompt_length)
 
 
+def as_stored_in(header: StatesHeader, groups: Sequence[Sequence[Request]]) -> Sequence[Sequence[Request]]:
+    """Lets the engine quantize the states where it computes them, if they are to be stored so."""
+    return (
+        [[replace(each, takes_int8=True) for each in group] for group in groups] if header.codec == "int8" else groups
+    )
+
+
 def reuse_key(request: ExtractionRequest) -> str:
     return digest(request.sample_id, request.prompt_length, ids_checksum(request.token_ids))
 
@@ -167,15 +176,16 @@ def commit_states(
     }
     if header.codec == "zstd":
         stats["unzipped_size"] = STORED_DTYPE.itemsize * sum(s.aux.numel() + s.final.numel() for s in samples)
-    data, records = lay_out_states(header, samples)
+    laid_out = lay_out_states(header, samples)
 
     def examine(shard_checksum: str) -> dict[str, Any]:
-        return {INDEX: index_samples(data, records)} | ({CHECKED: check(records, shard_checksum)} if check else {})
+        checked = {CHECKED: check(laid_out.records, shard_checksum)} if check else {}
+        return {INDEX: index_samples(laid_out)} | checked
 
     return writer.commit(
         planned.name,
         planned.inputs,
-        data,
+        laid_out.data,
         suffix=PT,
         rows=len(samples),
         stats=stats,
@@ -236,7 +246,7 @@ class OnePass:
                     check = partial(precheck.run, header, sampling.temperature, answers, {}) if precheck else None
                     hand_over(partial(commit_states, writer, planned, samples, {}, timed=False, check=check))
 
-            for result in self._engine.generate(groups, sampling, layers=header.layers):
+            for result in self._engine.generate(as_stored_in(header, groups), sampling, layers=header.layers):
                 number = group_of.get(result.sample_id, -1)
                 if isinstance(result, Completion) and (states := result.states):
                     size = max_bytes_of(header, self._target.shape, _request(states))

@@ -25,7 +25,7 @@ from draftmill.store.states.index import SampleRef
 from draftmill.store.tables import PARQUET
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
 from draftmill.training.fits import add_fits_and_validation
-from draftmill.training.inputs import TrainingInputs
+from draftmill.training.inputs import FINISHING_EPOCHS, TrainingInputs
 from draftmill.training.launch import launch_training
 from draftmill.training.loop import commit_weights, run_training
 
@@ -44,6 +44,8 @@ def training_spec(drafter: PlannedDrafter, sample_set: SampleSet) -> Spec:
         drafter.config.as_settings(), drafter.target.revision, drafter.family_name, sample_set.is_online
     )
     settings = trained_with.as_settings() | drafter.hyperparameters.as_settings() | sample_set.selection
+    if sample_set.has_source_texts:
+        settings["finishing_epochs"] = FINISHING_EPOCHS
     return Spec(stage="train", stage_version=STAGE_VERSION, settings=settings, upstream=sample_set.links())
 
 
@@ -129,7 +131,7 @@ def _train(
     # Only the training side's outputs: held-out tokens in a draft vocabulary would flatter τ.
     tensors = drafter.family.frozen_tensors(drafter.config, drafter.target, sample_set.outputs(samples), start)
     tensors |= {} if start is None else {INITIAL_WEIGHTS: start.state_dict()}
-    setup = TrainingSetup(drafter.config, drafter.hyperparameters, tensors)
+    setup = TrainingSetup(drafter.config, drafter.hyperparameters, tensors, sample_set.source_texts)
     job = TrainingInputs(writer.spec, drafter.settled, drafter.family_name, setup, samples, sample_set.weights)
     job = add_fits_and_validation(job, validation, writer, partial(read_copies, source, fetch=job.fetcher(store)))
     with source.feeding(job, writer) as buffer:

@@ -97,7 +97,7 @@ def check_shard(
         outcomes = [checker.check_tokens(sample) for sample in samples]
     else:
         outcomes = checker.check(
-            samples, *read_states(data.states, shard), refusals([shard]), data.expectations(settings)
+            samples, *read_states(data.states, shard, quantized=True), refusals([shard]), data.expectations(settings)
         )
     return _to_verdicts(shard, samples, outcomes)
 

@@ -27,7 +27,7 @@ from draftmill.samples.stats import prompt_stats
 from draftmill.stages.recipe_names import name_in
 from draftmill.stages.revisions import under_stored_name
 from draftmill.stages.state_shards import OnePass, Precheck
-from draftmill.stages.stored_layers import with_stored_layers
+from draftmill.stages.stored_states import with_stored_codec, with_stored_layers
 from draftmill.store import Store
 from draftmill.target import Target, defaults
 from draftmill.target.files import fetch
@@ -111,6 +111,7 @@ class Workspace:
             layers.update(self.recipe.extraction.layers or ())
         defaults.check_in_range(sorted(layers), self.target.shape, "extraction.layers")
         needed = self.recipe.extraction.model_copy(update={"layers": tuple(sorted(layers))})
+        needed = with_stored_codec(self.store, self.recipe, self.target, needed)
         is_open = not self.recipe.extraction.layers or all(drafter.start for drafter in self.drafters.values())
         if is_open and not needed.is_online:
             return with_stored_layers(self.store, self.recipe, self.target, needed, self.max_new_tokens)

@@ -20,6 +20,7 @@ import numpy as np
 from draftmill.errors import StoreError, StoreUnreachableError, first_line
 from draftmill.runtime import hashing
 from draftmill.runtime.folders import closed_to_others, free_bytes, make_folder
+from draftmill.runtime.pieces import Pieces
 
 logger = logging.getLogger(__name__)
 
@@ -47,19 +48,6 @@ Data = bytes | memoryview
 def read_large_file(path: str | Path) -> memoryview:
     """NumPy asks for huge pages, which take a fraction of the time to fill and to free."""
     return np.fromfile(path, np.uint8).data
-
-
-class _Parts:
-    """Gives s3fs each part of a large upload as bytes, which botocore needs, without a copy of the whole."""
-
-    def __init__(self, data: Data) -> None:
-        self._data = data
-
-    def __len__(self) -> int:
-        return len(self._data)
-
-    def __getitem__(self, part: slice) -> bytes:
-        return bytes(self._data[part])
 
 
 def s3_filesystem() -> Any:
@@ -175,7 +163,7 @@ class Files:
             return sorted(posixpath.basename(e["name"].rstrip("/")) for e in entries if e["type"] == "directory")
         return []
 
-    def write(self, path: str, data: Data) -> None:
+    def write(self, path: str, data: Data | Pieces) -> None:
         with self._explained("write", path):
             if self._local:
                 with self._staged(path, data) as staged:
@@ -250,13 +238,14 @@ class Files:
             list(threads.map(fill, range(0, len(buffer), PART_BYTES)))
         return buffer.data
 
-    def _upload(self, path: str, data: Data, mode: str) -> None:
+    def _upload(self, path: str, data: Data | Pieces, mode: str) -> None:
         # Without the digest, SeaweedFS stores an empty object when a connection ends between the headers and the body.
         proof = {}
+        body: bytes | Pieces = Pieces.of(data)  # s3fs then gets each part as bytes, with no copy of the whole.
         if len(data) < 2 * PART_BYTES:
-            proof["ContentMD5"] = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+            body = bytes(data)
+            proof["ContentMD5"] = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()
         # Not `open`: s3fs publishes what was buffered when an exception closes the file.
-        body = bytes(data) if proof else _Parts(data)
         self._fs.pipe_file(self._full(path), body, chunksize=PART_BYTES, mode=mode, **proof)
 
     def _link(self, staged: str, final: str) -> None:
@@ -269,13 +258,12 @@ class Files:
             self._fs.mv(staged, final)
 
     @contextmanager
-    def _staged(self, path: str, data: Data) -> Iterator[str]:
+    def _staged(self, path: str, data: Data | Pieces) -> Iterator[str]:
         staged = posixpath.join(posixpath.dirname(self._full(path)), f".{uuid.uuid4().hex}.partial")
         try:
             make_folder(Path(staged).parent)
             with open(staged, "wb", opener=closed_to_others) as file:
-                file.write(data)
-                file.flush()
+                Pieces.of(data).write_to(file.fileno())
                 os.fsync(file.fileno())
             yield staged
         finally:

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from draftmill.errors import DamagedShardError
+from draftmill.runtime.pieces import Pieces
 from draftmill.store.files import Data
 
 PT = ".pt"
@@ -21,39 +22,39 @@ def encode_tensors(values: Mapping[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def lay_out_tensors(values: Mapping[str, Any]) -> tuple[memoryview, dict[str, Any]]:
-    """Encodes with one copy of each tensor, made without the GIL. Also gives the values, as views of those bytes.
+def lay_out_tensors(values: Mapping[str, Any]) -> tuple[Pieces, dict[str, Any]]:
+    """Encodes without copying a tensor. Also gives the values with each tensor's place in the file in its stead.
 
-    `torch.save` would take three copies, and a CRC-32 that nothing reads. Here it only writes the frame.
+    `torch.save` would take three copies, and a CRC-32 that nothing reads. Here it only writes the frame around them.
     """
-    frame = _Frame()
+    tensors = [leaf for leaf in tree_leaves(dict(values)) if isinstance(leaf, torch.Tensor) and leaf.numel()]
+    frame = _Frame(tensors)
     with torch.serialization.skip_data():
         torch.save(tree_map_only(torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype), dict(values)), frame)  # type: ignore[arg-type]
-    array = np.empty(frame.size, np.uint8)
-    for position, piece in frame.pieces:
-        array[position : position + len(piece)] = np.frombuffer(piece, np.uint8)
-    views = tree_map_only(torch.Tensor, lambda like: _view(array, like), _load(array, "meta"))
-    for view, tensor in zip(tree_leaves(views), tree_leaves(dict(values)), strict=True):
-        if isinstance(tensor, torch.Tensor) and tensor.numel():
-            # Through NumPy, since torch would start a team of threads for each of the threads that call this.
-            view.view(torch.uint8).numpy()[...] = tensor.contiguous().view(torch.uint8).numpy()
-    return array.data, views
+    assert [size for _, size in frame.holes] == [tensor.nbytes for tensor in tensors], "torch has changed their order"
+    places = (place for place, _ in frame.holes)
+    return Pieces(frame.parts), tree_map_only(torch.Tensor, lambda t: next(places) if t.numel() else None, dict(values))
 
 
 class _Frame:
-    """A file that keeps what is written to it, and where. The holes in between are the tensors' places."""
+    """A file that keeps what is written to it. Where `torch.save` leaves a hole, it puts a view of the next tensor."""
 
-    def __init__(self) -> None:
-        self.pieces: list[tuple[int, bytes]] = []
-        self.size = 0
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._tensors = (t.detach().contiguous().view(-1).view(torch.uint8).numpy().data for t in tensors)
+        self.parts: list[Any] = [bytearray()]
+        self.holes: list[tuple[int, int]] = []
+        self._size = 0
 
     def write(self, data: Data) -> None:
-        self.pieces.append((self.size, bytes(data)))
-        self.size += len(data)
+        self.parts[-1] += data
+        self._size += len(data)
 
     def seek(self, offset: int, whence: int) -> None:
         assert whence == io.SEEK_CUR
-        self.size += offset
+        if offset:
+            self.holes.append((self._size, offset))
+            self.parts += [next(self._tensors), bytearray()]
+            self._size += offset
 
     def flush(self) -> None:
         """There is nothing to flush."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from draftmill import __version__
 from draftmill.runtime.hashing import checksum, digest
+from draftmill.runtime.pieces import Pieces
 from draftmill.store.artifact import Artifact, read_large_verified, read_manifest, read_verified, whole_among
 from draftmill.store.files import Data, Files
 from draftmill.store.manifest import (
@@ -82,7 +83,7 @@ class ArtifactWriter:
         self,
         name: str,
         inputs: str,
-        data: Data,
+        data: Data | Pieces,
         *,
         suffix: str | None,
         rows: int,

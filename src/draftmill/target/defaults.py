@@ -40,6 +40,10 @@ def check_in_range(chosen: Iterable[int], shape: Shape, key: str) -> None:
 
 
 def codec(settings: ExtractionSettings, shape: Shape) -> str:
+    """A small target's states take little room, and online none are kept, so there rounding them would gain nothing."""
+    if settings.codec is None:
+        suits_int8 = _is_large(shape) and shape.hidden_size % WIDTH_MULTIPLES["int8"] == 0 and not settings.is_online
+        return "int8" if suits_int8 else "bf16"
     multiple = WIDTH_MULTIPLES[settings.codec]
     if shape.hidden_size % multiple:
         needs = f"needs a hidden size in multiples of {multiple}, not {shape.hidden_size}"

@@ -13,6 +13,10 @@ from draftmill.training.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 CHECKPOINT = "checkpoint-"
+_SECONDS_PER_PARAMETER = 1e-6
+"""After an epoch, a checkpoint is due only if it keeps this much work. Writing it then adds about a thirtieth."""
+_LEAST_SECONDS = 5
+"""A drafter so small that its wait would be shorter gets a checkpoint after every epoch."""
 
 
 class Checkpoints:
@@ -23,9 +27,14 @@ class Checkpoints:
         self._inputs = writer.spec.upstream_content + order
         self._last_saved = time.monotonic()
 
-    @property
-    def minutes_since_save(self) -> float:
-        return (time.monotonic() - self._last_saved) / 60
+    def is_due(self, minutes: float, *, ends_epoch: bool) -> bool:
+        seconds = time.monotonic() - self._last_saved
+        if seconds >= 60 * minutes:
+            return True
+        if not ends_epoch:
+            return False
+        wait = _SECONDS_PER_PARAMETER * sum(parameter.numel() for parameter in self._trainer.model.parameters())
+        return wait < _LEAST_SECONDS or seconds >= wait
 
     def resume(self) -> None:
         for shard in reversed(self._stored()):

@@ -18,6 +18,9 @@ from draftmill.store.tensors import decode_tensors, encode_tensors
 from draftmill.training.batching import PlannedStep, plan_epoch
 from draftmill.training.shard_cache import ShardCache
 
+FINISHING_EPOCHS = 2
+"""A training on the sources' text ends with so many more epochs, on the target's own answers alone."""
+
 
 @dataclass(frozen=True)
 class TrainingInputs:
@@ -42,9 +45,10 @@ class TrainingInputs:
     @cached_property
     def plan(self) -> list[PlannedStep]:
         settings = self.setup.hyperparameters
-        arguments = self.samples, settings.batch_tokens, settings.accumulation, settings.seed
-        epochs = (plan_epoch(*arguments, epoch, weights=self.weights) for epoch in range(settings.epochs))
-        return [step for steps in epochs for step in steps]
+        sizes = settings.batch_tokens, settings.accumulation, settings.seed
+        own = [sample for sample in self.samples if sample.sample_id not in self.setup.source_texts]
+        epochs = [self.samples] * settings.epochs + [own] * (FINISHING_EPOCHS if len(own) < len(self.samples) else 0)
+        return [step for n, each in enumerate(epochs) for step in plan_epoch(each, *sizes, n, weights=self.weights)]
 
     def fetcher(self, store: Store) -> Fetch:
         """Gives the function that reads the samples' shards. From S3, they go through this host's cache."""
@@ -72,6 +76,7 @@ class TrainingInputs:
                 "config": self.setup.config.as_settings(),
                 "hyperparameters": self.setup.hyperparameters.as_settings(),
                 "tensors": dict(self.setup.tensors),
+                "source_texts": sorted(self.setup.source_texts),
                 "shards": shards,
                 "weights": self.weights,
                 "buffer": self.buffer,
@@ -91,11 +96,12 @@ class TrainingInputs:
             )
             samples += [SampleRef(dataset, id_, prompt, n, source) for dataset, id_, prompt, n in shard["samples"]]
         config = family_named(values["family"]).config_type.from_settings(values["config"])
+        hyperparameters = Hyperparameters.from_settings(values["hyperparameters"])
         return cls(
             spec=Spec.model_validate_json(values["spec"]),
             settings=TrainingSettings.model_validate_json(values["settings"]),
             family_name=values["family"],
-            setup=TrainingSetup(config, Hyperparameters.from_settings(values["hyperparameters"]), values["tensors"]),
+            setup=TrainingSetup(config, hyperparameters, values["tensors"], frozenset(values["source_texts"])),
             samples=samples,
             weights=values["weights"],
             buffer=values["buffer"],

@@ -46,7 +46,8 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
     rank, ranks = rank_and_ranks()
     plan = job.plan
     trainable = job.family.trainable(job.setup, device)
-    schedule = Schedule(settings.learning_rate, settings.warmup, len(plan))
+    finishing = sum(step.epoch >= settings.epochs for step in plan)
+    schedule = Schedule(settings.learning_rate, settings.warmup, len(plan) - finishing, finishing_steps=finishing)
     trainer = Trainer(trainable, schedule, settings.optimizer, settings.weight_decay)
     selection = BestEpoch(job.validation, job.settings.patience, job.family.draft_length(job.setup.config))
     checkpoints = Checkpoints(writer, trainer, selection, _order_of(job))
@@ -81,9 +82,9 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
                 if math.isnan(latest["loss"]):
                     logger.warning("Skipped step %d: it has no samples, or its loss or gradient is not finite", done)
                 metrics.add(done, latest | {"data_wait_seconds": batches.seconds - waited})
-                if goes_on and (ends_epoch or checkpoints.minutes_since_save >= job.settings.checkpoint_minutes):
+                if goes_on and checkpoints.is_due(job.settings.checkpoint_minutes, ends_epoch=ends_epoch):
                     checkpoints.save()
-            meter.advance(note=f"epoch {step.epoch + 1}/{settings.epochs}, loss {latest['loss']:.2f}")
+            meter.advance(note=f"epoch {step.epoch + 1}/{plan[-1].epoch + 1}, loss {latest['loss']:.2f}")
             if not goes_on:
                 break
         if trainer.steps_done < len(plan):
@@ -109,11 +110,12 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
 def _settle_the_end(trainer: Trainer, selection: BestEpoch, plan: Sequence[PlannedStep]) -> int:
     """Gives the number of steps to take. Once validation stalls, the next epoch cools down and is the last.
 
-    At a high rate, τ can stall well below what the same weights reach once the rate has fallen.
+    At a high rate, τ can stall well below what the same weights reach once the rate has fallen. A training
+    that finishes on the target's own answers runs to its end, since it stalls on other text sooner than on those.
     """
     epoch = selection.stalled_after
     steps = [index for index, step in enumerate(plan) if step.epoch == epoch]
-    if not steps:
+    if not steps or trainer.schedule.finishing_steps:
         return len(plan)
     trainer.schedule = replace(trainer.schedule, cool_down=range(steps[0], steps[-1] + 1))
     return steps[-1] + 1

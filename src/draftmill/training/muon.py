@@ -21,11 +21,35 @@ _C = 2.0315
 _BLOCK_ROWS = 1024
 _ADAM_RMS = 0.2
 """Updates are scaled to about the size of AdamW's, whatever the matrix's shape."""
+_MOST_REPLAYED_VALUES = 1 << 25
+"""Up to this size, launching a matrix's hundred kernels takes the host longer than running them takes the GPU."""
+
+
+class _Replay:
+    """Runs `orthogonalized` as a CUDA graph. Each call reads `matrix`, and overwrites the last call's result."""
+
+    def __init__(self, like: Tensor, stream: torch.cuda.Stream) -> None:
+        self.matrix = torch.ones_like(like)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            orthogonalized(self.matrix)  # cuBLAS sets itself up at its first call, which a graph can't hold.
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+            self._result = orthogonalized(self.matrix)
+
+    def __call__(self) -> Tensor:
+        self._graph.replay()
+        return self._result
 
 
 class Muon(torch.optim.Optimizer):
     def __init__(self, matrices: Iterable[Tensor], weight_decay: float = 0) -> None:
         super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
+        self._replays: dict[torch.Size, _Replay] = {}
+        small = {m.shape: m for m in self.param_groups[0]["params"] if m.is_cuda and m.numel() <= _MOST_REPLAYED_VALUES}
+        if small and rank_and_ranks()[1] == 1:
+            stream = torch.cuda.Stream()
+            self._replays = {shape: _Replay(matrix.detach(), stream) for shape, matrix in small.items()}
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -54,6 +78,9 @@ class Muon(torch.optim.Optimizer):
         state["momentum"].lerp_(matrix.grad, 1 - MOMENTUM)
         if not ours:
             return torch.empty_like(matrix, dtype=compute_dtype(matrix.device))
+        if replay := self._replays.get(matrix.shape):
+            torch.lerp(matrix.grad, state["momentum"], MOMENTUM, out=replay.matrix)
+            return replay()
         return orthogonalized(matrix.grad.lerp(state["momentum"], MOMENTUM))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Generator, Sequence
 
 from draftmill.errors import WorkerLostError
 from draftmill.runtime.hashing import checksum
+from draftmill.runtime.pieces import Pieces
 from draftmill.runtime.progress import raise_if_stopped
 from draftmill.store.files import Data, Files
 from draftmill.store.states import SampleStates, decode_states
@@ -41,7 +42,7 @@ class StateBuffer:
         """Waits to hear where training starts, since only the trainer knows which checkpoint could be read."""
         return int(self._await(_START))
 
-    def put(self, step: int, index: int, data: Data, max_bytes: int) -> None:
+    def put(self, step: int, index: int, data: Data | Pieces, max_bytes: int) -> None:
         size = len(data) + _SMALL_FILES_BYTES
         while self._unread and sum(self._unread.values()) + size > max_bytes:
             self._pause()

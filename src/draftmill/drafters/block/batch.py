@@ -5,7 +5,7 @@ more follows. The block at anchor a sees the states of tokens 0 to a - 1, and it
 also draft 0 of anchor a + k, so each label and each teacher's state is held once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -58,6 +58,7 @@ class Batch:
     labels: Tensor  # [anchors]: token a + 1
     teacher_states: Tensor  # [anchors, hidden]: the final state at token a
     spans: Tensor  # [anchors, 4], on the host: a block's start, end and position, and its drafts that can have a label
+    is_source_text: Tensor | None = None  # [anchors], if any sample's answer is not the target's
 
     def as_one_conversation(self, positions: Tensor) -> "Batch":
         """Gives the batch in which each sample also attends to those before it, with its rows at `positions`."""
@@ -75,7 +76,9 @@ class Batch:
             yield Blocks(embedded, starts, ends, positions, drafts), labelled
 
 
-def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.device) -> Batch:
+def pack(
+    samples: Sequence[SampleStates], embedding: Tensor, device: torch.device, source_texts: Container[str] = ()
+) -> Batch:
     """`embedding` is [vocabulary, hidden], on the host."""
     outputs = [sample.token_ids[sample.prompt_length :].long() for sample in samples]
     dtype = compute_dtype(device)
@@ -85,6 +88,8 @@ def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.devic
     for end, rows, count in zip(accumulate(row_counts), row_counts, anchor_counts, strict=True):
         left = torch.arange(count, 0, -1)
         spans.append(torch.stack([torch.full_like(left, end - rows), end + 1 - left, rows + 1 - left, left], dim=1))
+    marks = torch.tensor([sample.sample_id in source_texts for sample in samples])
+    is_source_text = marks.repeat_interleave(torch.tensor(anchor_counts))
     return Batch(
         sample_ids=[sample.sample_id for sample in samples],
         row_counts=row_counts,
@@ -96,4 +101,5 @@ def pack(samples: Sequence[SampleStates], embedding: Tensor, device: torch.devic
         labels=joined([output[1:] for output in outputs], device),
         teacher_states=joined([sample.final[1:] for sample in samples], device, dtype),
         spans=torch.cat(spans),
+        is_source_text=joined([is_source_text], device, torch.bool) if marks.any() else None,
     )

@@ -100,7 +100,8 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         tensors = setup.tensors
         tables = tensors["embedding"], tensors["head"]
         weights = WorkingWeights(model, *tables, settings.logit_cap, device, fp8=settings.fp8)
-        return BlockTrainable(weights, settings, *map(tensors.get, ("aux_noise", "state_metric", "markov_basis")))
+        noise, metric, basis = map(tensors.get, ("aux_noise", "state_metric", "markov_basis"))
+        return BlockTrainable(weights, settings, noise, metric, basis, setup.source_texts)
 
     def drafter(self, model: BlockModel, target: Target, device: torch.device) -> BlockDrafter:
         return BlockDrafter(WorkingWeights(model, *_read_tables(model.config, target), target.shape.logit_cap, device))

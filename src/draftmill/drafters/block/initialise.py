@@ -34,8 +34,17 @@ from draftmill.engines import TokenIds
 from draftmill.nn.fused import uncompiled
 from draftmill.nn.projection import Projections
 from draftmill.nn.rope import slow_dimensions
-from draftmill.nn.states import TINY, aux_spread, channel_moments, final_scale, in_fp64, matrix_power, state_metric
-from draftmill.runtime.devices import compute_dtype, default_device
+from draftmill.nn.states import (
+    TINY,
+    aux_spread,
+    channel_moments,
+    final_scale,
+    in_fp64,
+    in_stretches,
+    matrix_power,
+    state_metric,
+)
+from draftmill.runtime.devices import compute_dtype, default_device, has_room
 from draftmill.store.states import SampleStates
 
 VALUE_SIZE = 0.6
@@ -73,9 +82,9 @@ class Moments:
         """Each pair is some rows of x, and the same rows of the parts of y."""
         xx = yx = torch.empty(0)
         count = 0
-        for inputs, parts in pairs:
-            x = inputs.double()
-            y = torch.cat([part.double() for part in parts], dim=1)
+        for x, y in in_stretches(
+            (inputs, torch.cat([part.double() for part in parts], dim=1)) for inputs, parts in pairs
+        ):
             if not xx.numel():
                 xx, yx = x.new_zeros(x.shape[1], x.shape[1]), x.new_zeros(y.shape[1], x.shape[1])
             xx.addmm_(x.T, x)
@@ -148,6 +157,9 @@ class Circuits:
         self._config = model.config
         self._device = device
         self._samples, self._embedding = samples, embedding
+        # The fits make nine passes, and packing a short sample takes longer than its products.
+        values = sum(len(sample.token_ids) for sample in samples) * (model.fc.in_features + 2 * model.fc.out_features)
+        self._kept = [pack([each], embedding, device) for each in samples] if has_room(2 * values, device) else None
         self._mean = channel_moments(batch.teacher_states.double() for batch in self._batches())[0].to(device)
         # From a final state, less the mean, to a white one.
         self._white = matrix_power(self._config.hidden_size * state_metric(samples, device).to(device).double(), 0.5)
@@ -291,7 +303,7 @@ class Circuits:
         return result
 
     def _batches(self) -> Iterator[Batch]:
-        return (pack([sample], self._embedding, self._device) for sample in self._samples)
+        return iter(self._kept or (pack([sample], self._embedding, self._device) for sample in self._samples))
 
     def _whitened(self, batch: Batch) -> Tensor:
         return (batch.teacher_states - self._mean).double() @ self._white

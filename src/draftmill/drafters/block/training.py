@@ -4,7 +4,7 @@ A chunk's logits give their gradient at once and are dropped. So the head is pas
 each distinct position, where autograd with recomputation would take five passes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -66,10 +66,32 @@ def score(
         teacher = weights.teacher_logits(batch.teacher_states[distinct])
         if settings.objective.teacher_temperature != 1:
             teacher /= settings.objective.teacher_temperature
-        teacher = teacher[copies]
-        labels = weights.model.draft_ids(batch.labels[distinct])[copies]
-        chunks.append(_score_chunk(weights, x, known, teacher, labels, share, part, settings))
+        labels = weights.model.draft_ids(batch.labels[distinct])
+        if batch.is_source_text is not None:
+            is_foreign = batch.is_source_text[distinct]
+            follows = nearness_to_choice(teacher, labels).where(is_foreign, 1)
+            share = share * chance_of_reaching(follows[copies], part.places, weights.model.config.drafts)
+            labels = labels.where(~is_foreign, -1)
+        chunks.append(_score_chunk(weights, x, known, teacher[copies], labels[copies], share, part, settings))
     return Scored(*map(torch.cat, zip(*chunks, strict=True)))
+
+
+def nearness_to_choice(teacher: Tensor, labels: Tensor) -> Tensor:
+    """Gives each label's probability over that of the teacher's first choice, and 0 for a label of -1."""
+    own = teacher.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    return (widened(own) - teacher.amax(1)).exp() * (labels >= 0)
+
+
+def chance_of_reaching(follows: Tensor, places: Tensor, drafts: int) -> Tensor:
+    """Gives the product of `follows` over each draft's earlier ones in its block. `places` are on the host.
+
+    A block doesn't see the tokens before a draft. Once a source's text has left the target's choice, the teacher's
+    later rows tell of a text that the target would not write.
+    """
+    chances = follows.new_ones(int(places[-1]) // drafts + 1, drafts)
+    places = places.to(follows.device, non_blocking=True)
+    chances.view(-1).index_copy_(0, places, follows)
+    return F.pad(chances.cumprod(1)[:, :-1], (1, 0), value=1).flatten()[places]
 
 
 def _score_chunk(
@@ -197,7 +219,9 @@ class BlockTrainable:
         aux_noise: Tensor | None = None,
         state_metric: Tensor | None = None,
         markov_basis: Tensor | None = None,
+        source_texts: Container[str] = (),
     ) -> None:
+        self._source_texts = source_texts
         self.weights = weights
         self.model = weights.model
         self._settings = settings
@@ -214,7 +238,7 @@ class BlockTrainable:
         return self.weights.allocate_gradients()
 
     def pack(self, samples: Sequence[SampleStates]) -> Batch:
-        return pack(samples, self.weights.embedding, self.weights.device)
+        return pack(samples, self.weights.embedding, self.weights.device, self._source_texts)
 
     def add_gradients(self, batches: Iterable[Batch], all_rows: int, step: int) -> Tensor:
         totals = torch.zeros(2, device=self.weights.device)

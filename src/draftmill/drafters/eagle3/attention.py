@@ -9,6 +9,7 @@ ordinary causal attention. The second is k dot products. Their log-sum-exps say 
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -27,10 +28,13 @@ class CausalKernel(Protocol):
 
 
 def choose_kernel(q: Tensor, packing: Packing, window: int | None = None) -> CausalKernel:
-    if packing.joined_at is not None:
+    if packing.anchors is not None:
+        whole = choose_kernel(q, replace(packing, anchors=None), window)
+        return SpreadKernel(whole, packing.anchors, sum(packing.supervised_counts))
+    if packing.joined_at is not None:  # All samples are read as one, in which every row has a query.
         rows = [sum(packing.row_counts)]
         ends = packing.row_offsets[:: len(packing.row_counts)].contiguous()
-        return JoinedKernel(choose_kernel(q, Packing(rows, rows, ends, ends), window), packing.joined_at)
+        return SpreadKernel(choose_kernel(q, Packing(rows, rows, ends, ends), window), packing.joined_at, rows[0])
     head_dim = q.shape[-1]
     if window and window < max(packing.row_counts):
         return BlockKernel(packing, window)
@@ -127,27 +131,27 @@ class BlockKernel:
         return scores.masked_fill_(hidden[:, None, None], -torch.inf)
 
 
-class JoinedKernel:
-    """Attends over all samples as over one. Every row gets a query there, and those of prompts are zeros."""
+class SpreadKernel:
+    """Runs a kernel that takes `count` queries on those at some `places`. The other queries are zeros."""
 
-    def __init__(self, over_all_rows: CausalKernel, supervised: Tensor) -> None:
-        self._kernel = over_all_rows
-        self._supervised = supervised
+    def __init__(self, kernel: CausalKernel, places: Tensor, count: int) -> None:
+        self._kernel = kernel
+        self._places = places
+        self._count = count
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = self._kernel.forward(self._spread(q, len(k)), k, v)
-        return out[self._supervised], lse[self._supervised]
+        out, lse = self._kernel.forward(self._spread(q), k, v)
+        return out[self._places], lse[self._places]
 
     def backward(
         self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        d_out, q, out, lse = (self._spread(tensor, len(k)) for tensor in (d_out, q, out, lse))
+        d_out, q, out, lse = map(self._spread, (d_out, q, out, lse))
         d_q, d_k, d_v = self._kernel.backward(d_out, q, k, v, out, lse)
-        return d_q[self._supervised], d_k, d_v
+        return d_q[self._places], d_k, d_v
 
-    def _spread(self, per_supervised_row: Tensor, rows: int) -> Tensor:
-        zeros = per_supervised_row.new_zeros(rows, *per_supervised_row.shape[1:])
-        return zeros.index_copy_(0, self._supervised, per_supervised_row)
+    def _spread(self, per_query: Tensor) -> Tensor:
+        return per_query.new_zeros(self._count, *per_query.shape[1:]).index_copy_(0, self._places, per_query)
 
 
 def grouped(per_head: Tensor, keys: Tensor) -> Tensor:

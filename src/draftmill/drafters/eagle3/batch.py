@@ -27,6 +27,7 @@ class Packing:
     row_offsets: Tensor  # [samples + 1], int32
     supervised_offsets: Tensor  # [samples + 1], int32
     joined_at: Tensor | None = None  # [supervised]: their indices, if each sample also attends to those before it
+    anchors: Tensor | None = None  # [anchors]: indices into the supervised rows, if only those have a query
 
 
 @dataclass(frozen=True)

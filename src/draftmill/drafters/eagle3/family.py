@@ -65,7 +65,8 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
             raise RecipeError(f"training.loss: only block drafters have {settings.loss}")
         if not settings.train_head and settings.initialisation == "random" and not settings.init:
             raise RecipeError("training.train_head: with training.initialisation: random, the head would stay random")
-        filled = Hyperparameters.resolve(settings, shape)
+        is_sampled = bool(settings.sampled_unroll) and settings.unroll_steps > 2
+        filled = replace(Hyperparameters.resolve(settings, shape), sampled_unroll=is_sampled)
         lacks_lookup_heads = config.mla and filled.initialisation == "lookup"
         return replace(filled, initialisation="head") if lacks_lookup_heads else filled
 
@@ -108,6 +109,7 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
             aux_noise=tensors.get("aux_noise"),
             logit_cap=settings.logit_cap,
             long_context=settings.long_context,
+            sampled_unroll=settings.sampled_unroll,
             seed=settings.seed,
         )
 

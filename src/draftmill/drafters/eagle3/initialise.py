@@ -26,7 +26,7 @@ from draftmill.drafters.family import INITIAL_WEIGHTS, TrainingSetup
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.errors import RecipeError
 from draftmill.nn.rope import slow_dimensions
-from draftmill.nn.states import SMALLEST_CHANNEL, TINY, fp64_zeros, in_fp64, matrix_power
+from draftmill.nn.states import SMALLEST_CHANNEL, TINY, fp64_zeros, in_fp64, in_stretches, matrix_power
 from draftmill.nn.states import aux_spread as aux_spread
 from draftmill.nn.states import final_scale as final_scale
 from draftmill.nn.states import state_metric as state_metric
@@ -66,8 +66,8 @@ def start_fusion(model: Eagle3Model, samples: Iterable[SampleStates], metric: Te
     cross = fp64_zeros(hidden, width, device)
     count = 0
     aux_total, final_total = moments.new_zeros(width), moments.new_zeros(hidden)
-    for sample in samples:
-        aux, final = in_fp64(sample.aux[sample.prompt_length - 1 : -1], device), in_fp64(sample.final[1:], device)
+    pairs = ((in_fp64(s.aux[s.prompt_length - 1 : -1], device), in_fp64(s.final[1:], device)) for s in samples)
+    for aux, final in in_stretches(pairs):
         if model.fc_norm:
             aux = F.rms_norm(torch.unflatten(aux, 1, (-1, hidden)), [hidden], eps=model.config.norm_eps).flatten(1)
         moments.addmm_(aux.T, aux)
@@ -162,7 +162,7 @@ def _next_state(rows: Iterable[Tensor], hidden: int, device: torch.device) -> tu
     # In fp32, the rounding of a few huge channels could outweigh the ridge.
     moments = torch.zeros(3 * hidden, 3 * hidden, dtype=torch.float64, device=device)
     count = 0
-    for some in map(Tensor.double, rows):
+    for (some,) in in_stretches([each] for each in rows):
         moments.addmm_(some.T, some)
         count += len(some)
     moments /= max(1, count)

@@ -8,6 +8,7 @@ The embedding is not here: it is the target's, frozen, and SGLang shares it.
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -255,8 +256,11 @@ class Layer:
         return head_input if config.norm_output else state, head_input
 
 
-def unroll(weights: WorkingWeights, batch: Batch, steps: int) -> Iterator[Tensor]:
-    """Gives what each step gives the head, [supervised, hidden]. At step k, row t predicts token t + k + 2."""
+def unroll(weights: WorkingWeights, batch: Batch, steps: int, anchors: Tensor | None = None) -> Iterator[Tensor]:
+    """Gives what each step gives the head, [supervised, hidden]. At step k, row t predicts token t + k + 2.
+
+    With `anchors`, which index the supervised rows, the steps after the first have only those rows.
+    """
     model = weights.model
     layer = Layer(weights)
     supervised = batch.supervised
@@ -272,13 +276,22 @@ def unroll(weights: WorkingWeights, batch: Batch, steps: int) -> Iterator[Tensor
     tokens, token_kv, state, normed = (selected(x, supervised) for x in (tokens, token_kv, state, normed))
     token_q = weights.token_q(tokens)
     positions = batch.positions[supervised]
+    packing = batch.packing
     own: list[tuple[Tensor, Tensor]] = []
+
+    def shifted(x: Tensor, step: int) -> Tensor:
+        return at_step(x, step) if packing.anchors is None else selected(x, (packing.anchors + step) % len(x))
+
     for step in range(steps):
+        if step == 1 and anchors is not None:
+            packing = replace(packing, anchors=anchors)
+            state = selected(state, anchors)
+            positions = positions[anchors]
         rope = model.rope_tables(positions + step)
         if step:
             normed = layer.normed_state(state)
-            own.append(layer.keys_and_values(at_step(token_kv, step), normed, rope))
-        q = layer.queries(at_step(token_q, step), normed, rope)
-        attended = unrolled_attention(q, context, own, batch.packing, model.config.window)
+            own.append(layer.keys_and_values(shifted(token_kv, step), normed, rope))
+        q = layer.queries(shifted(token_q, step), normed, rope)
+        attended = unrolled_attention(q, context, own, packing, model.config.window)
         state, head_input = layer.finish(state, normed, attended)
         yield head_input

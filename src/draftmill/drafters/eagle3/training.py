@@ -41,6 +41,33 @@ def with_noise(batch: Batch, sizes: Tensor, step: int) -> Batch:
     return replace(batch, aux=noise.mul_(sizes).add_(batch.aux))
 
 
+def unrolled_by_label(
+    weights: WorkingWeights, batch: Batch, steps: int, first_anchor: int | None
+) -> tuple[Tensor, Tensor]:
+    """Gives the head's inputs [supervised, drafts, hidden] at the rows of their labels, and each one's weight.
+
+    Row t at step k learns what row t + k learns at step 0. Moved to there, all drafts share one row of the teacher.
+    From a `first_anchor` on, only every `steps - 1`th row goes past step 0, and stands for that many. Those rows' later
+    labels follow one another with no gap, so every label has two drafts.
+    """
+    if first_anchor is None:
+        outputs = enumerate(unroll(weights, batch, steps))
+        shares = [(batch.steps_left > step).roll(step) * STEP_DECAY**step for step in range(steps)]
+        return torch.stack([rolled(x, step) for step, x in outputs], dim=1), torch.stack(shares, dim=1)
+    stride = steps - 1
+    rows = len(batch.supervised)
+    anchors = torch.arange(first_anchor, rows, stride, device=batch.supervised.device)
+
+    def in_label_order(by_step: list[Tensor]) -> Tensor:
+        later = torch.stack(by_step, dim=1).flatten(0, 1)
+        return torch.cat([later.new_zeros(first_anchor + 1, *later.shape[1:]), later])[:rows]
+
+    first, *later = unroll(weights, batch, steps, anchors)
+    steps_left = batch.steps_left[anchors]
+    share = in_label_order([(steps_left > step) * (stride * STEP_DECAY**step) for step in range(1, steps)])
+    return torch.stack([first, in_label_order(later)], dim=1), torch.stack([torch.ones_like(share), share], dim=1)
+
+
 def forward_and_backward(
     weights: WorkingWeights,
     teacher_head: Tensor,
@@ -50,28 +77,27 @@ def forward_and_backward(
     objective: Objective = Objective(),
     state_loss: StateLoss | None = None,
     logit_cap: float | None = None,
+    first_anchor: int | None = None,
 ) -> Tensor:
     """Adds the batch's share to the gradients, and returns its share of the loss and of step 0's accuracy.
 
     `all_rows` counts the supervised rows of the whole optimizer step. `teacher_head` is the target's head at the draft
     vocabulary: [draft vocabulary, hidden].
     """
-    # Row t at step k learns what row t + k learns at step 0. Rolled to there, all steps share one row of the teacher.
-    outputs = enumerate(unroll(weights, batch, steps))
-    inputs = torch.stack([rolled(x, step) for step, x in outputs], dim=1)  # [supervised, steps, hidden]
-    shares = [(batch.steps_left > step).roll(step) * (STEP_DECAY**step / all_rows) for step in range(steps)]
+    inputs, shares = unrolled_by_label(weights, batch, steps, first_anchor)
+    drafts = inputs.shape[1]
     totals = torch.zeros(2, device=inputs.device)
     cap = logit_cap and logit_cap / objective.teacher_temperature  # The states are divided first, being smaller.
 
     with torch.no_grad():
         # The gradient takes the place of the inputs, which nothing else reads.
         d_inputs = inputs.detach()
-        count = -(-len(inputs) * steps // CHUNK_ROWS)
-        per_row = d_inputs, torch.stack(shares, dim=1), batch.teacher_states, batch.labels
+        count = -(-len(inputs) * drafts // CHUNK_ROWS)
+        per_row = d_inputs, shares / all_rows, batch.teacher_states, batch.labels
         for x, share, teacher_states, labels in zip(*(tensor.chunk(count) for tensor in per_row), strict=True):
             logits, saved = weights.head.forward(x.flatten(0, 1))
             teacher_logits = capped(F.linear(teacher_states / objective.teacher_temperature, teacher_head), cap)
-            losses, d_logits, guesses = LOSSES[objective.loss](logits.view(len(x), steps, -1), teacher_logits, share)
+            losses, d_logits, guesses = LOSSES[objective.loss](logits.view(len(x), drafts, -1), teacher_logits, share)
             del logits, teacher_logits
             d_x = weights.head.backward(d_logits.flatten(0, 1), saved)
             assert d_x is not None
@@ -104,9 +130,11 @@ class Eagle3Trainable:
         aux_noise: Tensor | None = None,
         logit_cap: float | None = None,
         long_context: float = 0,
+        sampled_unroll: bool = False,
         seed: int = 0,
     ) -> None:
         self._long_context, self._seed = long_context, seed
+        self._sampled_unroll = sampled_unroll
         dtype = compute_dtype(device)
         self._embedding, self._device = embedding, device
         self._unroll_steps, self._objective, self._logit_cap = unroll_steps, objective, logit_cap
@@ -143,6 +171,7 @@ class Eagle3Trainable:
                 self._objective,
                 self._state_loss,
                 self._logit_cap,
+                self._first_anchor(batch, step),
             )
         self.weights.unfold_gradients()
         return totals
@@ -152,3 +181,8 @@ class Eagle3Trainable:
 
     def replay(self, samples: Sequence[SampleStates], draft_length: int) -> list[Acceptance]:
         return replay(self.weights, self._embedding, samples, draft_length)
+
+    def _first_anchor(self, batch: Batch, step: int) -> int | None:
+        stride = self._unroll_steps - 1
+        is_sampled = self._sampled_unroll and len(batch.supervised) >= stride
+        return (self._seed + step) % stride if is_sampled else None

@@ -5,16 +5,16 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, cast
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
+
+from draftmill.runtime.compiling import Function, compiled
 
 Int32s: TypeAlias = NDArray[np.int32]
 Int64s: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 INT32_MAX = 2**31 - 1
 
@@ -25,10 +25,6 @@ _RULE = f"token ids must be integers from 0 to {INT32_MAX}"
 
 
 def kernel(function: Function) -> Function:
-    """Compiled at its first call, and kept beside the source or else in the user's cache folder.
-
-    A kernel allocates nothing, so it does without numba's reference counts, which cost more than a trie step.
-    """
     return _compiled(function, nogil=False)
 
 
@@ -40,11 +36,7 @@ def long_kernel(function: Function) -> Function:
 def _compiled(function: Function, *, nogil: bool) -> Function:
     # numba checks only a function's own file for changes, but bakes in kernels and constants from the others.
     function.__qualname__ += f"_{_source_digest()}"
-    options: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True, "error_model": "numpy", "nogil": nogil}
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # Neither folder can be written.
-        return cast(Function, numba.njit(**options)(function))
+    return compiled(function, nogil=nogil)
 
 
 @cache

@@ -15,6 +15,7 @@ from draftmill.target.weight_files import weight_sizes
 
 MAX_BYTES_PER_SERVER = 4_000_000_000
 """The most states that are on their way from one server."""
+SHARED_MEMORY = Path("/dev/shm")
 _MOST_SHARED_WEIGHTS = 0.35
 
 
@@ -68,8 +69,8 @@ def gpus_after_trainer(program: Program, launch: LaunchSettings, target: Target,
 
 def shared_memory() -> Path | None:
     """Gives the folder that is held in memory, if it is large enough. A spool there leaves the disk to the store."""
-    folder = Path("/dev/shm")
-    return folder if os.access(folder, os.W_OK) and free_bytes(folder) > 4 * MAX_BYTES_PER_SERVER else None
+    is_usable = os.access(SHARED_MEMORY, os.W_OK) and free_bytes(SHARED_MEMORY) > 4 * MAX_BYTES_PER_SERVER
+    return SHARED_MEMORY if is_usable else None
 
 
 def spool_place(settings: EngineSettings) -> Path:

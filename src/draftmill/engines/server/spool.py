@@ -17,6 +17,7 @@ from draftmill.engines.protocol import ExtractionRequest
 from draftmill.errors import EngineError
 from draftmill.runtime.folders import free_bytes
 from draftmill.store.states import SampleStates
+from draftmill.store.states.codecs import decoded_form
 
 # A network file system can take this long to show a new file.
 SILENCE_SECONDS = 70.0
@@ -110,7 +111,7 @@ class Spool(ABC):
         if not np.array_equal(tensors["token_ids"].numpy(), request.token_ids[:-1]):
             raise EngineError(f"{failed}: the states are of other tokens than were sent")
         expected = (rows, len(self.layers) * hidden_size), (rows - request.prompt_length + 1, hidden_size)
-        shapes = (tuple(tensors["aux"].shape), tuple(tensors["final"].shape))
+        shapes = decoded_form(tensors["aux"])[1], decoded_form(tensors["final"])[1]
         if shapes != expected:
             raise EngineError(f"{failed}: the states have the shapes {shapes}, not {expected}")
         token_ids = torch.tensor(request.token_ids, dtype=torch.long)

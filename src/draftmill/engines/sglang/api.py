@@ -41,12 +41,16 @@ def generation_payload(
 def capture_payload(request: ExtractionRequest) -> dict[str, Any]:
     tokens = request.token_ids[:-1].tolist()  # The last token predicts nothing.
     sampling = {"max_new_tokens": 0, "temperature": 0}
-    return {**marked(request.prompt_length, len(tokens)), "input_ids": tokens, "sampling_params": sampling}
+    return {
+        **marked(request.prompt_length, len(tokens), in_int8=request.takes_int8),
+        "input_ids": tokens,
+        "sampling_params": sampling,
+    }
 
 
-def marked(prompt_length: int, rows: int = 0) -> dict[str, Any]:
+def marked(prompt_length: int, rows: int = 0, *, in_int8: bool) -> dict[str, Any]:
     """Gives the keys that have a request's states captured."""
-    rid = request_id(prompt_length, rows)
+    rid = request_id(prompt_length, rows, in_int8=in_int8)
     # Tokens that come from the prefix cache are not computed, and would have no rows.
     return {"rid": rid, "cache_salt": rid}
 

@@ -5,6 +5,9 @@ It imports nothing of draftmill, because the launcher hands SGLang a copy of thi
 A request is marked by its id, which says how many rows it has. It gets `<id>.safetensors` when all have been seen, or
 `<id>.error` if one can't be. Either appears whole. A request that generates has 0 rows in its id, as nobody knows them
 yet. Once it has its answer, the client writes their number to `<id>.rows`.
+
+An id whose UUID has version 8 asks for the store's `int8` codec. The GPU encodes that in no time, and every later step
+then moves half the bytes.
 """
 
 import importlib
@@ -36,6 +39,11 @@ ROWS_SUFFIX = ".rows"
 # The 1 is the version of the spool's format. No id that matches can name a path outside the spool.
 REQUEST_ID = re.compile(r"draftmill1-[0-9a-f]{32}-(?P<prompt>[1-9][0-9]{0,8})-(?P<rows>0|[1-9][0-9]{0,8})")
 
+_UUID_VERSION = len("draftmill1-") + 12
+_INT8_VERSION = "8"
+_INT8_BLOCK = 32
+_INT8_LARGEST = 127
+
 MAX_QUEUED_BYTES = 4 << 30
 ABANDONED_SECONDS = 1800
 BLOCK_BYTES = 256 << 20
@@ -44,11 +52,32 @@ WRITERS = 6
 _LOOK_SECONDS = 0.02
 _IDLE_SECONDS = 0.005
 _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
-_DTYPES = {torch.int64: "I64", torch.int32: "I32", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_DTYPES = {
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int8: "I8",
+}
 
 
-def request_id(prompt_length: int, rows: int = 0) -> str:
-    return f"draftmill1-{uuid.uuid4().hex}-{prompt_length}-{rows}"
+def request_id(prompt_length: int, rows: int = 0, *, in_int8: bool = False) -> str:
+    rid = f"draftmill1-{uuid.uuid4().hex}-{prompt_length}-{rows}"
+    return rid[:_UUID_VERSION] + _INT8_VERSION + rid[_UUID_VERSION + 1 :] if in_int8 else rid
+
+
+def asks_for_int8(request_id: str) -> bool:
+    return request_id[_UUID_VERSION] == _INT8_VERSION
+
+
+def quantized(states: torch.Tensor) -> torch.Tensor:
+    """[rows, blocks * 32] -> [rows, blocks * 34]: a row's values, then the bytes of its scales."""
+    blocks = states.bfloat16().float().unflatten(1, (-1, _INT8_BLOCK))
+    # A NaN or an infinity carries over into the scale, so validation still finds it.
+    scales = (blocks.abs().amax(-1) / _INT8_LARGEST).bfloat16()
+    values = blocks.div_(scales[..., None]).nan_to_num_(0).round_().clamp_(-_INT8_LARGEST, _INT8_LARGEST)
+    return torch.cat([values.to(torch.int8).flatten(1), scales.view(torch.int8)], dim=1)
 
 
 @dataclass
@@ -134,9 +163,12 @@ class SpoolWriter:
     `put` blocks while they are too far behind. They share the GIL with a scheduler that is slow to hand it back, so
     they must seldom give it up. Every torch call does, even for a slice. So they work on NumPy arrays, and release it
     only for large copies.
+
+    A writer serves either the requests that ask for `int8`, or the others.
     """
 
-    def __init__(self, folder: Path, max_queued_bytes: int = MAX_QUEUED_BYTES) -> None:
+    def __init__(self, folder: Path, max_queued_bytes: int = MAX_QUEUED_BYTES, *, in_int8: bool = False) -> None:
+        self.in_int8 = in_int8
         self._folder = folder
         self._max_queued_bytes = max_queued_bytes
         self._queue: deque[Chunk | _Step] = deque()
@@ -148,6 +180,9 @@ class SpoolWriter:
         self._last_step: _Step | None = None
         self._writers = ThreadPoolExecutor(WRITERS, thread_name_prefix="draftmill-writer")
         threading.Thread(target=self._sort_forever, name="draftmill-spool", daemon=True).start()
+
+    def serves(self, request_id: str) -> bool:
+        return bool(REQUEST_ID.fullmatch(request_id)) and asks_for_int8(request_id) == self.in_int8
 
     def put(self, chunk: Chunk | _Step) -> None:
         size = chunk.size
@@ -254,7 +289,7 @@ class SpoolWriter:
                 if request.rows:
                     with self._reporting(rid):
                         self._publish_if_whole(rid)
-            elif rid not in self._answered and REQUEST_ID.fullmatch(rid):  # The row is out of order.
+            elif rid not in self._answered and self.serves(rid):  # The row is out of order.
                 with self._reporting(rid):
                     ids, aux, final = (tensor[row : row + 1] for tensor in step.block.tensors)
                     self._add(Chunk(rid, length - 1, ids, aux, final, step.copied))
@@ -373,25 +408,27 @@ def capture_forward(writer: SpoolWriter, output: Any, batch: Any, *, decoding: b
     lengths = lengths[: len(batch.rids)]
     rows = len(lengths) if decoding else sum(lengths)
     aux, final = getattr(output, "hidden_states", None), getattr(output, "last_hidden_states", None)
+    encode = quantized if writer.in_int8 else torch.Tensor.detach
     if aux is None or final is None:
         _report_all(writer, batch, "the server gives no aux states; start it with --enable-return-aux-hidden-states")
     elif min(len(aux), len(final)) < rows:
         _report_all(writer, batch, "this rank holds only a part of the batch's rows, as under context parallelism")
     elif decoding:
-        writer.put_step(list(batch.rids), lengths, (batch.input_ids[:rows], aux[:rows], final[:rows]))
+        writer.put_step(list(batch.rids), lengths, (batch.input_ids[:rows], encode(aux[:rows]), encode(final[:rows])))
     else:
-        ids, aux, final = (t[:rows].to("cpu", non_blocking=True, copy=True) for t in (batch.input_ids, aux, final))
+        tensors = batch.input_ids[:rows], encode(aux[:rows]), encode(final[:rows])
+        ids, aux, final = (tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors)
         copied = _record_event(batch.input_ids)
         end = 0
         for rid, start, length in zip(batch.rids, batch.extend_prefix_lens_cpu, lengths, strict=False):
             own = slice(end, end + length)
             end += length
-            if REQUEST_ID.fullmatch(rid):
+            if writer.serves(rid):
                 writer.put(Chunk(rid, int(start), ids[own], aux[own], final[own], copied))
 
 
 def _report_all(writer: SpoolWriter, batch: Any, fault: str) -> None:
-    for rid in filter(REQUEST_ID.fullmatch, batch.rids):
+    for rid in filter(writer.serves, batch.rids):
         writer.report(rid, fault)
 
 
@@ -401,26 +438,23 @@ def register() -> None:
     if not spool:
         return
     hooks = importlib.import_module("sglang.srt.plugins.hook_registry")
-    writer: SpoolWriter | None = None
+    writers: dict[bool, SpoolWriter] = {}
 
     def after_forward(result: Any, runner: Any, forward_batch: Any, *_: object, **__: object) -> None:
-        nonlocal writer
         if runner.is_draft_worker:
             return
-        if not any(map(REQUEST_ID.fullmatch, forward_batch.rids or ())):
-            return
-        writer = writer or SpoolWriter(Path(spool))
-        try:
-            # Under tensor parallelism, every rank of a group holds the same states.
-            if importlib.import_module("sglang.srt.runtime_context").get_parallel().attn_tp_rank == 0:
-                capture_forward(
-                    writer, result.logits_output, forward_batch, decoding=forward_batch.forward_mode.is_decode()
-                )
-        except Exception as error:  # A change in SGLang's internals must not take the server down.
-            _report_all(writer, forward_batch, f"the plugin does not fit this version of SGLang: {error!r}")
+        for in_int8 in set(map(asks_for_int8, filter(REQUEST_ID.fullmatch, forward_batch.rids or ()))):
+            writer = writers[in_int8] = writers.get(in_int8) or SpoolWriter(Path(spool), in_int8=in_int8)
+            try:
+                # Under tensor parallelism, every rank of a group holds the same states.
+                if importlib.import_module("sglang.srt.runtime_context").get_parallel().attn_tp_rank == 0:
+                    is_decoding = forward_batch.forward_mode.is_decode()
+                    capture_forward(writer, result.logits_output, forward_batch, decoding=is_decoding)
+            except Exception as error:  # A change in SGLang's internals must not take the server down.
+                _report_all(writer, forward_batch, f"the plugin does not fit this version of SGLang: {error!r}")
 
     def after_idling(*_: object, **__: object) -> None:
-        if writer:
+        for writer in writers.values():
             writer.give_way()
 
     for method, hook in (

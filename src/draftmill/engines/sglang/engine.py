@@ -40,7 +40,7 @@ class SGLangEngine(ServerClient[SGLangSpool]):
         stops = list(self._target.stop_token_ids)
         payload = generation_payload(request, asked.sampling, stops, logprobs=asked.logprobs, seeded=asked.seeded)
         if asked.captures:
-            payload |= marked(len(request.prompt_ids))
+            payload |= marked(len(request.prompt_ids), in_int8=request.takes_int8)
         if asked.rivals:
             payload |= {"return_logprob": True, "top_logprobs_num": asked.rivals}
         return as_call(payload)

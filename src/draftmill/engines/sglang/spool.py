@@ -1,11 +1,17 @@
 """The files that the capture plugin writes."""
 
+import shutil
+
 import safetensors.torch
 from torch import Tensor
 
+from draftmill.engines.server.host import MAX_BYTES_PER_SERVER, SHARED_MEMORY
 from draftmill.engines.server.spool import CaptureError, Spool, copied
 from draftmill.engines.sglang.capture import ERROR_SUFFIX, REQUEST_ID, ROWS_SUFFIX, STATES_SUFFIX, share_with_folder
 from draftmill.errors import EngineError
+
+_SHARE_LEFT_FREE = 0.6
+"""The states that are still on their way may take up to half of the spool."""
 
 
 class SGLangSpool(Spool):
@@ -32,7 +38,15 @@ class SGLangSpool(Spool):
         states_file = self.folder / (request_id + STATES_SUFFIX)
         if not states_file.exists():
             raise CaptureError((self.folder / (request_id + ERROR_SUFFIX)).read_text(errors="replace")[:500])
-        return {name: copied(mapped) for name, mapped in safetensors.torch.load_file(states_file).items()}
+        mapped = safetensors.torch.load_file(states_file)
+        return mapped if self._can_spare_files() else {name: copied(tensor) for name, tensor in mapped.items()}
+
+    def _can_spare_files(self) -> bool:
+        """Tells whether a file can serve as the states' own memory. It then counts as used until they are stored."""
+        if not self.folder.is_relative_to(SHARED_MEMORY):
+            return False
+        total, _, free = shutil.disk_usage(self.folder)
+        return free > max(3 * MAX_BYTES_PER_SERVER, _SHARE_LEFT_FREE * total)
 
     def _is_ours(self, name: str) -> bool:
         return bool(REQUEST_ID.fullmatch(name.split(".")[0]))

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from draftmill.errors import first_line
+from draftmill.runtime.pieces import Pieces
 from draftmill.store.artifact import Artifact, mark_damaged
 from draftmill.store.files import Data
 from draftmill.store.manifest import Shard
@@ -88,11 +89,18 @@ def as_stored(sample: SampleStates) -> SampleStates:
 
 
 def encode_states(header: StatesHeader, samples: Sequence[SampleStates]) -> bytes:
-    return bytes(lay_out_states(header, samples)[0])
+    return bytes(lay_out_states(header, samples).data)
 
 
-def lay_out_states(header: StatesHeader, samples: Sequence[SampleStates]) -> tuple[memoryview, list[dict[str, Any]]]:
-    """Encodes a shard. Also gives each sample's record, whose tensors are views of the shard's bytes."""
+class LaidOut(NamedTuple):
+    data: Pieces
+    records: list[dict[str, Any]]
+    """Each sample's tensors are the very memory that `data` holds."""
+    places: list[dict[str, Any]]
+    """These are the same records, with each tensor's place in `data`."""
+
+
+def lay_out_states(header: StatesHeader, samples: Sequence[SampleStates]) -> LaidOut:
 
     def encoded(rows: torch.Tensor, codec: str, width: int) -> torch.Tensor:
         if is_quantized(rows):  # Rows that pass from one shard to another are not rounded a second time.
@@ -109,8 +117,8 @@ def lay_out_states(header: StatesHeader, samples: Sequence[SampleStates]) -> tup
         }
         for sample in samples
     ]
-    data, views = lay_out_tensors({"header": asdict(header), "samples": records})
-    return data, views["samples"]
+    data, places = lay_out_tensors({"header": asdict(header), "samples": records})
+    return LaidOut(data, records, places["samples"])
 
 
 def decode_record(record: Mapping[str, Any], *, quantized: bool = False) -> SampleStates:

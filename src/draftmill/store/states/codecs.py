@@ -14,7 +14,6 @@ BLOCK = 32
 """Values that share a scale in `int8`. A few channels are far larger than the rest, and each spoils only its block."""
 
 _SCALE_BYTES = STORED_DTYPE.itemsize
-_LARGEST = 127
 _ZSTD_RATIO = 1.4  # A little under what real states give, so that an estimate errs on the safe side.
 _SHAPE = np.dtype(("<i8", 2))
 
@@ -38,7 +37,7 @@ def encode(states: Tensor, codec: str, width: int | None = None) -> Tensor:
         layers = states.unflatten(1, (-1, width or states.shape[1]))
         return torch.cat([int4.quantize(rows) for rows in layers.split(256)])
     if codec == "int8":
-        return torch.cat([_quantize(rows) for rows in states.split(1024)])
+        return _quantize(states)
     return _compress(states) if codec == "zstd" else states
 
 
@@ -58,6 +57,42 @@ def dequantized(rows: Tensor) -> Tensor:
     return torch.mul(values.unflatten(1, (blocks, BLOCK)), scales.view(STORED_DTYPE)[..., None]).flatten(1)
 
 
+def decoded_form(rows: Tensor) -> tuple[torch.dtype, tuple[int, ...]]:
+    """Gives the type and the shape that `int8` rows decode to, and any other tensor's own."""
+    if rows.dtype == torch.int8 and rows.dim() == 2 and rows.shape[1] % (BLOCK + _SCALE_BYTES) == 0:
+        return STORED_DTYPE, (len(rows), rows.shape[1] // (BLOCK + _SCALE_BYTES) * BLOCK)
+    return rows.dtype, tuple(rows.shape)
+
+
+def part_norms(rows: Tensor, parts: int) -> np.ndarray:
+    """Gives the length of each part of bf16 or `int8` rows, without decoding them: [rows, parts]."""
+    from draftmill.store.states import kernels
+
+    squares = np.empty((len(rows), parts), np.float32)
+    if rows.dtype == torch.int8:
+        stored = np.ascontiguousarray(rows.numpy())
+        kernels.int8_squares(stored, _scale_bits(stored), squares)
+    else:
+        kernels.bf16_squares(_bits(rows), squares)
+    return np.sqrt(squares)
+
+
+@np.errstate(all="ignore")  # A scale may be NaN or infinity.
+def some_rows(rows: Tensor, chosen: np.ndarray | slice) -> np.ndarray:
+    """Decodes a few bf16 or `int8` rows to fp32. It uses NumPy, whose small calls keep the GIL."""
+    if rows.dtype != torch.int8:
+        return in_fp32(rows.view(torch.uint16).numpy()[chosen])
+    stored = rows.numpy()[chosen]
+    scales = in_fp32(_scale_bits(stored))[..., None]
+    values: np.ndarray = stored[:, : scales.shape[1] * BLOCK].reshape(len(stored), -1, BLOCK) * scales
+    return values.reshape(len(stored), -1)
+
+
+def in_fp32(values: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Widens uint16 values, which are the bits of bf16 ones. `out` is uint32, of the same shape."""
+    return np.left_shift(values, 16, out, dtype=np.uint32).view(np.float32) if values.dtype == np.uint16 else values
+
+
 def select_parts(rows: Tensor, parts: int, wanted: Sequence[int]) -> Tensor:
     """Cuts [rows, parts * width] down to the `wanted` parts. Quantized rows stay so."""
     if rows.dim() == 3:
@@ -71,11 +106,19 @@ def select_parts(rows: Tensor, parts: int, wanted: Sequence[int]) -> Tensor:
 
 def _quantize(states: Tensor) -> Tensor:
     """[rows, blocks * 32] -> [rows, blocks * 34]: a row's values, then the bytes of its scales."""
-    blocks = states.float().unflatten(1, (-1, BLOCK))
-    # A NaN or an infinity carries over into the scale, so validation still finds it.
-    scales = (blocks.abs().amax(-1) / _LARGEST).to(STORED_DTYPE)
-    values = (blocks / scales[..., None]).nan_to_num_(0).round_().clamp_(-_LARGEST, _LARGEST)
-    return torch.cat([values.to(torch.int8).flatten(1), scales.view(torch.int8)], dim=1)
+    from draftmill.store.states import kernels  # A trainer only decodes, and need not wait for numba.
+
+    stored = np.empty((len(states), states.shape[1] // BLOCK * (BLOCK + _SCALE_BYTES)), np.int8)
+    kernels.quantize(_bits(states), stored, _scale_bits(stored))
+    return torch.from_numpy(stored)
+
+
+def _bits(states: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(states.view(torch.uint16).numpy())
+
+
+def _scale_bits(stored: np.ndarray) -> np.ndarray:
+    return stored[:, stored.shape[1] // (BLOCK + _SCALE_BYTES) * BLOCK :].view(np.uint16)
 
 
 def _compress(states: Tensor) -> Tensor:

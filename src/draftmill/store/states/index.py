@@ -4,7 +4,7 @@ The index is in the shard's entry in the manifest. A shard of format 1 has none,
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from draftmill.runtime.grouping import group_within
 from draftmill.runtime.hashing import checksum
 from draftmill.store import Artifact, Shard
 from draftmill.store.artifact import mark_damaged
-from draftmill.store.states import Fetch, SampleStates, decode_record, read_states, with_layers
+from draftmill.store.states import Fetch, LaidOut, SampleStates, decode_record, read_states, with_layers
 
 INDEX = "index"
 _TENSORS = ("token_ids", "aux", "final")
@@ -25,21 +25,19 @@ MIN_OUTPUT_TOKENS = 2
 """The prefill gives the first token, so a shorter output has nothing to draft."""
 
 
-def index_samples(data: memoryview, records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Builds the index, from records whose tensors are views of `data`."""
+def index_samples(shard: LaidOut) -> dict[str, Any]:
     index = {}
-    base = np.frombuffer(data, np.uint8).ctypes.data
-    for record in records:
+    for record, places in zip(shard.records, shard.places, strict=True):
         tensors = [record[name] for name in _TENSORS]
         if not all(tensor.numel() for tensor in tensors):  # It is malformed, and nothing will ask for it.
             continue
-        offsets = [tensor.data_ptr() - base for tensor in tensors]
+        offsets = [places[name] for name in _TENSORS]
         start = min(offsets)
         end = max(at + tensor.nbytes for at, tensor in zip(offsets, tensors, strict=True))
         index[record["sample_id"]] = {
             "start": start,
             "end": end,
-            "checksum": checksum(data[start:end]),
+            "checksum": checksum(shard.data.between(start, end)),
             "prompt_length": record["prompt_length"],
             "tensors": [[at - start, str(t.dtype), *t.shape] for at, t in zip(offsets, tensors, strict=True)],
         }

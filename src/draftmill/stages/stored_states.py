@@ -1,14 +1,41 @@
-"""Finding stored states that have the layers which a recipe needs, among others."""
+"""Fitting the extraction's open settings to the states that the store has, so that none is extracted again."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from draftmill.integrity.samples import IMPORTED
 from draftmill.recipe import ExtractionSettings, Recipe
 from draftmill.samples.dataset import ExtractedWith, GeneratedWith
-from draftmill.stages.state_shards import extracted_with
+from draftmill.stages.state_shards import extract_spec, extracted_with
 from draftmill.store import Artifact, Store
 from draftmill.store.artifact import open_artifact
-from draftmill.target import Target
+from draftmill.target import Target, defaults
+
+
+def with_stored_codec(store: Store, recipe: Recipe, target: Target, needed: ExtractionSettings) -> ExtractionSettings:
+    """Gives the settings with `bf16` in place of a default of `int8`, if the store has such states of the target.
+
+    The recipe's own datasets count first, and so do shards that an unfinished run has left.
+    """
+    if needed.codec or defaults.codec(needed, target.shape) == "bf16":
+        return needed
+    exact = needed.model_copy(update={"codec": "bf16"})
+
+    def codecs_among(artifacts: Iterable[Artifact]) -> set[str]:
+        extractions = (ExtractedWith.of(each.manifest.spec) for each in artifacts)
+        kept = (each.header for each in extractions if not each.online and each.header.revision == target.revision)
+        return {header.codec for header in kept} & {"bf16", "int8"}
+
+    def has_begun_in_bf16(name: str) -> bool:
+        specs = (
+            extract_spec(exact, target, recipe.engine.kind, each, name) for each in store.of_dataset("generate", name)
+        )
+        return any(store.files.sizes(store.locate(spec)) for spec in specs)
+
+    if own := codecs_among(each for name in recipe.weights for each in store.of_dataset("extract", name)):
+        return exact if "bf16" in own else needed
+    has_bf16 = "bf16" in codecs_among(store.of_stage("extract")) or any(map(has_begun_in_bf16, recipe.weights))
+    return exact if has_bf16 else needed
 
 
 def with_stored_layers(
