@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any
 
-from worker import Timing, run_timed
+from worker import Server, Timing, run_timed
 
 from draftmill.recipe import parse_recipe
 from draftmill.runtime.progress import Meter, stop_on_exit, watching
@@ -14,8 +14,8 @@ from draftmill.stages.ngram import build_baseline
 from draftmill.stages.workspace import open_workspace
 
 
-def run_beside_sweep(values: dict[str, Any], sweep_store: str) -> Timing:
-    workspace = open_workspace(parse_recipe(values | {"store": sweep_store}))
+def run_beside_sweep(values: dict[str, Any], sweep_store: str, server: Server) -> Timing:
+    workspace = open_workspace(parse_recipe(values | {"store": sweep_store, "engine": server.engine}))
     datasets = [Lookup(workspace).dataset(dataset.name) for dataset in workspace.recipe.datasets]
     sweeping = threading.Event()
 
@@ -28,7 +28,7 @@ def run_beside_sweep(values: dict[str, Any], sweep_store: str) -> Timing:
             sweep = thread.submit(copy_context().run, build_baseline, workspace, datasets)
         while not sweeping.wait(0.1) and not sweep.done():
             pass
-        timing = run_timed(values, "validate")
+        timing = run_timed(values, "validate", server)
         if sweep.done():
             sweep.result()
             print("  The sweep ended before the run did, so the next figure flatters it.")

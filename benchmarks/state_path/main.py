@@ -4,9 +4,7 @@ The wide target answers 1,000 prompts of `math` with 512 tokens each, and SmolLM
 Real flows are timed by their manifests. Validation finds the shards in the page cache here, while a run of terabytes
 reads them from the disk, so `plan` assumes only 42,000 tokens/s.
 
-Extraction waits for the worker's eight shard threads for three fifths of its time. Their largest costs are widening the
-states to check them, and laying out the shard. In one pass, the first 256 answers end at the same moment, so those
-threads have little to do for the first third.
+The baseline is another version's worker, on the same server. Install one with `pip install --no-deps --target FOLDER`.
 """
 
 import argparse
@@ -24,7 +22,7 @@ from typing import Any
 
 from beside_sweep import run_beside_sweep
 from wide_target import KIMI, REHEARSAL, save_wide_target
-from worker import Timing, Worker, serve
+from worker import Server, Timing, Worker, serve
 
 from draftmill.store.files import Files
 
@@ -46,6 +44,7 @@ class Bench:
             samples, new_tokens = min(samples, 8), min(new_tokens, 8)
         files = {name: str(Path(self.options.prompts, f"{name}.jsonl").absolute()) for name in names}
         return {
+            "name": "state-path",
             "target": {"model": str(self.folder / "wide") if target == "wide" else self.options.small},
             "datasets": [{"name": name, "source": file, "limit": samples} for name, file in files.items()],
             "generation": {"max_new_tokens": new_tokens, "temperature": 1},
@@ -53,34 +52,47 @@ class Bench:
             "store": str(self.folder / "unused"),
         }
 
-    def workload(self, target: str, engine: Values) -> Values:
-        return self.recipe(target, self.options.samples, 512 if target == "wide" else 256) | {"engine": engine}
+    def workload(self, target: str) -> Values:
+        return self.recipe(target, self.options.samples, 512 if target == "wide" else 256)
 
     def launch(self, target: str) -> Values:
         launch = {"python": self.options.python, "args": "" if self.options.rehearse else SERVER_FLAGS}
         return self.recipe(target, 1, 2) | {"engine": {"kind": "sglang", "launch": launch}}
 
     @contextmanager
-    def stored(self, recipe: Values, like: Values | None = None, within: str | None = None) -> Iterator[Values]:
+    def stored(self, recipe: Values, like: Values | None = None) -> Iterator[Values]:
         """Gives the recipe a store of its own, which is empty or starts as a copy of another recipe's."""
-        with tempfile.TemporaryDirectory(dir=within or self.folder) as store:
+        with tempfile.TemporaryDirectory(dir=self.folder) as store:
             if like:
                 shutil.copytree(like["store"], store, dirs_exist_ok=True)
             yield recipe | {"store": store}
 
-    def warm_up(self, worker: Worker, target: str, engine: Values) -> None:
-        """Has the server compile its kernels, and the worker take the target's checksums."""
-        for samples, until in ((300, "generate"), (8, "validate")):
-            with self.stored(self.recipe(target, samples, 8) | {"engine": engine}) as recipe:
-                worker.run(recipe, until)
+    def warm_up(self, worker: Worker, target: str, server: Server) -> None:
+        """Has the server compile its kernels, and the worker take the target's checksums and compile its own."""
+        for samples, until, codec in ((300, "generate", "bf16"), (8, "validate", "bf16"), (8, "validate", "int8")):
+            with self.stored(extracting(self.recipe(target, samples, 8), codec=codec)) as recipe:
+                worker.run(recipe, until, server)
 
-    def extraction(self, worker: Worker, engine: Values) -> None:
-        with self.stored(self.workload("wide", engine)) as answered:
-            worker.run(answered, "generate")
-            print(f"The disk takes {self.disk_bytes_per_second() / 1e9:.2f} GB/s")
-            for name, within in (("to the disk", None), ("to memory", "/dev/shm")):
-                with self.stored(answered, answered, within) as recipe:
-                    show(f"Extraction and validation, wide, {name}", worker.run(recipe, "validate"))
+    def measure(self, worker: Worker, baseline: Worker | None, target: str, server: Server) -> None:
+        """Times generation alone, and then the rows that are set beside it or that read its answers."""
+        rows = self.options.rows
+        with self.stored(self.workload(target)) as answered:
+            plain = worker.run(answered, "generate", server).generated_per_second
+            if "extraction" in rows and target == "wide":
+                disk = self.disk_bytes_per_second()
+                print(f"The disk takes {disk / 1e9:.2f} GB/s")
+                cases = [("int8", worker, ""), ("bf16", worker, ""), ("bf16", baseline, ", the baseline")]
+                for codec, own, note in (case for case in cases if case[1]):
+                    with self.stored(extracting(answered, codec=codec), like=answered) as recipe:
+                        timing = own.run(recipe, "validate", server)
+                        share = sum(Files(recipe["store"]).sizes("extract").values()) / timing.seconds["extract"] / disk
+                    show(f"Extraction and validation, wide, {codec}{note}", timing, share)
+        if "one-pass" in rows:
+            with self.stored(extracting(self.workload(target), mode="one_pass")) as recipe:
+                captured = worker.run(recipe, "validate", server)
+            rate = captured.generated_per_second
+            print(f"One pass, {target}: {rate:,.0f} tokens/s, or {rate / plain:.0%} of {plain:,.0f} with no capture")
+            print(f"  {captured.second_pass_samples} samples were left for a second pass", flush=True)
 
     def disk_bytes_per_second(self) -> float:
         """Writes eight files at once, as the store does, with no other work."""
@@ -92,23 +104,13 @@ class Bench:
         shutil.rmtree(self.folder / "probe")
         return 8 * len(data) / seconds
 
-    def one_pass(self, worker: Worker, target: str, engine: Values) -> None:
-        workload = self.workload(target, engine)
-        with self.stored(workload) as recipe:
-            plain = worker.run(recipe, "generate").generated_per_second
-        with self.stored(workload | {"extraction": workload["extraction"] | {"mode": "one_pass"}}) as recipe:
-            captured = worker.run(recipe, "validate")
-        rate = captured.generated_per_second
-        print(f"One pass, {target}: {rate:,.0f} tokens/s, or {rate / plain:.0%} of {plain:,.0f} with no capture")
-        print(f"  {captured.second_pass_samples} samples were left for a second pass", flush=True)
-
-    def sweep(self, worker: Worker, engine: Values) -> None:
-        with self.stored(self.recipe("small", 700, 256) | {"engine": engine}) as answered:
-            worker.run(answered, "generate")
+    def sweep(self, worker: Worker, server: Server) -> None:
+        with self.stored(self.recipe("small", 700, 256)) as answered:
+            worker.run(answered, "generate", server)
             with self.stored(answered, like=answered) as recipe:
-                alone = worker.run(recipe, "validate").validated_per_second
+                alone = worker.run(recipe, "validate", server).validated_per_second
             with self.stored(answered, like=answered) as recipe:
-                beside = worker.start(run_beside_sweep, recipe, answered["store"]).result().validated_per_second
+                beside = worker.start(run_beside_sweep, recipe, answered["store"], server).result().validated_per_second
         share = f"{beside / alone:.0%} of {alone:,.0f} alone"
         print(f"Extraction and validation, small, beside the n-gram sweep: {beside:,.0f} tokens/s, or {share}")
 
@@ -119,39 +121,49 @@ class Bench:
         print(f"The transformers engine: {timing.output_tokens:,} tokens in {timing.generating_seconds:.1f} s")
 
 
-def show(title: str, timing: Timing) -> None:
+def extracting(recipe: Values, **settings: str) -> Values:
+    return recipe | {"extraction": recipe["extraction"] | settings}
+
+
+def show(title: str, timing: Timing, share_of_disk: float) -> None:
+    tokens = timing.prompt_tokens + timing.output_tokens
     print(f"{title}: {timing.validated_per_second:,.0f} tokens/s")
-    seconds = f"{timing.seconds['extract']:.1f} s and {timing.seconds['validate']:.1f} s"
-    print(f"  {timing.prompt_tokens + timing.output_tokens:,} tokens, in {seconds}", flush=True)
-    print(f"  The worker has taken at most {timing.peak_bytes / 1e9:.1f} GB", flush=True)
+    print(f"  {tokens:,} tokens, in {timing.seconds['extract']:.1f} s and {timing.seconds['validate']:.1f} s")
+    print(f"  Extraction wrote {share_of_disk:.0%} of what the disk takes")
+    print(f"  The worker took {1e6 * timing.cpu_seconds / tokens:.0f} µs of CPU time a token,", end=" ")
+    print(f"and has held at most {timing.peak_bytes / 1e9:.1f} GB", flush=True)
 
 
 def measure_pipeline(bench: Bench, rows: list[str], stack: ExitStack) -> None:
     options = bench.options
-    worker, small_host = (stack.enter_context(closing(Worker())) for _ in range(2))
-    hosts = {"small": (small_host, "small")} if {"one-pass", "sweep"} & set(rows) else {}
-    if {"extraction", "one-pass"} & set(rows):
+    workers = {target: stack.enter_context(closing(Worker())) for target in options.targets}
+    baseline = stack.enter_context(closing(Worker(options.baseline))) if options.baseline else None
+    if "wide" in workers:
         save_wide_target(bench.folder / "wide", options.small, REHEARSAL if options.rehearse else KIMI)
-        hosts["wide"] = (worker, "wide")
-    starting = {name: host.start(serve, bench.launch(target)) for name, (host, target) in hosts.items()}
-    engines = {name: server.result() for name, server in starting.items()}
+    starting = {target: worker.start(serve, bench.launch(target)) for target, worker in workers.items()}
+    servers = {target: server.result() for target, server in starting.items()}
+    warming = [(worker, target) for target, worker in workers.items()]
+    warming += [(baseline, "wide")] if baseline and "wide" in workers else []
     with ThreadPoolExecutor() as threads:
-        list(threads.map(lambda name: bench.warm_up(*hosts[name], engines[name]), hosts))
+        list(threads.map(lambda pair: bench.warm_up(*pair, servers[pair[1]]), warming))
+    if options.wait:
+        print("The servers are warm. Close standard input once the card is idle.", flush=True)
+        sys.stdin.read()
 
-    if "extraction" in rows:
-        bench.extraction(worker, engines["wide"])
-    if "one-pass" in rows:
-        for target in ("small", "wide"):
-            bench.one_pass(worker, target, engines[target])
-    if "sweep" in rows:
-        bench.sweep(worker, engines["small"])
-    if "transformers" in rows:
-        bench.transformers(worker)
+    for target, worker in workers.items():
+        bench.measure(worker, baseline, target, servers[target])
+    if "sweep" in rows and "small" in workers:
+        bench.sweep(workers["small"], servers["small"])
+    if "transformers" in rows and "small" in workers:
+        bench.transformers(workers["small"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--targets", nargs="+", choices=["wide", "small"], default=["wide", "small"])
+    parser.add_argument("--baseline", type=Path, help="a folder with another version of draftmill")
+    parser.add_argument("--wait", action="store_true", help="before timing, for other work to leave the card")
     parser.add_argument("--prompts", default=BENCHMARKS / "data", help="the folder with the quality run's three files")
     parser.add_argument("--samples", type=int, default=1000, help="for the rows of extraction and one pass")
     parser.add_argument("--small", default="HuggingFaceTB/SmolLM2-135M-Instruct")

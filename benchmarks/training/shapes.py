@@ -58,13 +58,14 @@ def frozen_weights(config: Eagle3Config) -> tuple[Tensor, Tensor]:
     return (0.02 * normal(config.vocab_size, hidden)).cpu(), 0.02 * normal(config.draft_vocab_size, hidden)
 
 
-def new_trainer(config: Eagle3Config, head: Tensor, steps: int, *, fp8: bool) -> Trainer:
+def new_trainer(config: Eagle3Config, head: Tensor, steps: int, *, fp8: bool, sampled_unroll: bool = False) -> Trainer:
     with DEVICE:
         model = Eagle3Model(config)
     model.lm_head.weight.data.copy_(head)
     schedule = Schedule(0.6 / config.hidden_size, 0.05, steps)
     no_embedding = torch.empty(0)  # The benchmarks pack their own batches.
-    return Trainer(Eagle3Trainable(model, no_embedding, head, UNROLL_STEPS, DEVICE, fp8=fp8), schedule, "adamw", 0)
+    trainable = Eagle3Trainable(model, no_embedding, head, UNROLL_STEPS, DEVICE, fp8=fp8, sampled_unroll=sampled_unroll)
+    return Trainer(trainable, schedule, "adamw", 0)
 
 
 def random_sample(config: Eagle3Config | BlockConfig, prompt: int, tokens: int, name: str = "") -> SampleStates:

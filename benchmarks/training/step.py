@@ -22,7 +22,8 @@ from shapes import DEVICE, Lengths, config_of, frozen_weights, new_trainer, rand
 
 from draftmill.drafters.eagle3.batch import pack
 
-TRAINERS = ("specforge", "speculators", "bf16", "fp8")
+OURS = ("bf16", "fp8", "bf16-sampled", "fp8-sampled")
+TRAINERS = ("specforge", "speculators", *OURS)
 WARM_UP, TIMED = 3, 12
 
 
@@ -33,9 +34,9 @@ def prepare(trainer: str, shape: str, options: argparse.Namespace) -> Callable[[
 
         return dspark.prepare(trainer, shape, options)
     config = config_of(shape)
-    if trainer in ("bf16", "fp8"):
+    if trainer in OURS:
         embedding, head = frozen_weights(config)
-        ours = new_trainer(config, head, 100, fp8=trainer == "fp8")
+        ours = new_trainer(config, head, 100, fp8="fp8" in trainer, sampled_unroll="sampled" in trainer)
 
         def our_step(lengths: Lengths) -> Callable[[], object]:
             samples = [random_sample(config, lengths.prompt, lengths.tokens) for _ in range(lengths.samples)]
@@ -104,6 +105,7 @@ def main() -> None:
     parser.add_argument("--optimizer", action="store_true", help="include draftmill's, with its memory")
     parser.add_argument("--profile", type=Path, help="a folder for each case's time by kernel")
     parser.add_argument("--together", action="store_true", help="compile all at once, which needs memory for all")
+    parser.add_argument("--wait", action="store_true", help="before timing, for other work to leave the card")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
@@ -115,6 +117,9 @@ def main() -> None:
         for child in children:
             while child.stdout.readline().strip():
                 pass
+        if options.wait:
+            print("All are compiled. Close standard input once the card is idle.", flush=True)
+            sys.stdin.read()
         for child in children:
             print(child.communicate()[0], end="", flush=True)
             codes.append(child.returncode)
