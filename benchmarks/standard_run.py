@@ -13,12 +13,13 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import numpy as np
 from heavy_target import save_heavy
 from long_contexts import ask_in_long_contexts
 from quality_store import StoredRun, build, parser_with_overrides
 
 from draftmill.drafters.stored import load_exported
-from draftmill.engines import Engine, Sampling
+from draftmill.engines import Engine, GenerationRequest, Sampling
 from draftmill.engines.registry import SGLANG, make_engine
 from draftmill.engines.serving import ServerEngine
 from draftmill.engines.timing import served_tau, time_server
@@ -34,6 +35,7 @@ from draftmill.runtime.devices import default_device, release_memory
 from draftmill.samples.sources import StoredStates, read_copies
 from draftmill.stages.bench import Contender
 from draftmill.stages.step import Node, chain_of
+from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
 from draftmill.store.states import SampleStates, with_layers
 
@@ -67,6 +69,25 @@ def in_a_worker(job: Callable[..., Any], *arguments: Any) -> Any:
         release_memory()
 
 
+def time_extraction(workspace: Workspace, threads: ThreadPoolExecutor) -> str:
+    """Times the stage, and then the same server reading the same samples with no capture."""
+    started = time.perf_counter()
+    made = threads.map(lambda name: chain_of(name, build(workspace, Node("extract", name))), workspace.recipe.weights)
+    datasets = list(made)
+    extracting = time.perf_counter() - started
+    if any(data.states.cached for data in datasets):
+        return "The states were stored already"
+    samples = (sample for data in datasets for sample in data.samples())
+    reads = [GenerationRequest(s.sample_id, np.append(s.prompt_ids, s.output_ids[:-1]), 1) for s in samples]
+    workspace.engine.forget()
+    started = time.perf_counter()
+    list(workspace.engine.generate([reads], Sampling(), logprobs=False))
+    reading = time.perf_counter() - started
+    return (
+        f"Extraction took {extracting:.1f} s, at {reading / extracting:.0%} of plain prefill's rate ({reading:.1f} s)"
+    )
+
+
 def train_and_evaluate(recipe: Path, overrides: Sequence[str], name: str, seed: int) -> tuple[str, dict[str, Any]]:
     """Gives the export's path, and the results. The drafters are served afterwards, all in one go."""
     keys = [*overrides, f"training.seed={seed}", "evaluation.served_samples=0"]
@@ -75,6 +96,7 @@ def train_and_evaluate(recipe: Path, overrides: Sequence[str], name: str, seed: 
     made = build(check_recipe(load_recipe(recipe, keys)), Node("evaluate", drafter=name))
     trained, exported, evaluated = (made[Node(stage, drafter=name)] for stage in ("train", "export", "evaluate"))
     say(f"{name}, seed {seed}: τ {evaluated.manifest.stats[name]['tau']:.3f}; {trained.manifest.stats['validation']}")
+    say(f"Its train stage took {trained.manifest.seconds:.0f} s")
     return exported.path, {**trained.manifest.stats, **evaluated.manifest.stats[name]}
 
 
@@ -146,7 +168,7 @@ def parse_options() -> argparse.Namespace:
     parser = parser_with_overrides(__doc__, RECIPE)
     parser.add_argument("python", help="of SGLang's environment")
     parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--speculators", nargs="*", default=["1e-3,5"], metavar="RATE,EPOCHS")
+    parser.add_argument("--speculators", nargs="*", default=["1.5e-3,5", "7e-4,3"], metavar="RATE,EPOCHS")
     parser.add_argument("--questions", type=int, default=90, help="that are asked again in long contexts")
     parser.add_argument("--sampled", type=int, default=48, help="prompts that are served at temperature 1")
     parser.add_argument("--contexts", type=int, nargs="+", default=[4100, 5600, 7200])
@@ -170,6 +192,10 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
     heavy = threads.submit(save_heavy, target, heavy_folder) if "heavy" in options.targets else None
     for _ in range(options.jobs):  # They import torch while the target answers.
         processes.submit(check_recipe_in, options.recipe, options.overrides)
+    workspace.engine.connect()
+    say("The server has started")
+    list(threads.map(lambda name: build(workspace, Node("generate", name)), recipe.weights))
+    say(time_extraction(workspace, threads))
     datasets = list(threads.map(lambda name: chain_of(name, build(workspace, Node("validate", name))), recipe.weights))
     say(f"The answers have {workspace.sample_set_of(datasets).output_tokens:,} tokens")
 

@@ -30,7 +30,7 @@ BENCHMARKS = Path(__file__).parents[1]
 ROWS = ("extraction", "one-pass", "sweep", "transformers", "training")
 SERVER_FLAGS = (
     "--mem-fraction-static 0.95 --max-total-tokens 170000 --chunked-prefill-size 4096 --max-running-requests 256 "
-    "--cuda-graph-bs-decode 1 8 32 64 128 192 256"
+    "--cuda-graph-bs-decode 1 8 32 64 128 192 256 --disable-prefill-cuda-graph"
 )
 Values = dict[str, Any]
 

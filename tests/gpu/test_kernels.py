@@ -43,7 +43,9 @@ def test_the_meaning_check_gets_fp32_logits_from_a_bf16_head():
 
 
 @pytest.mark.parametrize(("window", "causal"), [(None, False), (100, True)])
-def test_flex_attention_gives_the_tiles_outputs_and_gradients(window, causal):
+@pytest.mark.parametrize("flex_context", [0, 10_000])
+def test_flex_attention_and_tiles_give_the_cpus_outputs_and_gradients(window, causal, flex_context, monkeypatch):
+    monkeypatch.setattr("draftmill.drafters.block.attention._FLEX_CONTEXT", flex_context)
     torch.manual_seed(0)
     for count in (41, 150):
         ends = (1 + torch.randperm(700)[:count]).sort().values

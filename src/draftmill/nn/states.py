@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from draftmill.runtime.grouping import group_within
 from draftmill.store.states import SampleStates
-from draftmill.store.states.codecs import dequantized
+from draftmill.store.states.codecs import decoded_form, dequantized
 
 _FINAL_RIDGE = 1e-2
 """The ridge is a share of the mean variance."""
@@ -14,7 +15,7 @@ SMALLEST_CHANNEL = 1e-3
 _LARGEST_SCALE = 2
 """Times the median."""
 TINY = 1e-12
-_STRETCH_ROWS = 2048
+_STRETCH_TOKENS = 4096
 
 
 def joined(parts: Sequence[Tensor], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
@@ -24,28 +25,27 @@ def joined(parts: Sequence[Tensor], device: torch.device, dtype: torch.dtype = t
     return dequantized(torch.cat([*parts], out=on_host).to(device, non_blocking=True)).to(dtype)
 
 
-def in_stretches(pieces: Iterable[Sequence[Tensor]]) -> Iterator[list[Tensor]]:
-    """Joins the rows of short samples, in fp64. Adding one's products to a large sum is bound by the sum's memory."""
-    held: list[Sequence[Tensor]] = []
-    rows = 0
-    for piece in pieces:
-        held.append(piece)
-        rows += len(piece[0])
-        if rows >= _STRETCH_ROWS:
-            yield [torch.cat(parts).double() for parts in zip(*held, strict=True)]
-            held = []
-            rows = 0
-    if held:
-        yield [torch.cat(parts).double() for parts in zip(*held, strict=True)]
+def in_stretches(samples: Sequence[SampleStates]) -> list[list[SampleStates]]:
+    """Groups short samples for a fit. Alone, each would take longer to hand to a GPU than its products do."""
+    return group_within(samples, _STRETCH_TOKENS, lambda sample: len(sample.token_ids))
+
+
+def final_rows(samples: Sequence[SampleStates], device: torch.device) -> Iterator[Tensor]:
+    return (in_fp64([sample.final for sample in some], device) for some in in_stretches(samples))
+
+
+def output_aux_rows(samples: Sequence[SampleStates], device: torch.device) -> Iterator[Tensor]:
+    """Leaves out the prompts, whose first token has huge states."""
+    return (in_fp64([s.aux[s.prompt_length - 1 : -1] for s in some], device) for some in in_stretches(samples))
 
 
 def state_metric(samples: Sequence[SampleStates], device: torch.device) -> Tensor:
     """M, [hidden, hidden]: by `d M d`, all directions count alike, and the mean final state is 1 from the others."""
-    hidden = in_fp64(samples[0].final, device).shape[1]
+    hidden = decoded_form(samples[0].final)[1][1]
     total = torch.zeros(hidden, device=device).double()
     products = fp64_zeros(hidden, hidden, device)
     count = 0
-    for final in (in_fp64(sample.final, device) for sample in samples):
+    for final in final_rows(samples, device):
         products.addmm_(final.T, final)
         total = total + final.sum(0)
         count = count + len(final)
@@ -57,18 +57,18 @@ def state_metric(samples: Sequence[SampleStates], device: torch.device) -> Tenso
     return scaled.float().cpu().contiguous()
 
 
-def final_scale(samples: Iterable[SampleStates], device: torch.device) -> Tensor:
+def final_scale(samples: Sequence[SampleStates], device: torch.device) -> Tensor:
     """Gives each channel's size, [hidden], which the target's last norm sets and a drafter would be slow to learn.
 
     The few huge channels are capped, since at first they would turn the drafter's noise into huge logits.
     """
-    sizes = channel_moments(in_fp64(sample.final, device) for sample in samples)[1].sqrt()
+    sizes = channel_moments(final_rows(samples, device))[1].sqrt()
     return sizes.clamp(max=_LARGEST_SCALE * sizes.median())
 
 
-def aux_spread(samples: Iterable[SampleStates], device: torch.device) -> Tensor:
-    """Gives each channel's standard deviation, without prompts, whose first token has huge states."""
-    mean, square = channel_moments(in_fp64(sample.aux[sample.prompt_length - 1 : -1], device) for sample in samples)
+def aux_spread(samples: Sequence[SampleStates], device: torch.device) -> Tensor:
+    """Gives each channel's standard deviation, over the outputs."""
+    mean, square = channel_moments(output_aux_rows(samples, device))
     return (square - mean**2).clamp(min=0).sqrt()
 
 
@@ -87,9 +87,9 @@ def matrix_power(symmetric: Tensor, exponent: float) -> Tensor:
     return result
 
 
-def in_fp64(rows: Tensor, device: torch.device) -> Tensor:
+def in_fp64(parts: Sequence[Tensor], device: torch.device) -> Tensor:
     """In fp32, the rounding of a few huge channels could outweigh the ridge."""
-    return dequantized(rows.to(device)).double()
+    return joined(parts, device, torch.float64)
 
 
 def fp64_zeros(rows: int, columns: int, device: torch.device) -> Tensor:

@@ -121,6 +121,8 @@ def by_gram_matrices(x: Tensor) -> Tensor:
 
 def _symmetric_product(a: Tensor, b: Tensor, add: Tensor | None = None, beta: float = 0, alpha: float = 1) -> Tensor:
     """Computes `beta * add + alpha * a @ b`, which must be symmetric, from the diagonal rightwards, and mirrors it."""
+    if len(a) <= 2 * _BLOCK_ROWS:  # Smaller blocks would leave part of the GPU idle, and mirroring costs too.
+        return a @ b if add is None else torch.addmm(add, a, b, beta=beta, alpha=alpha)
     result = a.new_empty(len(a), len(a))
     for start in range(0, len(a), _BLOCK_ROWS):
         rows = slice(start, start + _BLOCK_ROWS)

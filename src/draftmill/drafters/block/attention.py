@@ -1,8 +1,8 @@
 """Attention of each block over the context before its anchor, and over its own rows.
 
 Neighbouring blocks see nearly the same context, so the work can grow with what the rows do see, and not with the whole
-packed batch. Training on a GPU leaves that to FlexAttention. Elsewhere, where it has no backward pass or is not worth
-compiling, a few blocks at a time attend under a small mask.
+packed batch. Training on a GPU leaves a large batch to FlexAttention. Elsewhere, where it has no backward pass or is
+not worth compiling, a few blocks at a time attend under a small mask.
 
 A sliding window is measured from each row, as the engines do. speculators measures it from the anchor in training.
 """
@@ -23,11 +23,14 @@ from draftmill.drafters.block.batch import Blocks
 from draftmill.runtime.devices import KERNELS_FOR_VARYING_SHAPES
 
 TILE_BLOCKS = 64
+"""A GPU takes twice as many, in half the calls."""
 MOST_SAVED_KEYS = 4096
 """Each tile of each layer would save its own copy of the context for the backward pass. A longer one is recomputed."""
 _FLEX_ROWS = 128
 _FLEX_HEAD_DIM = 16
 """FlexAttention would compile another kernel for up to this many rows, and takes no narrower heads."""
+_FLEX_CONTEXT = 2560
+"""With a shorter context, building its mask takes longer than the tiles do, and it compiles for 20 seconds."""
 _FLEX_OPTIONS = {"IS_DIVISIBLE": True}
 """With sizes that vary, the compiler can't see that the padding has made this so."""
 
@@ -75,9 +78,10 @@ def attention_of(blocks: Blocks, block_rows: int, head_dim: int, window: int | N
     """Builds the masks once, for all the layers that see alike."""
     count = len(blocks.starts)
     embedded = blocks.embedded
-    if embedded.is_cuda and torch.is_grad_enabled() and count * block_rows > _FLEX_ROWS and head_dim >= _FLEX_HEAD_DIM:
+    suits_flex = count * block_rows > _FLEX_ROWS and head_dim >= _FLEX_HEAD_DIM and blocks.ends[-1] > _FLEX_CONTEXT
+    if embedded.is_cuda and torch.is_grad_enabled() and suits_flex:
         return _flex_attention_of(*tiles_of(blocks, block_rows, window, causal, count))
-    tiles = list(tiles_of(blocks, block_rows, window, causal, TILE_BLOCKS))
+    tiles = list(tiles_of(blocks, block_rows, window, causal, TILE_BLOCKS * (2 if embedded.is_cuda else 1)))
     return partial(_attend_by_tiles, tiles, [tile.mask(embedded.dtype) for tile in tiles])
 
 

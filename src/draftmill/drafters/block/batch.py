@@ -18,6 +18,12 @@ from draftmill.store.states import SampleStates
 
 GROUP_ROWS = 4096
 """Blocks go through the layers in groups of this many rows, so that memory does not grow with their number."""
+_GROUP_VALUES = GROUP_ROWS * 6144
+
+
+def group_rows_on_gpu(hidden_size: int) -> int:
+    """A narrow drafter gets larger groups, since launching each one's kernels takes longer than running them."""
+    return min(max(GROUP_ROWS, _GROUP_VALUES // hidden_size), 4 * GROUP_ROWS)
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,8 @@ class Batch:
 
     def groups(self, anchors: Tensor, drafts: int) -> Iterator[tuple[Blocks, Labelled]]:
         """Cuts the blocks at these rising anchors into groups of about one size."""
-        for some in anchors.chunk(-(-len(anchors) * drafts // GROUP_ROWS)):
+        rows = group_rows_on_gpu(self.embedded.shape[1]) if self.embedded.is_cuda else GROUP_ROWS
+        for some in anchors.chunk(-(-len(anchors) * drafts // rows)):
             starts, ends, positions, labels_left = self.spans[some].unbind(1)
             embedded = self.embedded[some.to(self.embedded.device, non_blocking=True)]
             block, step = (torch.arange(drafts) < labels_left[:, None]).nonzero().unbind(1)

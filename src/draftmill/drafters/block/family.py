@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftmill.drafters.block.batch import GROUP_ROWS
+from draftmill.drafters.block.batch import group_rows_on_gpu
 from draftmill.drafters.block.config import (
     DFLASH,
     DFLASH2,
@@ -76,7 +76,8 @@ class _BlockFamily(DrafterFamily[BlockConfig, BlockModel]):
         eagle3_head = config.hidden_size * min(8 * config.hidden_size, 32_000, config.vocab_size)
         eagle3 = TrainingSettings().unroll_steps * 3 * (layer + eagle3_head)
         # The context's rows hold about as much as one layer's.
-        return TrainingCost(config.depth * config.block_rows(GROUP_ROWS) + hyperparameters.batch_tokens, own / eagle3)
+        group_rows = config.block_rows(group_rows_on_gpu(config.hidden_size))
+        return TrainingCost(config.depth * group_rows + hyperparameters.batch_tokens, own / eagle3)
 
     def new_model(self, config: BlockConfig) -> BlockModel:
         return BlockModel(config)

@@ -39,9 +39,9 @@ from draftmill.nn.states import (
     aux_spread,
     channel_moments,
     final_scale,
-    in_fp64,
     in_stretches,
     matrix_power,
+    output_aux_rows,
     state_metric,
 )
 from draftmill.runtime.devices import compute_dtype, default_device, has_room
@@ -82,9 +82,9 @@ class Moments:
         """Each pair is some rows of x, and the same rows of the parts of y."""
         xx = yx = torch.empty(0)
         count = 0
-        for x, y in in_stretches(
-            (inputs, torch.cat([part.double() for part in parts], dim=1)) for inputs, parts in pairs
-        ):
+        for inputs, parts in pairs:
+            x = inputs.double()
+            y = torch.cat([part.double() for part in parts], dim=1)
             if not xx.numel():
                 xx, yx = x.new_zeros(x.shape[1], x.shape[1]), x.new_zeros(y.shape[1], x.shape[1])
             xx.addmm_(x.T, x)
@@ -157,9 +157,11 @@ class Circuits:
         self._config = model.config
         self._device = device
         self._samples, self._embedding = samples, embedding
-        # The fits make nine passes, and packing a short sample takes longer than its products.
+        self._kept: list[Batch] = []
+        # The fits make nine passes, and packing takes longer than their products.
         values = sum(len(sample.token_ids) for sample in samples) * (model.fc.in_features + 2 * model.fc.out_features)
-        self._kept = [pack([each], embedding, device) for each in samples] if has_room(2 * values, device) else None
+        if has_room(2 * values, device):
+            self._kept = list(self._batches())
         self._mean = channel_moments(batch.teacher_states.double() for batch in self._batches())[0].to(device)
         # From a final state, less the mean, to a white one.
         self._white = matrix_power(self._config.hidden_size * state_metric(samples, device).to(device).double(), 0.5)
@@ -175,7 +177,8 @@ class Circuits:
             tokens = _normed(batch.embedded) @ to_token.T
             states = batch.aux[_before_anchors(batch)]
             final = self._whitened(batch)
-            return (states * self._model.aux_scale)[2:], [final[2:], final[1:-1], tokens[1:-1], tokens[:-2]]
+            at = _followed_by(batch, 2)
+            return (states * self._model.aux_scale)[at + 2], [final[at + 2], final[at + 1], tokens[at + 1], tokens[at]]
 
         moments = Moments.of(map(pairs, self._batches()))
         regression = moments.regression(_WIDE_RIDGE)
@@ -244,12 +247,14 @@ class Circuits:
             context = backbone.read_context(batch.aux, batch.positions)
             inputs = torch.cat([backbone.run(context, b) for b, _ in batch.groups(torch.arange(len(batch.spans)), 1)])
             # What all of a sample's states have in common would tell none of them from another.
-            states = _centred(self._context(batch)[_before_anchors(batch)])
-            return (inputs / gain)[:-2], [states[1:-1], states[2:]]
+            states = _centred(self._context(batch)[_before_anchors(batch)], batch)
+            at = _followed_by(batch, 2)
+            return (inputs / gain)[at], [states[at + 1], states[at + 2]]
 
         def copied(batch: Batch) -> tuple[Tensor, list[Tensor]]:
             parts = batch.teacher_states / gain, _normed(head[batch.tokens.cpu()].to(self._device))
-            return self._context(batch)[_before_anchors(batch)][1:], [_centred(part)[:-1] for part in parts]
+            at = _followed_by(batch, 1)
+            return self._context(batch)[_before_anchors(batch)[at + 1]], [_centred(part, batch)[at] for part in parts]
 
         with uncompiled(self._device):
             queries, keys = (Moments.of(map(pairs, self._batches())) for pairs in (guessed, copied))
@@ -303,7 +308,7 @@ class Circuits:
         return result
 
     def _batches(self) -> Iterator[Batch]:
-        return iter(self._kept or (pack([sample], self._embedding, self._device) for sample in self._samples))
+        return iter(self._kept or (pack(some, self._embedding, self._device) for some in in_stretches(self._samples)))
 
     def _whitened(self, batch: Batch) -> Tensor:
         return (batch.teacher_states - self._mean).double() @ self._white
@@ -322,8 +327,14 @@ def _before_anchors(batch: Batch) -> Tensor:
     return batch.spans[:, 1] - 1
 
 
-def _centred(x: Tensor) -> Tensor:
-    return x - x.mean(0)
+def _followed_by(batch: Batch, count: int) -> Tensor:
+    """Gives the anchors after which their sample has that many more."""
+    return (batch.spans[:, 3] > count).nonzero().flatten()
+
+
+def _centred(by_anchor: Tensor, batch: Batch) -> Tensor:
+    """Takes each sample's own mean from its rows."""
+    return torch.cat([rows - rows.mean(0) for rows in by_anchor.split(batch.anchor_counts)])
 
 
 def _normed(x: Tensor) -> Tensor:
@@ -382,8 +393,7 @@ def fit(setup: TrainingSetup[BlockConfig], states: Sequence[SampleStates]) -> di
         fits["aux_noise"] = settings.state_noise * aux_spread(states, device)
     if not starts_from_fits(settings):
         return fits
-    # Not over prompts, whose first token has huge states.
-    squares = channel_moments(in_fp64(sample.aux[sample.prompt_length - 1 : -1], device) for sample in states)[1]
+    squares = channel_moments(output_aux_rows(states, device))[1]
     sizes = squares.sqrt().view(len(setup.config.layers), -1)
     floor = (_SMALLEST_CHANNEL * sizes.median(1, keepdim=True).values).clamp(min=1e-6)
     fits[_FITTED] = {"aux_scale": 1 / sizes.maximum(floor).flatten(), "norm.weight": final_scale(states, device)}

@@ -26,13 +26,21 @@ from draftmill.drafters.family import INITIAL_WEIGHTS, TrainingSetup
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.errors import RecipeError
 from draftmill.nn.rope import slow_dimensions
-from draftmill.nn.states import SMALLEST_CHANNEL, TINY, fp64_zeros, in_fp64, in_stretches, matrix_power
+from draftmill.nn.states import (
+    SMALLEST_CHANNEL,
+    TINY,
+    fp64_zeros,
+    in_fp64,
+    in_stretches,
+    joined,
+    matrix_power,
+    output_aux_rows,
+)
 from draftmill.nn.states import aux_spread as aux_spread
 from draftmill.nn.states import final_scale as final_scale
 from draftmill.nn.states import state_metric as state_metric
 from draftmill.runtime.devices import compute_dtype, default_device
 from draftmill.store.states import SampleStates
-from draftmill.store.states.codecs import dequantized
 
 _AUX_RIDGE = 3e-2
 """The ridge is a share of the mean variance."""
@@ -59,15 +67,15 @@ def most_frequent_tokens(outputs: Iterable[NDArray[np.int32]], vocab_size: int, 
 
 
 @torch.no_grad()
-def start_fusion(model: Eagle3Model, samples: Iterable[SampleStates], metric: Tensor, device: torch.device) -> None:
+def start_fusion(model: Eagle3Model, samples: Sequence[SampleStates], metric: Tensor, device: torch.device) -> None:
     """Makes `fc` pass on the directions of the aux states that best predict the next final state, by `metric`."""
     hidden, width = model.fc.weight.shape
     moments = fp64_zeros(width, width, device)
     cross = fp64_zeros(hidden, width, device)
     count = 0
     aux_total, final_total = moments.new_zeros(width), moments.new_zeros(hidden)
-    pairs = ((in_fp64(s.aux[s.prompt_length - 1 : -1], device), in_fp64(s.final[1:], device)) for s in samples)
-    for aux, final in in_stretches(pairs):
+    finals = (in_fp64([sample.final[1:] for sample in some], device) for some in in_stretches(samples))
+    for aux, final in zip(output_aux_rows(samples, device), finals, strict=True):
         if model.fc_norm:
             aux = F.rms_norm(torch.unflatten(aux, 1, (-1, hidden)), [hidden], eps=model.config.norm_eps).flatten(1)
         moments.addmm_(aux.T, aux)
@@ -99,7 +107,7 @@ def start_fusion(model: Eagle3Model, samples: Iterable[SampleStates], metric: Te
 
 @torch.no_grad()
 def start_lookup_heads(
-    model: Eagle3Model, samples: Iterable[SampleStates], embedding: Tensor, seed: int, device: torch.device
+    model: Eagle3Model, samples: Sequence[SampleStates], embedding: Tensor, seed: int, device: torch.device
 ) -> None:
     """`model` is freshly initialised, with the target's rows in its head. It ends up on `device`."""
     config = model.to(device).config
@@ -145,13 +153,15 @@ def start_lookup_heads(
 
 
 def _rows(
-    model: Eagle3Model, samples: Iterable[SampleStates], embedding: Tensor, device: torch.device
+    model: Eagle3Model, samples: Sequence[SampleStates], embedding: Tensor, device: torch.device
 ) -> Iterator[Tensor]:
     """[rows, 3 * hidden]: the attention's input at each row, and then the next row's normed state."""
     layer = Layer(WorkingWeights(model, compute_dtype(device)))
-    for sample in samples:
-        states = _normed(layer.fuse(dequantized(sample.aux.to(device)).to(compute_dtype(device))))
-        yield torch.cat([_normed(embedding[sample.token_ids[1:-1].long()].to(device)), states[:-1], states[1:]], dim=1)
+    for some in in_stretches(samples):
+        states = _normed(layer.fuse(joined([sample.aux for sample in some], device, compute_dtype(device))))
+        tokens = _normed(embedding[torch.cat([sample.token_ids[1:] for sample in some]).long()].to(device))
+        has_next = torch.cat([torch.arange(len(sample.aux), 0, -1) > 1 for sample in some])
+        yield torch.cat([tokens[:-1], states[:-1], states[1:]], dim=1)[has_next[:-1]]
 
 
 def _next_state(rows: Iterable[Tensor], hidden: int, device: torch.device) -> tuple[Tensor, Tensor, int]:
@@ -162,7 +172,7 @@ def _next_state(rows: Iterable[Tensor], hidden: int, device: torch.device) -> tu
     # In fp32, the rounding of a few huge channels could outweigh the ridge.
     moments = torch.zeros(3 * hidden, 3 * hidden, dtype=torch.float64, device=device)
     count = 0
-    for (some,) in in_stretches([each] for each in rows):
+    for some in map(Tensor.double, rows):
         moments.addmm_(some.T, some)
         count += len(some)
     moments /= max(1, count)

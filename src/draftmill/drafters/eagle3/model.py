@@ -270,24 +270,24 @@ def unroll(weights: WorkingWeights, batch: Batch, steps: int, anchors: Tensor | 
     state = layer.fuse(batch.aux)  # [rows, hidden]
     token_kv = weights.token_kv(tokens)
     normed = layer.normed_state(state)
-    context = layer.keys_and_values(token_kv, normed, model.rope_tables(batch.positions))
+    positions = batch.positions[supervised]
+    later = positions if anchors is None else positions[anchors]
+    ropes = _rope_tables_of(model, [batch.positions, positions, *(later + step for step in range(1, steps))])
+    context = layer.keys_and_values(token_kv, normed, next(ropes))
 
     # From here on, supervised rows alone. The token's half of Q, K and V is the same at every step, but shifted.
     tokens, token_kv, state, normed = (selected(x, supervised) for x in (tokens, token_kv, state, normed))
     token_q = weights.token_q(tokens)
-    positions = batch.positions[supervised]
     packing = batch.packing
     own: list[tuple[Tensor, Tensor]] = []
 
     def shifted(x: Tensor, step: int) -> Tensor:
         return at_step(x, step) if packing.anchors is None else selected(x, (packing.anchors + step) % len(x))
 
-    for step in range(steps):
+    for step, rope in enumerate(ropes):
         if step == 1 and anchors is not None:
             packing = replace(packing, anchors=anchors)
             state = selected(state, anchors)
-            positions = positions[anchors]
-        rope = model.rope_tables(positions + step)
         if step:
             normed = layer.normed_state(state)
             own.append(layer.keys_and_values(shifted(token_kv, step), normed, rope))
@@ -295,3 +295,9 @@ def unroll(weights: WorkingWeights, batch: Batch, steps: int, anchors: Tensor | 
         attended = unrolled_attention(q, context, own, packing, model.config.window)
         state, head_input = layer.finish(state, normed, attended)
         yield head_input
+
+
+def _rope_tables_of(model: Eagle3Model, positions: list[Tensor]) -> Iterator[Rope]:
+    """Computes several at once. In a small step, each call takes the host as long as a matrix product."""
+    cos, sin = (table.split([len(each) for each in positions]) for table in model.rope_tables(torch.cat(positions)))
+    return zip(cos, sin, strict=True)
