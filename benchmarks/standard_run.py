@@ -43,7 +43,7 @@ RECIPE = Path(__file__).with_name("standard.yaml")
 _SHARED = "--mem-fraction-static 0.98 --chunked-prefill-size 4096"
 GENERATION_ARGS = (
     f"{_SHARED} --max-total-tokens 100000 --max-running-requests 256 --cuda-graph-bs-decode 1 8 32 64 128 192 256 "
-    "--disable-prefill-cuda-graph"
+    "--cuda-graph-bs-prefill 64 128 256 512"
 )
 SERVING_ARGS = (
     f"{_SHARED} --max-total-tokens 14000 --max-running-requests 32 --cuda-graph-bs-decode 1 8 16 24 30 32 "

@@ -40,6 +40,7 @@ new layer extracts again, and the others stay cached if the same samples pass va
     "extraction": "See [Hidden states](hidden-states.md).",
     "validation": "See [Integrity](integrity.md).",
     "training": "See [Training](training.md), [EAGLE-3](eagle3.md) and [Block drafters](block-drafters.md).",
+    "budget": "See [Spending a budget](../guides/budget.md).",
     "ngram": "Each list is [swept](ngram.md#what-it-measures).",
     "export": "See [Serving](serving.md#the-export).",
     "evaluation": "See [Serving](serving.md), and [the serving gate](sglang.md#the-serving-gate).",
@@ -56,6 +57,7 @@ _BY_SIZE: dict[str, Callable[[Shape], Any]] = {
 }
 _BY_CASE = {
     "evaluation.draft_length": "The drafter's own",
+    "extraction.codec": "By the target",
     "engine.batch_size": "By the device",
     "engine.batch_tokens": "By the device",
     "engine.concurrency": "By the cache",
@@ -63,6 +65,7 @@ _BY_CASE = {
 """Writing any one value for these would change some runs, so none is shown as the default."""
 _BY_DATA = {
     *("epochs", "learning_rate", "batch_tokens", "accumulation", "loss", "train_head", "long_context"),
+    *("fp8", "sampled_unroll"),
     *(
         "state_loss",
         "state_noise",

@@ -2,8 +2,8 @@
 
 import logging
 import signal
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from draftmill.errors import DataError, DraftmillError, RecipeError, StoppedErro
 from draftmill.evaluation.benchmark_scores import Benchmark, read_benchmark
 from draftmill.evaluation.comparison import MEASURING_STAGES
 from draftmill.flows.announcing import announce_failure, announce_result
+from draftmill.flows.budgeting import Budgeting
 from draftmill.flows.result import RunResult, name_the_standing, summarise_run
 from draftmill.history.by_id import log_reused_artifacts, take_data, take_drafter
 from draftmill.history.following import check_no_latest_is_lost, is_up_to_date, latest_runs, starting_from
@@ -61,6 +62,8 @@ class Scope:
     measures_speed: bool = True
     """Whether a run that launches its server ends by serving its drafters beside plain decoding."""
     keeps_rotated_rows: bool = False
+    drafts: bool = True
+    """Whether it may generate with `engine.launch.drafter`."""
     announces: bool = True
     """Whether it ends with a report and a result card."""
     built_before: Sequence[StageResult] = ()
@@ -119,25 +122,46 @@ def run_pipeline(recipe: Recipe, scope: Scope) -> RunResult:
     stages: list[StageResult] = []
     if not scope.is_part:
         register(workspace.store, workspace.name, recipe)
-    with running(workspace, takes_gpu_slot=scope.takes_gpu_slot):
+    budgeting = _budgeting(workspace, recipe, scope)
+    with running(workspace, takes_gpu_slot=scope.takes_gpu_slot), budgeting.counting() if budgeting else nullcontext():
         try:
+            if budgeting:
+                budgeting.settle_data(partial(_run_round, workspace, scope))
             run = _Run(workspace, scope, stages, given)
-            run.run()
+            run.run(before_training=budgeting.settle_training if budgeting else None)
             scores = score_benchmarks_task.submit(workspace, stages, benchmarks).result() if benchmarks else []
         except DraftmillError as error:
             if scope.is_part:
                 raise
             workspace.engine.release()
             raise _with_report(error, workspace, stages) from error
-        earlier = {stage.path: stage for stage in scope.built_before}
+        earlier = {stage.path: stage for stage in (*scope.built_before, *(budgeting.built if budgeting else ()))}
         result = summarise_run(workspace, [earlier.get(stage.path, stage) for stage in stages])
         result.benchmarks = scores
+        result.budget = budgeting.summary if budgeting else None
         name_the_standing(workspace, result, run.kept_back, scope.skips)
         if scope.announces and not scope.is_part:
             result.report = announce_result(workspace, result, run.decisions)
     if result.acceptance and scope.measures_speed:
         _check_requirements(workspace, result, [*run.kept_back, *scope.skips])
     return result
+
+
+def _budgeting(workspace: Workspace, recipe: Recipe, scope: Scope) -> Budgeting | None:
+    """Only a run that builds the recipe's own work spends its budget. Any other takes what that one has chosen."""
+    if not recipe.budget.gpu_hours or scope.takes or scope.until == "tokenize":
+        return None
+    if scope.since == "tokenize" and scope.moves_latest:
+        return Budgeting(workspace, recipe)
+    if workspace.recipe.budget.gpu_hours:
+        raise RecipeError("budget.gpu_hours: no run has chosen the data for it yet; start with `draftmill run`")
+    return None
+
+
+def _run_round(workspace: Workspace, scope: Scope, until: StageName, drafts: bool) -> list[StageResult]:
+    results: list[StageResult] = []
+    _Run(workspace, replace(scope, until=until, is_part=True, drafts=drafts), results, {}).run()
+    return results
 
 
 def _check_requirements(workspace: Workspace, result: RunResult, not_replaced: list[str]) -> None:
@@ -167,6 +191,8 @@ def run_evaluation(
 
 def run_following(recipe: Recipe, scope: Scope) -> RunResult:
     """Reads what is new in the sources, and trains on from each drafter's latest, unless that has seen it all."""
+    if recipe.budget.gpu_hours:
+        raise RecipeError("budget.gpu_hours: `follow` takes in all that is new, and so can't keep to it; leave it out")
     workspace = open_workspace(recipe)
     check_no_latest_is_lost(workspace)
     scope = replace(scope, keeps_rotated_rows=True)
@@ -220,7 +246,7 @@ class _Run:
         """Gives the drafters that did not become the latest, each with the reason."""
         return {name: str(each.why) for name, each in self.decisions.items() if not each.is_taken}
 
-    def run(self) -> None:
+    def run(self, before_training: Callable[[list[StageResult]], None] | None = None) -> None:
         scope, workspace = self._scope, self._workspace
         builds_data = scope.since == "tokenize"
         if builds_data:
@@ -247,6 +273,8 @@ class _Run:
         self._stages += [future.result() for future in baseline]
         if scope.since == "train":
             log_reused_artifacts(workspace.store, open_all(workspace.store, self._stages))
+        if before_training and reaches(scope.until, "train"):
+            before_training([stage for stage in self._stages if stage.dataset])
         self._build_drafters()
         if scope.moves_latest and scope.until in MEASURING_STAGES:
             self.decisions = move_latest_drafters_task.submit(workspace, self._stages, scope.only_if_better).result()
@@ -264,7 +292,7 @@ class _Run:
         workspace = self._workspace
         launch = self._recipe.engine.launch
         generates_here = reaches(self._scope.until, "generate") and not self._scope.on_workers
-        if generates_here and launch and launch.drafter != "none":
+        if generates_here and self._scope.drafts and launch and launch.drafter != "none":
             self._build_datasets("tokenize", on_workers_until=None)
             prompts = [result for node, result in self._results.items() if node.stage == "tokenize"]
             choose_engine_task.submit(workspace, prompts).result()
@@ -273,6 +301,7 @@ class _Run:
         finally:
             if workspace.drafting_engine:
                 workspace.drafting_engine.release()
+                workspace.drafting_engine = None
 
     def _measure_speed(self) -> None:
         workspace, recipe = self._workspace, self._recipe

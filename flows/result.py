@@ -78,6 +78,8 @@ class RunResult(BaseModel):
     """This says of each trained drafter whether more epochs or more data would help."""
     benchmarks: Annotated[list[BenchmarkScores], _AS_IT_IS] = []
     """This has each drafter's acceptance on each file of `evaluate --prompts`, in all and by category."""
+    budget: str | None = None
+    """This says what `budget.gpu_hours` chose, and what has been spent of it."""
     no_better: list[str] = []
     """The drafters that did not become the latest. The folders and the commands are then those of the latest."""
 

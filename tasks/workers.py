@@ -16,6 +16,7 @@ from draftmill.stages.graph import inputs_of
 from draftmill.stages.lookup import Lookup
 from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
+from draftmill.target import defaults
 from draftmill.tasks.stages import retried_task
 
 DATASET_DEPLOYMENT = "build-dataset/draftmill"
@@ -35,6 +36,9 @@ def run_on_worker_task(workspace: Workspace, dataset: DatasetSettings, until: Li
     recipe = workspace.recipe.revised(name=workspace.name, target=target, datasets=datasets)
     if until == "validate" and not recipe.extraction.layers:  # Alone, the dataset might settle on other stored layers.
         recipe = recipe.revised(extraction=recipe.extraction.revised(layers=workspace.extraction.layers))
+    if until == "validate":  # And it might settle on another codec.
+        codec = defaults.codec(workspace.extraction, workspace.target.shape)
+        recipe = recipe.revised(extraction=recipe.extraction.revised(codec=codec))
     # Defaults stay out, since one of them is this machine's Python.
     parameters = {"recipe": recipe.model_dump(mode="json", exclude_unset=True), "until": until}
     try:

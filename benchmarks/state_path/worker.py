@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from unittest.mock import patch
 
 from draftmill.engines.server.host import shared_memory
-from draftmill.engines.sglang.command import capture_flags, sglang_layer_ids
+from draftmill.engines.sglang.command import capture_flags, capture_ids, launch_flags
 from draftmill.engines.sglang.launcher import LaunchedSGLang
 from draftmill.flows.build import build_drafter
 from draftmill.flows.server import prefect_api
@@ -109,7 +109,7 @@ def serve(values: dict[str, Any]) -> Server:
     """Launches SGLang with the capture plugin."""
     recipe = parse_recipe(values)
     target = resolve_target(recipe.target)[0]
-    flags = capture_flags(sglang_layer_ids(target.architecture, recipe.extraction.layers, "EAGLE3", target.family))
+    flags = [*capture_flags(capture_ids(target, recipe.extraction.layers)), *launch_flags(recipe.engine.launch)]
     server = LaunchedSGLang(
         target, recipe.engine.launch, flags, _resources.enter_context(scratch_folder(shared_memory())) / "spool"
     )

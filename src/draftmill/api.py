@@ -34,15 +34,21 @@ def doctor(
     return {"ok": True, "checks": checks}
 
 
-def plan(recipe: Recipe) -> "Plan":
-    """Lists what a run would do and what is cached, with tokens, bytes and hours. It writes nothing."""
+def plan(recipe: Recipe, *, gpu: str | None = None) -> "Plan":
+    """Lists what a run would do and what is cached, with tokens, bytes and hours. It writes nothing.
+
+    With `gpu`, it plans for a host with cards of that name.
+    """
+    from draftmill.planning.cards import card_named
+
+    card = None if gpu is None else card_named(gpu)
     announce_slow_imports()
 
     from draftmill.planning.plan import make_plan
     from draftmill.stages.lookup import Lookup
     from draftmill.stages.workspace import open_workspace
 
-    return make_plan(Lookup(open_workspace(recipe), only_reusable=True))
+    return make_plan(Lookup(open_workspace(recipe, may_lack_weights=True), only_reusable=True), card)
 
 
 def run(recipe: Recipe, until: StageName = "evaluate") -> "RunResult":

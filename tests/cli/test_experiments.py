@@ -17,6 +17,8 @@ from draftmill.errors import DataError
 from draftmill.flows import deployed
 from draftmill.flows.build import build_drafter
 from draftmill.history.standing import promote
+from draftmill.samples.lineage import seen_by
+from draftmill.store import Store
 from tests.support.models import target_of
 from tests.support.project import Project, write_jsonl
 
@@ -243,3 +245,21 @@ def test_scaling_trains_on_nested_shares_and_leaves_latest_alone(ask, project):
     page = Path(ask("evaluate")["report"]).read_text()
     assert result["advice"] in page.partition("τ against the data")[2]
     assert [row["id"] for row in ask("runs") if row["latest"]] == [weak]
+
+
+def test_a_day_of_follow_trains_on_what_is_new_and_a_bounded_number_of_old_samples(ask, project, monkeypatch):
+    monkeypatch.setattr("draftmill.history.following.FEWEST_OLD", 4)
+    store = Store(str(project.store))
+
+    def trained_with(prompts):
+        project.write_prompts("sums", prompts)
+        result = ask("follow", "--set", "training.epochs=1")
+        made = store.open(next(stage["path"] for stage in result["stages"] if stage["stage"] == "train"))
+        ask("promote", made.manifest.spec.fingerprint)
+        return made.manifest.rows, set(seen_by(made)["sample_id"])
+
+    _, before = trained_with(90)
+    rows, after = trained_with(102)
+    everything = project.stages().sample_set().split(0.2)[0]
+    assert before < after <= {sample.sample_id for sample in everything}
+    assert 8 <= rows == 2 * len(after - before) < len(before) / 2

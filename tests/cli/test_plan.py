@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -94,3 +95,51 @@ def test_checkpoints_need_room_too(project, plan, monkeypatch):
     with pytest.raises(StoreError, match="for training's checkpoints"):
         build_drafter(project.recipe("drafters=eagle3"))
     assert build_drafter(project.recipe("drafters=eagle3"), "extract").stages[-1].stage == "extract"
+
+
+def test_new_rows_in_any_place_leave_the_others_reused(project, plan):
+    project.stages().extract()
+    rows = (project.folder / "sums.jsonl").read_text().splitlines()
+    (project.folder / "sums.jsonl").write_text("\n".join(['{"prompt": "A new one 1"}', *reversed(rows)]))
+    planned = plan()
+    assert (planned["generate sums"]["samples"], planned["generate sums"]["reused"]) == (25, 24)
+    assert 22 <= planned["extract sums"]["reused"] <= 24
+    assert planned["generate stories"]["reused"] == 0
+
+
+def test_a_config_alone_is_enough_to_plan_but_not_to_run(project, plan, command, tiny_model):
+    (folder := project.folder / "config").mkdir()
+    shutil.copy(tiny_model / "config.json", folder)
+    sketch, real = plan(key := f"target.model={folder}"), plan()
+    assert "no weights, which a run needs, and no tokenizer" in sketch["warnings"][0]
+    assert sketch["train"]["bytes"] == real["train"]["bytes"]
+    assert sketch["generate sums"]["tokens"] == real["generate sums"]["tokens"]
+    assert 0.2 < sketch["extract sums"]["bytes"] / real["extract sums"]["bytes"] < 2
+    code, _, error = command("run", project.recipe_file, f"--set={key}")
+    assert (code, "has no .safetensors weights" in error) == (2, True)
+
+
+def test_a_limit_beyond_the_source_and_a_cheaper_way_are_set_beside_the_plan(project, plan):
+    def generation(totals):
+        return next(each["hours"] for each in totals if each["stage"] == "generate")
+
+    source = project.folder / "sums.jsonl"
+    planned = plan(f"datasets=[{{name: B3_magicoder, source: {source}, limit: 24000, columns: {{prompt: prompt}}}}]")
+    whole, cheaper = planned["what_ifs"]
+    assert planned["generate B3_magicoder"]["samples"] == 24
+    assert whole["condition"] == "the sources had all 24,000 prompts that their limits allow"
+    assert generation(whole["totals"]) == pytest.approx(1000 * generation(planned["totals"]))
+    assert generation(cheaper["totals"]) == pytest.approx(0.3 * generation(whole["totals"]))
+    assert plan()["what_ifs"] == []
+
+
+def test_rates_follow_the_card_and_the_number_of_gpus(project, command):
+    def hours(card, tp):
+        keys = f"--set=engine={{kind: sglang, launch: {{tp: {tp}}}}}", "--gpu", card, "--json"
+        code, out, _ = command("plan", project.recipe_file, *keys)
+        assert code == 0
+        return next(each["hours"] for each in json.loads(out)["totals"] if each["stage"] == "generate")
+
+    assert hours("h200", 1) == pytest.approx(8 * hours("NVIDIA H200", 8)) == pytest.approx(hours("rtx-pro-6000", 1) / 3)
+    code, _, error = command("plan", project.recipe_file, "--gpu", "abacus")
+    assert (code, "abacus is none of H200, H100" in error) == (2, True)

@@ -251,15 +251,15 @@ def test_the_vocabulary_is_the_commonest_tokens_filled_up_with_low_ids():
     assert most_frequent_tokens(outputs, 40, 5).tolist() == [0, 1, 7, 9, 30]
 
 
-@pytest.mark.parametrize("steps", [3, 4])
+@pytest.mark.parametrize(("steps", "changes"), [(3, {}), (4, {}), (4, {"mla": MLA}), (4, AS_SPECULATORS)])
 @pytest.mark.parametrize("long_context", [0, 1])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_sampled_unrolls_average_to_the_whole_one(steps, long_context, device, monkeypatch):
+def test_sampled_unrolls_average_to_the_whole_one(steps, changes, long_context, device, monkeypatch):
     monkeypatch.setattr("draftmill.nn.long_context.digest", lambda *_: "1")  # Every step gets the same positions.
     root = torch.randn(32, 32, generator=torch.Generator().manual_seed(0)) / 32
 
     def loss_and_gradients(step, **options):
-        model, embedding, head = random_drafter()
+        model, embedding, head = random_drafter(**changes)
         options |= {"long_context": long_context, "state_loss": StateLoss(root @ root.T, 1 + 9 * root[0])}
         trainable = new_trainer(model, head, steps, torch.device(device), **options).trainable
         gradients = trainable.allocate_gradients()

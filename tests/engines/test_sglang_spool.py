@@ -108,7 +108,8 @@ def test_only_marked_requests_are_written_and_a_reused_buffer_does_no_harm(tmp_p
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_requests_of_one_batch_get_the_codec_that_each_asks_for(tmp_path, device):
+def test_requests_of_one_batch_get_the_codec_that_each_asks_for(tmp_path, device, monkeypatch):
+    monkeypatch.setattr("draftmill.engines.sglang.capture._VALUES_AT_ONCE", 1000)
     torch.manual_seed(0)
     aux, final = (torch.randn(ROWS, width).mul(torch.rand(width) ** -2).bfloat16() for width in (192, 64))
     aux[3], aux[4, 40], aux[5, 70] = 0, torch.inf, torch.nan

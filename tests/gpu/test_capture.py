@@ -10,7 +10,7 @@ import torch
 
 from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.embedded import TransformersEngine
-from draftmill.engines.sglang.command import capture_flags, sglang_layer_ids
+from draftmill.engines.sglang.command import capture_flags, capture_ids, launch_flags
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.engines.sglang.launcher import LaunchedSGLang
 from draftmill.integrity.tensors import row_errors
@@ -37,15 +37,19 @@ def test_states_of_both_modes_are_as_near_to_fp32_as_transformers_own_bf16(monke
     target = target_of(os.environ.get("SMOLLM", SMOLLM))
     launch = LaunchSettings(python=str(Path(__file__).parent / "rig" / "python"), args=FLAGS)
     server = LaunchedSGLang(
-        target, launch, capture_flags(sglang_layer_ids(target.architecture, LAYERS, "EAGLE3", target.family)), tmp_path
+        target, launch, [*capture_flags(capture_ids(target, LAYERS)), *launch_flags(launch)], tmp_path
     )
+    monkeypatch.setenv("SGLANG_API_KEY", server.api_key)
     engine = SGLangEngine(target, EngineSettings(kind="sglang", urls=[server.url], spool=str(server.spool)), LAYERS)
     rng = np.random.default_rng(0)
     # Requests end at many different steps, so most batches are padded up to a graph's size.
     asked = [GenerationRequest(str(n), rng.integers(100, 5000, 5 + 7 * n), 1 + 37 * n % 200) for n in range(50)]
     try:
         server.ensure_running()
-        assert not httpx.get(f"{server.url}/server_info", trust_env=False).json()["disable_overlap_schedule"]
+        info = httpx.get(
+            f"{server.url}/server_info", headers={"Authorization": f"Bearer {server.api_key}"}, trust_env=False
+        )
+        assert (info.json()["disable_overlap_schedule"], info.json()["chunked_prefill_size"]) == (False, 256)
         in_one_pass = [answer.states for answer in engine.generate([asked], Sampling(temperature=1), layers=LAYERS)]
         again = [ExtractionRequest(s.sample_id, s.token_ids.numpy(), s.prompt_length) for s in in_one_pass]
         in_second_pass = list(engine.extract([again], LAYERS))

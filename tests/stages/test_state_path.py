@@ -8,6 +8,7 @@ import torch
 from draftmill.errors import DamagedShardError
 from draftmill.integrity.checker import Checker
 from draftmill.samples.tables import VERDICTS, read_frame
+from draftmill.store import Artifact
 from draftmill.store.files import Files
 from draftmill.store.states.index import INDEX, StatesShard
 from draftmill.store.tables import read_rows
@@ -88,3 +89,12 @@ def test_a_sample_is_read_from_s3_by_its_range(project, bucket):
     *_, (name, last) = stored.read().items()
     assert list(alone := stored.read_some([name])) == [name]
     assert torch.equal(alone[name].aux, last.aux)
+
+
+def test_new_rows_have_only_their_own_shards_read_back(project, monkeypatch):
+    project.stages().validate()
+    project.write_prompts("sums", 26)
+    verified, real = [], Artifact.verify
+    monkeypatch.setattr(Artifact, "verify", lambda made, shard: verified.append(shard.rows) or real(made, shard))
+    assert project.stages().validate().manifest.stats["samples"] == 26
+    assert sum(verified) == 2

@@ -150,9 +150,10 @@ def build_parser() -> argparse.ArgumentParser:
     publish.add_argument("--public", action="store_true", help="allow a public repository; a new one is made so")
     publish.add_argument("--replace", action="store_true", help="overwrite a drafter that the destination has")
 
-    recipe_command(
+    plan = recipe_command(
         "planning:plan", "list what is cached and what would run, with tokens, bytes and hours; loads no weights"
     )
+    plan.add_argument("--gpu", metavar="NAME", help="plan for a host with these cards, such as H100 or B200")
 
     doctor = recipe_command(
         "planning:doctor", "check that the run will work on this host; fails, with remedies, if it won't"

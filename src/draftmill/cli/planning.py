@@ -36,9 +36,9 @@ def doctor(recipe: Recipe, *, rehearse: bool, as_json: bool) -> None:
         raise DraftmillError(f"this run would not work here; see {', '.join(failed)}")
 
 
-def plan(recipe: Recipe, *, as_json: bool) -> None:
+def plan(recipe: Recipe, *, gpu: str | None, as_json: bool) -> None:
     with display():
-        planned = api.plan(recipe)
+        planned = api.plan(recipe, gpu=gpu)
     if as_json:
         print(json.dumps(asdict(planned), indent=2))
     else:
@@ -78,6 +78,11 @@ def _print_totals(planned: "Plan") -> None:
             f"Worst case, if every answer reaches max_new_tokens: {_hours(worst.hours)} hours, "
             f"{_hours(worst.gpu_hours)} GPU-hours, and {in_bytes(worst.new_bytes)} more{fits}."
         )
+    for other in planned.what_ifs:
+        hours = f"{_hours(other.hours)} hours, {_hours(other.gpu_hours)} GPU-hours"
+        print(f"If {other.condition}: {hours}, and {in_bytes(other.new_bytes)} more.")
+    if planned.budget:
+        print(f"{planned.budget}.")
     for each in planned.training:
         if chosen := describe_chosen(each.settings):
             print(f"For {each.output_tokens:,} output tokens, {each.drafter} trains with: {chosen}.")
@@ -92,14 +97,17 @@ def _print_stages(planned: "Plan") -> None:
     notes = list(dict.fromkeys(note for stage in planned.stages for note in stage.assumptions))
     has_several = sum(stage.stage == "train" for stage in planned.stages) > 1
     table = Table("Stage", "Dataset or drafter" if has_several else "Dataset", "State", box=None, pad_edge=False)
-    for heading in ("Samples", "Tokens", "Bytes", "Hours", "Notes"):
+    for heading in ("Samples", "Reused", "Tokens", "Bytes", "Hours", "Notes"):
         table.add_column(heading, justify="right")
     for stage in planned.stages:
         table.add_row(
             stage.stage,
             stage.dataset or (stage.drafter if has_several else None),
             "cached" if stage.cached else "to run",
-            *(f"{count:,}" if count else "" for count in (stage.samples, stage.tokens)),
+            *(
+                f"{count:,}" if count else ""
+                for count in (stage.samples, 0 if stage.cached else stage.reused, stage.tokens)
+            ),
             in_bytes(stage.bytes),
             "" if stage.cached else _hours(stage.hours),
             ",".join(str(notes.index(note) + 1) for note in stage.assumptions),

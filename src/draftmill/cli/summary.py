@@ -20,6 +20,7 @@ def print_summary(result: RunResult) -> None:
         _print_benchmark(benchmark)
     print()
     _print_sentences("Built", [_what_was_built(result)])
+    _print_sentences("Budget", [result.budget] if result.budget else [])
     if result.drafter is None:
         last = result.stages[-1].stage
         _print_lines("Stored", [printable(stage.uri) for stage in result.stages if stage.stage == last])

@@ -24,6 +24,7 @@ MUCH_DATA = 30_000_000
 """From here on, a head and a loss that need many tokens take the place of those that suit few."""
 MOST_MICRO_BATCHES = 8
 """A step has at most these, unless the recipe has more processes. Up to that, their number changes no result."""
+_WIDE = 4096
 _SMALLEST_SHARE = 2048
 _LARGEST_BATCH = 8192
 """A GPU is slow on fewer tokens than the first, and a large drafter's activations fill it at the second."""
@@ -87,7 +88,7 @@ class Hyperparameters(StageSettings):
             train_head=settings.train_head,
             validation=settings.validation if settings.may_choose_epoch else 0,
             patience=settings.patience if settings.may_choose_epoch else 0,
-            fp8=settings.fp8,
+            fp8=bool(settings.fp8),
             share=settings.share,
             logit_cap=shape.logit_cap,
             long_context=settings.long_context,
@@ -137,6 +138,14 @@ def shared_defaults(settings: TrainingSettings, shape: Shape, tokens: int) -> di
         "train_head": is_random or tokens >= MUCH_DATA,
         "long_context": 0.25,
     }
+
+
+def is_bound_by_products(shape: Shape, tokens: int) -> bool:
+    """Tells whether a step's time goes to its matrix products, so that fewer or cheaper ones reach a τ sooner.
+
+    With less data or width it goes to the optimizer, and to launching kernels.
+    """
+    return tokens >= MUCH_DATA and shape.hidden_size >= _WIDE
 
 
 def for_warm_start(defaults: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from draftmill.drafters.stored import engine_of, family_and_config
 from draftmill.errors import DataError, RecipeError
 from draftmill.history.listing import open_store, target_in
 from draftmill.history.stored_runs import LATEST, find_run, is_complete, stored_runs
-from draftmill.recipe import ExportSettings, Recipe
+from draftmill.recipe import BudgetSettings, ExportSettings, Recipe
 from draftmill.recipe.drafters import DrafterSettings
 from draftmill.registry import NGRAM
 from draftmill.samples.dataset import DatasetChain
@@ -73,6 +73,7 @@ def _on_data(recipe: Recipe, datasets: Sequence[DatasetChain]) -> Taken:
     changes = {
         "datasets": tuple(dataset for dataset in recipe.datasets if dataset.name in names),
         "extraction": recipe.extraction.revised(**extraction),
+        "budget": BudgetSettings(),
     }
     stages = [stage.name for stage in GRAPH.values() if stage.per == "dataset"]
     given = {Node(stage, data.name): found for data in datasets for stage in stages if (found := data.find(stage))}

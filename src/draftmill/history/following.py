@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.stored import TrainedWith
@@ -9,17 +10,20 @@ from draftmill.errors import DataError
 from draftmill.history.standing import sound_export
 from draftmill.history.stored_runs import LATEST, StoredRun, find_run, latest_stages, stored_runs
 from draftmill.recipe import Recipe
-from draftmill.recipe.drafters import DrafterSettings
 from draftmill.runtime.folders import cache_folder
 from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.lineage import seen_by
 from draftmill.samples.split import SampleSet
+from draftmill.stages.train import sides_for
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
 from draftmill.store.files import S3_SCHEME
 from draftmill.store.pointers import read_latest, recipe_names
 
 logger = logging.getLogger(__name__)
+
+OLD_FOR_EACH_NEW = 1
+FEWEST_OLD = 256
 
 
 def latest_runs(workspace: Workspace) -> dict[str, StoredRun]:
@@ -59,20 +63,29 @@ def is_up_to_date(run: StoredRun, workspace: Workspace, datasets: Sequence[Datas
 def starting_from(workspace: Workspace, runs: Mapping[str, StoredRun], datasets: Sequence[DatasetChain]) -> Recipe:
     """Gives the recipe in which each drafter trains on from its run. What has learnt a benchmark starts afresh."""
     excluded = workspace.sample_set_of(datasets).excluded_ids
-    entries: list[str | DrafterSettings] = []
-    for entry in workspace.recipe.drafters:
-        own = DrafterSettings(name=entry) if isinstance(entry, str) else entry
-        run = runs.get(own.name)
-        if not run:
-            entries.append(entry)
-        elif excluded and not excluded.isdisjoint(seen_by(run.trained)["sample_id"]):
-            logger.info("%s starts afresh: drafter %s was trained on prompts of training.exclude", own.name, run.label)
-            entries.append(entry)
-        else:
-            logger.info("%s trains on from drafter %s", own.name, run.label)
-            exported = sound_export(workspace.store, workspace.target, run.trained, run.export)
-            entries.append(own.revised(training=own.training | {"init": _local_folder(exported)}))
-    return workspace.recipe.revised(drafters=tuple(entries))
+    keys: dict[str, dict[str, Any]] = {}
+    for name, run in runs.items():
+        seen = seen_by(run.trained)
+        if excluded and not excluded.isdisjoint(seen["sample_id"]):
+            logger.info("%s starts afresh: drafter %s was trained on prompts of training.exclude", name, run.label)
+            continue
+        logger.info("%s trains on from drafter %s", name, run.label)
+        keys[name] = {"init": _local_folder(sound_export(workspace.store, workspace.target, run.trained, run.export))}
+        has_same_weights = TrainedWith.of(run.trained.manifest.spec).revision == workspace.target.revision
+        if has_same_weights and "share" not in workspace.drafters[name].settings.model_fields_set:
+            keys[name]["share"] = _share_to_train_on(workspace, name, datasets, set(seen["sample_id"]))
+    return workspace.recipe.with_training(keys)
+
+
+def _share_to_train_on(workspace: Workspace, name: str, datasets: Sequence[DatasetChain], seen: set[str]) -> float:
+    """Takes all that is new, and a bounded number of old samples, which keep the drafter's τ on earlier traffic."""
+    samples = sides_for(workspace.drafters[name], workspace.sample_set_of(datasets))[0]
+    new = sum(sample.sample_id not in seen for sample in samples)
+    old = max(OLD_FOR_EACH_NEW * new, FEWEST_OLD)
+    if new + old >= len(samples):
+        return 1
+    logger.info("%s trains on %s new samples, and on %s of the earlier ones", name, f"{new:,}", f"{old:,}")
+    return (new + old - 0.5) / len(samples)  # A share is rounded up to whole samples.
 
 
 def _local_folder(exported: Artifact) -> str:

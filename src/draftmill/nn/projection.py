@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from draftmill.nn import fp8
 from draftmill.nn.fp8 import ALIGNMENT
+from draftmill.runtime.devices import has_fp8
 
 
 def allocate_flat_gradients(model: nn.Module) -> Tensor:
@@ -147,7 +148,7 @@ class Projections:
     def __init__(self, model: nn.Module, dtype: torch.dtype, *, fp8: bool) -> None:
         self._master = model
         self.dtype = dtype
-        self._fp8 = fp8
+        self._fp8 = fp8 and has_fp8(next(model.parameters()).device)
         self._all: list[Projection] = []
 
     def add(

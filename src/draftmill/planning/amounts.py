@@ -39,6 +39,8 @@ class Estimate:
     about_outputs: list[str]
     """What was assumed or extrapolated."""
     generations: Spec
+    with_text: int = 0
+    """Of the `answered` samples, so many need no engine, since the source has their answers."""
 
     def at_longest(self, workspace: Workspace) -> Self:
         """Gives the estimate if every answer that is not stored yet runs to `max_new_tokens`."""
@@ -50,6 +52,16 @@ class Estimate:
         tokens = self.amount.output_tokens * answered // samples + (samples - answered) * longest
         return replace(self, amount=replace(self.amount, output_tokens=max(tokens, self.amount.output_tokens)))
 
+    def with_samples(self, samples: int) -> Self:
+        """Gives the estimate if the source had that many prompts like these."""
+        times = samples / max(1, self.amount.samples)
+        amount = Amount(samples, round(times * self.amount.prompt_tokens), round(times * self.amount.output_tokens))
+        return replace(self, amount=amount, answered=round(times * self.with_text) + self.answered - self.with_text)
+
+    def regenerating(self, share: float) -> Self:
+        """Gives the estimate if the target answered only that share, and the source had the other answers."""
+        return replace(self, answered=max(self.answered, round((1 - share) * self.amount.samples)))
+
 
 def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: DatasetChain) -> Estimate:
     if stored.find("generate"):
@@ -59,9 +71,8 @@ def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: Data
     prompts = stored.find("tokenize")
     if dataset.imports_answers:
         amount, notes = _imported(workspace, dataset, prompts)
-        return Estimate(
-            amount, amount.samples, notes, [], import_spec(recipe.generation, target, prompts, dataset.name)
-        )
+        spec = import_spec(recipe.generation, target, prompts, dataset.name)
+        return Estimate(amount, amount.samples, notes, [], spec, amount.samples)
     spec = generate_spec(workspace, prompts, dataset.name)
     if prompts and prompts.manifest.rows:
         table = read_frame(prompts, ["sample_id", pl.col("prompt_ids").list.len().cast(pl.Int64)], PROMPTS)
@@ -81,7 +92,7 @@ def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: Data
     asked = round(samples * answered_below(workspace, dataset.name))
     answered = max(sum(shard.rows for shard in committed), samples - max(0, asked - reused))
     about_texts = "Assumed: every row has an answer of its own, as long as the target's"
-    return Estimate(amount, answered, about_prompts, [about_outputs, about_texts], spec)
+    return Estimate(amount, answered, about_prompts, [about_outputs, about_texts], spec, samples - asked)
 
 
 def _imported(workspace: Workspace, dataset: DatasetSettings, prompts: Artifact | None) -> tuple[Amount, list[str]]:

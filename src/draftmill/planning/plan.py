@@ -1,6 +1,7 @@
 """What a run would do, and what that would cost. It writes nothing, and loads no weights."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 
 from draftmill.errors import EngineError, RecipeError
 from draftmill.planning.amounts import Estimate, estimate_amount
+from draftmill.planning.budget import LEAST_REGENERATED, Ladder, describe_choice, estimated_pace, gpus_held, supplies_of
+from draftmill.planning.cards import Card
 from draftmill.planning.disk_budget import Amount, bytes_for_training, shortage, unwritten
 from draftmill.planning.hardware import (
     check_engine_gpus,
@@ -20,14 +23,19 @@ from draftmill.planning.hardware import (
 from draftmill.planning.preflight import check_engine, check_states_and_drafters
 from draftmill.planning.rates import StageRates
 from draftmill.recipe import STAGES, reaches
+from draftmill.recipe.datasets import CATALOG
 from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.stats import training_stats
+from draftmill.stages.budget_record import read_record, record_path
 from draftmill.stages.graph import nodes_to_run
 from draftmill.stages.lookup import Lookup
+from draftmill.stages.source_texts import measured_share
 from draftmill.stages.state_shards import expected_extract_spec, extract_spec, layout_of
 from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
+from draftmill.target.files import fetch, lacks_weights
 from draftmill.target.mtp import find_mtp_head
+from draftmill.target.stand_in import CHARACTERS_PER_TOKEN
 
 # Bytes in Parquet, roughly. They are a thousandth of the states'.
 _PER_PROMPT_TOKEN = 3
@@ -51,6 +59,8 @@ class PlannedStage:
     assumptions: list[str] = field(default_factory=list)
     """Empty if all was measured."""
     drafter: str | None = None
+    reused: int = 0
+    """The store already has the answers, or the states, of so many of its samples."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,17 @@ class WorstCase:
     gpu_hours: float
     new_bytes: int
     shortage: str | None
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    """The run if one thing were otherwise."""
+
+    condition: str
+    hours: float
+    gpu_hours: float
+    new_bytes: int
+    totals: list[StageTotal]
 
 
 @dataclass(frozen=True)
@@ -102,26 +123,78 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
     mtp_head: str | None = None
     """This says that the target comes with a drafter, if it does."""
+    what_ifs: list[WhatIf] = field(default_factory=list)
+    budget: str | None = None
+    """This says what `budget.gpu_hours` would choose, if no run has chosen yet."""
 
 
-def make_plan(lookup: Lookup) -> Plan:
+def make_plan(lookup: Lookup, card: Card | None = None) -> Plan:
+    """With a `card`, it plans for a host that has those, and not for this one."""
     workspace = lookup.workspace
     if reaches(workspace.until, "extract"):
         check_states_and_drafters(workspace, workspace.until)
+    budget = _take_likely_choice(workspace, card) if workspace.recipe.budget.gpu_hours else None
     expected = {d.name: estimate_amount(workspace, d, _generated(lookup, d.name)) for d in workspace.recipe.datasets}
-    planned = _Planner(lookup, expected).plan()
+    planned = _Planner(lookup, expected, card).plan()
     worst_case = None
     if any(estimate.about_outputs for estimate in expected.values()):
-        worst = _Planner(lookup, {name: each.at_longest(workspace) for name, each in expected.items()}).plan()
+        worst = _Planner(lookup, {name: each.at_longest(workspace) for name, each in expected.items()}, card).plan()
         worst_case = WorstCase(worst.hours, worst.gpu_hours, worst.new_bytes, worst.shortage)
+    is_sketch = lacks_weights(workspace.target.model)
+    is_for_this_host = not (card or is_sketch)
     needs_engine = any(total.stage in _ON_THE_ENGINE for total in planned.totals)
-    problems = list(_problems(workspace)) if needs_engine else []
-    warnings = list(dict.fromkeys(idle_hardware(workspace)))
+    problems = list(_problems(workspace)) if needs_engine and is_for_this_host else []
+    warnings = list(dict.fromkeys(idle_hardware(workspace))) if is_for_this_host else []
+    if is_sketch:
+        has_tokenizer = fetch(workspace.target.model, None, "tokenizer_config.json")
+        lengths = "" if has_tokenizer else f", and no tokenizer, so {CHARACTERS_PER_TOKEN} characters count as a token"
+        warnings.append(f"The target's folder has no weights, which a run needs{lengths}")
     head = find_mtp_head(workspace.target)
     if head and not head.has_weights:
         warnings.append(head.description)
     mtp_head = head.description if head and head.has_weights else None
+    planned = replace(planned, what_ifs=[] if budget else list(_what_ifs(lookup, expected, card)), budget=budget)
     return replace(planned, worst_case=worst_case, problems=problems, warnings=warnings, mtp_head=mtp_head)
+
+
+def _take_likely_choice(workspace: Workspace, card: Card | None) -> str:
+    """Gives the workspace the recipe that its budget would come to at these rates, and says what that is."""
+    recipe = workspace.recipe
+    record = read_record(workspace.store, record_path(workspace.store, recipe, workspace.target))
+    supplies = record.supplies or supplies_of(workspace, recipe)
+    ladder = Ladder(workspace, recipe, supplies, card)
+    pace = estimated_pace(workspace, card) if card or not record.pace else record.pace
+    done = max((choice.position for choice in record.choices), default=0)
+    seconds_left = ladder.seconds - 3600 * record.spent_gpu_hours / gpus_held(workspace, recipe)
+    choice = ladder.choice_at(ladder.furthest(pace, seconds_left, done, done, math.inf))
+    workspace.take(choice.applied_to(recipe))
+    return f"At these rates, the budget buys {describe_choice(choice, supplies)}. The run measures its own"
+
+
+def _what_ifs(lookup: Lookup, expected: Mapping[str, Estimate], card: Card | None) -> Iterator[WhatIf]:
+    workspace = lookup.workspace
+    datasets = workspace.recipe.datasets
+    estimates = dict(expected)
+    conditions = []
+
+    def what_if() -> WhatIf:
+        planned = _Planner(lookup, estimates, card, changed=[n for n in expected if estimates[n] != expected[n]]).plan()
+        return WhatIf(", and ".join(conditions), planned.hours, planned.gpu_hours, planned.new_bytes, planned.totals)
+
+    # A few of the rows that a limit counts are always set aside.
+    if short := [each for each in datasets if each.limit and 0 < expected[each.name].amount.samples < each.limit / 2]:
+        estimates |= {each.name: expected[each.name].with_samples(each.limit or 0) for each in short}
+        conditions.append(
+            f"the sources had all {sum(each.limit or 0 for each in short):,} prompts that their limits allow"
+        )
+        yield what_if()
+    share = max(LEAST_REGENERATED, measured_share(workspace))
+    with_answers = (each.name for each in datasets if each.name in CATALOG and not each.imports_answers)
+    cheaper = {name: estimates[name].regenerating(share) for name in with_answers}
+    if workspace.recipe.trained_drafters and any(cheaper[name] != estimates[name] for name in cheaper):
+        estimates |= cheaper
+        conditions.append(f"the catalog's datasets had regenerate: {LEAST_REGENERATED}")
+        yield what_if()
 
 
 def _problems(workspace: Workspace) -> Iterator[str]:
@@ -143,14 +216,18 @@ def _generated(lookup: Lookup, name: str) -> DatasetChain:
 class _Planner:
     """Each stage has a method that estimates a node of it, as if that had to run."""
 
-    def __init__(self, lookup: Lookup, estimates: Mapping[str, Estimate]) -> None:
+    def __init__(
+        self, lookup: Lookup, estimates: Mapping[str, Estimate], card: Card | None, changed: Collection[str] = ()
+    ) -> None:
+        """Nothing counts as cached that comes from a dataset whose estimate was `changed`."""
+        self._changed = changed
         self._lookup = lookup
         workspace = lookup.workspace
         self._workspace = workspace
         self._recipe = workspace.recipe
         self._store = workspace.store
         self._target = workspace.target
-        self._rates = StageRates(workspace)
+        self._rates = StageRates(workspace, card)
         self._rate = cache(self._rates.of)
         self._estimates = estimates
         self._amount = Amount.total(each.amount for each in self._estimates.values())
@@ -210,7 +287,8 @@ class _Planner:
         }
         planned = replace(estimators.get(node.stage, self._on_held_out)(node), drafter=node.drafter)
         made = self._lookup.find(node)
-        if made is None or not made.is_whole():
+        is_changed = node.dataset in self._changed if node.dataset else bool(self._changed)
+        if made is None or is_changed or not made.is_whole():
             return planned
         if node.stage == "train":
             planned = replace(planned, samples=made.manifest.rows, tokens=training_stats(made)["tokens"])
@@ -242,7 +320,9 @@ class _Planner:
     def _generate(self, node: Node) -> PlannedStage:
         amount = self._amount_of(node)
         size = _PER_PROMPT_TOKEN * amount.prompt_tokens + _PER_OUTPUT_TOKEN * amount.output_tokens
-        return self._by_rate(node, amount.output_tokens, size, self._share_unanswered(node))
+        estimate = self._estimates[str(node.dataset)]
+        planned = self._by_rate(node, amount.output_tokens, size, self._share_unanswered(node))
+        return replace(planned, reused=max(0, estimate.answered - estimate.with_text))
 
     def _extract(self, node: Node) -> PlannedStage:
         amount = self._amount_of(node)
@@ -255,7 +335,9 @@ class _Planner:
         left = 1 - written / max(1, size)
         left = max(0, left - self._share_unanswered(node)) if extraction.mode == "one_pass" else left
         zstd = ["Assumed: zstd compresses states 1.4 times"] if extraction.codec == "zstd" and size else []
-        return self._by_rate(node, amount.tokens, size, left, *zstd)
+        return replace(
+            self._by_rate(node, amount.tokens, size, left, *zstd), reused=round(amount.samples * written / max(1, size))
+        )
 
     def _bytes_written(self, node: Node, size: int) -> int:
         """Counts the states that an unfinished run has stored, or a run on an earlier version of the dataset."""
@@ -264,9 +346,11 @@ class _Planner:
         extraction = self._workspace.extraction
         name = str(node.dataset)
         states = self._lookup.find(node)
+        if states and name in self._changed:
+            return min(size, sum(shard.size for shard in states.whole_shards()))
         if (states and states.is_whole()) or not store.files.children("extract"):
             return 0
-        if generations := _generated(self._lookup, name).find("generate"):
+        if name not in self._changed and (generations := _generated(self._lookup, name).find("generate")):
             spec = extract_spec(extraction, target, self._recipe.engine.kind, generations, name)
             return size - unwritten(store, spec, target, generations).bytes_in(layout_of(extraction, target.shape))
         expected = self._estimates[name]

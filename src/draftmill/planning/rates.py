@@ -1,15 +1,18 @@
 """Tokens a second for each stage: as measured in this store or a rehearsal, or assumed from the target's size."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.stored import TrainedWith
 from draftmill.errors import StoreError
+from draftmill.planning.cards import REFERENCE, Card, card_of_this_host
 from draftmill.planning.disk_budget import Amount
 from draftmill.planning.hardware import engine_gpus
 from draftmill.recipe import Recipe
@@ -31,18 +34,21 @@ class Rate:
 
 @dataclass(frozen=True)
 class _Reference:
-    where: str
     layers: int
     hidden_size: int
     rates: dict[str, float]
 
 
 # Rounded from docs/benchmarks.md, apart from generation on GPUs, which is a guess.
-_CPU = _Reference("a CPU", 30, 576, {"generate": 150, "extract": 350, "validate": 5000, "train": 700})
-_GPUS = _Reference("GPUs", 61, 7168, {"generate": 2000, "extract": 27_000, "validate": 42_000, "train": 29_000})
+_CPU = _Reference(30, 576, {"generate": 150, "extract": 350, "validate": 5000, "train": 700})
+_GPUS = _Reference(61, 7168, {"generate": 2000, "extract": 27_000, "validate": 42_000, "train": 29_000})
 _TOKENIZED_PER_SECOND = 250_000
 _MOST_SPEED_UP = 20
 _REFERENCE_GPUS = 8
+_MOST_EXTRACTED = 30_000
+"""One worker handles no more tokens a second, however small the target and however many GPUs feed it."""
+_LEAST_BATCH_SECONDS = 0.05
+"""The host takes this long to launch a batch's kernels."""
 
 
 def rehearsal_store(recipe: Recipe) -> Store:
@@ -53,29 +59,31 @@ def rehearsal_store(recipe: Recipe) -> Store:
 class StageRates:
     """`generate` counts output tokens, `tokenize` prompt tokens, and the others both."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, card: Card | None = None) -> None:
+        """With a `card`, all is assumed, since the store doesn't know on which card it measured."""
         self._recipe = workspace.recipe
         self._store = workspace.store
         self._target = workspace.target
         self._rehearsal = rehearsal_store(self._recipe)
         self._engine_gpus = engine_gpus(workspace)
-        self.on_gpus = self._recipe.engine.is_server or default_device().type == "cuda"
+        self._measured = () if card else (self._store, self._rehearsal)
+        self._trainings = cache(lambda store: store.of_stage("train"))
+        self._card = card or card_of_this_host()
+        self.on_gpus = bool(card) or self._recipe.engine.is_server or default_device().type == "cuda"
 
     def of_training(self, drafter: PlannedDrafter) -> Rate:
-        if earlier := self._earlier_training(self._store, drafter):
-            return earlier
-        rehearsed = self._earlier_training(self._rehearsal, drafter)
-        return (
-            _rehearsed("train", rehearsed.tokens_per_second)
-            if rehearsed
-            else self._assumed("train", drafter.settled.ranks / drafter.training_cost.relative_time)
-        )
+        for store in self._measured:
+            if earlier := self._earlier_training(store, drafter):
+                return earlier if store is self._store else _rehearsed("train", earlier.tokens_per_second)
+        settled = drafter.settled
+        most = settled.ranks * settled.batch_tokens / _LEAST_BATCH_SECONDS if self.on_gpus else math.inf
+        return self._assumed("train", settled.ranks / drafter.training_cost.relative_time, most)
 
     def of(self, stage: str) -> Rate:
-        if measured := _over_busy_time(self._spans(self._store, stage)):
-            return Rate(measured)
-        rehearsed = _over_busy_time(self._spans(self._rehearsal, stage))
-        return _rehearsed(stage, rehearsed) if rehearsed else self._assumed(stage)
+        for store in self._measured:
+            if measured := _over_busy_time(self._spans(store, stage)):
+                return Rate(measured) if store is self._store else _rehearsed(stage, measured)
+        return self._assumed(stage)
 
     def seconds_of(self, stage: str) -> tuple[float, str]:
         for store, when in ((self._store, "it last did"), (self._rehearsal, "in the rehearsal")):
@@ -90,8 +98,12 @@ class StageRates:
                 work = made.manifest.work
                 if work and work.samples and (amount := self._generated(store, made)):
                     tokens = amount.output_tokens if stage == "generate" else amount.tokens
+                    samples = amount.samples
+                    if stage == "generate":  # The sources' texts have other lengths than the target's answers.
+                        tokens -= made.manifest.stats.get("source_tokens", 0)
+                        samples -= made.manifest.stats.get("source_texts", 0)
                     end = datetime.fromisoformat(made.manifest.created).timestamp()
-                    yield end - work.seconds, end, tokens * work.samples / amount.samples
+                    yield end - work.seconds, end, tokens * work.samples / samples
 
     def _generated(self, store: Store, made: Artifact) -> Amount | None:
         spec = made.manifest.spec
@@ -104,7 +116,7 @@ class StageRates:
         ranks = drafter.settled.ranks
         measured = []
         wanted = _what_costs_time(drafter.config.as_settings(), drafter.hyperparameters, ranks)
-        for made in store.of_stage("train"):
+        for made in self._trainings(store):
             trained = TrainedWith.of(made.manifest.spec)
             timing = training_stats(made).get("timing")
             is_alike = (trained.revision, trained.family) == (self._target.revision, drafter.family_name)
@@ -119,7 +131,7 @@ class StageRates:
         note = f"Estimated: train goes at the rate of an earlier one, which differs in {', '.join(differing)}"
         return Rate(rate, note if differing else None)
 
-    def _assumed(self, stage: str, factor: float = 1) -> Rate:
+    def _assumed(self, stage: str, factor: float = 1, most: float = math.inf) -> Rate:
         if stage == "tokenize":
             return Rate(_TOKENIZED_PER_SECOND, f"Assumed: tokenize does {_TOKENIZED_PER_SECOND:,} tokens/s")
         shape = self._target.shape
@@ -128,12 +140,18 @@ class StageRates:
         speed_up = {"validate": narrower, "train": narrower**2}.get(
             stage, narrower**2 * reference.layers / shape.num_layers
         )
-        if self.on_gpus and stage in ("generate", "extract") and self._recipe.engine.launch:
-            # One worker bounds the extraction, however many GPUs feed it.
-            share = self._engine_gpus / _REFERENCE_GPUS
-            speed_up *= share if stage == "generate" else min(1, share)
-        rate = reference.rates[stage] * min(speed_up, _MOST_SPEED_UP) * factor
-        return Rate(rate, f"Assumed: {stage} does {rate:,.0f} tokens/s on {reference.where}, from the target's size")
+        gpus = self._engine_gpus / _REFERENCE_GPUS if self._recipe.engine.launch else 1
+        products = self._card.teraflops / REFERENCE.teraflops
+        by_hardware = {
+            "generate": gpus * self._card.terabytes_per_second / REFERENCE.terabytes_per_second,
+            "extract": gpus * products,
+            "train": products,
+        }
+        factor *= by_hardware.get(stage, 1) if self.on_gpus else 1
+        most = min(most, _MOST_EXTRACTED) if stage == "extract" else most
+        rate = min(most, reference.rates[stage] * min(speed_up, _MOST_SPEED_UP) * factor)
+        where = f"{self._card.name} GPUs" if self.on_gpus else "a CPU"
+        return Rate(rate, f"Assumed: {stage} does {rate:,.0f} tokens/s on {where}, from the target's size")
 
 
 def _rehearsed(stage: str, rate: float) -> Rate:

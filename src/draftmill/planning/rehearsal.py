@@ -18,6 +18,7 @@ from draftmill.planning.doctor import Check, Outcome, attempt
 from draftmill.planning.preflight import check_recipe
 from draftmill.planning.rates import rehearsal_store
 from draftmill.recipe import Recipe, parse_recipe
+from draftmill.runtime.devices import default_device, has_fp8
 from draftmill.runtime.progress import stop_on_exit
 from draftmill.samples.stats import verdict_stats
 from draftmill.samples.tables import describe_quarantine
@@ -37,8 +38,9 @@ def rehearse(recipe: Recipe) -> Iterator[Check]:
     """Yields a check for each stage, up to the first that fails."""
     store = rehearsal_store(recipe)
     _clear(store, keep_manifests=False)
-    remember_revision(store, open_workspace(recipe, "tokenize").target)  # Under the name that `plan` will look for.
-    workspace = check_recipe(_shrunk(recipe, store))
+    whole = open_workspace(recipe, "tokenize")
+    remember_revision(store, whole.target)  # Under the name that `plan` will look for.
+    workspace = check_recipe(_shrunk(_with_the_kernels_of_much_data(whole), store))
     made: dict[Node, Artifact] = {}
     order = list(GRAPH)
     nodes = sorted(nodes_to_run(workspace.recipe), key=lambda node: order.index(node.stage))
@@ -57,9 +59,17 @@ def rehearse(recipe: Recipe) -> Iterator[Check]:
         _clear(store, keep_manifests=True)
 
 
+def _with_the_kernels_of_much_data(workspace: Workspace) -> Recipe:
+    """A wide drafter takes other kernels once it has much data, and a fault in those must not wait for the answers."""
+    device = default_device()
+    keys = ("fp8", "sampled_unroll") if device.type == "cuda" and has_fp8(device) else ()
+    chosen = {name: {key: True for key in keys if each.chosen.get(key)} for name, each in workspace.drafters.items()}
+    return workspace.recipe.with_training(chosen)
+
+
 def _shrunk(recipe: Recipe, store: Store) -> Recipe:
     """Keeps all that decides memory and speed. Shares of rows that may fail mean nothing among so few."""
-    fields = recipe.model_dump(mode="json", exclude_unset=True)
+    fields = recipe.model_dump(mode="json", exclude_unset=True, exclude={"budget"})
     fields["store"] = store.files.uri()
     count = max(MIN_PER_DATASET, SAMPLES // len(recipe.datasets))
     for entry, dataset in zip(fields["datasets"], recipe.datasets, strict=True):

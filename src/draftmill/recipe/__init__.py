@@ -4,6 +4,7 @@ from draftmill.recipe.datasets import ColumnSettings, DatasetSettings
 from draftmill.recipe.drafters import DrafterSettings
 from draftmill.recipe.loading import load_dataset_settings, load_recipe, parse_recipe
 from draftmill.recipe.schema import (
+    BudgetSettings,
     EngineSettings,
     EvaluationSettings,
     ExportSettings,
@@ -20,6 +21,7 @@ from draftmill.stage_names import STAGES, StageName, builds_ngram, reaches
 
 __all__ = [
     "STAGES",
+    "BudgetSettings",
     "ColumnSettings",
     "DatasetSettings",
     "DrafterSettings",

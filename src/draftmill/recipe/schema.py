@@ -3,7 +3,7 @@
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
@@ -332,6 +332,13 @@ class EvaluationSettings(Settings):
         return self if "draft_length" in self.model_fields_set else self.model_copy(update={"draft_length": own_length})
 
 
+class BudgetSettings(Settings):
+    """What a run may cost."""
+
+    gpu_hours: float | None = Field(None, gt=0)
+    """To end within this, the run chooses how many prompts to read, how many to answer and how long to train."""
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where a recipe came from, by which a store tells it from others. It changes no result."""
@@ -368,6 +375,7 @@ class Recipe(Settings):
     export: ExportSettings = ExportSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     require: RequirementSettings = RequirementSettings()
+    budget: BudgetSettings = BudgetSettings()
     _origin: Origin = PrivateAttr(Origin(None, "", False))
 
     def model_post_init(self, context: Any) -> None:
@@ -404,6 +412,14 @@ class Recipe(Settings):
     @property
     def trained_drafters(self) -> list[TrainedDrafter]:
         return fill_in(self.drafters, self.training)
+
+    def with_training(self, keys: Mapping[str, Mapping[str, Any]]) -> Self:
+        """Gives the recipe in which each named drafter has those keys of `training` too."""
+        entries: list[str | DrafterSettings] = []
+        for entry in self.drafters:
+            own = DrafterSettings(name=entry) if isinstance(entry, str) else entry
+            entries.append(own.revised(training={**own.training, **keys[own.name]}) if keys.get(own.name) else entry)
+        return self.revised(drafters=tuple(entries))
 
     def check_store_is_named(self) -> None:
         if "YOUR_BUCKET" in self.store:

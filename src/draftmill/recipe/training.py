@@ -71,7 +71,10 @@ class TrainingSettings(Settings):
     draft_weights: Literal["acceptance", "decay"] = "acceptance"
     """Whether a block's drafts count by the tokens that they are expected to add, or by a fixed decay."""
     share: float = Field(1, gt=0, le=1)
-    """Trains on this share of the training samples. A larger share holds all of a smaller one."""
+    """Trains on this share of the training samples. A larger share holds all of a smaller one.
+
+    Samples that `init` was trained on come last.
+    """
     held_out: float | None = Field(None, gt=0, lt=1)
     """The share of conversations that is kept for evaluation."""
     validation: float | None = Field(None, ge=0, lt=1)
@@ -96,8 +99,8 @@ class TrainingSettings(Settings):
     """
     cache_gb: float = Field(100, ge=0)
     """The most that the cache holds. 0 turns it off."""
-    fp8: bool = False
-    """Multiplies matrices in FP8, on GPUs from Ada and Hopper on."""
+    fp8: bool | None = None
+    """Multiplies matrices in FP8, on GPUs from Ada and Hopper on. As a default, it leaves older GPUs in bf16."""
     processes: int = Field(1, ge=1, le=64)
     """Processes on each host, one for each GPU."""
     hosts: Annotated[tuple[Annotated[str, Field(pattern=r"^\w[\w.@:-]*$")], ...], BeforeValidator(as_list)] = ()

@@ -38,6 +38,11 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
+def has_fp8(device: torch.device) -> bool:
+    """A CPU emulates it."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 def has_room(size: int, device: torch.device) -> bool:
     """Tells whether a GPU could keep that many bytes at hand with ease, beside work that needs far more."""
     return device.type == "cuda" and 5 * size < torch.cuda.mem_get_info(device)[0]

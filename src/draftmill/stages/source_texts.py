@@ -34,12 +34,16 @@ def texts_settings(target: Target, template: ChatTemplate) -> list[Any]:
 
 def answered_below(workspace: Workspace, dataset: str) -> float:
     """Gives the split key below which the target answers. The held-out and validation prompts have the lowest keys."""
-    recipe = workspace.recipe
-    share = next(each.regenerate for each in recipe.datasets if each.name == dataset)
+    share = next(each.regenerate for each in workspace.recipe.datasets if each.name == dataset)
+    return max(share, measured_share(workspace))
+
+
+def measured_share(workspace: Workspace) -> float:
+    """Gives the share of the conversations that are held out, or kept for validation."""
     held_out = workspace.held_out_share
-    trainings = [each.training for each in recipe.trained_drafters]
+    trainings = [each.training for each in workspace.recipe.trained_drafters]
     validation = max((held_out / 2 if each.validation is None else each.validation for each in trainings), default=0)
-    return min(1, max(share, round(held_out + validation, 9)))
+    return min(1, round(held_out + validation, 9))
 
 
 class TextEncoder:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
@@ -37,6 +38,8 @@ MAX_VALIDATION_BYTES = 4_000_000_000
 MIN_VALIDATION_SAMPLES = 16
 """With fewer samples, chance would choose the epoch. Only the default share is held to this."""
 
+Sides = tuple[list[SampleRef], list[SampleRef], list[SampleRef]]
+
 
 def training_spec(drafter: PlannedDrafter, sample_set: SampleSet) -> Spec:
     drafter = drafter.for_data(sample_set.output_tokens)
@@ -55,9 +58,10 @@ def train_drafter(store: Store, drafter: PlannedDrafter, sample_set: SampleSet, 
     def build(writer: ArtifactWriter) -> Artifact:
         inputs = writer.spec.upstream_content
         settings = drafter.hyperparameters
-        layout = StatesLayout(drafter.config.hidden_size, len(drafter.layers))
-        samples, validation, held_out = split_samples(sample_set, layout, settings.held_out, settings.validation)
-        samples = nested_share(samples, settings.share) if settings.epochs else []
+        samples, validation, held_out = sides_for(drafter, sample_set)
+        seen_before = seen_by_start(store, drafter.start)
+        old = set(seen_before["sample_id"])
+        samples = nested_share(samples, settings.share, old, settings.init) if settings.epochs else []
         for name, counts in sample_set.left_out.items():
             if counts:
                 listed = ", ".join(f"{count} {why}" for why, count in counts.items())
@@ -72,11 +76,7 @@ def train_drafter(store: Store, drafter: PlannedDrafter, sample_set: SampleSet, 
             # A copy, so that a report need not fetch gigabytes for its curves.
             curves = encode_tensors(decode_tensors(writer.read(weights))["history"])
             history = writer.commit(HISTORY, inputs, curves, suffix=PT, rows=0)
-        seen = (
-            pl.concat([keys_of(samples, sample_set.datasets), seen_by_start(store, drafter.start)])
-            .unique()
-            .sort(pl.all())
-        )
+        seen = pl.concat([keys_of(samples, sample_set.datasets), seen_before]).unique().sort(pl.all())
         lineage = writer.commit(SEEN, inputs, encode_frame(seen), suffix=PARQUET, rows=0)
         stats = {**weights.stats, "training_samples": len(samples), "held_out_samples": len(held_out)}
         stats["chosen"] = {"output_tokens": drafter.tokens, "settings": drafter.chosen}
@@ -87,9 +87,15 @@ def train_drafter(store: Store, drafter: PlannedDrafter, sample_set: SampleSet, 
     return store.obtain(training_spec(drafter, sample_set), build)
 
 
+def sides_for(drafter: PlannedDrafter, sample_set: SampleSet) -> Sides:
+    settings = drafter.hyperparameters
+    layout = StatesLayout(drafter.config.hidden_size, len(drafter.layers))
+    return split_samples(sample_set, layout, settings.held_out, settings.validation)
+
+
 def split_samples(
     sample_set: SampleSet, layout: StatesLayout, held_out_share: float, validation_share: float | None
-) -> tuple[list[SampleRef], list[SampleRef], list[SampleRef]]:
+) -> Sides:
     """Gives the samples to train on, those that choose the best epoch, and the held-out ones."""
     training, held_out = sample_set.split(held_out_share)
     share = held_out_share / 2 if validation_share is None else validation_share
@@ -101,11 +107,23 @@ def split_samples(
     return [sample for sample in training if sample not in withheld], validation, held_out
 
 
-def nested_share(samples: list[SampleRef], share: float) -> list[SampleRef]:
-    """Takes those with the lowest ids, in their own order. Ids are hashes, so that is a fair draw."""
-    ids = sorted(sample.sample_id for sample in samples)
-    highest = ids[math.ceil(share * len(ids)) - 1]
-    return [sample for sample in samples if sample.sample_id <= highest]
+def nested_share(
+    samples: list[SampleRef], share: float, seen: Container[str] = (), start: str | None = None
+) -> list[SampleRef]:
+    """Takes those with the lowest ids, in their own order. Ids are hashes, so that is a fair draw.
+
+    What the drafter `start` has `seen` comes last. It is drawn by whole shards, so that few need to be read, and each
+    start draws others.
+    """
+
+    def rank(sample: SampleRef) -> tuple[str, str]:
+        is_old = sample.sample_id in seen
+        return digest(start, sample.shard.shard.inputs) if is_old else "", sample.sample_id
+
+    if share == 1:
+        return samples
+    highest = sorted(map(rank, samples))[math.ceil(share * len(samples)) - 1]
+    return [sample for sample in samples if rank(sample) <= highest]
 
 
 def _train(

@@ -1,7 +1,7 @@
 """A verdict on every sample. Only those that pass reach training."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from itertools import islice
@@ -40,6 +40,7 @@ from draftmill.stages.sharding import refusals
 from draftmill.stages.state_shards import recall_outcomes
 from draftmill.stages.step import Stage, Step
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
+from draftmill.store.artifact import open_artifact
 from draftmill.store.states import read_states
 from draftmill.store.tables import PARQUET, encode_rows
 from draftmill.target import Target, defaults
@@ -103,13 +104,19 @@ def check_shard(
 
 
 def _verify_or_check(
-    settings: ValidationSettings, checker: Checker, data: DatasetChain, shard: Shard, samples: Sequence[Sample]
+    settings: ValidationSettings,
+    checker: Checker,
+    data: DatasetChain,
+    verified: Container[str],
+    shard: Shard,
+    samples: Sequence[Sample],
 ) -> list[Verdict]:
     """Only verifies the stored bytes, if the states were checked on their way into the store."""
     outcomes = None if data.is_online else recall_outcomes(checker, data.expectations(settings), samples, shard)
     if outcomes is None:
         return check_shard(settings, checker, data, shard, samples)
-    data.states.verify(shard)
+    if shard.name not in verified:
+        data.states.verify(shard)
     for sample, outcome in zip(samples, outcomes, strict=True):
         outcome.findings[:0] = checker.check_tokens(sample).findings
     return _to_verdicts(shard, samples, outcomes)
@@ -146,6 +153,20 @@ def _differing_in_second_pass(store: Store, spec: Spec) -> Artifact | None:
     return next((made for made in alike if made.is_whole()), None)
 
 
+def _verified_before(step: Step) -> set[str]:
+    """Names the shards that are the very files of the dataset's last validation, so that new rows cost no old bytes."""
+    states = step.data.states
+    last = next(iter(step.store.of_dataset("validate", step.data.name)), None)
+    earlier = open_artifact(states.files, last.manifest.spec.link_to("extract").path) if last else None
+    if not (last and earlier) or earlier.path == states.path:
+        return set()
+    if earlier.manifest.content != last.manifest.spec.link_to("extract").content:  # Some were made again since.
+        return set()
+    files = {shard.checksum: f"{earlier.path}/{shard.file}" for shard in earlier.whole_shards()}
+    kept = (shard for shard in states.shards() if shard.checksum in files)
+    return {shard.name for shard in kept if states.files.are_one(files[shard.checksum], f"{states.path}/{shard.file}")}
+
+
 def _build(step: Step, writer: ArtifactWriter) -> Artifact:
     settings = step.recipe.validation
     checker = step.workspace.checker
@@ -155,7 +176,7 @@ def _build(step: Step, writer: ArtifactWriter) -> Artifact:
     if earlier:
         for shard in earlier.shards(CHECKS):
             writer.adopt(shard.name, earlier, shard)
-    checks = _check_all(writer, data, partial(_verify_or_check, settings, checker, data))
+    checks = _check_all(writer, data, partial(_verify_or_check, settings, checker, data, _verified_before(step)))
 
     checked = pl.concat(decode_frame(writer.read(shard)) for shard in checks)
     outliers = ScaleCheck(checked, data.layers).find_outliers(checked)

@@ -24,6 +24,7 @@ from draftmill.samples.online import OnlineStates
 from draftmill.samples.sources import StateSource, StoredStates
 from draftmill.samples.split import SampleSet, typical_of
 from draftmill.samples.stats import prompt_stats
+from draftmill.stages.budget_record import as_chosen
 from draftmill.stages.recipe_names import name_in
 from draftmill.stages.revisions import under_stored_name
 from draftmill.stages.state_shards import OnePass, Precheck
@@ -66,6 +67,11 @@ class Workspace:
         self._engine: Engine | None = None
         self._one_pass: OnePass | None = None
         self._servers: Servers | None = None
+
+    def take(self, recipe: Recipe) -> None:
+        """Goes on with another amount of data or of training, as a budget chooses them. The engine keeps running."""
+        self.recipe = recipe
+        self.__dict__.pop("drafters", None)
 
     @cached_property
     def name(self) -> str:
@@ -180,12 +186,12 @@ class Workspace:
         )
 
 
-def open_workspace(recipe: Recipe, until: StageName = "evaluate") -> Workspace:
+def open_workspace(recipe: Recipe, until: StageName = "evaluate", *, may_lack_weights: bool = False) -> Workspace:
     """Opens enough to find and read what is stored. It writes nothing, and needs neither the sources nor an engine."""
     recipe.check_store_is_named()
     benchmarks = _read_benchmarks(recipe.training.exclude) if until == "ngram" or reaches(until, "train") else None
     store = Store(recipe.store)
-    target, tokenizer = resolve_target(recipe.target)
+    target, tokenizer = resolve_target(recipe.target, may_lack_weights=may_lack_weights)
     target = as_served_by(under_stored_name(store, target), recipe.export.engine)
     starts = {
         drafter.name: warm_start(drafter.training.init, target, drafter.family)
@@ -195,7 +201,7 @@ def open_workspace(recipe: Recipe, until: StageName = "evaluate") -> Workspace:
     template = ChatTemplate(
         tokenizer, target.profile, partial(fetch, target.model, target.hub_revision, "tokenizer.json")
     )
-    return Workspace(recipe, store, target, template, benchmarks, starts, until)
+    return Workspace(as_chosen(store, recipe, target), store, target, template, benchmarks, starts, until)
 
 
 def _read_benchmarks(sources: tuple[str, ...]) -> Benchmarks | None:

@@ -198,6 +198,12 @@ class Files:
             except OSError:  # The mount has no hard links, or a killed run has left the file.
                 self.write(path, self._fs.cat_file(self._full(source)))
 
+    def are_one(self, path: str, other: str) -> bool:
+        """Tells whether two paths are links to one file. S3 has no links."""
+        with suppress(OSError):
+            return self._local and Path(self._full(path)).samefile(self._full(other))
+        return False
+
     def lacks_bucket(self) -> bool:
         """Some servers answer a write to a missing bucket with "access denied"."""
         if self._local:

@@ -22,7 +22,7 @@ _PARTS = {DEFAULT_FAMILY: "drafter", NGRAM: "ngram"}
 PINS_FOLDER = "pins"
 
 
-class _Record(BaseModel):
+class Record(BaseModel):
     @classmethod
     def read(cls, files: Files, path: str) -> Self | None:
         data = files.read(path)
@@ -40,7 +40,7 @@ class _Record(BaseModel):
         files.write(path, seal({"format_version": FORMAT_VERSION, **self.model_dump()}, indent=1))
 
 
-class Identity(_Record):
+class Identity(Record):
     """A recipe as it was at its last run."""
 
     is_named: bool = False
@@ -54,7 +54,7 @@ class Identity(_Record):
     """These are the datasets' names, and digests of their sources."""
 
 
-class Work(_Record):
+class Work(Record):
     """Names one stage of one dataset or drafter."""
 
     paths: list[str]

@@ -52,6 +52,10 @@ def is_at_hand(model: str, revision: str | None, name: str) -> bool:
     return isinstance(try_to_load_from_cache(model, name, revision=revision), str)
 
 
+def lacks_weights(model: str) -> bool:
+    return Path(model).is_absolute() and not any(Path(model).glob("*.safetensors"))
+
+
 def folder_revision(folder: Path) -> str:
     """Gives a digest of the config and every weight, so that new weights in an old folder are noticed."""
     files = [folder / "config.json", *sorted(folder.glob("*.safetensors"))]

@@ -20,7 +20,9 @@ from draftmill.recipe import TargetSettings
 from draftmill.target.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, as_folder, merged_model
 from draftmill.target.description import MLA_KEYS, Shape, Target
 from draftmill.target.families import UNKNOWN, Family, family_of
-from draftmill.target.files import fetch, folder_revision
+from draftmill.target.files import fetch, folder_revision, lacks_weights
+from draftmill.target.profiles import GENERIC
+from draftmill.target.stand_in import stand_in_tokenizer
 from draftmill.target.tokenizer import fit_profile
 
 
@@ -65,8 +67,11 @@ def _rope(given: dict[str, Any], model: str) -> dict[str, Any]:
     return rope
 
 
-def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenizerBase]:
-    model, commit = _locate(settings.model, settings.revision, "target.model")
+def resolve_target(
+    settings: TargetSettings, *, may_lack_weights: bool = False
+) -> tuple[Target, PreTrainedTokenizerBase]:
+    """With `may_lack_weights`, a folder needs only its config. That is enough to plan for."""
+    model, commit = _locate(settings.model, settings.revision, "target.model", may_lack_weights=may_lack_weights)
     revision = commit
     if fetch(model, commit, ADAPTER_CONFIG):
         model, revision = _merge_adapter(settings, model, commit)
@@ -78,15 +83,17 @@ def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenize
     # For some model types, transformers would load a generic tokenizer in its place, and only the tokens would show it.
     if "auto_map" in tokenizer_config and not settings.trust_remote_code:
         raise RecipeError(f"target.trust_remote_code: {model} has a tokenizer of its own; set this to allow its code")
+    is_config_alone = lacks_weights(model) and not tokenizer_config
     options: dict[str, Any] = {"revision": commit, "trust_remote_code": settings.trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(model, **options)
-        tokenizer = AutoTokenizer.from_pretrained(model, **options)
+        tokenizer = stand_in_tokenizer() if is_config_alone else AutoTokenizer.from_pretrained(model, **options)
     except Exception as error:  # transformers raises many kinds, and each means the same here.
         if "trust_remote_code" in str(error):
             raise RecipeError(f"target.trust_remote_code: {model} runs code of its own; set this to allow it") from None
         raise RecipeError(f"target.model: can't load {model}: {first_line(error)}") from None
-    tokenizer.chat_template = _chat_template(settings, model, commit, tokenizer.chat_template)
+    if not is_config_alone:
+        tokenizer.chat_template = _chat_template(settings, model, commit, tokenizer.chat_template)
 
     text = config.get_text_config()
     architecture = (config.architectures or [config.model_type])[0]
@@ -94,7 +101,9 @@ def resolve_target(settings: TargetSettings) -> tuple[Target, PreTrainedTokenize
     shape = read_shape(text, family, model)
     quantization = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None) or {}
     declared = {token["content"]: int(i) for i, token in tokenizer_config.get("added_tokens_decoder", {}).items()}
-    profile = fit_profile(settings, config.model_type, shape.vocab_size, tokenizer, declared, family)
+    profile = GENERIC
+    if not is_config_alone:
+        profile = fit_profile(settings, config.model_type, shape.vocab_size, tokenizer, declared, family)
     named_stops = [tokenizer.eos_token_id, getattr(text, "eos_token_id", None)]
     named_stops += [_json_file(model, commit, "generation_config.json").get("eos_token_id")]
     named_stops += [profile.token_ids[token] for token in profile.end_of_turn]
@@ -129,7 +138,7 @@ def _chat_template(settings: TargetSettings, model: str, commit: str | None, own
     )
 
 
-def _locate(name: str, revision: str | None, key: str) -> tuple[str, str | None]:
+def _locate(name: str, revision: str | None, key: str, *, may_lack_weights: bool = False) -> tuple[str, str | None]:
     """Gives a folder's absolute path, or a hub id with its commit."""
     folder = Path(name).absolute()
     if not folder.is_dir() and not name.startswith(("/", ".")):
@@ -139,7 +148,7 @@ def _locate(name: str, revision: str | None, key: str) -> tuple[str, str | None]
     if not (folder / ADAPTER_CONFIG).is_file():
         if not (folder / "config.json").is_file():
             raise RecipeError(f"{key}: {folder} has no config.json")
-        if not any(folder.glob("*.safetensors")):
+        if lacks_weights(str(folder)) and not may_lack_weights:
             raise RecipeError(f"{key}: {folder} has no .safetensors weights, and pickled weights are never loaded")
     if revision:
         raise RecipeError("target.revision: a folder has no revisions; remove this key")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from draftmill.errors import RecipeError, first_line
 from draftmill.target.description import Target
-from draftmill.target.files import fetch, is_at_hand
+from draftmill.target.files import fetch, is_at_hand, lacks_weights
 from draftmill.target.weight_files import SINGLE_FILE, find_index
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -57,7 +57,7 @@ def tensor_names(target: Target) -> Collection[str] | None:
 
 def check_tensor_names(target: Target) -> None:
     """Checks now, so that training doesn't find them missing after days of generation. It downloads no weights."""
-    if not (target.is_local or find_index(target.model, target.hub_revision)):
+    if lacks_weights(target.model) or not (target.is_local or find_index(target.model, target.hub_revision)):
         return
     files = _files_by_tensor(target)
     for names in (_embedding_names(target), _head_names(target)):

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from draftmill.drafters.hyperparameters import MUCH_DATA, by_data, by_data_in_ratio, nearest_power_of_two, rate_for
+from draftmill.drafters.hyperparameters import (
+    MUCH_DATA,
+    by_data,
+    by_data_in_ratio,
+    is_bound_by_products,
+    nearest_power_of_two,
+    rate_for,
+)
 from draftmill.errors import RecipeError
 from draftmill.nn.rope import servable_rope
 from draftmill.recipe import TrainingSettings
@@ -119,6 +126,7 @@ def default_training(kind: str, shape: Shape, tokens: int) -> dict[str, Any]:
         "state_noise": by_data(tokens, 0.5, 0.4, 0.2, 0),
         "weight_decay": by_data(tokens, 3, 2, 0.7, 0),
         "train_head": False,
+        **({"fp8": True} if is_bound_by_products(shape, tokens) else {}),
     }
 
 

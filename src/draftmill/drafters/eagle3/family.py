@@ -30,7 +30,7 @@ from draftmill.drafters.eagle3.initialise import first_model, fit, most_frequent
 from draftmill.drafters.eagle3.model import Eagle3Model
 from draftmill.drafters.eagle3.training import Eagle3Trainable
 from draftmill.drafters.family import EXPORTED_DRAFT_LENGTH, DrafterFamily, Export, TrainingSetup
-from draftmill.drafters.hyperparameters import Hyperparameters
+from draftmill.drafters.hyperparameters import Hyperparameters, is_bound_by_products
 from draftmill.engines import TokenIds
 from draftmill.engines.serving import Speculation
 from draftmill.errors import RecipeError
@@ -53,9 +53,10 @@ class Eagle3Family(DrafterFamily[Eagle3Config, Eagle3Model]):
     def defaults(
         self, settings: TrainingSettings, shape: Shape, tokens: int, saved: Eagle3Config | None
     ) -> dict[str, Any]:
+        cheaper = {"fp8": True, "sampled_unroll": True} if is_bound_by_products(shape, tokens) else {}
         if saved is None:
-            return default_sizes(settings, shape, tokens)
-        return {"long_context": 0} if saved.window else {}
+            return cheaper | default_sizes(settings, shape, tokens)
+        return cheaper | {"long_context": 0} if saved.window else cheaper
 
     def configure(self, settings: SettledTraining, shape: Shape, layers: Sequence[int]) -> Eagle3Config:
         return new_config(settings, shape, layers)

@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,8 @@ _UUID_VERSION = len("draftmill1-") + 12
 _INT8_VERSION = "8"
 _INT8_BLOCK = 32
 _INT8_LARGEST = 127
+_VALUES_AT_ONCE = 1 << 24
+"""Encoding so many takes 150 MB of the GPU. A server leaves little memory free, and a whole prefill would take 1 GB."""
 
 MAX_QUEUED_BYTES = 4 << 30
 ABANDONED_SECONDS = 1800
@@ -395,6 +397,17 @@ def _as_bytes(tensor: torch.Tensor) -> np.ndarray:
     return tensor.contiguous().view(len(tensor), -1).view(torch.uint8).numpy()
 
 
+def _on_host(tensor: torch.Tensor, encode: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Starts to copy the rows, and encodes some at a time on their way."""
+    at_once = max(1, _VALUES_AT_ONCE // tensor[0].numel())
+    pieces = map(encode, tensor.split(at_once))
+    first = next(pieces)
+    host = torch.empty(len(tensor), *first.shape[1:], dtype=first.dtype, pin_memory=tensor.is_cuda)
+    for rows, piece in zip(host.split(at_once), chain([first], pieces), strict=True):
+        rows.copy_(piece, non_blocking=True)
+    return host
+
+
 def _record_event(tensor: torch.Tensor) -> torch.cuda.Event | None:
     return torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
 
@@ -416,8 +429,8 @@ def capture_forward(writer: SpoolWriter, output: Any, batch: Any, *, decoding: b
     elif decoding:
         writer.put_step(list(batch.rids), lengths, (batch.input_ids[:rows], encode(aux[:rows]), encode(final[:rows])))
     else:
-        tensors = batch.input_ids[:rows], encode(aux[:rows]), encode(final[:rows])
-        ids, aux, final = (tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors)
+        ids = _on_host(batch.input_ids[:rows], torch.Tensor.detach)
+        aux, final = _on_host(aux[:rows], encode), _on_host(final[:rows], encode)
         copied = _record_event(batch.input_ids)
         end = 0
         for rid, start, length in zip(batch.rids, batch.extend_prefix_lens_cpu, lengths, strict=False):
@@ -450,6 +463,8 @@ def register() -> None:
                 if importlib.import_module("sglang.srt.runtime_context").get_parallel().attn_tp_rank == 0:
                     is_decoding = forward_batch.forward_mode.is_decode()
                     capture_forward(writer, result.logits_output, forward_batch, decoding=is_decoding)
+            except torch.OutOfMemoryError:
+                _report_all(writer, forward_batch, "the server's GPU ran out of memory; lower --mem-fraction-static")
             except Exception as error:  # A change in SGLang's internals must not take the server down.
                 _report_all(writer, forward_batch, f"the plugin does not fit this version of SGLang: {error!r}")
 

@@ -1,0 +1,220 @@
+"""Choosing what a budget buys.
+
+Text that the target only reads costs about a tenth of text that it writes, and teaches nearly as much. So the choices
+lie on one ladder: first ever more prompts, of which the target answers a quarter, and then ever more of its answers.
+Each rung holds all the work of those below it.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from draftmill.errors import RecipeError
+from draftmill.planning.amounts import estimate_amount
+from draftmill.planning.cards import Card
+from draftmill.planning.disk_budget import Amount, bytes_for_training, shortage
+from draftmill.planning.hardware import engine_gpus
+from draftmill.planning.rates import StageRates
+from draftmill.recipe import DatasetSettings, Recipe
+from draftmill.registry import NGRAM
+from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.stats import answer_stats
+from draftmill.stages.budget_record import Choice, Pace, Supply
+from draftmill.stages.source_texts import measured_share
+from draftmill.stages.state_shards import layout_of
+from draftmill.stages.workspace import Workspace
+from draftmill.store import Artifact
+
+TOP = 2.0
+LEAST_REGENERATED = 0.25
+FIRST_PROMPTS = 64
+_FEWEST_OF_A_DATASET = 8
+_MARGIN = 0.03
+"""This share of the budget is kept for the export, the n-gram drafter and the report."""
+_LEAST_FOR_TRAINING = 0.1
+"""Training is timed only once the data is there, so this share is kept for it, whatever its estimate."""
+_ANSWERS_FOR_A_TIMING = 3
+"""Checking and timing one server takes about as long as the longest answer, this many times."""
+
+
+@dataclass(frozen=True)
+class _Rows:
+    answered: float
+    texts: float
+
+
+def supplies_of(workspace: Workspace, recipe: Recipe) -> dict[str, Supply]:
+    """Reads the local sources. The lengths are estimates, until a round has measured them."""
+    supplies = {}
+    for dataset in recipe.datasets:
+        if "://" in dataset.source and not dataset.limit:
+            raise RecipeError(f"datasets.{dataset.name}.limit: a budget must know how many prompts a remote source has")
+        amount = estimate_amount(workspace, dataset, DatasetChain(dataset.name)).amount
+        count = max(1, amount.samples)
+        prompt, answer = amount.prompt_tokens / count, amount.output_tokens / count
+        supplies[dataset.name] = Supply(prompts=count, prompt_length=prompt, answer_length=answer, text_length=answer)
+    return supplies
+
+
+def as_measured(supply: Supply, generations: Artifact) -> Supply:
+    stats, rows = answer_stats(generations), generations.manifest.rows
+    texts, text_tokens = stats.get("source_texts", 0), stats.get("source_tokens", 0)
+    could_be_texts = rows * (1 - generations.manifest.spec.settings.get("answered_below", 1))
+    return Supply(
+        prompts=supply.prompts,
+        prompt_length=stats["prompt_tokens"] / max(1, rows),
+        answer_length=(stats["output_tokens"] - text_tokens) / max(1, rows - texts),
+        text_length=text_tokens / texts if texts else supply.text_length,
+        share_with_text=min(1, texts / could_be_texts) if could_be_texts else supply.share_with_text,
+    )
+
+
+def estimated_pace(workspace: Workspace, card: Card | None = None) -> Pace:
+    """Goes by the rates that `plan` has, before a budget has measured its own."""
+    rates = StageRates(workspace, card)
+    generated, *read = (1 / rates.of(stage).tokens_per_second for stage in ("generate", "extract", "validate"))
+    return Pace(generated_token=generated, read_token=0 if workspace.extraction.is_online else sum(read))
+
+
+def gpus_held(workspace: Workspace, recipe: Recipe) -> int:
+    """Counts the engine's GPUs or a training's, whichever are more, and online both. A CPU counts as one."""
+    training = max((workspace.drafters[each.name].settings.ranks for each in recipe.trained_drafters), default=0)
+    engine = engine_gpus(workspace)
+    return engine + training if recipe.extraction.is_online and recipe.engine.is_server else max(engine, training)
+
+
+class Ladder:
+    """`recipe` is as its user wrote it, with the budget."""
+
+    def __init__(
+        self, workspace: Workspace, recipe: Recipe, supplies: Mapping[str, Supply], card: Card | None = None
+    ) -> None:
+        assert recipe.budget.gpu_hours
+        self._workspace = workspace
+        self._recipe = recipe
+        self._supplies = supplies
+        self._gpu_hours = recipe.budget.gpu_hours
+        self._rates = StageRates(workspace, card)
+        self._rate = cache(self._rates.of)
+        self.seconds = 3600 * self._gpu_hours / gpus_held(workspace, recipe)
+
+    @property
+    def first_position(self) -> float:
+        return min(1, FIRST_PROMPTS / sum(supply.prompts for supply in self._supplies.values()))
+
+    def choice_at(self, position: float) -> Choice:
+        datasets = {dataset.name: self._keys_at(position, dataset) for dataset in self._recipe.datasets}
+        return Choice(gpu_hours=self._gpu_hours, position=position, datasets=datasets)
+
+    def data_seconds(self, pace: Pace, position: float, answered: float = 0, read: float = 0) -> float:
+        """Estimates the time to that position, from those that have been `answered` and `read`."""
+        seconds = 0.0
+        for dataset in self._recipe.datasets:
+            supply = self._supplies[dataset.name]
+            rows, has_answered, has_read = (self._rows_at(each, dataset) for each in (position, answered, read))
+            if not dataset.imports_answers:
+                seconds += (rows.answered - has_answered.answered) * supply.answer_length * pace.generated_token
+            tokens = (rows.answered - has_read.answered) * (supply.prompt_length + supply.answer_length)
+            tokens += max(0, rows.texts - has_read.texts) * (supply.prompt_length + supply.text_length)
+            seconds += tokens * pace.read_token * bool(self._recipe.trained_drafters)
+        return seconds
+
+    def closing_seconds(self, pace: Pace) -> float:
+        """Estimates what follows the training, which is mostly the servers that check and time the drafters."""
+        recipe, evaluation = self._recipe, self._recipe.evaluation
+        servers = 0
+        if recipe.serving and evaluation.served_samples:
+            servers = 1 + len(recipe.trained_drafters) * (1 + evaluation.served_shapes) + (NGRAM in recipe.drafters)
+        each_server = pace.start + _ANSWERS_FOR_A_TIMING * pace.longest_answer
+        return _MARGIN * self.seconds + pace.longest_answer + servers * each_server
+
+    def furthest(self, pace: Pace, seconds_left: float, answered: float, read: float, most_for_data: float) -> float:
+        """Finds the highest position that the time and the disk allow, or gives `answered` if none is above it."""
+
+        def is_within_reach(position: float) -> bool:
+            data = self.data_seconds(pace, position, answered, read)
+            in_all = data + self._training_seconds(position) + self.closing_seconds(pace)
+            return data <= most_for_data and in_all <= seconds_left and self._has_room(position, read)
+
+        low, high = max(answered, self.first_position), TOP
+        if is_within_reach(high):
+            return high
+        for _ in range(12):
+            middle = math.sqrt(low * high)
+            low, high = (middle, high) if is_within_reach(middle) else (low, middle)
+        return low
+
+    def _keys_at(self, position: float, dataset: DatasetSettings) -> dict[str, Any]:
+        keys: dict[str, Any] = {}
+        prompts = self._prompts_at(position, dataset)
+        if prompts < self._supplies[dataset.name].prompts:
+            keys |= {"limit": prompts, "shuffle": dataset.is_sampled or dataset.limit is None}
+        # The n-gram drafter copies text, so it gains nothing from another model's.
+        is_open = "regenerate" not in dataset.model_fields_set and not dataset.imports_answers
+        if is_open and self._recipe.trained_drafters and position < TOP:
+            keys["regenerate"] = round(LEAST_REGENERATED + (1 - LEAST_REGENERATED) * max(0, position - 1), 3)
+        return keys
+
+    def _prompts_at(self, position: float, dataset: DatasetSettings) -> int:
+        most = self._supplies[dataset.name].prompts
+        return min(most, max(_FEWEST_OF_A_DATASET, math.ceil(position * most))) if position else 0
+
+    def _rows_at(self, position: float, dataset: DatasetSettings) -> _Rows:
+        prompts = self._prompts_at(position, dataset)
+        share = self._keys_at(position, dataset).get("regenerate", dataset.regenerate)
+        unanswered = 1 - max(share, measured_share(self._workspace))
+        texts = prompts * max(0, unanswered) * self._supplies[dataset.name].share_with_text
+        return _Rows(prompts - texts, texts)
+
+    def _amounts_at(self, position: float) -> dict[str, Amount]:
+        amounts = {}
+        for dataset in self._recipe.datasets:
+            supply, rows = self._supplies[dataset.name], self._rows_at(position, dataset)
+            prompts = round(rows.answered + rows.texts)
+            outputs = rows.answered * supply.answer_length + rows.texts * supply.text_length
+            amounts[dataset.name] = Amount(prompts, round(prompts * supply.prompt_length), round(outputs))
+        return amounts
+
+    def _training_seconds(self, position: float) -> float:
+        amounts = self._amounts_at(position)
+        drafters = self._workspace.drafters_for({name: amount.output_tokens for name, amount in amounts.items()})
+        an_epoch = sum(weight * amounts[name].tokens for name, weight in self._recipe.weights.items())
+        an_epoch *= 1 - measured_share(self._workspace)
+        seconds = 0.0
+        for drafter in (drafters[each.name] for each in self._recipe.trained_drafters):
+            rate = self._rates.of_training(drafter).tokens_per_second
+            if self._recipe.extraction.is_online:
+                rate = min(rate, self._rate("extract").tokens_per_second)
+            seconds += drafter.settled.epochs * drafter.settled.share * an_epoch / rate
+        return max(seconds, _LEAST_FOR_TRAINING * self.seconds) if seconds else 0
+
+    def _has_room(self, position: float, read: float) -> bool:
+        workspace = self._workspace
+        if workspace.extraction.is_online or not self._recipe.trained_drafters:
+            return True
+        shape = workspace.target.shape
+        layout = layout_of(workspace.extraction, shape)
+        amount, stored = (Amount.total(self._amounts_at(each).values()) for each in (position, read))
+        reserved = bytes_for_training(workspace.drafters.values())
+        new_bytes = amount.bytes_in(layout) - stored.bytes_in(layout)
+        return shortage(workspace.store, workspace.extraction, shape, amount, new_bytes, reserved) is None
+
+
+def describe_choice(choice: Choice, supplies: Mapping[str, Supply]) -> str:
+    """Says what was chosen, as the rest of a sentence."""
+    most = sum(supply.prompts for supply in supplies.values())
+    prompts = sum(choice.datasets[name].get("limit", supply.prompts) for name, supply in supplies.items())
+    text = f"{prompts:,} of the {most:,} prompts" if prompts < most else f"all {most:,} prompts"
+    shares = (
+        keys["regenerate"]
+        for name, keys in choice.datasets.items()
+        if "regenerate" in keys and supplies[name].share_with_text
+    )
+    if share := next(shares, None):
+        text += f", of which the target answers {share:.0%} where the source has answers"
+    for name, keys in (choice.training or {}).items():
+        on_a_share = f" on {keys['share']:.0%} of the samples" if "share" in keys else ""
+        text += f", and {keys['epochs']} epoch{'s' * (keys['epochs'] > 1)} of {name}{on_a_share}"
+    return text
