@@ -39,7 +39,9 @@ class Case:
 
     def recipe(self, rows: Sequence[int], **training: Any) -> Recipe:
         source = self._folder / "prompts.jsonl"
-        source.write_text("".join(json.dumps({"prompt": f"Tell me about number {row}"}) + "\n" for row in rows))
+        text = "".join(json.dumps({"prompt": f"Tell me about number {row}"}) + "\n" for row in rows)
+        if not source.exists() or source.read_text() != text:
+            source.write_text(text)
         return parse_recipe(
             {
                 "name": "growth",
@@ -86,7 +88,7 @@ def drafters(case: Case, counts: Sequence[int]) -> None:
 
 
 def days(case: Case, rows_a_day: int, reported: Sequence[int]) -> None:
-    """Each day's drafter is promoted, as one would be that had learnt from real traffic."""
+    """Each day's drafter is promoted, as one would be that had learnt from real traffic, and `gc` follows it."""
 
     def follow(day: int) -> None:
         recipe = case.recipe(range((day + 1) * rows_a_day))
@@ -98,13 +100,14 @@ def days(case: Case, rows_a_day: int, reported: Sequence[int]) -> None:
             case.measure(f"`follow`, on day {day} of {rows_a_day} rows each", lambda day=day: follow(day))
         else:
             follow(day)
+        api.gc(case.recipe(range((day + 1) * rows_a_day)), delete=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="*", default=[400, 4000])
     parser.add_argument("--drafters", type=int, nargs="*", default=[30, 300])
-    parser.add_argument("--days", type=int, nargs="*", default=[1, 10])
+    parser.add_argument("--days", type=int, nargs="*", default=[1, 10, 70])
     parser.add_argument("--rows-a-day", type=int, default=300)
     options = parser.parse_args()
     torch.set_num_threads(1)

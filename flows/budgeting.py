@@ -175,7 +175,7 @@ class Budgeting:
         """Builds the choice's data, takes the pace from what was new in it, and gives its seconds."""
         workspace, supplies = self._workspace, self._record.supplies
         logger.info("The budget's next round takes %s", describe_choice(choice, supplies))
-        workspace.take(_lenient(choice.applied_to(self._recipe)))
+        workspace.take(_lenient(choice.applied_to(self._recipe)), is_round=True)
         began = time.monotonic()
         results = list(run_round("generate", drafts))
         generating = time.monotonic() - began

@@ -4,8 +4,8 @@
 #
 # Then `draftmill run`, with the same keys. SGLang's memory fraction and the concurrency follow from the cards.
 #
-# States take 57 kB a token: about 10 TB if samples average 2,048 tokens. `draftmill plan` does the sums, and
-# docs/reference/hidden-states.md has ways to halve that or store none. --until tokenize needs no GPU.
+# States take 30 kB a token: about 5 TB if samples average 2,048 tokens. `draftmill plan` does the sums, and
+# docs/reference/hidden-states.md has ways to shrink that or store none. --until tokenize needs no GPU.
 store: s3://YOUR_BUCKET/draftmill/kimi-k2.5
 target:
   model: moonshotai/Kimi-K2.5

@@ -101,7 +101,7 @@ def peak_host_bytes(workspace: Workspace, drafters: Iterable[PlannedDrafter], am
     stored = amount.bytes_in(layout)
     exact = amount.bytes_in(StatesLayout(shape.hidden_size, layout.layer_count))
     table = 2 * shape.vocab_size * shape.hidden_size
-    shards = (2 * SHARD_WORKERS + 2 * len(recipe.datasets)) * defaults.shard_bytes(extraction, shape)
+    shards = (SHARD_WORKERS + 2 * len(recipe.datasets)) * defaults.shard_bytes(extraction, shape)
     in_hand = shards * exact // max(1, stored) + _IN_TRANSIT_BYTES * max(1, len(recipe.engine.urls))
     if extraction.mode == "one_pass":
         in_hand += recipe.engine.concurrency * exact // max(1, amount.samples)

@@ -175,7 +175,7 @@ def _what_ifs(lookup: Lookup, expected: Mapping[str, Estimate], card: Card | Non
     workspace = lookup.workspace
     datasets = workspace.recipe.datasets
     estimates = dict(expected)
-    conditions = []
+    conditions: list[str] = []
 
     def what_if() -> WhatIf:
         planned = _Planner(lookup, estimates, card, changed=[n for n in expected if estimates[n] != expected[n]]).plan()

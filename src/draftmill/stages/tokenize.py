@@ -296,7 +296,8 @@ def _following(step: Step, earlier: Artifact) -> Artifact:
 def _build_step(step: Step) -> Artifact:
     earlier = latest_prompts_of(step) if step.workspace.keeps_rotated_rows else None
     prompts = _following(step, earlier) if earlier else _read(step)
-    warn_if_one_sided(prompts, step.dataset_settings.name, step.workspace.held_out_share)
+    if not step.workspace.is_round:
+        warn_if_one_sided(prompts, step.dataset_settings.name, step.workspace.held_out_share)
     return prompts
 
 

@@ -60,6 +60,8 @@ class Workspace:
         self.held_out_share = defaults.held_out(recipe.training, target.shape)
         self.keeps_rotated_rows = False
         """Whether a dataset keeps the stored rows of files that its source has lost, as it does under `follow`."""
+        self.is_round = False
+        """Whether the datasets are only a budget's first few prompts, which say nothing of the whole."""
         self.drafting_engine: Engine | None = None
         """This generates in place of `engine`, where a drafter makes that faster."""
         self.checker = Checker(target, template)
@@ -68,9 +70,10 @@ class Workspace:
         self._one_pass: OnePass | None = None
         self._servers: Servers | None = None
 
-    def take(self, recipe: Recipe) -> None:
+    def take(self, recipe: Recipe, *, is_round: bool = False) -> None:
         """Goes on with another amount of data or of training, as a budget chooses them. The engine keeps running."""
         self.recipe = recipe
+        self.is_round = is_round
         self.__dict__.pop("drafters", None)
 
     @cached_property

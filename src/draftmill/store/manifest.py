@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -152,6 +153,7 @@ def commit_file(name: str, inputs: str) -> str:
     return f"{COMMITS_FOLDER}/{digest(name, inputs)}.json"
 
 
+@lru_cache(32)  # Each task opens its inputs anew, and a manifest of states has an entry for every sample.
 def parse_manifest(data: bytes, uri: str) -> Manifest | None:
     """Gives None for a damaged manifest, which the commit records can rebuild. A newer format is never overwritten."""
     try:
