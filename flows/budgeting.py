@@ -16,10 +16,14 @@ from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.errors import StoreError
 from draftmill.planning.budget import TOP, Ladder, as_measured, describe_choice, estimated_pace, gpus_held, supplies_of
 from draftmill.planning.disk_budget import Amount
-from draftmill.recipe import Recipe, reaches
-from draftmill.stages.budget_record import Choice, Pace, read_record, record_path
+from draftmill.prompts.sources.resolve import resolve_source
+from draftmill.recipe import Recipe, StageName, reaches
+from draftmill.runtime.hashing import digest
+from draftmill.stages.budget_record import BudgetRecord, Choice, Pace, read_record, record_path
+from draftmill.stages.lookup import Lookup
+from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
-from draftmill.tasks.pacing import TrainingTime, start_engine_task, time_training_task
+from draftmill.tasks.pacing import TrainingTime, start_engine_task, time_training_task, wait_for_gpus_task
 from draftmill.tasks.stages import StageResult
 from draftmill.training.fits import FITS
 
@@ -28,6 +32,7 @@ logger = logging.getLogger(__name__)
 RunRound = Callable[[Literal["generate", "validate"], bool], Sequence[StageResult]]
 """It builds the workspace's datasets up to a stage. The flag says whether it may generate with a drafter."""
 
+_ANSWERS_AND_STATES: tuple[StageName, ...] = ("generate", "extract")
 _RECORD_SECONDS = 15
 _LONG_ROUND = 0.1
 """A round that takes this share of the budget has filled the engine, so its pace holds for the rest."""
@@ -39,6 +44,8 @@ _MOST_EPOCHS = 1.5
 _BETWEEN_EPOCHS = 1.05
 """Validation and checkpoints add about this to the steps' time."""
 _LEAST_SHARE = 0.1
+_TIMING_SHARE = 0.02
+"""Timing a drafter's steps takes at most this share of the budget."""
 _ROUND_FAILURES = 0.75
 """Among few samples, the recipe's own limits would fail by chance. They hold once the data is whole."""
 
@@ -54,12 +61,23 @@ class Budgeting:
         self._gpus = gpus_held(workspace, recipe)
         self._path = record_path(workspace.store, recipe, workspace.target)
         self._record = read_record(workspace.store, self._path)
+        sources = digest([resolve_source(dataset).identity() for dataset in recipe.datasets])
+        if self._record.sources != sources:
+            if self._record.choices:
+                logger.info("The sources have changed, so the budget is spent anew, and builds on the stored work")
+            self._record = BudgetRecord(
+                sources=sources, supplies=supplies_of(workspace, recipe), pace=self._record.pace
+            )
         self._spent_before = self._record.spent_gpu_hours
         self._started = time.monotonic()
         self._lock = threading.Lock()
-        self._record.supplies = self._record.supplies or supplies_of(workspace, recipe)
         self._ladder = Ladder(workspace, recipe, self._record.supplies)
-        self._below = max(self._record.choices, key=lambda choice: choice.position, default=None)
+        settled = (
+            each
+            for each in self._record.choices
+            if each.is_data_settled and each.position == self._record.answered_up_to
+        )
+        self._below = max(settled, key=lambda choice: choice.gpu_hours, default=None)
         self.built: list[StageResult] = []
         """These are the results of the rounds."""
 
@@ -95,7 +113,8 @@ class Budgeting:
     def settle_data(self, run_round: RunRound) -> None:
         choice = self._record.choice_for(self._gpu_hours) or self._first_choice()
         if not choice.is_data_settled:
-            self._store(choice)
+            if not self._recipe.engine.urls:
+                self._wait_for_gpus()
             start = start_engine_task.submit(self._workspace).result()
             is_long = False
             while not choice.is_data_settled:
@@ -111,16 +130,19 @@ class Budgeting:
     def settle_training(self, data: list[StageResult]) -> None:
         """Shares the time that is left among the drafters, as their default epochs would."""
         choice, workspace = self._choice, self._workspace
+        self._record.read_up_to = max(self._record.read_up_to, choice.position)
         if choice.training is not None:
             return
         names = [each.name for each in self._recipe.trained_drafters]
-        measured = {name: time_training_task.submit(workspace, name, data).result() for name in names}
+        self._wait_for_gpus()
+        seconds = _TIMING_SHARE * self._ladder.seconds
+        measured = {name: time_training_task.submit(workspace, name, data, seconds).result() for name in names}
         times = {name: each for name, each in measured.items() if each}
         is_open = {name for name in times if workspace.drafters[name].settings.epochs is None}
         left = self._seconds_left - self._ladder.closing_seconds(self._pace)
         left -= sum(each.before_steps + each.all_steps * (name not in is_open) for name, each in times.items())
         wanted = _BETWEEN_EPOCHS * sum(times[name].all_steps for name in is_open)
-        factor = min(left / wanted, 1 if choice.position == TOP else _MOST_EPOCHS) if wanted else 1
+        factor = left / wanted if wanted else 1
         training = {name: self._keys_of(name, factor, times[name]) for name in names if name in is_open}
         choice = choice.model_copy(update={"training": training})
         self._store(choice)
@@ -145,21 +167,38 @@ class Budgeting:
     def _reads(self) -> bool:
         return reaches(self._workspace.until, "validate")
 
+    def _wait_for_gpus(self) -> None:
+        """The time in which another run has them is not this one's."""
+        self._started += wait_for_gpus_task.submit().result()
+
     def _first_choice(self) -> Choice:
-        """Goes on from the furthest earlier choice. If this budget can't improve on that, it takes it as it is."""
-        if self._below is None:
-            return self._ladder.choice_at(self._ladder.first_position)
-        below = self._below.model_copy(update={"gpu_hours": self._gpu_hours})
-        choice = self._choice_after(below, is_measured=True) if below.is_data_settled else below
-        if choice.position == below.position and self._gpu_hours > self._below.gpu_hours and self._seconds_left > 0:
-            choice = choice.model_copy(update={"training": None})
+        """Goes on from the furthest work. If this budget can't improve on an earlier choice, it takes that as it is."""
+        ladder, record, below = self._ladder, self._record, self._below
+        if below:
+            choice = self._choice_after(below.model_copy(update={"gpu_hours": self._gpu_hours}), is_measured=True)
+            if self._gpu_hours > below.gpu_hours and self._seconds_left > 0:
+                choice = choice.model_copy(update={"training": None})
+        elif record.answered_up_to:
+            choice = self._choice_after(ladder.choice_at(record.answered_up_to), is_measured=False)
+        else:
+            choice = ladder.choice_at(TOP if self._can_take_all_as_stored() else ladder.first_position)
         self._store(choice)
         return choice
+
+    def _can_take_all_as_stored(self) -> bool:
+        """Tells whether a run with no budget has left all the answers, and what remains is within reach."""
+        self._workspace.take(self._recipe)
+        lookup = Lookup(self._workspace, only_reusable=True)
+        answers, states = (
+            all((made := lookup.find(Node(stage, name))) and made.is_whole() for name in self._recipe.weights)
+            for stage in _ANSWERS_AND_STATES
+        )
+        return answers and self._ladder.is_within_reach(TOP, self._pace, self._seconds_left, TOP, TOP * states)
 
     def _choice_after(self, done: Choice, *, is_measured: bool) -> Choice:
         ladder, pace = self._ladder, self._pace
         so_far = ladder.data_seconds(pace, done.position)
-        read = done.position if self._reads else 0
+        read = self._record.read_up_to
         unread = ladder.data_seconds(pace, done.position, done.position, read)
         most = math.inf if is_measured else unread + (_MOST_GROWTH - 1) * so_far
         following = ladder.choice_at(ladder.furthest(pace, self._seconds_left, done.position, read, most))
@@ -192,13 +231,16 @@ class Budgeting:
         read = sum(
             self._tokens_in(answers[str(each.dataset)]) * (each.new or 0) for each in results if each.stage == "extract"
         )
+        waves = max(1, sum(each.new or 0 for each in answers.values()) / self._recipe.engine.concurrency)
         earlier = self._pace
         self._record.pace = Pace(
             generated_token=generating / generated if generated else earlier.generated_token,
             read_token=reading / read if read else earlier.read_token,
             start=start,
-            longest_answer=earlier.longest_answer or generating * bool(generated),
+            longest_answer=earlier.longest_answer or (generating / waves if generated else 0),
         )
+        self._record.answered_up_to = max(self._record.answered_up_to, choice.position)
+        self._record.read_up_to = max(self._record.read_up_to, choice.position * self._reads)
         self.built += (each for each in results if not each.cached)
         return generating + reading
 
@@ -208,11 +250,15 @@ class Budgeting:
 
     def _keys_of(self, name: str, factor: float, timed: TrainingTime) -> dict[str, Any]:
         default = Hyperparameters.of(timed.spec)
-        epochs = factor * default.epochs
+        affordable = factor * (default.epochs + timed.finishing)
+        epochs = min(
+            affordable - timed.finishing, default.epochs * (1 if self._choice.position == TOP else _MOST_EPOCHS)
+        )
         keys: dict[str, Any] = {"epochs": max(1, math.floor(epochs))}
         if epochs < 1:
             logger.warning("The budget leaves less than one epoch for %s, and may be passed", name)
-            keys["share"] = max(_LEAST_SHARE, math.floor(100 * epochs * default.share) / 100)
+            share = default.share * affordable / (1 + timed.finishing)
+            keys["share"] = max(_LEAST_SHARE, math.floor(100 * share) / 100)
         below = self._below
         if below and below.position == self._choice.position and (earlier := (below.training or {}).get(name)):
             keys = max(earlier, keys, key=lambda each: each["epochs"] * each.get("share", 1))

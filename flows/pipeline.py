@@ -151,6 +151,8 @@ def _budgeting(workspace: Workspace, recipe: Recipe, scope: Scope) -> Budgeting 
     """Only a run that builds the recipe's own work spends its budget. Any other takes what that one has chosen."""
     if not recipe.budget.gpu_hours or scope.takes or scope.until == "tokenize":
         return None
+    if scope.on_workers:
+        raise RecipeError("budget.gpu_hours: it can't count the hours of other workers; leave it or on_workers out")
     if scope.since == "tokenize" and scope.moves_latest:
         return Budgeting(workspace, recipe)
     if workspace.recipe.budget.gpu_hours:

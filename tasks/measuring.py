@@ -50,6 +50,8 @@ def choose_engine_task(workspace: Workspace, stages: list[StageResult]) -> None:
     asked = [made for node, made in prompts.items() if node.dataset in generated]
     found = (lookup.find(Node("generate", node.dataset)) for node in prompts if node.dataset in generated)
     if contender and not all(made and made.is_whole() for made in found):
+        workspace.engine.release()  # A budget's earlier rounds have left it on the GPUs.
+        workspace.checker.release()
         workspace.drafting_engine = faster_engine(workspace, contender, asked)
 
 

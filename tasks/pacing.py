@@ -1,20 +1,23 @@
-"""The tasks that time an engine's start and a training's first steps, for a budget."""
+"""The tasks that time the wait for the GPUs, an engine's start and a training's first steps, for a budget."""
 
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 
 from draftmill.engines.serving import ServerEngine
+from draftmill.runtime.devices import claim_device
 from draftmill.runtime.progress import Meter, watching
 from draftmill.stages.graph import GRAPH
 from draftmill.stages.step import Node, Step
+from draftmill.stages.train import sides_for
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Spec
+from draftmill.target.weight_files import download_weights
 from draftmill.tasks.stages import StageResult, open_all, retried_task
+from draftmill.training.inputs import FINISHING_EPOCHS
 
 _TIMED_STEPS = 30
-_LONGEST_TIMING = 60
-"""The timing ends after so many steps, or so many seconds. Only its second half counts, since the first compiles."""
+"""Only the second half of a timing counts, since the first steps compile."""
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,26 @@ class TrainingTime:
     before_steps: float
     """These are the seconds that the first weights took."""
     all_steps: float
+    finishing: float
+    """The epochs on the target's own answers alone have about as many steps as this many whole ones."""
 
 
 class _TimedError(Exception):
     """Ends a training that was started only to be timed."""
 
 
+@retried_task("wait for the GPUs")
+def wait_for_gpus_task() -> float:
+    started = time.monotonic()
+    claim_device()
+    return time.monotonic() - started
+
+
 @retried_task("start the engine")
 def start_engine_task(workspace: Workspace) -> float:
+    """Gives the time that each later start will take, and so leaves out the download."""
+    if not workspace.recipe.engine.urls:
+        download_weights(workspace.target)
     started = time.monotonic()
     if isinstance(workspace.engine, ServerEngine):
         workspace.engine.connect()
@@ -38,7 +53,9 @@ def start_engine_task(workspace: Workspace) -> float:
 
 
 @retried_task("time training", "{drafter}")
-def time_training_task(workspace: Workspace, drafter: str, data: list[StageResult]) -> TrainingTime | None:
+def time_training_task(
+    workspace: Workspace, drafter: str, data: list[StageResult], most_seconds: float
+) -> TrainingTime | None:
     """Starts the drafter's training, and stops it once its pace is known. Gives None if it has ended before that."""
     stage = GRAPH["train"]
     step = Step(workspace, Node("train", drafter=drafter), open_all(workspace.store, data))
@@ -51,12 +68,19 @@ def time_training_task(workspace: Workspace, drafter: str, data: list[StageResul
             return
         now = moments[meter.advanced] = time.monotonic()
         halfway = list(moments)[len(moments) // 2]
-        if halfway < meter.advanced and (meter.advanced >= _TIMED_STEPS or now - meter.started > _LONGEST_TIMING):
+        if halfway < meter.advanced and (meter.advanced >= _TIMED_STEPS or now - min(moments.values()) > most_seconds):
             a_step = (now - moments[halfway]) / (meter.advanced - halfway)
             steps = (meter.total or 0) - meter.resumed
-            timed.append(TrainingTime(stage.spec(step), meter.started - started, steps * a_step))
+            timed.append(TrainingTime(stage.spec(step), meter.started - started, steps * a_step, _finishing(step)))
             raise _TimedError
 
     with suppress(_TimedError), watching(clock):
         stage.build(step)
     return timed[0] if timed else None
+
+
+def _finishing(step: Step) -> float:
+    training = sides_for(step.drafter, step.sample_set)[0]
+    texts = step.sample_set.source_texts
+    own = sum(sample.tokens for sample in training if sample.sample_id not in texts)
+    return FINISHING_EPOCHS * own / sum(sample.tokens for sample in training) if texts else 0

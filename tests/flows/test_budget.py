@@ -7,7 +7,7 @@ import pytest
 
 from draftmill import api
 from draftmill.engines.embedded import TransformersEngine
-from draftmill.errors import DraftmillError, RecipeError, TrainingError
+from draftmill.errors import DraftmillError, EngineError, RecipeError, TrainingError
 from draftmill.flows.build import build_drafter, evaluate_drafter, follow_traffic
 from draftmill.runtime import progress
 from draftmill.training.trainer import Trainer
@@ -135,3 +135,42 @@ def test_what_cannot_keep_to_a_budget_is_refused(within):
         follow_traffic(within(1800))
     with pytest.raises(RecipeError, match="how many prompts a remote source has"):
         api.plan(within(1800, "datasets.sums.source=hf://some/set"))
+
+
+def test_a_smaller_budget_after_an_interrupt_does_not_take_up_the_larger_ones_round(
+    project, within, clock, monkeypatch
+):
+    generating = TransformersEngine.generate
+
+    def dying(*arguments, **options):
+        for answer in generating(*arguments, **options):
+            if clock.now > 1900:
+                raise EngineError("killed")
+            yield answer
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TransformersEngine, "generate", dying)
+        with pytest.raises(DraftmillError, match="killed"):
+            build_drafter(within(36_000))
+    assert choices(project)[0]["position"] == 2
+    build_drafter(within(2800))
+    assert clock.now < 2800
+
+
+def test_a_source_that_has_grown_is_kept_to_the_budget_too(project, within, clock):
+    source = project.folder / "sums.jsonl"
+    rows = source.read_text().splitlines(keepends=True)
+    source.write_text("".join(rows[:40]))
+    assert "all 40 prompts" in build_drafter(within(1000), "validate").budget
+    source.write_text("".join(rows))
+    before = clock.now
+    assert "of the 700 prompts" in build_drafter(within(1000), "validate").budget
+    assert clock.now - before < 1000
+
+
+def test_a_budget_takes_the_answers_that_a_run_without_one_has_left(project, clock):
+    build_drafter(project.recipe(), "generate")
+    answered = len(clock.answered)
+    result = build_drafter(project.recipe("budget.gpu_hours=1"), "generate")
+    assert all(stage.cached for stage in result.stages)
+    assert (len(clock.answered), len(list(project.store.glob("generate/*/*")))) == (answered, 2)

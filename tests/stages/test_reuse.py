@@ -118,3 +118,17 @@ def test_a_large_target_gets_int8_unless_the_store_has_its_states_in_bf16(genera
     assert states.manifest.spec.settings["header"]["codec"] == ("bf16" if earlier else "int8")
     assert states.manifest.work.samples == (0 if earlier == "killed" else 24)
     assert not earlier or states.path == stored.path
+
+
+def test_small_trials_do_not_hide_the_whole_dataset(project):
+    project.stages().extract()
+    for limit in (3, 4, 5):
+        project.stages(f"datasets.sums.limit={limit}").extract()
+    assert counted(project.stages("datasets.sums.limit=20")) == {"generate": 0, "extract": 0}
+
+
+def test_a_trial_of_bf16_does_not_move_a_recipe_off_its_default_int8(generated, monkeypatch):
+    monkeypatch.setattr("draftmill.target.defaults.LARGE_HIDDEN_SIZE", 1)
+    by_default = generated.stages().extract()
+    assert generated.stages("extraction.codec=bf16").extract().path != by_default.path
+    assert generated.stages().extract().path == by_default.path

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from draftmill.drafters.hyperparameters import Hyperparameters
@@ -71,10 +72,22 @@ def starting_from(workspace: Workspace, runs: Mapping[str, StoredRun], datasets:
             continue
         logger.info("%s trains on from drafter %s", name, run.label)
         keys[name] = {"init": _local_folder(sound_export(workspace.store, workspace.target, run.trained, run.export))}
-        has_same_weights = TrainedWith.of(run.trained.manifest.spec).revision == workspace.target.revision
-        if has_same_weights and "share" not in workspace.drafters[name].settings.model_fields_set:
+        if (
+            _has_learnt_these_answers(run, workspace, datasets)
+            and "share" not in workspace.drafters[name].settings.model_fields_set
+        ):
             keys[name]["share"] = _share_to_train_on(workspace, name, datasets, set(seen["sample_id"]))
     return workspace.recipe.with_training(keys)
+
+
+def _has_learnt_these_answers(run: StoredRun, workspace: Workspace, datasets: Sequence[DatasetChain]) -> bool:
+    """Tells whether a prompt that the drafter has seen is an old sample. With other weights or answers, it is not."""
+    earlier = {data.name: data.generated_with for data in run.datasets if data.find("generate")}
+    generated = (data for data in datasets if data.name in earlier and not data.is_imported)
+    has_same_weights = TrainedWith.of(run.trained.manifest.spec).revision == workspace.target.revision
+    return has_same_weights and all(
+        replace(earlier[each.name], keeps=None) == replace(each.generated_with, keeps=None) for each in generated
+    )
 
 
 def _share_to_train_on(workspace: Workspace, name: str, datasets: Sequence[DatasetChain], seen: set[str]) -> float:

@@ -106,7 +106,8 @@ class Ladder:
 
     def choice_at(self, position: float) -> Choice:
         datasets = {dataset.name: self._keys_at(position, dataset) for dataset in self._recipe.datasets}
-        return Choice(gpu_hours=self._gpu_hours, position=position, datasets=datasets)
+        prompts = sum(self._prompts_at(position, dataset) for dataset in self._recipe.datasets)
+        return Choice(gpu_hours=self._gpu_hours, position=position, prompts=prompts, datasets=datasets)
 
     def data_seconds(self, pace: Pace, position: float, answered: float = 0, read: float = 0) -> float:
         """Estimates the time to that position, from those that have been `answered` and `read`."""
@@ -130,13 +131,18 @@ class Ladder:
         each_server = pace.start + _ANSWERS_FOR_A_TIMING * pace.longest_answer
         return _MARGIN * self.seconds + pace.longest_answer + servers * each_server
 
-    def furthest(self, pace: Pace, seconds_left: float, answered: float, read: float, most_for_data: float) -> float:
-        """Finds the highest position that the time and the disk allow, or gives `answered` if none is above it."""
+    def is_within_reach(self, position: float, pace: Pace, seconds: float, answered: float, read: float) -> bool:
+        """Tells whether the time and the disk allow an evaluated drafter from that position."""
+        data = self.data_seconds(pace, position, answered, read)
+        in_all = data + self._training_seconds(position) + self.closing_seconds(pace)
+        return in_all <= seconds and self._has_room(position, read)
+
+    def furthest(self, pace: Pace, seconds: float, answered: float, read: float, most_for_data: float) -> float:
+        """Finds the highest position within reach, or gives `answered` if none is above it."""
 
         def is_within_reach(position: float) -> bool:
-            data = self.data_seconds(pace, position, answered, read)
-            in_all = data + self._training_seconds(position) + self.closing_seconds(pace)
-            return data <= most_for_data and in_all <= seconds_left and self._has_room(position, read)
+            is_in_step = self.data_seconds(pace, position, answered, read) <= most_for_data
+            return is_in_step and self.is_within_reach(position, pace, seconds, answered, read)
 
         low, high = max(answered, self.first_position), TOP
         if is_within_reach(high):
@@ -149,8 +155,11 @@ class Ladder:
     def _keys_at(self, position: float, dataset: DatasetSettings) -> dict[str, Any]:
         keys: dict[str, Any] = {}
         prompts = self._prompts_at(position, dataset)
-        if prompts < self._supplies[dataset.name].prompts:
-            keys |= {"limit": prompts, "shuffle": dataset.is_sampled or dataset.limit is None}
+        most = self._supplies[dataset.name].prompts
+        if prompts < most and dataset.limit and not dataset.is_sampled:  # Its limit counts rows, and not prompts.
+            keys["limit"] = math.ceil(min(dataset.limit, most) * prompts / most)
+        elif prompts < most:
+            keys |= {"limit": prompts, "shuffle": True}
         # The n-gram drafter copies text, so it gains nothing from another model's.
         is_open = "regenerate" not in dataset.model_fields_set and not dataset.imports_answers
         if is_open and self._recipe.trained_drafters and position < TOP:
@@ -196,7 +205,8 @@ class Ladder:
             return True
         shape = workspace.target.shape
         layout = layout_of(workspace.extraction, shape)
-        amount, stored = (Amount.total(self._amounts_at(each).values()) for each in (position, read))
+        kept = read if position <= 1 or position == read else 0  # A shard with one new answer is written anew.
+        amount, stored = (Amount.total(self._amounts_at(each).values()) for each in (position, kept))
         reserved = bytes_for_training(workspace.drafters.values())
         new_bytes = amount.bytes_in(layout) - stored.bytes_in(layout)
         return shortage(workspace.store, workspace.extraction, shape, amount, new_bytes, reserved) is None
@@ -205,7 +215,7 @@ class Ladder:
 def describe_choice(choice: Choice, supplies: Mapping[str, Supply]) -> str:
     """Says what was chosen, as the rest of a sentence."""
     most = sum(supply.prompts for supply in supplies.values())
-    prompts = sum(choice.datasets[name].get("limit", supply.prompts) for name, supply in supplies.items())
+    prompts = choice.prompts
     text = f"{prompts:,} of the {most:,} prompts" if prompts < most else f"all {most:,} prompts"
     shares = (
         keys["regenerate"]

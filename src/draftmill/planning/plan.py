@@ -164,9 +164,8 @@ def _take_likely_choice(workspace: Workspace, card: Card | None) -> str:
     supplies = record.supplies or supplies_of(workspace, recipe)
     ladder = Ladder(workspace, recipe, supplies, card)
     pace = estimated_pace(workspace, card) if card or not record.pace else record.pace
-    done = max((choice.position for choice in record.choices), default=0)
     seconds_left = ladder.seconds - 3600 * record.spent_gpu_hours / gpus_held(workspace, recipe)
-    choice = ladder.choice_at(ladder.furthest(pace, seconds_left, done, done, math.inf))
+    choice = ladder.choice_at(ladder.furthest(pace, seconds_left, record.answered_up_to, record.read_up_to, math.inf))
     workspace.take(choice.applied_to(recipe))
     return f"At these rates, the budget buys {describe_choice(choice, supplies)}. The run measures its own"
 

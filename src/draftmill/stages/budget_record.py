@@ -38,6 +38,7 @@ class Choice(BaseModel):
     gpu_hours: float
     position: float
     """From 0 to 1, ever more of the prompts are read. From 1 to 2, the target answers ever more of them."""
+    prompts: int
     datasets: dict[str, dict[str, Any]]
     """These are the keys that each dataset gets."""
     is_data_settled: bool = False
@@ -59,6 +60,11 @@ class BudgetRecord(Record):
     choices: list[Choice] = Field(default_factory=list)
     supplies: dict[str, Supply] = Field(default_factory=dict)
     pace: Pace | None = None
+    sources: str = ""
+    """This identifies the sources that the supplies were counted in."""
+    answered_up_to: float = 0
+    read_up_to: float = 0
+    """These are the highest positions whose answers, and whose states, a round has finished."""
 
     def choice_for(self, gpu_hours: float | None) -> Choice | None:
         return next((choice for choice in self.choices if choice.gpu_hours == gpu_hours), None)
@@ -66,7 +72,10 @@ class BudgetRecord(Record):
 
 def record_path(store: Store, recipe: Recipe, target: Target) -> str:
     """Other weights, datasets or answers share no work with these, and so start a budget of their own."""
-    datasets = [each.model_dump(mode="json", exclude_defaults=True) for each in recipe.datasets]
+    datasets = [
+        each.model_dump(mode="json", exclude_defaults=True, exclude={"weight", "max_rejected"})
+        for each in recipe.datasets
+    ]
     generation = recipe.generation.model_dump(mode="json", exclude_defaults=True, exclude={"keep_answers"})
     return f"{RECIPES_FOLDER}/{name_in(store, recipe)}/budgets/{digest(target.revision, datasets, generation)}.json"
 

@@ -31,6 +31,7 @@ from draftmill.stages.state_shards import (
     reuse_key,
 )
 from draftmill.stages.step import Stage, Step
+from draftmill.stages.stored_states import INT8_BY_DEFAULT
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.states import SampleStates, decode_states
 from draftmill.store.tables import decode_rows
@@ -48,6 +49,7 @@ def extract(step: Step) -> Artifact:
     store = step.store
     target = step.target
     settings = step.workspace.extraction
+    max_refused = step.recipe.extraction.max_refused
     engine = step.workspace.engine
     precheck = step.workspace.precheck
     generations = step.data.generations
@@ -63,6 +65,8 @@ def extract(step: Step) -> Artifact:
         header = ExtractedWith.of(spec).header
         temperature = GeneratedWith.of(generations.manifest.spec).temperature
         stats: dict[str, float] = {}
+        if step.recipe.extraction.codec is None and header.codec == "int8":
+            stats[INT8_BY_DEFAULT] = True
         trial = work.to_compute(precheck.settings.second_pass) if precheck else []
         if precheck and trial:
             stats[REPEAT_ERROR] = measure_repeat_error(engine, trial, header.layers)
@@ -77,7 +81,7 @@ def extract(step: Step) -> Artifact:
         shards = fill_shards(
             writer,
             work.plan,
-            settings.max_refused,
+            max_refused,
             ceiling_key="extraction.max_refused",
             run=lambda groups: engine.extract(as_stored_in(header, groups), header.layers),
             commit=commit,
@@ -89,7 +93,7 @@ def extract(step: Step) -> Artifact:
         content = digest([[shard.name, shard.content] for shard in shards]) if is_linked else None
         return writer.finish(shards, rows=sum(shard.rows for shard in shards), content=content, stats=stats)
 
-    return obtain_unless_refused(store, spec, settings.max_refused, build)
+    return obtain_unless_refused(store, spec, max_refused, build)
 
 
 def still_to_write(store: Store, spec: Spec, target: Target, generations: Artifact) -> list[ExtractionRequest]:

@@ -14,11 +14,11 @@ from draftmill.samples.tables import PROMPTS
 from draftmill.stages.answer_shards import answers_spec, commit_answers, finish_answers
 from draftmill.stages.importing import import_answers, import_spec
 from draftmill.stages.sharding import (
-    MOST_DONORS,
     PlannedShard,
     Reusable,
     fill_shards,
     ids_checksum,
+    likely_donors,
     obtain_unless_refused,
 )
 from draftmill.stages.source_texts import answered_below, source_completions
@@ -85,7 +85,7 @@ def _donors(store: Store, spec: Spec, *, of_other_weights: bool) -> list[Artifac
 
 def answered_before(store: Store, spec: Spec) -> set[str]:
     """Finds the ids of the samples whose answers other artifacts of the dataset can give."""
-    donors = _donors(store, spec, of_other_weights=False)[:MOST_DONORS]
+    donors = likely_donors(_donors(store, spec, of_other_weights=False))
     shards = ((donor, shard) for donor in donors for shard in donor.whole_shards())
     return {row["sample_id"] for donor, shard in shards for row in _own_rows(donor, shard, "sample_id")}
 

@@ -23,7 +23,13 @@ logger = logging.getLogger(__name__)
 Request = TypeVar("Request", bound=OfSample)
 Result = TypeVar("Result", bound=OfSample)
 
-MOST_DONORS = 3
+_NEWEST_DONORS = 3
+
+
+def likely_donors(artifacts: Sequence[Artifact]) -> list[Artifact]:
+    """Takes the newest few, and the one with the most work, which some small trials must not push out of sight."""
+    largest = max(artifacts, key=lambda a: a.manifest.rows - a.manifest.stats.get("source_texts", 0), default=None)
+    return [each for number, each in enumerate(artifacts) if number < _NEWEST_DONORS or each is largest]
 
 
 class Reusable(Generic[Request, Result]):
@@ -42,7 +48,7 @@ class Reusable(Generic[Request, Result]):
         """`given` has results that need no engine, by their samples' ids. They win over the donors'."""
         self._key = key
         self._given = given or {}
-        self.shards = [(donor, shard) for donor in donors[:MOST_DONORS] for shard in donor.whole_shards()]
+        self.shards = [(donor, shard) for donor in likely_donors(donors) for shard in donor.whole_shards()]
         # The first donor wins.
         self._holders = {key: n for n in reversed(range(len(self.shards))) for key in keys_in(*self.shards[n])}
 

@@ -11,11 +11,15 @@ from draftmill.store import Artifact, Store
 from draftmill.store.artifact import open_artifact
 from draftmill.target import Target, defaults
 
+INT8_BY_DEFAULT = "int8_by_default"
+"""This is a key in the stats of the extract artifact."""
+
 
 def with_stored_codec(store: Store, recipe: Recipe, target: Target, needed: ExtractionSettings) -> ExtractionSettings:
     """Gives the settings with `bf16` in place of a default of `int8`, if the store has such states of the target.
 
-    The recipe's own datasets count first, and so do shards that an unfinished run has left.
+    The recipe's own datasets count first, and so do shards that an unfinished run has left. Once they have had `int8`
+    by default they keep it, whatever else is tried on them.
     """
     if needed.codec or defaults.codec(needed, target.shape) == "bf16":
         return needed
@@ -32,8 +36,11 @@ def with_stored_codec(store: Store, recipe: Recipe, target: Target, needed: Extr
         )
         return any(store.files.sizes(store.locate(spec)) for spec in specs)
 
-    if own := codecs_among(each for name in recipe.weights for each in store.of_dataset("extract", name)):
-        return exact if "bf16" in own else needed
+    own = [each for name in recipe.weights for each in store.of_dataset("extract", name)]
+    if codecs_among(each for each in own if each.manifest.stats.get(INT8_BY_DEFAULT)):
+        return needed
+    if codecs := codecs_among(own):
+        return exact if "bf16" in codecs else needed
     has_bf16 = "bf16" in codecs_among(store.of_stage("extract")) or any(map(has_begun_in_bf16, recipe.weights))
     return exact if has_bf16 else needed
 
