@@ -8,15 +8,17 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import numpy as np
 from quality_store import build, parser_with_overrides
+from side_by_side import JOBS, in_a_worker, train_and_evaluate, trainers
 
-from draftmill.evaluation.results import results_in
 from draftmill.planning.preflight import check_recipe
 from draftmill.prompts.reader import Kept, PromptReader
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import load_dataset_settings, load_recipe
 from draftmill.samples.stats import answer_stats
 from draftmill.stages.step import Node
+from draftmill.stages.workspace import Workspace
 
 HERE = Path(__file__).parent
 READS_FOR_A_GENERATED_TOKEN = 10
@@ -49,6 +51,29 @@ def write_point(files: list[Path], folder: Path, standard_rows: int, own: float,
     return datasets
 
 
+def build_data(workspace: Workspace, point: str) -> int:
+    """Gives the point's cost."""
+    made = [build(workspace, Node("validate", name))[Node("generate", name)] for name in workspace.recipe.weights]
+    stats = list(map(answer_stats, made))
+    generated = sum(each["output_tokens"] - each.get("source_tokens", 0) for each in stats)
+    read = sum(each["prompt_tokens"] + each["output_tokens"] for each in stats)
+    print(f"{point}: {generated:,} tokens generated, and {read:,} read", flush=True)
+    return READS_FOR_A_GENERATED_TOKEN * generated + read
+
+
+def print_curve(name: str, taus: dict[str, float], costs: dict[str, int]) -> None:
+    """Sets each point beside regenerating everything at its cost, interpolated in the logarithm of that."""
+    points = sorted(taus, key=costs.__getitem__)
+    alone = [point for point in points if point.endswith(":0")]
+    print(f"\n| {name} | Cost | τ | Against the target's answers alone |\n|---|---|---|---|")
+    for point in points:
+        lead = ""
+        if point not in alone and alone and costs[alone[0]] <= costs[point] <= costs[alone[-1]]:
+            at_that_cost = np.interp(np.log(costs[point]), np.log([costs[p] for p in alone]), [taus[p] for p in alone])
+            lead = f"{taus[point] / at_that_cost - 1:+.1%}"
+        print(f"| {point} | {costs[point]:,} | {taus[point]:.3f} | {lead} |")
+
+
 def main() -> None:
     parser = parser_with_overrides(__doc__, HERE / "standard.yaml")
     parser.add_argument("--data", type=Path, default=HERE / "data/answered")
@@ -61,32 +86,39 @@ def main() -> None:
         default=["1:0", "0.5:0", "0.25:0", "0.25:750", "0.25:5000", "0.5:5000"],
         metavar="OWN:TEXT",
     )
+    parser.add_argument("--jobs", type=int, default=JOBS, help="trainings side by side")
     arguments = parser.parse_args()
     arguments.folder.mkdir(exist_ok=True)
     files = sorted(arguments.data.glob("*.jsonl*"))
-    for point in arguments.points:
+    workspace = None
+    keys, costs = {}, {}
+    for point in arguments.points:  # One engine builds all the data, since each start of a server takes minutes.
         own, text = point.split(":")
         datasets = write_point(files, arguments.folder.absolute(), arguments.standard_rows, float(own), int(text))
-        quick = [
-            "evaluation={live_samples: 0, sweep_samples: 0, served_samples: 0}",
-            f"datasets={json.dumps(datasets)}",
-        ]
-        taus: dict[str, list[float]] = {}
-        for seed in range(arguments.seeds):
-            workspace = check_recipe(
-                load_recipe(arguments.recipe, [*arguments.overrides, *quick, f"training.seed={seed}"])
-            )
-            for name in workspace.drafters:
-                last = Node("evaluate", drafter=name)
-                made = build(workspace, last)
-                taus.setdefault(name, []).append(results_in(made[last])["tau"] or 1)
-            workspace.engine.release()
-        stats = [answer_stats(each) for node, each in made.items() if node.stage == "generate"]
-        generated = sum(each["output_tokens"] - each.get("source_tokens", 0) for each in stats)
-        read = sum(each["prompt_tokens"] + each["output_tokens"] for each in stats)
-        cost = READS_FOR_A_GENERATED_TOKEN * generated + read
-        figures = ", ".join(f"{name} {mean(each):.3f}" for name, each in taus.items())
-        print(f"{point}: {generated:,} tokens generated, {read:,} read, cost {cost:,}; τ {figures}", flush=True)
+        keys[point] = [*arguments.overrides, "evaluation.sweep_samples=0", f"datasets={json.dumps(datasets)}"]
+        recipe = load_recipe(arguments.recipe, keys[point])
+        workspace = workspace or check_recipe(recipe)
+        workspace.take(recipe)
+        costs[point] = build_data(workspace, point)
+    assert workspace
+    workspace.engine.release()
+    workspace.checker.release()
+
+    with trainers(arguments.jobs) as pool:
+        jobs = {
+            (name, point): [
+                pool.submit(in_a_worker, train_and_evaluate, arguments.recipe, [*own, f"training.seed={seed}"], name)
+                for seed in range(arguments.seeds)
+            ]
+            for point, own in keys.items()
+            for name in workspace.drafters
+        }
+        taus: dict[str, dict[str, float]] = {name: {} for name in workspace.drafters}
+        for (name, point), seeds in jobs.items():
+            taus[name][point] = mean(job.result()[1]["tau"] for job in seeds)
+            print(f"{point}: {name} has τ {taus[name][point]:.3f}", flush=True)
+    for name, by_point in taus.items():
+        print_curve(name, by_point, costs)
 
 
 if __name__ == "__main__":

@@ -2,11 +2,10 @@
 
 import argparse
 import json
-import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ import numpy as np
 from heavy_target import save_heavy
 from long_contexts import ask_in_long_contexts
 from quality_store import StoredRun, build, parser_with_overrides
+from side_by_side import JOBS, in_a_worker, train_and_evaluate, trainers, validation_tau
 
 from draftmill.drafters.stored import load_exported
 from draftmill.engines import Engine, GenerationRequest, Sampling
@@ -61,14 +61,6 @@ def check_recipe_in(recipe: Path, overrides: Sequence[str]) -> None:
     check_recipe(load_recipe(recipe, overrides))
 
 
-def in_a_worker(job: Callable[..., Any], *arguments: Any) -> Any:
-    """Hands the GPU's memory back after the job, since the worker lives on."""
-    try:
-        return job(*arguments)
-    finally:
-        release_memory()
-
-
 def time_extraction(workspace: Workspace, threads: ThreadPoolExecutor) -> str:
     """Times the stage, and then the same server reading the same samples with no capture."""
     started = time.perf_counter()
@@ -88,16 +80,14 @@ def time_extraction(workspace: Workspace, threads: ThreadPoolExecutor) -> str:
     )
 
 
-def train_and_evaluate(recipe: Path, overrides: Sequence[str], name: str, seed: int) -> tuple[str, dict[str, Any]]:
-    """Gives the export's path, and the results. The drafters are served afterwards, all in one go."""
-    keys = [*overrides, f"training.seed={seed}", "evaluation.served_samples=0"]
+def train_ours(recipe: Path, overrides: Sequence[str], name: str, seed: int) -> tuple[str, dict[str, Any]]:
+    """The drafters are served afterwards, all in one go."""
+    keys = [*overrides, f"training.seed={seed}"]
     if seed or name != "eagle3":  # The sweep only chooses the tree that is served.
         keys.append("evaluation.sweep_samples=0")
-    made = build(check_recipe(load_recipe(recipe, keys)), Node("evaluate", drafter=name))
-    trained, exported, evaluated = (made[Node(stage, drafter=name)] for stage in ("train", "export", "evaluate"))
-    say(f"{name}, seed {seed}: τ {evaluated.manifest.stats[name]['tau']:.3f}; {trained.manifest.stats['validation']}")
-    say(f"Its train stage took {trained.manifest.seconds:.0f} s")
-    return exported.path, {**trained.manifest.stats, **evaluated.manifest.stats[name]}
+    exported, results = train_and_evaluate(recipe, keys, name)
+    say(f"{name}, seed {seed}: τ {results['tau']:.3f}; {results['validation']}")
+    return exported, results
 
 
 def train_speculators(recipe: Path, overrides: Sequence[str], rate: float, epochs: int) -> dict[str, float]:
@@ -176,7 +166,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--targets", nargs="*", choices=["heavy", "plain"], default=["heavy", "plain"])
     parser.add_argument("--generation-args", default=GENERATION_ARGS)
     parser.add_argument("--serving-args", default=SERVING_ARGS)
-    parser.add_argument("--jobs", type=int, default=3, help="trainings side by side")
+    parser.add_argument("--jobs", type=int, default=JOBS, help="trainings side by side")
     options = parser.parse_args()
     launch = {"python": options.python, "args": options.generation_args}
     options.overrides.insert(0, f"engine={json.dumps({'kind': 'sglang', 'launch': launch})}")
@@ -188,7 +178,7 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
     recipe, target, store = workspace.recipe, workspace.target, workspace.store
     stack.callback(workspace.engine.release)
     threads = stack.enter_context(ThreadPoolExecutor(16))
-    processes = stack.enter_context(ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")))
+    processes = stack.enter_context(trainers(options.jobs))
     heavy = threads.submit(save_heavy, target, heavy_folder) if "heavy" in options.targets else None
     for _ in range(options.jobs):  # They import torch while the target answers.
         processes.submit(check_recipe_in, options.recipe, options.overrides)
@@ -201,7 +191,7 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
 
     given = options.recipe, options.overrides
     ours = {
-        (name, seed): processes.submit(in_a_worker, train_and_evaluate, *given, name, seed)
+        (name, seed): processes.submit(in_a_worker, train_ours, *given, name, seed)
         for seed in range(options.seeds)
         for name in reversed(workspace.drafters)  # The block drafter takes longest.
     }
@@ -256,12 +246,12 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
     print("\n| Drafter | Validation τ | Held-out τ | Mean |\n|---|---|---|---|")
     for name in runs:
         seeds = [ours[name, seed].result()[1] for seed in range(options.seeds)]
-        validation = [max(epoch["tau"] for epoch in each["validation"]["by_epoch"]) for each in seeds]
+        validation = [validation_tau(each) for each in seeds]
         taus = [each["tau"] for each in seeds]
         print(f"| {name} | {listed(validation)} | {listed(taus)} | {mean(taus):.3f} |")
     for (rate, epochs), peer in peers.items():
-        validation_tau, tau = peer.result().values()
-        print(f"| speculators, at {rate} for {epochs} epochs | {validation_tau:.3f} | {tau:.3f} | |")
+        in_validation, tau = peer.result().values()
+        print(f"| speculators, at {rate} for {epochs} epochs | {in_validation:.3f} | {tau:.3f} | |")
     loads = " | ".join(map(requests, workload.loads))
     print("", *rows, "", f"| Target | Drafter | {loads} | Outputs |", *served, sep="\n")
 
