@@ -16,6 +16,7 @@ from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.errors import StoreError
 from draftmill.planning.budget import TOP, Ladder, as_measured, describe_choice, estimated_pace, gpus_held, supplies_of
 from draftmill.planning.disk_budget import Amount
+from draftmill.planning.rates import StageRates
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import Recipe, StageName, reaches
 from draftmill.runtime.hashing import digest
@@ -23,7 +24,13 @@ from draftmill.stages.budget_record import BudgetRecord, Choice, Pace, read_reco
 from draftmill.stages.lookup import Lookup
 from draftmill.stages.step import Node
 from draftmill.stages.workspace import Workspace
-from draftmill.tasks.pacing import TrainingTime, start_engine_task, time_training_task, wait_for_gpus_task
+from draftmill.tasks.pacing import (
+    TrainingTime,
+    start_engine_task,
+    time_one_answer_task,
+    time_training_task,
+    wait_for_gpus_task,
+)
 from draftmill.tasks.stages import StageResult
 from draftmill.training.fits import FITS
 
@@ -71,7 +78,8 @@ class Budgeting:
         self._spent_before = self._record.spent_gpu_hours
         self._started = time.monotonic()
         self._lock = threading.Lock()
-        self._ladder = Ladder(workspace, recipe, self._record.supplies)
+        self._rates = StageRates(workspace, runs_here=True)
+        self._ladder = Ladder(workspace, recipe, self._record.supplies, self._rates)
         settled = (
             each
             for each in self._record.choices
@@ -139,7 +147,7 @@ class Budgeting:
         measured = {name: time_training_task.submit(workspace, name, data, seconds).result() for name in names}
         times = {name: each for name, each in measured.items() if each}
         is_open = {name for name in times if workspace.drafters[name].settings.epochs is None}
-        left = self._seconds_left - self._ladder.closing_seconds(self._pace)
+        left = self._seconds_left - self._ladder.closing_seconds(self._pace, choice.position)
         left -= sum(each.before_steps + each.all_steps * (name not in is_open) for name, each in times.items())
         wanted = _BETWEEN_EPOCHS * sum(times[name].all_steps for name in is_open)
         factor = left / wanted if wanted else 1
@@ -157,7 +165,7 @@ class Budgeting:
 
     @property
     def _pace(self) -> Pace:
-        return self._record.pace or estimated_pace(self._workspace)
+        return self._record.pace or estimated_pace(self._workspace, self._rates)
 
     @property
     def _seconds_left(self) -> float:
@@ -231,13 +239,12 @@ class Budgeting:
         read = sum(
             self._tokens_in(answers[str(each.dataset)]) * (each.new or 0) for each in results if each.stage == "extract"
         )
-        waves = max(1, sum(each.new or 0 for each in answers.values()) / self._recipe.engine.concurrency)
         earlier = self._pace
         self._record.pace = Pace(
             generated_token=generating / generated if generated else earlier.generated_token,
             read_token=reading / read if read else earlier.read_token,
             start=start,
-            longest_answer=earlier.longest_answer or (generating / waves if generated else 0),
+            lone_token=earlier.lone_token or time_one_answer_task.submit(workspace, results[0]).result(),
         )
         self._record.answered_up_to = max(self._record.answered_up_to, choice.position)
         self._record.read_up_to = max(self._record.read_up_to, choice.position * self._reads)

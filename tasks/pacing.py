@@ -1,21 +1,28 @@
-"""The tasks that time the wait for the GPUs, an engine's start and a training's first steps, for a budget."""
+"""The tasks that time the wait for the GPUs, an engine's start and pace, and a training's first steps, for a budget."""
 
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 
+from draftmill.engines import Completion, GenerationRequest, Sampling
 from draftmill.engines.serving import ServerEngine
 from draftmill.runtime.devices import claim_device
 from draftmill.runtime.progress import Meter, watching
+from draftmill.samples.tables import PROMPTS
 from draftmill.stages.graph import GRAPH
 from draftmill.stages.step import Node, Step
+from draftmill.stages.tokenize import MIN_ROOM_FOR_OUTPUT
 from draftmill.stages.train import sides_for
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Spec
+from draftmill.store.tables import read_rows
 from draftmill.target.weight_files import download_weights
 from draftmill.tasks.stages import StageResult, open_all, retried_task
 from draftmill.training.inputs import FINISHING_EPOCHS
 
+_TIMED_ANSWERS = 3
+"""The quickest counts, since the first may load or compile."""
 _TIMED_STEPS = 30
 """Only the second half of a timing counts, since the first steps compile."""
 
@@ -50,6 +57,20 @@ def start_engine_task(workspace: Workspace) -> float:
     if isinstance(workspace.engine, ServerEngine):
         workspace.engine.connect()
     return time.monotonic() - started
+
+
+@retried_task("time an answer")
+def time_one_answer_task(workspace: Workspace, prompts: StageResult) -> float:
+    """Gives the seconds for each token of an answer that has the engine to itself."""
+    rows = islice(read_rows(workspace.store.open(prompts.path), ["sample_id", "prompt_ids"], PROMPTS), _TIMED_ANSWERS)
+    paces = []
+    for row in rows:
+        request = GenerationRequest(row["sample_id"], row["prompt_ids"], MIN_ROOM_FOR_OUTPUT)
+        started = time.monotonic()
+        (answer,) = workspace.engine.generate([[request]], Sampling())
+        if isinstance(answer, Completion):
+            paces.append((time.monotonic() - started) / len(answer.output_ids))
+    return min(paces, default=0)
 
 
 @retried_task("time training", "{drafter}")

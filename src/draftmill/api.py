@@ -13,8 +13,8 @@ from draftmill.runtime.progress import announce_slow_imports
 if TYPE_CHECKING:  # Each function imports what it needs, so that a mistake in a recipe shows before torch has loaded.
     from draftmill.flows.bench import BenchResult
     from draftmill.flows.result import RunResult
+    from draftmill.planning.costs import Plan
     from draftmill.planning.doctor import Check
-    from draftmill.planning.plan import Plan
 
 
 def doctor(

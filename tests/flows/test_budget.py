@@ -40,10 +40,11 @@ def clock(monkeypatch):
     )
     monkeypatch.setattr(progress, "Meter", lambda *arguments: real_track(*arguments, started=clock.now))
 
-    def generating(*arguments, **options):
-        for answer in generate(*arguments, **options):
+    def generating(engine, groups, *arguments, **options):
+        is_timing = groups[0][0].seed == 0
+        for answer in generate(engine, groups, *arguments, **options):
             clock.now += len(answer.output_ids)
-            clock.answered.append(answer.sample_id)
+            clock.answered += [answer.sample_id] * (not is_timing)
             yield answer
 
     def extracting(*arguments):

@@ -1,6 +1,7 @@
 """States from SGLang against states from transformers."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import httpx
 import numpy as np
@@ -10,7 +11,9 @@ from draftmill.engines import ExtractionRequest, GenerationRequest, Sampling
 from draftmill.engines.sglang import api as payloads
 from draftmill.engines.sglang.engine import SGLangEngine
 from draftmill.errors import EngineError
+from draftmill.integrity.tensors import row_errors
 from draftmill.recipe import EngineSettings
+from draftmill.store.states.codecs import dequantized, is_quantized
 from tests.sglang.support import PYTHON
 from tests.support.models import SMOLLM, TINY_DEEPSEEK, save_tiny_model, target_of
 from tests.support.servers import API_KEY, assert_equal_states
@@ -48,6 +51,21 @@ def test_so_does_a_server_that_overlaps_and_retracts_other_work_meanwhile(server
         assert len(busy.result()) == 8
     assert list(server.spool.iterdir()) == []
     assert "Failed to apply hooks" not in server.log.read_text()
+
+
+def test_the_server_encodes_int8_in_both_modes_beside_requests_that_want_exact_states(server, attached):
+    layers = [2, 4, 5]
+    asked = [GenerationRequest(str(n), np.arange(10 + n, 30 + 3 * n), 3 + n, takes_int8=n % 2 == 0) for n in range(8)]
+    in_one_pass = [answer.states for answer in attached.generate([asked], Sampling(), layers=layers)]
+    again = [ExtractionRequest(s.sample_id, s.token_ids.numpy(), s.prompt_length) for s in in_one_pass]
+    exact = {states.sample_id: states for states in attached.extract([again], layers)}
+    mixed = [replace(each, takes_int8=int(each.sample_id) % 2 == 0) for each in again]
+    for states in (*in_one_pass, *attached.extract([mixed], layers)):
+        for name in ("aux", "final"):
+            rows = getattr(states, name)
+            assert is_quantized(rows) == (int(states.sample_id) % 2 == 0)
+            assert row_errors(dequantized(rows), getattr(exact[states.sample_id], name)).max() < 0.015
+    assert list(server.spool.iterdir()) == []
 
 
 def test_rows_lost_to_the_prefix_cache_are_an_error_and_not_a_shorter_sample(attached, monkeypatch):

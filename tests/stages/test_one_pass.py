@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from draftmill.errors import EngineError
+from draftmill.flows.build import build_drafter
 from draftmill.history.garbage import Collector, GivenUp
 from draftmill.stages.lookup import Lookup
+from draftmill.stages.step import Node
 from draftmill.store.states import read_states
 from tests.support.project import with_fault
 
@@ -77,3 +79,16 @@ def test_states_of_answers_that_a_failed_run_never_committed_are_not_used(projec
 def test_capture_stops_at_the_budget_and_generation_goes_on(project):
     assert project.stages(ONE_PASS, "extraction.budget_gb=0.0002").generate().manifest.rows == 24
     assert 0 < sum(file.stat().st_size for file in project.store.rglob("*.pt")) <= 200_000
+
+
+@pytest.mark.usefixtures("prefect_url")
+def test_states_that_this_run_captured_count_as_new(project):
+    def new_states():
+        return next(
+            stage.new for stage in build_drafter(project.recipe(ONE_PASS), "extract").stages if stage.node == sums
+        )
+
+    sums = Node("extract", "sums")
+    assert new_states() == 24
+    project.write_prompts("sums", 26)
+    assert new_states() == 2

@@ -121,3 +121,15 @@ def test_plan_shows_what_the_training_then_takes(validated, command):
 def test_a_value_that_the_family_cant_take_is_refused(kimi, family, keys, cause):
     with pytest.raises(RecipeError, match=cause):
         _ = planned(family, kimi, **keys).hyperparameters
+
+
+@pytest.mark.parametrize("family", ["eagle3", "dspark"])
+def test_only_a_wide_drafter_with_much_data_takes_cheaper_products(kimi, family):
+    def cheaper(target, tokens, **keys):
+        settings = planned(family, target, **keys).for_data(tokens).hyperparameters
+        return settings.fp8, settings.sampled_unroll
+
+    narrow = replace(kimi, shape=replace(kimi.shape, hidden_size=2048))
+    assert cheaper(kimi, KIMIS_TOKENS) == (True, family == "eagle3")
+    assert cheaper(kimi, 2_500_000) == cheaper(narrow, KIMIS_TOKENS) == (False, False)
+    assert cheaper(kimi, KIMIS_TOKENS, fp8=False, sampled_unroll=False) == (False, False)

@@ -1,5 +1,7 @@
 """The best epoch is kept, and training stops when τ no longer rises."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -11,6 +13,7 @@ from draftmill.runtime.devices import default_device
 from draftmill.runtime.progress import watching
 from draftmill.samples.sources import StoredStates, read_copies
 from draftmill.target.weights import read_embedding
+from draftmill.training.checkpoints import Checkpoints
 from draftmill.training.selection import BestEpoch
 from draftmill.training.trainer import Schedule
 from tests.support.training import contents, trained
@@ -96,3 +99,23 @@ def test_once_validation_stalls_the_rate_falls_to_zero_over_one_last_epoch(valid
     steps = len(rates) // 5
     torch.testing.assert_close(rates[-steps:], rates[-steps] * torch.arange(steps, 0, -1) / steps)
     assert rates[-steps] > 0.9 * rates.max()
+
+
+@pytest.mark.parametrize(
+    ("weights", "seconds", "ends_epoch", "is_due"),
+    [
+        (10**6, 0, True, True),
+        (10**8, 20, True, False),
+        (10**8, 101, True, True),
+        (10**8, 101, False, False),
+        (10**10, 901, False, True),
+    ],
+)
+def test_a_large_drafter_gets_a_checkpoint_after_an_epoch_only_if_that_keeps_enough_work(
+    monkeypatch, weights, seconds, ends_epoch, is_due
+):
+    trainer = SimpleNamespace(model=torch.nn.Linear(weights, 1, bias=False, device="meta"))
+    moments = iter([0, seconds])
+    monkeypatch.setattr("draftmill.training.checkpoints.time", SimpleNamespace(monotonic=lambda: next(moments)))
+    checkpoints = Checkpoints(SimpleNamespace(spec=SimpleNamespace(upstream_content="")), trainer, None, "")
+    assert checkpoints.is_due(15, ends_epoch=ends_epoch) == is_due

@@ -16,8 +16,8 @@ from draftmill.recipe import Recipe
 from draftmill.runtime.excerpts import in_bytes
 
 if TYPE_CHECKING:
+    from draftmill.planning.costs import Plan
     from draftmill.planning.doctor import Check
-    from draftmill.planning.plan import Plan
 
 
 def doctor(recipe: Recipe, *, rehearse: bool, as_json: bool) -> None:

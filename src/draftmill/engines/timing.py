@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 RIVALS = 8
 """The likeliest tokens that the plain server reports at each position, to tell a near tie from a changed output."""
-_TURNS = 4
+TURNS = 4
 """A load is timed on this many prompts for each request in flight, where there are enough."""
 _WARM_UP_TOKENS = 8
 _PROBES = 4
@@ -73,7 +73,7 @@ def time_server(engine: ServerEngine, workload: Workload, label: str, *, is_plai
     sampled = {}
     greedy = _answer(engine, checked, (), Sampling(), len(checked), f"check {label}", RIVALS if is_plain else 0)
     for load in workload.loads:
-        counted = workload.prompts[: max(workload.least_samples, _TURNS * load)]
+        counted = workload.prompts[: max(workload.least_samples, TURNS * load)]
         # Kernels are compiled for a batch's size when they first meet it.
         short = [replace(request, max_new_tokens=min(_WARM_UP_TOKENS, request.max_new_tokens)) for request in counted]
         _answer(engine, short[: 2 * load], (), workload.sampling, load, f"warm up {label}")

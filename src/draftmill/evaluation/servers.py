@@ -28,6 +28,11 @@ MOST_NEW_TOKENS = 512
 _MOST_PROMPTS = 2048
 
 
+def usual_loads(settings: EvaluationSettings, held_out: float) -> list[int]:
+    """Leaves out a load that the prompts can't fill, which would be timed on its first moments alone."""
+    return sorted({settings.served_concurrency, *(load for load in USUAL_LOADS if load <= held_out)})
+
+
 def make_workload(
     prompts: Sequence[Artifact],
     held_out_share: float,
@@ -51,8 +56,7 @@ def make_workload(
         return found
 
     held_out = requests(table.filter(is_held_out))
-    if not loads:  # A load that the prompts can't fill would be timed on its first moments alone.
-        loads = [settings.served_concurrency, *(load for load in USUAL_LOADS if load <= len(held_out))]
+    loads = loads or usual_loads(settings, len(held_out))
     others = requests(table.filter(~is_held_out))
     return Workload(held_out, others, sampling, sorted(set(loads)), max(1, settings.served_samples))
 

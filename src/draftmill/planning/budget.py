@@ -9,11 +9,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from statistics import mean
 from typing import Any
 
+from draftmill.engines.timing import TURNS
 from draftmill.errors import RecipeError
+from draftmill.evaluation.servers import MOST_NEW_TOKENS, usual_loads
 from draftmill.planning.amounts import estimate_amount
-from draftmill.planning.cards import Card
 from draftmill.planning.disk_budget import Amount, bytes_for_training, shortage
 from draftmill.planning.hardware import engine_gpus
 from draftmill.planning.rates import StageRates
@@ -35,8 +37,8 @@ _MARGIN = 0.03
 """This share of the budget is kept for the export, the n-gram drafter and the report."""
 _LEAST_FOR_TRAINING = 0.1
 """Training is timed only once the data is there, so this share is kept for it, whatever its estimate."""
-_ANSWERS_FOR_A_TIMING = 3
-"""Checking and timing one server takes about as long as the longest answer, this many times."""
+_LIVE_PASSES = 2
+"""The live check answers each prompt with the drafter, and without."""
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,8 @@ def as_measured(supply: Supply, generations: Artifact) -> Supply:
     )
 
 
-def estimated_pace(workspace: Workspace, card: Card | None = None) -> Pace:
+def estimated_pace(workspace: Workspace, rates: StageRates) -> Pace:
     """Goes by the rates that `plan` has, before a budget has measured its own."""
-    rates = StageRates(workspace, card)
     generated, *read = (1 / rates.of(stage).tokens_per_second for stage in ("generate", "extract", "validate"))
     return Pace(generated_token=generated, read_token=0 if workspace.extraction.is_online else sum(read))
 
@@ -88,15 +89,13 @@ def gpus_held(workspace: Workspace, recipe: Recipe) -> int:
 class Ladder:
     """`recipe` is as its user wrote it, with the budget."""
 
-    def __init__(
-        self, workspace: Workspace, recipe: Recipe, supplies: Mapping[str, Supply], card: Card | None = None
-    ) -> None:
+    def __init__(self, workspace: Workspace, recipe: Recipe, supplies: Mapping[str, Supply], rates: StageRates) -> None:
         assert recipe.budget.gpu_hours
         self._workspace = workspace
         self._recipe = recipe
         self._supplies = supplies
         self._gpu_hours = recipe.budget.gpu_hours
-        self._rates = StageRates(workspace, card)
+        self._rates = rates
         self._rate = cache(self._rates.of)
         self.seconds = 3600 * self._gpu_hours / gpus_held(workspace, recipe)
 
@@ -122,19 +121,30 @@ class Ladder:
             seconds += tokens * pace.read_token * bool(self._recipe.trained_drafters)
         return seconds
 
-    def closing_seconds(self, pace: Pace) -> float:
+    def closing_seconds(self, pace: Pace, position: float) -> float:
         """Estimates what follows the training, which is mostly the servers that check and time the drafters."""
         recipe, evaluation = self._recipe, self._recipe.evaluation
-        servers = 0
-        if recipe.serving and evaluation.served_samples:
-            servers = 1 + len(recipe.trained_drafters) * (1 + evaluation.served_shapes) + (NGRAM in recipe.drafters)
-        each_server = pace.start + _ANSWERS_FOR_A_TIMING * pace.longest_answer
-        return _MARGIN * self.seconds + pace.longest_answer + servers * each_server
+        held_out = self._workspace.held_out_share * self.choice_at(position).prompts
+        length = min(MOST_NEW_TOKENS, mean(supply.answer_length for supply in self._supplies.values()))
+
+        def answering(prompts: float, load: int) -> float:
+            return prompts * length * max(pace.lone_token / load, pace.generated_token)
+
+        seconds = _MARGIN * self.seconds
+        drafters = len(recipe.trained_drafters)
+        if not recipe.engine.is_server:
+            seconds += drafters * _LIVE_PASSES * answering(min(held_out, evaluation.live_samples), 1)
+        if recipe.serving and (checked := evaluation.served_samples):
+            each_server = pace.start + answering(min(held_out, checked), checked)
+            for load in usual_loads(evaluation, held_out):  # Other prompts keep the load up for about one more turn.
+                each_server += answering(min(held_out, max(checked, TURNS * load)) + load, load)
+            seconds += each_server * (1 + drafters * (1 + evaluation.served_shapes) + (NGRAM in recipe.drafters))
+        return seconds
 
     def is_within_reach(self, position: float, pace: Pace, seconds: float, answered: float, read: float) -> bool:
         """Tells whether the time and the disk allow an evaluated drafter from that position."""
         data = self.data_seconds(pace, position, answered, read)
-        in_all = data + self._training_seconds(position) + self.closing_seconds(pace)
+        in_all = data + self._training_seconds(position) + self.closing_seconds(pace, position)
         return in_all <= seconds and self._has_room(position, read)
 
     def furthest(self, pace: Pace, seconds: float, answered: float, read: float, most_for_data: float) -> float:

@@ -14,8 +14,9 @@ from draftmill.engines.registry import SERVING_BACKENDS, check_runnable
 from draftmill.engines.server.host import installed_version, spool_place
 from draftmill.engines.serving import ServerEngine
 from draftmill.errors import DraftmillError, StoreError
+from draftmill.planning.costs import Plan
 from draftmill.planning.hardware import check_engine_gpus, idle_hardware
-from draftmill.planning.plan import Plan, make_plan
+from draftmill.planning.plan import make_plan
 from draftmill.planning.preflight import check_engine, check_source, check_states_and_drafters, check_training_can_start
 from draftmill.prompts.notices import describe_passed_over
 from draftmill.prompts.reader import Kept, PromptReader

@@ -59,8 +59,11 @@ def rehearsal_store(recipe: Recipe) -> Store:
 class StageRates:
     """`generate` counts output tokens, `tokenize` prompt tokens, and the others both."""
 
-    def __init__(self, workspace: Workspace, card: Card | None = None) -> None:
-        """With a `card`, all is assumed, since the store doesn't know on which card it measured."""
+    def __init__(self, workspace: Workspace, card: Card | None = None, *, runs_here: bool = False) -> None:
+        """With a `card`, all is assumed, since the store doesn't know on which card it measured.
+
+        Unless the recipe `runs_here`, one with a server is taken to be meant for a host with GPUs.
+        """
         self._recipe = workspace.recipe
         self._store = workspace.store
         self._target = workspace.target
@@ -69,7 +72,8 @@ class StageRates:
         self._measured = () if card else (self._store, self._rehearsal)
         self._trainings = cache(lambda store: store.of_stage("train"))
         self._card = card or card_of_this_host()
-        self.on_gpus = bool(card) or self._recipe.engine.is_server or default_device().type == "cuda"
+        is_for_gpus = bool(card) or (self._recipe.engine.is_server and not runs_here)
+        self.on_gpus = is_for_gpus or default_device().type == "cuda"
 
     def of_training(self, drafter: PlannedDrafter) -> Rate:
         for store in self._measured:

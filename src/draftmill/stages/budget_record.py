@@ -31,7 +31,8 @@ class Pace(BaseModel):
     read_token: float
     """This is for extracting and validating it."""
     start: float = 0
-    longest_answer: float = 0
+    lone_token: float = 0
+    """This is for a token of an answer that has the engine to itself."""
 
 
 class Choice(BaseModel):

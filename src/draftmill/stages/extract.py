@@ -59,6 +59,8 @@ def extract(step: Step) -> Artifact:
 
     def build(writer: ArtifactWriter) -> Artifact:
         work = _Work(store, writer, target, generations)
+        one_pass = step.workspace.one_pass
+        writer.captured = one_pass.captured[spec.fingerprint] if one_pass else 0
         for planned in work.missing:
             if planned.inputs in work.unchanged:
                 writer.adopt(planned.name, *work.unchanged[planned.inputs])

@@ -213,6 +213,8 @@ class OnePass:
         self._lock = threading.Lock()
         self._stored_bytes: dict[str, int] = {}
         self._full = False
+        self.captured = Counter[str]()
+        """This counts the samples, by the fingerprint of their states."""
 
     def writer_for(self, generations: Spec) -> ArtifactWriter:
         spec = expected_extract_spec(self._store, self._settings, self._target, generations)
@@ -241,6 +243,7 @@ class OnePass:
                 if pairs and self._reserve(writer.spec, held_bytes.pop(number)):
                     answers = [answer for answer, _ in pairs]
                     samples = [states for _, states in pairs]
+                    self.captured[writer.spec.fingerprint] += len(pairs)
                     planned = planned_shard([_request(states) for states in samples])
                     planned = replace(planned, name=CAPTURED + planned.inputs)
                     check = partial(precheck.run, header, sampling.temperature, answers, {}) if precheck else None

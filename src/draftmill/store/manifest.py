@@ -125,6 +125,8 @@ class Work(_Record):
 
     samples: int
     seconds: float
+    captured: int = 0
+    """It also made so many in one pass, outside these seconds."""
 
 
 class Manifest(_Record):
@@ -145,7 +147,7 @@ class Manifest(_Record):
         """Splits the rows by whether the run that finished it computed them. Only the engine's stages count that."""
         if not self.work or self.spec.stage not in ("generate", "extract") or self.spec.settings.get("online"):
             return None
-        new = min(self.work.samples, self.rows)
+        new = min(self.work.samples + self.work.captured, self.rows)
         return new, self.rows - new
 
 

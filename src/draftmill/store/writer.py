@@ -46,6 +46,7 @@ class ArtifactWriter:
         self._own: set[str] = set()
         self.computed = 0
         """Samples, for a stage that counts them."""
+        self.captured = 0
 
     def committed(self, name: str, inputs: str) -> Shard | None:
         """Gives the shard that an earlier or concurrent run made from the same inputs, if it is still there."""
@@ -158,7 +159,9 @@ class ArtifactWriter:
             stats=dict(stats or {}),
             created=datetime.now(UTC).isoformat(timespec="milliseconds"),
             seconds=round(earlier + time.monotonic() - self._started, 3),
-            work=Work(samples=self.computed, seconds=round(time.monotonic() - self._started, 3)),
+            work=Work(
+                samples=self.computed, seconds=round(time.monotonic() - self._started, 3), captured=self.captured
+            ),
             draftmill_version=__version__,
         )
         self.files.write(f"{self.path}/{MANIFEST_FILE}", manifest.encode(indent=1))
