@@ -41,7 +41,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(progress, "Meter", lambda *arguments: real_track(*arguments, started=clock.now))
 
     def generating(engine, groups, *arguments, **options):
-        is_timing = groups[0][0].seed == 0
+        is_timing = any(request.seed == 0 for group in groups for request in group)
         for answer in generate(engine, groups, *arguments, **options):
             clock.now += len(answer.output_ids)
             clock.answered += [answer.sample_id] * (not is_timing)
