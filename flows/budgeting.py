@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.errors import StoreError
+from draftmill.evaluation.servers import TimeLimit
 from draftmill.planning.budget import TOP, Ladder, as_measured, describe_choice, estimated_pace, gpus_held, supplies_of
 from draftmill.planning.disk_budget import Amount
 from draftmill.planning.rates import StageRates
@@ -133,6 +134,7 @@ class Budgeting:
                 choice = following
                 self._store(choice)
         self._workspace.take(choice.applied_to(self._recipe))
+        self._limit_the_servers()
         logger.info("The budget buys %s", describe_choice(choice, self._record.supplies))
 
     def settle_training(self, data: list[StageResult]) -> None:
@@ -178,6 +180,10 @@ class Budgeting:
     def _wait_for_gpus(self) -> None:
         """The time in which another run has them is not this one's."""
         self._started += wait_for_gpus_task.submit().result()
+        self._limit_the_servers()
+
+    def _limit_the_servers(self) -> None:
+        self._workspace.time_limit = TimeLimit(time.monotonic() + self._seconds_left, self._ladder.closing_servers)
 
     def _first_choice(self) -> Choice:
         """Goes on from the furthest work. If this budget can't improve on an earlier choice, it takes that as it is."""

@@ -89,9 +89,11 @@ def test_bench_times_each_drafter_once_and_runs_the_report_and_the_card_show_it(
     assert len(launched) == 3
 
 
-def test_sampling_is_served_at_the_replays_tau_in_four_starts(built, launched):
+def test_sampling_is_served_at_the_replays_tau_in_four_starts_once_a_budget_is_spent(built, launched, monkeypatch):
     engine = f"engine={{kind: sglang, launch: {{python: {PYTHON}}}}}"
     keys = *KEYS, engine, "drafters=eagle3", "generation={temperature: 0.3, top_p: 0.95, max_new_tokens: 16}"
+    keys += "budget.gpu_hours=1e-6", "evaluation.served_shapes=2"
+    monkeypatch.setattr("draftmill.planning.budget.FIRST_PROMPTS", 1000)  # Any budget buys its first round.
     result = build_drafter(built.recipe(*keys))
     sampled = result.evaluation["eagle3"]["served"]["sampled"]
     assert (sampled["temperature"], sampled["was_greedy"]) == (0.3, False)
@@ -99,6 +101,7 @@ def test_sampling_is_served_at_the_replays_tau_in_four_starts(built, launched):
     assert sampled["tau"] > 1.05
     # The answers, the drafter, the target alone, and the states of what those gave. The measurement takes no more.
     assert len(launched) == 4
+    assert (result.speeds.loads, len(result.speeds.served)) == ([8], 1)
     assert (result.speeds.temperature, result.recommendation.basis) == (0.3, "measured")
     assert flags_of(result.recommendation.command) in map(flags_of, launched)
     assert all(stage.cached for stage in build_drafter(built.recipe(*keys)).stages)

@@ -13,6 +13,7 @@ import torch
 from draftmill.engines import ExtractionRequest, GenerationRequest, Refusal, Sampling
 from draftmill.engines.embedded import TransformersEngine
 from draftmill.engines.sglang.engine import SGLangEngine
+from draftmill.engines.timing import Workload, time_server
 from draftmill.errors import EngineError, StoppedError
 from draftmill.recipe import EngineSettings
 from tests.support.models import target_of
@@ -53,6 +54,17 @@ def answers(engine, requests=REQUESTS, sampling=None):
     results = list(engine.generate([requests], sampling or Sampling()))
     assert sorted(result.sample_id for result in results) == sorted(request.sample_id for request in requests)
     return {r.sample_id: r if isinstance(r, Refusal) else (r.output_ids, r.finish_reason) for r in results}
+
+
+def test_a_timing_past_its_deadline_has_the_checks_and_the_served_load_alone(server, connect, expected):
+    workload = Workload(REQUESTS[:6], REQUESTS[6:], Sampling(), loads=[1, 2, 4], served_load=2, least_samples=3)
+    engine = connect(server)
+    engine.connect()
+    late = time_server(engine, workload, "late", is_plain=False, deadline=time.monotonic())
+    assert [(timing.concurrency, timing.samples) for timing in late.timings] == [(2, 6)]
+    assert {key: each.output_ids for key, each in late.greedy.items()} == {key: expected[key][0] for key in "012"}
+    in_time = time_server(engine, workload, "in time", is_plain=False)
+    assert [timing.concurrency for timing in in_time.timings] == [1, 2, 4]
 
 
 def is_victim(path, body):

@@ -97,6 +97,14 @@ def test_plan_counts_only_the_answers_that_the_target_will_write(mixed):
     assert hours(0.5) == pytest.approx(hours(1) / 2, rel=0.05)
 
 
+def test_plan_counts_the_finishing_epochs(mixed):
+    def tokens(share):
+        planned = make_plan(Lookup(mixed(share, "training.epochs=4").workspace))
+        return next(each.tokens for each in planned.stages if each.stage == "train")
+
+    assert tokens(0.5) == pytest.approx(tokens(1) * (4 + 2 * 0.5) / 4, rel=0.02)
+
+
 def test_it_is_not_for_imported_answers(mixed):
     with pytest.raises(RecipeError, match="another model's answers"):
         mixed(0.5, "datasets.sums.answers=import")

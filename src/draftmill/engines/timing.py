@@ -1,8 +1,10 @@
 """Starting a server once, and timing it at several loads."""
 
 import logging
+import math
+import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, cycle
 
@@ -37,6 +39,8 @@ class Workload:
     sampling: Sampling
     loads: Sequence[int]
     """Requests in flight, rising."""
+    served_load: int
+    """This is the one among them that the recommendation is for."""
     least_samples: int
     """So many prompts are timed at any load, and have their greedy outputs checked."""
 
@@ -67,28 +71,45 @@ class Served:
         return min(self.timings, key=lambda timing: abs(timing.concurrency - load))
 
 
-def time_server(engine: ServerEngine, workload: Workload, label: str, *, is_plain: bool) -> Served:
+class _OutOfTimeError(Exception):
+    """Ends a timing that has passed its deadline."""
+
+
+def time_server(
+    engine: ServerEngine, workload: Workload, label: str, *, is_plain: bool, deadline: float = math.inf
+) -> Served:
+    """Always checks the outputs and times the served load. It leaves out the other loads that pass the deadline."""
     checked = workload.checked
-    timings = []
-    sampled = {}
     greedy = _answer(engine, checked, (), Sampling(), len(checked), f"check {label}", RIVALS if is_plain else 0)
-    for load in workload.loads:
-        counted = workload.prompts[: max(workload.least_samples, TURNS * load)]
-        # Kernels are compiled for a batch's size when they first meet it.
-        short = [replace(request, max_new_tokens=min(_WARM_UP_TOKENS, request.max_new_tokens)) for request in counted]
-        _answer(engine, short[: 2 * load], (), workload.sampling, load, f"warm up {label}")
-        engine.forget()  # Or the prefix cache, and the n-gram drafter, would know these prompts.
-        fillers = [*workload.prompts[len(counted) :], *workload.others] or counted
-        answers = _answer(engine, counted, fillers, workload.sampling, load, f"time {label}, {load} at a time")
-        # The load is constant, so by Little's law the server's rate is that many times a request's.
-        rate = load * sum(len(a.output_ids) for a in answers.values()) / sum(a.seconds for a in answers.values())
-        tau = served_tau(list(answers.values()))
-        timings.append(Timing(concurrency=load, samples=len(answers), tau=tau, tokens_per_second=rate))
-        logger.info("Served %s, %d at a time: %s tokens/s", label, load, f"{rate:,.0f}")
-        if workload.sampling.temperature:
-            sampled = {request.sample_id: answers[request.sample_id] for request in checked}
+    timing, answers = _time_load(engine, workload, workload.served_load, label, math.inf)
+    timings = [timing]
+    sampled = {each.sample_id: answers[each.sample_id] for each in checked} if workload.sampling.temperature else {}
     can_probe = bool(sampled) and engine.program.highest_temperature >= _PROBE_TEMPERATURE
-    return Served(timings, greedy, sampled, can_probe and _ignores_temperature(engine, checked[:_PROBES], label))
+    ignores_temperature = can_probe and _ignores_temperature(engine, checked[:_PROBES], label)
+    # The answers that end first are the short ones, so a timing that is cut short gives no figure.
+    with suppress(_OutOfTimeError):
+        for load in workload.loads:
+            if load != workload.served_load:
+                timings.append(_time_load(engine, workload, load, label, deadline)[0])
+    return Served(sorted(timings, key=lambda each: each.concurrency), greedy, sampled, ignores_temperature)
+
+
+def _time_load(
+    engine: ServerEngine, workload: Workload, load: int, label: str, deadline: float
+) -> tuple[Timing, dict[str, Completion]]:
+    counted = workload.prompts[: max(workload.least_samples, TURNS * load)]
+    # Kernels are compiled for a batch's size when they first meet it.
+    short = [replace(request, max_new_tokens=min(_WARM_UP_TOKENS, request.max_new_tokens)) for request in counted]
+    _answer(engine, short[: 2 * load], (), workload.sampling, load, f"warm up {label}", deadline=deadline)
+    engine.forget()  # Or the prefix cache, and the n-gram drafter, would know these prompts.
+    fillers = [*workload.prompts[len(counted) :], *workload.others] or counted
+    title = f"time {label}, {load} at a time"
+    answers = _answer(engine, counted, fillers, workload.sampling, load, title, deadline=deadline)
+    # The load is constant, so by Little's law the server's rate is that many times a request's.
+    rate = load * sum(len(a.output_ids) for a in answers.values()) / sum(a.seconds for a in answers.values())
+    logger.info("Served %s, %d at a time: %s tokens/s", label, load, f"{rate:,.0f}")
+    tau = served_tau(list(answers.values()))
+    return Timing(concurrency=load, samples=len(answers), tau=tau, tokens_per_second=rate), answers
 
 
 def _ignores_temperature(engine: ServerEngine, requests: Sequence[GenerationRequest], label: str) -> bool:
@@ -123,6 +144,7 @@ def _answer(
     load: int,
     label: str,
     rivals: int = 0,
+    deadline: float = math.inf,
 ) -> dict[str, Completion]:
     """Keeps `load` requests in flight, with `fillers` if need be, until all of `requests` are answered."""
     wanted = {request.sample_id for request in requests}
@@ -131,6 +153,8 @@ def _answer(
     results = engine.generate(chain([requests], endless), sampling, logprobs=False, rivals=rivals, in_flight=load)
     with closing(results), track(label, "samples", len(requests)) as meter:
         for result in results:
+            if time.monotonic() > deadline:
+                raise _OutOfTimeError
             if result.sample_id not in wanted:
                 continue
             if isinstance(result, Refusal):

@@ -1,5 +1,8 @@
 """Serving a target with and without drafters, on held-out prompts, in as few starts as will do."""
 
+import logging
+import math
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
@@ -20,6 +23,8 @@ from draftmill.samples.split import split_boundary
 from draftmill.samples.tables import PROMPTS, read_frame
 from draftmill.store import Artifact
 from draftmill.target import Target
+
+logger = logging.getLogger(__name__)
 
 USUAL_LOADS = (1, 32, 128)
 """Besides `evaluation.served_concurrency`."""
@@ -56,9 +61,10 @@ def make_workload(
         return found
 
     held_out = requests(table.filter(is_held_out))
-    loads = loads or usual_loads(settings, len(held_out))
+    loads = sorted(set(loads or usual_loads(settings, len(held_out))))
+    served_load = min(loads, key=lambda load: abs(load - settings.served_concurrency))
     others = requests(table.filter(~is_held_out))
-    return Workload(held_out, others, sampling, sorted(set(loads)), max(1, settings.served_samples))
+    return Workload(held_out, others, sampling, loads, served_load, max(1, settings.served_samples))
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,15 +84,29 @@ class ServedDrafter:
         return sum(shard.size for shard in self.files.shards() if shard.file.endswith(".safetensors"))
 
 
+@dataclass(frozen=True)
+class TimeLimit:
+    """A budget ends at this time on the monotonic clock, and has planned for so many servers."""
+
+    deadline: float = math.inf
+    servers: int = 1
+
+
 class Servers:
     """Times each way of serving once, so that the gates of all drafters and the final comparison share the starts."""
 
-    def __init__(self, target: Target, settings: EngineSettings, workload: Workload) -> None:
+    def __init__(
+        self, target: Target, settings: EngineSettings, workload: Workload, limit: TimeLimit | None = None
+    ) -> None:
         self.target = target
         self.workload = workload
         self.backend = SERVING_BACKENDS[settings.kind]
         self._settings = settings
+        self._limit = limit or TimeLimit()
         self._served: dict[str, Served] = {}
+        self._least_seconds = math.inf
+        self.loads = list(workload.loads)
+        """Every server so far was timed at these loads. Only a time limit makes them fewer than the workload's."""
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -111,15 +131,29 @@ class Servers:
         return launch
 
     def serve(self, drafter: ServedDrafter | None, label: str) -> Served:
-        """Times the target with that drafter, or alone."""
+        """Times the target with that drafter, or alone. The servers that are still to come share the time left."""
         files = drafter and (drafter.files.path if isinstance(drafter.files, Artifact) else drafter.files)
         key = f"{files} {drafter and drafter.speculation}"
         if key not in self._served:
+            started = time.monotonic()
+            share = (self._limit.deadline - started) / max(1, self._limit.servers - len(self._served))
             with ExitStack() as stack:
-                self._served[key] = time_server(
-                    self.start(drafter, stack), self.workload, label, is_plain=drafter is None
-                )
+                engine = self.start(drafter, stack)
+                workload = replace(self.workload, loads=self.loads)
+                served = time_server(engine, workload, label, is_plain=drafter is None, deadline=started + share)
+            self._served[key] = served
+            self._least_seconds = min(self._least_seconds, time.monotonic() - started)
+            timed = [timing.concurrency for timing in served.timings]
+            for load in self.loads:
+                if load not in timed:
+                    logger.info("The budget has no time to measure %d at a time; `draftmill bench` does that", load)
+            self.loads = timed
         return self._served[key]
+
+    @property
+    def has_time_for_another(self) -> bool:
+        """Tells whether the quickest server so far would still end within the time limit."""
+        return not self._served or time.monotonic() + self._least_seconds <= self._limit.deadline
 
     def start(self, drafter: ServedDrafter | None, stack: ExitStack) -> ServerEngine:
         """Launches the server, which runs until `stack` is closed."""

@@ -8,7 +8,6 @@ Each rung holds all the work of those below it.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from statistics import mean
 from typing import Any
 
@@ -28,6 +27,7 @@ from draftmill.stages.source_texts import measured_share
 from draftmill.stages.state_shards import layout_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
+from draftmill.training.inputs import tokens_of_all_epochs
 
 TOP = 2.0
 LEAST_REGENERATED = 0.25
@@ -96,7 +96,6 @@ class Ladder:
         self._supplies = supplies
         self._gpu_hours = recipe.budget.gpu_hours
         self._rates = rates
-        self._rate = cache(self._rates.of)
         self.seconds = 3600 * self._gpu_hours / gpus_held(workspace, recipe)
 
     @property
@@ -121,6 +120,12 @@ class Ladder:
             seconds += tokens * pace.read_token * bool(self._recipe.trained_drafters)
         return seconds
 
+    @property
+    def closing_servers(self) -> int:
+        """Counts the target alone, each shape of each trained drafter, and the n-gram drafter."""
+        recipe = self._recipe
+        return 1 + len(recipe.trained_drafters) * (1 + recipe.evaluation.served_shapes) + (NGRAM in recipe.drafters)
+
     def closing_seconds(self, pace: Pace, position: float) -> float:
         """Estimates what follows the training, which is mostly the servers that check and time the drafters."""
         recipe, evaluation = self._recipe, self._recipe.evaluation
@@ -138,7 +143,7 @@ class Ladder:
             each_server = pace.start + answering(min(held_out, checked), checked)
             for load in usual_loads(evaluation, held_out):  # Other prompts keep the load up for about one more turn.
                 each_server += answering(min(held_out, max(checked, TURNS * load)) + load, load)
-            seconds += each_server * (1 + drafters * (1 + evaluation.served_shapes) + (NGRAM in recipe.drafters))
+            seconds += each_server * self.closing_servers
         return seconds
 
     def is_within_reach(self, position: float, pace: Pace, seconds: float, answered: float, read: float) -> bool:
@@ -199,14 +204,17 @@ class Ladder:
     def _training_seconds(self, position: float) -> float:
         amounts = self._amounts_at(position)
         drafters = self._workspace.drafters_for({name: amount.output_tokens for name, amount in amounts.items()})
-        an_epoch = sum(weight * amounts[name].tokens for name, weight in self._recipe.weights.items())
-        an_epoch *= 1 - measured_share(self._workspace)
+        an_epoch = own = 0.0
+        for dataset in self._recipe.datasets:
+            supply, rows = self._supplies[dataset.name], self._rows_at(position, dataset)
+            answered = rows.answered * (supply.prompt_length + supply.answer_length)
+            own += dataset.weight * answered
+            an_epoch += dataset.weight * (answered + rows.texts * (supply.prompt_length + supply.text_length))
         seconds = 0.0
         for drafter in (drafters[each.name] for each in self._recipe.trained_drafters):
-            rate = self._rates.of_training(drafter).tokens_per_second
-            if self._recipe.extraction.is_online:
-                rate = min(rate, self._rate("extract").tokens_per_second)
-            seconds += drafter.settled.epochs * drafter.settled.share * an_epoch / rate
+            tokens = drafter.settled.share * tokens_of_all_epochs(drafter.settled.epochs, an_epoch, own)
+            slowest = min(rate.tokens_per_second for rate in self._rates.during_training(drafter))
+            seconds += tokens * (1 - measured_share(self._workspace)) / slowest
         return max(seconds, _LEAST_FOR_TRAINING * self.seconds) if seconds else 0
 
     def _has_room(self, position: float, read: float) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from draftmill.stages.graph import nodes_to_run
 from draftmill.stages.lookup import Lookup
 from draftmill.stages.state_shards import expected_extract_spec, extract_spec, layout_of
 from draftmill.stages.step import Node
+from draftmill.training.inputs import tokens_of_all_epochs
 
 # Bytes in Parquet, roughly. They are a thousandth of the states'.
 _PER_PROMPT_TOKEN = 3
@@ -135,7 +135,6 @@ class Planner:
         self._store = workspace.store
         self._target = workspace.target
         self._rates = StageRates(workspace, card)
-        self._rate = cache(self._rates.of)
         self._estimates = estimates
         self._amount = Amount.total(each.amount for each in self._estimates.values())
         self._drafters = workspace.drafters_for({name: each.amount.output_tokens for name, each in estimates.items()})
@@ -203,7 +202,7 @@ class Planner:
 
     def _by_rate(self, node: Node, tokens: int, size: int, share_left: float, *notes: str) -> PlannedStage:
         expected = self._estimates[str(node.dataset)]
-        rate = self._rate(node.stage)
+        rate = self._rates.of(node.stage)
         lengths = [*expected.about_prompts, *(expected.about_outputs if node.stage != "tokenize" else ())]
         assumed = [*lengths, *notes, *([rate.assumption] if share_left and rate.assumption else [])]
         hours = share_left * tokens / rate.tokens_per_second / 3600
@@ -283,13 +282,11 @@ class Planner:
     def _train(self, node: Node) -> PlannedStage:
         drafter = self._drafters[str(node.drafter)]
         estimates = self._estimates
-        an_epoch = sum(weight * estimates[name].amount.tokens for name, weight in self._recipe.weights.items())
-        tokens = round(drafter.settled.epochs * drafter.settled.share * (1 - self._held_out) * an_epoch)
-        rates = [self._rates.of_training(drafter)]
-        if (
-            self._recipe.extraction.is_online
-        ):  # The engine and the checks work beside it, and the slowest sets the pace.
-            rates += [self._rate("extract"), self._rate("validate")]
+        weighted = {name: weight * estimates[name].amount.tokens for name, weight in self._recipe.weights.items()}
+        own = sum(tokens * (1 - estimates[name].foreign_share) for name, tokens in weighted.items())
+        in_all = tokens_of_all_epochs(drafter.settled.epochs, sum(weighted.values()), own)
+        tokens = round(drafter.settled.share * (1 - self._held_out) * in_all)
+        rates = self._rates.during_training(drafter)
         notes = [note for each in estimates.values() for note in (*each.about_prompts, *each.about_outputs)]
         notes += [rate.assumption for rate in rates if rate.assumption]
         if drafter.settled.may_choose_epoch:
@@ -308,7 +305,7 @@ class Planner:
             return planned
         rate = self._rates.of_training(drafter).tokens_per_second / drafter.settled.ranks
         if self._recipe.extraction.is_online:
-            rate = min(rate, self._rate("extract").tokens_per_second)
+            rate = min(rate, self._rates.of("extract").tokens_per_second)
         hours = planned.tokens * (1 - timed / planned.samples) / rate / 3600
         note = f"Estimated: evaluate also replays held-out samples at {rate:,.0f} tokens/s"
         return replace(planned, hours=planned.hours + hours, assumptions=[*planned.assumptions, note])

@@ -24,7 +24,16 @@ from draftmill.evaluation.divergence import changes_output, compare_with_plain, 
 from draftmill.evaluation.recommendation import Advisor
 from draftmill.evaluation.results import DrafterResults, Evaluation, OutputCheck, SweptShape, results_in
 from draftmill.evaluation.servers import ServedDrafter, Servers
-from draftmill.evaluation.speeds import STAGE, Flags, Gain, ServedShape, Speeds, speeds_of, stored_speeds
+from draftmill.evaluation.speeds import (
+    STAGE,
+    Flags,
+    Gain,
+    ServedShape,
+    Speeds,
+    describe_shape,
+    speeds_of,
+    stored_speeds,
+)
 from draftmill.recipe import EvaluationSettings
 from draftmill.registry import MTP, NGRAM
 from draftmill.runtime.gpus import list_gpus
@@ -156,16 +165,17 @@ def bench_spec(servers: Servers, contenders: Sequence[Contender], asked_at: str 
 def bench(store: Store, servers: Servers, contenders: Sequence[Contender], asked_at: str | None = None) -> Artifact:
     def build(writer: ArtifactWriter) -> Artifact:
         plain = servers.serve(None, "the target alone")
+        served = _serve_in_time(servers, contenders, plain)
+        for shape in served:
+            shape.timings = [timing for timing in shape.timings if timing.concurrency in servers.loads]
         speeds = Speeds(
             revision=servers.target.revision,
             engine=servers.backend.program.kind,
             temperature=servers.workload.sampling.temperature,
             gpus=[gpu.name for gpu in list_gpus()],
-            plain=plain.timings,
+            plain=[plain.at(load) for load in servers.loads],
             plain_flags=_flags(servers, None),
-            served=[
-                serve_beside_plain(servers, each, shape, plain) for each in contenders for shape in each.speculations
-            ],
+            served=served,
         )
         results = speeds.model_dump(mode="json")
         data = json.dumps(results, indent=2).encode()
@@ -173,6 +183,18 @@ def bench(store: Store, servers: Servers, contenders: Sequence[Contender], asked
         return writer.finish([shard], rows=len(speeds.served), stats={STAGE: results})
 
     return store.obtain(bench_spec(servers, contenders, asked_at), build)
+
+
+def _serve_in_time(servers: Servers, contenders: Sequence[Contender], plain: Served) -> list[ServedShape]:
+    """Serves every drafter as it was evaluated, and then its other shapes, for as long as a budget has time."""
+    served = [[serve_beside_plain(servers, each, each.speculations[0], plain)] for each in contenders]
+    for contender, own in zip(contenders, served, strict=True):
+        for speculation in contender.speculations[1:]:
+            if servers.has_time_for_another:
+                own.append(serve_beside_plain(servers, contender, speculation, plain))
+            else:
+                logger.info("The budget has no time to serve %s with %s", contender.name, describe_shape(speculation))
+    return [shape for own in served for shape in own]
 
 
 def serve_beside_plain(servers: Servers, contender: Contender, speculation: Speculation, plain: Served) -> ServedShape:
@@ -192,8 +214,9 @@ def serve_beside_plain(servers: Servers, contender: Contender, speculation: Spec
         logger.warning("%s is left out: %s", shape.title, shape.fault)
     else:
         shape.timings = [
-            Gain(**own.model_dump(), speed_up=own.tokens_per_second / alone.tokens_per_second)
-            for own, alone in zip(served.timings, plain.timings, strict=True)
+            Gain(**own.model_dump(), speed_up=own.tokens_per_second / plain.at(own.concurrency).tokens_per_second)
+            for own in served.timings
+            if own.concurrency in servers.loads
         ]
     return shape
 

@@ -12,7 +12,7 @@ from draftmill.engines import Engine, Sampling
 from draftmill.engines.registry import as_served_by, make_engine
 from draftmill.errors import DataError, RecipeError, SourceUnreachableError
 from draftmill.evaluation.replay import served_sampling
-from draftmill.evaluation.servers import Servers, make_workload
+from draftmill.evaluation.servers import Servers, TimeLimit, make_workload
 from draftmill.integrity.checker import Checker
 from draftmill.prompts.benchmarks import Benchmarks, read_benchmarks
 from draftmill.prompts.templating import ChatTemplate
@@ -64,6 +64,8 @@ class Workspace:
         """Whether the datasets are only a budget's first few prompts, which say nothing of the whole."""
         self.drafting_engine: Engine | None = None
         """This generates in place of `engine`, where a drafter makes that faster."""
+        self.time_limit: TimeLimit | None = None
+        """A budget sets this, for the servers that follow the training."""
         self.checker = Checker(target, template)
         self._lock = threading.RLock()  # Datasets run on threads, and must not get an engine each.
         self._engine: Engine | None = None
@@ -167,7 +169,7 @@ class Workspace:
                 recipe.evaluation,
                 loads,
             )
-            self._servers = Servers(self.target, engine or recipe.engine, workload)
+            self._servers = Servers(self.target, engine or recipe.engine, workload, self.time_limit)
         return self._servers
 
     def sampling_of(self, data: DatasetChain) -> Sampling:

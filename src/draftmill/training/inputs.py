@@ -22,6 +22,11 @@ FINISHING_EPOCHS = 2
 """A training on the sources' text ends with so many more epochs, on the target's own answers alone."""
 
 
+def tokens_of_all_epochs(epochs: int, an_epoch: float, own: float) -> float:
+    """Of the tokens of `an_epoch`, `own` are in samples that the target answered."""
+    return epochs * an_epoch + (FINISHING_EPOCHS * own if own < an_epoch else 0)
+
+
 @dataclass(frozen=True)
 class TrainingInputs:
     spec: Spec
