@@ -3,13 +3,14 @@
 import os
 import re
 import socket
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 from uuid import UUID
 
 import httpx
+from filelock import FileLock, Timeout
 from prefect import serve
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate
@@ -30,6 +31,7 @@ from prefect.types.entrypoint import EntrypointType
 from draftmill.errors import DraftmillError, RecipeError
 from draftmill.flows import deployed
 from draftmill.flows.server import PASSWORD_FILE, embedded_server, flush_reports, given_password, password_in
+from draftmill.runtime.folders import make_folder
 from draftmill.runtime.hashing import DIGEST_LENGTH, digest
 from draftmill.tasks.progress import STOPPED
 
@@ -54,7 +56,7 @@ def serve_deployments(recipe: str, port: int, cron: str | None, announce: Callab
         raise DraftmillError(f"port {port} is taken or not allowed; choose another with --port") from None
 
     home = get_current_settings().home
-    with embedded_server(home, ui_port=port) as url:
+    with _as_the_only_one(home), embedded_server(home, ui_port=port) as url:
         # For the processes that run the flows.
         os.environ.update(PREFECT_API_URL=url, PREFECT_API_AUTH_STRING=given_password() or password_in(home))
         # Prefect pauses them when this process ends, so that missed runs don't pile up, and would leave them so.
@@ -82,6 +84,20 @@ def serve_deployments(recipe: str, port: int, cron: str | None, announce: Callab
         finally:
             _end_unfinished_runs(ids)
             flush_reports()
+
+
+@contextmanager
+def _as_the_only_one(home: Path) -> Iterator[None]:
+    """Two would share the deployments, so each would replace the other's recipe and schedule, and end its runs."""
+    make_folder(home)
+    try:
+        lock = FileLock(home / "draftmill-serve.lock").acquire(blocking=False)
+    except Timeout:
+        raise DraftmillError(
+            f"another `draftmill serve` is using {home}; stop it, or give this one a PREFECT_HOME of its own"
+        ) from None
+    with lock:
+        yield
 
 
 def _end_unfinished_runs(deployment_ids: list[UUID]) -> None:

@@ -23,6 +23,7 @@ from tests.test_supervisor import is_running
 
 pytestmark = pytest.mark.operations
 
+DRAFTMILL = Path(sys.executable).with_name("draftmill")
 # A terminal sends Ctrl-C to the whole group, and a shell's background job starts with SIGINT ignored.
 _AS_IN_A_TERMINAL = {
     "stdout": subprocess.PIPE,
@@ -35,7 +36,7 @@ _AS_IN_A_TERMINAL = {
 def serving(project, page, *options, ctrl_c=False):
     """Logs the browser in, as the command says to. Yields the server's address, its client and its processes."""
     (port,) = free_ports(1)
-    command = [Path(sys.executable).with_name("draftmill"), "serve", project.recipe_file, f"--port={port}", *options]
+    command = [DRAFTMILL, "serve", project.recipe_file, f"--port={port}", *options]
     env = os.environ | {"PREFECT_HOME": str(project.folder / "home"), "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
     address, family = f"http://127.0.0.1:{port}", []
     with subprocess.Popen(command, cwd=project.folder, env=env, text=True, **_AS_IN_A_TERMINAL) as server:
@@ -76,6 +77,10 @@ def test_one_command_brings_up_the_ui_and_a_schedule_made_there_survives_a_resta
         with serving(project, page, "--cron=0 3 1 1 *", ctrl_c=True) as (address, client, family):
             listening = [c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"]
             assert (listening, len(client.read_deployments())) == (["127.0.0.1"], 7)
+            second = [DRAFTMILL, "serve", "demo", f"--port={free_ports(1)[0]}"]
+            same_home = os.environ | {"PREFECT_HOME": str(project.folder / "home")}
+            refused = subprocess.run(second, env=same_home, capture_output=True, text=True, timeout=200, check=False)
+            assert (refused.returncode, "another `draftmill serve` is using" in refused.stderr) == (1, True)
             nightly = deployment(client, "re-extract")
             assert [each.schedule.cron for each in nightly.schedules] == ["0 3 1 1 *"]
 
