@@ -211,6 +211,7 @@ def run_following(recipe: Recipe, scope: Scope) -> RunResult:
         with workspace.store.in_use():
             unchanged = Decision(is_taken=False, why="the latest has seen all of this data")
             data.report = announce_result(workspace, data, dict.fromkeys(up_to_date, unchanged))
+        data.acceptance = taus_of_the_latest(workspace, up_to_date)
         _check_requirements(workspace, data, up_to_date)
         return data
     scope = replace(scope, skips=up_to_date, built_before=data.stages)

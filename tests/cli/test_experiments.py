@@ -220,7 +220,9 @@ def test_a_drafter_follows_its_traffic_and_is_promoted_only_if_better(ask, proje
         assert is_first_look or len(new) == 1
         return new[0].data
 
-    assert trained(ask("follow")) == []
+    unchanged = ask("follow")
+    assert trained(unchanged) == []
+    assert unchanged["acceptance"] == {"eagle3": next(row["tau"] for row in ask("runs") if row["latest"])}
     assert f"No new drafter was taken: the latest has seen all of this data. {weak[:8]} stands" in new_card()
 
     project.write_prompts("sums", 40)
