@@ -106,12 +106,15 @@ def test_a_disk_that_is_too_small_is_known_before_extraction(project, monkeypatc
         check(1000)
 
 
-@pytest.mark.parametrize("earlier", [None, "finished", "killed", "renamed"])
+@pytest.mark.parametrize("earlier", [None, "finished", "killed", "renamed", "dropped"])
 def test_a_large_target_gets_int8_unless_the_store_has_its_states_in_bf16(generated, monkeypatch, earlier):
     if earlier:
         stored = generated.stages().extract()
     if earlier == "killed":
         Path(stored.uri, "manifest.json").unlink()
+    if earlier == "dropped":
+        generated.stages().validate()
+        shutil.rmtree(generated.store / "extract")
     monkeypatch.setattr("draftmill.target.defaults.LARGE_HIDDEN_SIZE", 1)
     name = "other" if earlier == "renamed" else "sums"
     states = generated.stages(f"datasets=[{{name: {name}, source: {generated.folder / 'sums.jsonl'}}}]").extract(name)

@@ -13,7 +13,7 @@ from draftmill.prompts.decoding import DECODED
 from draftmill.prompts.prompt import Prompt
 from draftmill.prompts.templating import ChatTemplate
 from draftmill.store.states import SampleStates, StatesHeader
-from draftmill.store.states.codecs import dequantized, is_quantized
+from draftmill.store.states.codecs import dequantized, is_int4
 from draftmill.target import Target
 
 _AS_IT_WAS_SERVED = ("wrong_prompt_ending", "doubled_bos")
@@ -87,8 +87,8 @@ class Checker:
         refused: Mapping[str, str],
         expected: Expectations,
     ) -> list[Outcome]:
-        # `int8` rows are checked as they are. Only `int4` ones, which have three dimensions, must be decoded.
-        by_id = {s.sample_id: replace(s, aux=dequantized(s.aux)) if _is_int4(s) else s for s in stored}
+        # `int8` rows are checked as they are. Only `int4` ones must be decoded.
+        by_id = {s.sample_id: replace(s, aux=dequantized(s.aux)) if is_int4(s.aux) else s for s in stored}
         outcomes = []
         readable = []
         layers = expected.header["layers"]
@@ -112,7 +112,3 @@ class Checker:
             outcome.explained = meaning.explained
             outcome.findings += [meaning.finding] if meaning.finding else []
         return outcomes
-
-
-def _is_int4(states: SampleStates) -> bool:
-    return is_quantized(states.aux) and states.aux.dim() == 3

@@ -18,8 +18,8 @@ INT8_BY_DEFAULT = "int8_by_default"
 def with_stored_codec(store: Store, recipe: Recipe, target: Target, needed: ExtractionSettings) -> ExtractionSettings:
     """Gives the settings with `bf16` in place of a default of `int8`, if the store has such states of the target.
 
-    The recipe's own datasets count first, and so do shards that an unfinished run has left. Once they have had `int8`
-    by default they keep it, whatever else is tried on them.
+    The recipe's own datasets count first. Shards that an unfinished run has left count too, and so do states that were
+    given up. Once the datasets have had `int8` by default they keep it, whatever else is tried on them.
     """
     if needed.codec or defaults.codec(needed, target.shape) == "bf16":
         return needed
@@ -34,7 +34,9 @@ def with_stored_codec(store: Store, recipe: Recipe, target: Target, needed: Extr
         specs = (
             extract_spec(exact, target, recipe.engine.kind, each, name) for each in store.of_dataset("generate", name)
         )
-        return any(store.files.sizes(store.locate(spec)) for spec in specs)
+        # `gc --drop-states` leaves the verdicts, which the drafters' fingerprints name.
+        validated = {each.manifest.spec.link_to("extract").path for each in store.of_dataset("validate", name)}
+        return any(path in validated or store.files.sizes(path) for path in map(store.locate, specs))
 
     own = [each for name in recipe.weights for each in store.of_dataset("extract", name)]
     if codecs_among(each for each in own if each.manifest.stats.get(INT8_BY_DEFAULT)):

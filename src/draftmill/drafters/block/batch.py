@@ -95,8 +95,12 @@ def pack(
     for end, rows, count in zip(accumulate(row_counts), row_counts, anchor_counts, strict=True):
         left = torch.arange(count, 0, -1)
         spans.append(torch.stack([torch.full_like(left, end - rows), end + 1 - left, rows + 1 - left, left], dim=1))
-    marks = torch.tensor([sample.sample_id in source_texts for sample in samples])
-    is_source_text = marks.repeat_interleave(torch.tensor(anchor_counts))
+    marks = [sample.sample_id in source_texts for sample in samples]
+    is_source_text = None
+    if any(marks):
+        is_source_text = joined(
+            [torch.tensor(marks).repeat_interleave(torch.tensor(anchor_counts))], device, torch.bool
+        )
     return Batch(
         sample_ids=[sample.sample_id for sample in samples],
         row_counts=row_counts,
@@ -108,5 +112,5 @@ def pack(
         labels=joined([output[1:] for output in outputs], device),
         teacher_states=joined([sample.final[1:] for sample in samples], device, dtype),
         spans=torch.cat(spans),
-        is_source_text=joined([is_source_text], device, torch.bool) if marks.any() else None,
+        is_source_text=is_source_text,
     )

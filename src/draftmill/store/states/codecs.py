@@ -25,8 +25,12 @@ def codec_of_final(codec: str) -> str:
     return "int8" if codec == "int4" else codec
 
 
+def is_int4(rows: Tensor) -> bool:
+    return rows.dtype == torch.uint8 and rows.dim() == 3
+
+
 def is_quantized(rows: Tensor) -> bool:
-    return rows.dtype == torch.int8 or (rows.dtype == torch.uint8 and rows.dim() == 3)
+    return rows.dtype == torch.int8 or is_int4(rows)
 
 
 def encode(states: Tensor, codec: str, width: int | None = None) -> Tensor:
