@@ -8,7 +8,6 @@ import random
 import resource
 import threading
 import time
-import warnings
 from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
@@ -16,28 +15,22 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
 
-import httpx
-
 from draftmill.engines.protocol import OfSample, Refusal
 from draftmill.engines.server.checks import ServerLimits
 from draftmill.engines.server.http import (
     BusyError,
     Call,
+    Caller,
     Credentials,
     RefusedError,
     ServerFaultError,
     TransientError,
-    async_client,
-    parse_reply,
 )
-from draftmill.errors import DraftmillError, EngineError, StoppedError, first_line
+from draftmill.errors import DraftmillError, EngineError, StoppedError
 from draftmill.recipe import EngineSettings
 from draftmill.runtime.progress import raise_if_stopped
 
 logger = logging.getLogger(__name__)
-
-# anyio leaves this behind when a request is given up while it is still connecting.
-warnings.filterwarnings("ignore", "coroutine 'connect_tcp.*' was never awaited", RuntimeWarning)
 
 Request = TypeVar("Request", bound=OfSample)
 Result = TypeVar("Result")
@@ -49,7 +42,6 @@ SUSPECTS_AT_ONCE = {3: 32, 4: 4, 5: 1}
 FIRST_BACKOFF_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 30
 RECHECK_SECONDS = 2
-ABORT_SECONDS = 3
 OTHER_OPEN_FILES = 512
 
 
@@ -66,31 +58,15 @@ class Server:
     parked: list["Slot"] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
 class Slot:
-    """Room for one request on one server. Each has its own client: httpx's pool slows down with its size."""
+    """Room for one request on one server."""
 
-    def __init__(self, server: Server, credentials: Credentials, timeout: float) -> None:
-        self.server = server
-        self._credentials = credentials
-        self._client = async_client(server.url, credentials, timeout)
+    server: Server
+    caller: Caller
 
     async def send(self, call: Call) -> dict[str, Any]:
-        try:
-            response = await self._client.post(call.path, json=call.body)
-        except (asyncio.CancelledError, httpx.RequestError) as error:
-            if isinstance(error, asyncio.CancelledError | httpx.ReadTimeout):
-                with suppress(httpx.RequestError):
-                    await self._client.post(call.abort_path, json=call.abort_body, timeout=ABORT_SECONDS)
-            if isinstance(error, asyncio.CancelledError):
-                raise
-            timed_out = isinstance(error, httpx.ReadTimeout)
-            raise ServerFaultError(
-                "no answer within engine.timeout_minutes" if timed_out else first_line(error)
-            ) from None
-        return parse_reply(response, self._credentials)
-
-    async def close(self) -> None:
-        await self._client.aclose()
+        return await self.caller.send(self.server.url, call)
 
 
 class ServerPool:
@@ -125,22 +101,20 @@ class ServerPool:
         self._suspects = {faults: asyncio.Semaphore(count) for faults, count in SUSPECTS_AT_ONCE.items()}
         # The loop's thread starts others, which log to the same run and stop with it.
         self._context = contextvars.copy_context()
-        timeout = 60 * settings.timeout_minutes
-        self._slots = [
-            Slot(server, credentials, timeout) for _ in range(settings.concurrency) for server in self._servers
-        ]
-        self._free: asyncio.Queue[Slot] = asyncio.Queue()
-        for slot in self._slots:
-            self._free.put_nowait(slot)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="engine-client", daemon=True)
         self._thread.start()
+
+        async def make_caller() -> Caller:
+            return Caller(credentials, 60 * settings.timeout_minutes)
+
+        self._caller = asyncio.run_coroutine_threadsafe(make_caller(), self._loop).result()
+        self.capacity = len(urls) * settings.concurrency
+        self._free: asyncio.Queue[Slot] = asyncio.Queue()
+        for server in self._servers * settings.concurrency:
+            self._free.put_nowait(Slot(server, self._caller))
         for server, fault in faults.items():
             self._start_recovery(server, fault)
-
-    @property
-    def capacity(self) -> int:
-        return len(self._slots)
 
     def map(
         self,
@@ -199,8 +173,7 @@ class ServerPool:
             if task and not task.cancelling():  # A second cancel would cut its abort short.
                 task.cancel()
         await asyncio.gather(*filter(None, tasks), return_exceptions=True)
-        for slot in self._slots:
-            await slot.close()
+        await self._caller.close()
 
     async def _with_retries(
         self, request: Request, work: Callable[[Slot, Request], Awaitable[Result]]
