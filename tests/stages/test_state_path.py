@@ -1,5 +1,6 @@
 """States are checked once, in memory, and read back only as far as they are needed."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -91,10 +92,18 @@ def test_a_sample_is_read_from_s3_by_its_range(project, bucket):
     assert torch.equal(alone[name].aux, last.aux)
 
 
-def test_new_rows_have_only_their_own_shards_read_back(project, monkeypatch):
+def test_new_rows_cost_only_their_own_checks_and_give_the_verdicts_of_a_whole_check(project, monkeypatch):
     project.stages().validate()
     project.write_prompts("sums", 26)
-    verified, real = [], Artifact.verify
-    monkeypatch.setattr(Artifact, "verify", lambda made, shard: verified.append(shard.rows) or real(made, shard))
-    assert project.stages().validate().manifest.stats["samples"] == 26
-    assert sum(verified) == 2
+    verified, verify = [], Artifact.verify
+    checked, check = [], Checker.check_tokens
+    with monkeypatch.context() as patch:
+        patch.setattr(Artifact, "verify", lambda made, shard: verified.append(shard) or verify(made, shard))
+        patch.setattr(Checker, "check_tokens", lambda checker, sample: checked.append(sample) or check(checker, sample))
+        verdicts = project.stages().validate()
+    assert (sum(shard.rows for shard in verified if shard.file.endswith(".pt")), len(checked)) == (2, 2)
+    rows = list(read_rows(verdicts, ["sample_id", "states_shard", "findings", "explained"], VERDICTS))
+    assert (len(rows), any(row["findings"] for row in rows)) == (26, True)
+
+    shutil.rmtree(project.store / "validate")
+    assert project.stages().validate().manifest.shards[0].checksum == verdicts.manifest.shards[0].checksum

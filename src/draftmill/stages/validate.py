@@ -1,10 +1,11 @@
 """A verdict on every sample. Only those that pass reach training."""
 
 import logging
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import polars as pl
@@ -18,7 +19,7 @@ from draftmill.runtime.excerpts import without_quotes
 from draftmill.runtime.hashing import digest
 from draftmill.runtime.progress import track
 from draftmill.runtime.threads import map_in_order
-from draftmill.samples.dataset import DatasetChain
+from draftmill.samples.dataset import DatasetChain, GeneratedWith
 from draftmill.samples.stats import prompt_stats, verdict_stats
 from draftmill.samples.tables import (
     SCHEMA,
@@ -53,6 +54,8 @@ ONLINE_PROBES = 16
 """Online, the samples of each dataset whose states are checked before training. They give its usual scales."""
 # What each sample shows alone is kept apart, so that one rebuilt shard doesn't cost reading all the others again.
 CHECKS = "checks/samples-"
+_OF_A_SAMPLE = ("sample_id", "split_key", "finish_reason")
+"""A verdict depends on these, and on the tokens, for which the shard of states vouches."""
 
 
 def validate_spec(step: Step) -> Spec:
@@ -107,16 +110,21 @@ def _verify_or_check(
     settings: ValidationSettings,
     checker: Checker,
     data: DatasetChain,
-    verified: Container[str],
+    earlier: Mapping[str, pl.DataFrame],
     shard: Shard,
     samples: Sequence[Sample],
 ) -> list[Verdict]:
-    """Only verifies the stored bytes, if the states were checked on their way into the store."""
+    """Only verifies the stored bytes, if the states were checked on their way into the store.
+
+    A shard that `earlier` has the checks of costs not even that, as long as its samples are the same.
+    """
     outcomes = None if data.is_online else recall_outcomes(checker, data.expectations(settings), samples, shard)
     if outcomes is None:
         return check_shard(settings, checker, data, shard, samples)
-    if shard.name not in verified:
+    if (checks := earlier.get(shard.name)) is None:
         data.states.verify(shard)
+    elif checks.select(_OF_A_SAMPLE).rows() == [attrgetter(*_OF_A_SAMPLE)(sample) for sample in samples]:
+        return checks.with_columns(states_shard=pl.lit(shard.name)).to_dicts()
     for sample, outcome in zip(samples, outcomes, strict=True):
         outcome.findings[:0] = checker.check_tokens(sample).findings
     return _to_verdicts(shard, samples, outcomes)
@@ -153,18 +161,30 @@ def _differing_in_second_pass(store: Store, spec: Spec) -> Artifact | None:
     return next((made for made in alike if made.is_whole()), None)
 
 
-def _verified_before(step: Step) -> set[str]:
-    """Names the shards that are the very files of the dataset's last validation, so that new rows cost no old bytes."""
+def _checked_before(step: Step, spec: Spec) -> dict[str, pl.DataFrame]:
+    """Gives the checks of each shard that is a very file of the dataset's last validation, by its name of today."""
     states = step.data.states
     last = next(iter(step.store.of_dataset("validate", step.data.name)), None)
     earlier = open_artifact(states.files, last.manifest.spec.link_to("extract").path) if last else None
     if not (last and earlier) or earlier.path == states.path:
-        return set()
+        return {}
     if earlier.manifest.content != last.manifest.spec.link_to("extract").content:  # Some were made again since.
-        return set()
-    files = {shard.checksum: f"{earlier.path}/{shard.file}" for shard in earlier.whole_shards()}
-    kept = (shard for shard in states.shards() if shard.checksum in files)
-    return {shard.name for shard in kept if states.files.are_one(files[shard.checksum], f"{states.path}/{shard.file}")}
+        return {}
+    answers = open_artifact(states.files, last.manifest.spec.link_to("generate").path)
+    if not answers or GeneratedWith.of(answers.manifest.spec).stop_token_ids != step.data.generated_with.stop_token_ids:
+        return {}
+    is_alike = (last.manifest.spec.stage_version, last.manifest.spec.settings) == (spec.stage_version, spec.settings)
+    if not (is_alike and last.shards(CHECKS) and last.is_intact()):
+        return {}
+    table = pl.concat(decode_frame(last.read(shard)) for shard in last.shards(CHECKS))
+    checks = table.partition_by("states_shard", as_dict=True)
+    theirs = {shard.checksum: shard for shard in earlier.whole_shards() if (shard.name,) in checks}
+    pairs = ((shard, theirs[shard.checksum]) for shard in states.shards() if shard.checksum in theirs)
+    return {
+        own.name: checks[other.name,]
+        for own, other in pairs
+        if states.files.are_one(f"{earlier.path}/{other.file}", f"{states.path}/{own.file}")
+    }
 
 
 def _build(step: Step, writer: ArtifactWriter) -> Artifact:
@@ -176,7 +196,8 @@ def _build(step: Step, writer: ArtifactWriter) -> Artifact:
     if earlier:
         for shard in earlier.shards(CHECKS):
             writer.adopt(shard.name, earlier, shard)
-    checks = _check_all(writer, data, partial(_verify_or_check, settings, checker, data, _verified_before(step)))
+    known = _checked_before(step, writer.spec)
+    checks = _check_all(writer, data, partial(_verify_or_check, settings, checker, data, known))
 
     checked = pl.concat(decode_frame(writer.read(shard)) for shard in checks)
     outliers = ScaleCheck(checked, data.layers).find_outliers(checked)

@@ -26,6 +26,8 @@ from draftmill.store.manifest import (
 )
 
 _RECORD_READERS = 32
+_MOST_INDENTED_BYTES = 100_000
+"""Nobody reads a larger manifest by eye, and Python's encoder is slow when it indents."""
 _OWN_FILE = re.compile(
     rf"{re.escape(COMMITS_FOLDER)}/[0-9a-f]+\.json|.+-[0-9a-f]{{12}}\.(parquet|pt)|damaged-[0-9a-f]{{20}}\.txt"
 )
@@ -164,7 +166,9 @@ class ArtifactWriter:
             ),
             draftmill_version=__version__,
         )
-        self.files.write(f"{self.path}/{MANIFEST_FILE}", manifest.encode(indent=1))
+        compact = manifest.encode()
+        is_readable = len(compact) <= _MOST_INDENTED_BYTES
+        self.files.write(f"{self.path}/{MANIFEST_FILE}", manifest.encode(indent=1) if is_readable else compact)
         self._sweep(shards)
         return Artifact(self.files, self.path, manifest, cached=False)
 
