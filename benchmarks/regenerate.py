@@ -22,6 +22,7 @@ from draftmill.stages.workspace import Workspace
 
 HERE = Path(__file__).parent
 READS_FOR_A_GENERATED_TOKEN = 10
+HELD_OUT_SHARE = 0.08
 MEASURED_SHARE = 0.12
 """The standard run holds out 8% of its prompts, and validates on 4%."""
 
@@ -33,13 +34,18 @@ def rows_of(file: Path) -> list[tuple[float, dict[str, Any]]]:
     return [(each.split_key, {"messages": [*each.messages, each.answer.message]}) for each in prompts if each.answer]
 
 
-def write_point(files: list[Path], folder: Path, standard_rows: int, own: float, text: int) -> list[dict[str, Any]]:
-    """Writes a point's datasets: the target answers that share of the standard run, beside `text` rows a file."""
+def write_point(files: list[Path], folder: Path, standard_rows: int, own: float, text: int) -> list[str]:
+    """Writes a point's datasets, and gives their keys.
+
+    The target answers that share of the standard run, beside `text` rows a file.
+    """
+    validating = 0
     answered: list[dict[str, Any]] = []
     texts: list[dict[str, Any]] = []
     for rows in map(rows_of, files):
         below = max(own, MEASURED_SHARE)
         answered += [row for key, row in rows[:standard_rows] if key < below]
+        validating += sum(HELD_OUT_SHARE <= key < MEASURED_SHARE for key, _ in rows[:standard_rows])
         others = (row for n, (key, row) in enumerate(rows) if key >= (below if n < standard_rows else MEASURED_SHARE))
         texts += list(others)[:text]
     datasets = []
@@ -48,7 +54,11 @@ def write_point(files: list[Path], folder: Path, standard_rows: int, own: float,
             file = folder / f"{name}-{own}-{text}.jsonl"
             file.write_text("".join(json.dumps(row) + "\n" for row in rows))
             datasets.append({"name": name, "source": str(file), "answers": "generate", "regenerate": share})
-    return datasets
+    # The default share counts the texts too, and would take nearly all of the target's answers out of training.
+    return [
+        f"datasets={json.dumps(datasets)}",
+        f"training.validation={(validating + 0.5) / (len(answered) + len(texts))}",
+    ]
 
 
 def build_data(workspace: Workspace, point: str) -> int:
@@ -94,8 +104,8 @@ def main() -> None:
     keys, costs = {}, {}
     for point in arguments.points:  # One engine builds all the data, since each start of a server takes minutes.
         own, text = point.split(":")
-        datasets = write_point(files, arguments.folder.absolute(), arguments.standard_rows, float(own), int(text))
-        keys[point] = [*arguments.overrides, "evaluation.sweep_samples=0", f"datasets={json.dumps(datasets)}"]
+        of_the_point = write_point(files, arguments.folder.absolute(), arguments.standard_rows, float(own), int(text))
+        keys[point] = [*arguments.overrides, "evaluation.sweep_samples=0", *of_the_point]
         recipe = load_recipe(arguments.recipe, keys[point])
         workspace = workspace or check_recipe(recipe)
         workspace.take(recipe)

@@ -183,7 +183,10 @@ class Budgeting:
         self._limit_the_servers()
 
     def _limit_the_servers(self) -> None:
-        self._workspace.time_limit = TimeLimit(time.monotonic() + self._seconds_left, self._ladder.closing_servers)
+        servers = self._ladder.closing_servers
+        reserved = self._ladder.closing_seconds(self._pace, self._choice.position) / servers
+        most_seconds = reserved if len(self._recipe.trained_drafters) > 1 else math.inf
+        self._workspace.time_limit = TimeLimit(time.monotonic() + self._seconds_left, servers, most_seconds)
 
     def _first_choice(self) -> Choice:
         """Goes on from the furthest work. If this budget can't improve on an earlier choice, it takes that as it is."""

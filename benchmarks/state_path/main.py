@@ -5,6 +5,7 @@ Real flows are timed by their manifests. Validation finds the shards in the page
 reads them from the disk, so `plan` assumes only 42,000 tokens/s.
 
 The baseline is another version's worker, on the same server. Install one with `pip install --no-deps --target FOLDER`.
+It must be of commit 1aca21e or later, since the worker's process imports that layout.
 """
 
 import argparse
@@ -138,6 +139,8 @@ def measure_pipeline(bench: Bench, rows: list[str], stack: ExitStack) -> None:
     options = bench.options
     workers = {target: stack.enter_context(closing(Worker())) for target in options.targets}
     baseline = stack.enter_context(closing(Worker(options.baseline))) if options.baseline else None
+    if baseline:
+        baseline.start(int).result()  # A version that can't be imported fails here, before any server starts.
     if "wide" in workers:
         save_wide_target(bench.folder / "wide", options.small, REHEARSAL if options.rehearse else KIMI)
     starting = {target: worker.start(serve, bench.launch(target)) for target, worker in workers.items()}

@@ -90,6 +90,8 @@ class TimeLimit:
 
     deadline: float = math.inf
     servers: int = 1
+    most_seconds: float = math.inf
+    """No server's share is longer. Where trainings lie between the servers, the time left is not all theirs."""
 
 
 class Servers:
@@ -106,7 +108,7 @@ class Servers:
         self._served: dict[str, Served] = {}
         self._least_seconds = math.inf
         self.loads = list(workload.loads)
-        """Every server so far was timed at these loads. Only a time limit makes them fewer than the workload's."""
+        """The servers are compared at these loads. Only a time limit makes them fewer than the workload's."""
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -130,25 +132,32 @@ class Servers:
         assert launch
         return launch
 
-    def serve(self, drafter: ServedDrafter | None, label: str) -> Served:
-        """Times the target with that drafter, or alone. The servers that are still to come share the time left."""
+    def serve(self, drafter: ServedDrafter | None, label: str, *, is_optional: bool = False) -> Served:
+        """Times the target with that drafter, or alone. The servers that are still to come share the time left.
+
+        An optional one may take all of that time, and the loads that it misses stay in the comparison.
+        """
         files = drafter and (drafter.files.path if isinstance(drafter.files, Artifact) else drafter.files)
         key = f"{files} {drafter and drafter.speculation}"
         if key not in self._served:
+            limit = self._limit
             started = time.monotonic()
-            share = (self._limit.deadline - started) / max(1, self._limit.servers - len(self._served))
+            share = min(limit.most_seconds, (limit.deadline - started) / max(1, limit.servers - len(self._served)))
+            deadline = limit.deadline if is_optional else started + share
             with ExitStack() as stack:
                 engine = self.start(drafter, stack)
                 workload = replace(self.workload, loads=self.loads)
-                served = time_server(engine, workload, label, is_plain=drafter is None, deadline=started + share)
-            self._served[key] = served
+                self._served[key] = time_server(engine, workload, label, is_plain=drafter is None, deadline=deadline)
             self._least_seconds = min(self._least_seconds, time.monotonic() - started)
-            timed = [timing.concurrency for timing in served.timings]
-            for load in self.loads:
-                if load not in timed:
-                    logger.info("The budget has no time to measure %d at a time; `draftmill bench` does that", load)
-            self.loads = timed
+            if not is_optional:
+                self._keep_only([timing.concurrency for timing in self._served[key].timings])
         return self._served[key]
+
+    def _keep_only(self, loads: list[int]) -> None:
+        for load in self.loads:
+            if load not in loads:
+                logger.info("The budget has no time to measure %d at a time; `draftmill bench` does that", load)
+        self.loads = loads
 
     @property
     def has_time_for_another(self) -> bool:

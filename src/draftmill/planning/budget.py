@@ -19,9 +19,9 @@ from draftmill.planning.disk_budget import Amount, bytes_for_training, shortage
 from draftmill.planning.hardware import engine_gpus
 from draftmill.planning.rates import StageRates
 from draftmill.recipe import DatasetSettings, Recipe
-from draftmill.registry import NGRAM
 from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.stats import answer_stats
+from draftmill.stages.bench import count_servers
 from draftmill.stages.budget_record import Choice, Pace, Supply
 from draftmill.stages.source_texts import measured_share
 from draftmill.stages.state_shards import layout_of
@@ -96,6 +96,7 @@ class Ladder:
         self._supplies = supplies
         self._gpu_hours = recipe.budget.gpu_hours
         self._rates = rates
+        self.closing_servers = count_servers(workspace)
         self.seconds = 3600 * self._gpu_hours / gpus_held(workspace, recipe)
 
     @property
@@ -119,12 +120,6 @@ class Ladder:
             tokens += max(0, rows.texts - has_read.texts) * (supply.prompt_length + supply.text_length)
             seconds += tokens * pace.read_token * bool(self._recipe.trained_drafters)
         return seconds
-
-    @property
-    def closing_servers(self) -> int:
-        """Counts the target alone, each shape of each trained drafter, and the n-gram drafter."""
-        recipe = self._recipe
-        return 1 + len(recipe.trained_drafters) * (1 + recipe.evaluation.served_shapes) + (NGRAM in recipe.drafters)
 
     def closing_seconds(self, pace: Pace, position: float) -> float:
         """Estimates what follows the training, which is mostly the servers that check and time the drafters."""

@@ -89,6 +89,19 @@ def mtp_contenders(workspace: Workspace) -> list[Contender]:
     return [Contender(MTP, MTP, None, [Speculation(MTP_ALGORITHM, "", length) for length in lengths])]
 
 
+def count_servers(workspace: Workspace) -> int:
+    """Counts those that a run ends with: the target alone, and each shape of each drafter."""
+    recipe = workspace.recipe
+    count = 1 + (NGRAM in recipe.drafters) + sum(len(each.speculations) for each in mtp_contenders(workspace))
+    for drafter in (workspace.drafters[each.name] for each in recipe.trained_drafters):
+        length = recipe.evaluation.for_drafter(drafter.family.draft_length(drafter.config)).draft_length
+        shapes = worth_serving(
+            SERVING_BACKENDS[recipe.served_on], drafter.family.speculation(drafter.config, "", length), ()
+        )
+        count += min(len(shapes), 1 + recipe.evaluation.served_shapes)
+    return count
+
+
 def contenders_among(workspace: Workspace, made: Mapping[Node, Artifact]) -> list[Contender]:
     """Lists the evaluated drafters of a run, its n-gram drafter, and the target's own head."""
     store = workspace.store
@@ -190,21 +203,25 @@ def _serve_in_time(servers: Servers, contenders: Sequence[Contender], plain: Ser
     served = [[serve_beside_plain(servers, each, each.speculations[0], plain)] for each in contenders]
     for contender, own in zip(contenders, served, strict=True):
         for speculation in contender.speculations[1:]:
-            if servers.has_time_for_another:
-                own.append(serve_beside_plain(servers, contender, speculation, plain))
+            has_time = servers.has_time_for_another
+            shape = serve_beside_plain(servers, contender, speculation, plain, is_optional=True) if has_time else None
+            if shape and (shape.fault or len(shape.timings) == len(servers.loads)):
+                own.append(shape)
             else:
                 logger.info("The budget has no time to serve %s with %s", contender.name, describe_shape(speculation))
     return [shape for own in served for shape in own]
 
 
-def serve_beside_plain(servers: Servers, contender: Contender, speculation: Speculation, plain: Served) -> ServedShape:
+def serve_beside_plain(
+    servers: Servers, contender: Contender, speculation: Speculation, plain: Served, *, is_optional: bool = False
+) -> ServedShape:
     drafter = ServedDrafter(contender.files, speculation)
     flags = _flags(servers, drafter)
     shape = ServedShape(drafter=contender.name, source=contender.source, speculation=speculation, flags=flags)
     try:
         if not servers.backend.can_draft(servers.target, speculation):
             raise EngineError(f"{servers.backend.title} can't verify a tree for this target")
-        served = servers.serve(drafter, shape.title)
+        served = servers.serve(drafter, shape.title, is_optional=is_optional)
     except EngineError as error:
         shape.fault = first_line(error)
     else:
