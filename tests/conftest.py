@@ -53,6 +53,14 @@ def private_homes(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def only_the_served_load():
+    """On a CPU, timing a run's other loads would take a quarter of a served test's time. `test_bench.py` times more."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("draftmill.evaluation.servers.USUAL_LOADS", ())
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared_folder(tmp_path_factory, worker_id):
     """One that all of this run's processes see."""

@@ -72,6 +72,7 @@ def test_from_the_form_then_the_command_line_then_a_schedule(cluster, project, b
         page.get_by_role("textbox", name="store").fill(bucket)
         page.get_by_role("button", name="Submit").click()
         (run,) = eventually(lambda: runs_of(cluster, "build", bucket))
+        page.goto("about:blank")
         completed(cluster, run)
         page.goto(f"{cluster.address}/v2/runs/flow-run/{run.id}")
         page.get_by_role("tab", name="Artifacts").click()

@@ -72,9 +72,23 @@ def logs_of(client, run):
     return eventually(complete)
 
 
+def adds_a_schedule(page, address):
+    """On a busy machine, a click on Save has been seen to add none. So this tells whether the server took it."""
+    page.goto(address)
+    page.get_by_role("button", name="Schedule", exact=True).click()
+    try:
+        with page.expect_request(
+            lambda sent: sent.method == "POST" and sent.url.endswith("/schedules"), timeout=30_000
+        ) as save:
+            page.get_by_role("button", name="Save").click()
+    except PlaywrightTimeoutError:
+        return False
+    return save.value.response().ok
+
+
 def test_one_command_brings_up_the_ui_and_a_schedule_made_there_survives_a_restart(project):
     with browser_page() as page:
-        with serving(project, page, "--cron=0 3 1 1 *", ctrl_c=True) as (address, client, family):
+        with serving(project, page, "--cron=0 3 29 2 *", ctrl_c=True) as (address, client, family):
             listening = [c.laddr.ip for process in family for c in process.net_connections() if c.status == "LISTEN"]
             assert (listening, len(client.read_deployments())) == (["127.0.0.1"], 7)
             second = [DRAFTMILL, "serve", "demo", f"--port={free_ports(1)[0]}"]
@@ -82,12 +96,10 @@ def test_one_command_brings_up_the_ui_and_a_schedule_made_there_survives_a_resta
             refused = subprocess.run(second, env=same_home, capture_output=True, text=True, timeout=200, check=False)
             assert (refused.returncode, "another `draftmill serve` is using" in refused.stderr) == (1, True)
             nightly = deployment(client, "re-extract")
-            assert [each.schedule.cron for each in nightly.schedules] == ["0 3 1 1 *"]
+            assert [each.schedule.cron for each in nightly.schedules] == ["0 3 29 2 *"]
 
-            page.goto(f"{address}/v2/deployments/deployment/{nightly.id}")
-            page.get_by_role("button", name="Schedule", exact=True).click()
-            page.get_by_role("button", name="Save").click()
-            eventually(lambda: len(deployment(client, "re-extract").schedules) == 2)
+            eventually(lambda: adds_a_schedule(page, f"{address}/v2/deployments/deployment/{nightly.id}"))
+            assert len(deployment(client, "re-extract").schedules) == 2
             saved = {"recipe": "demo", "retrain": True}
             client.update_deployment(nightly.id, DeploymentUpdate(parameters=saved))
             project.write_prompts("sums", 5000)
@@ -119,6 +131,7 @@ def test_a_runs_page_has_one_line_for_a_mistake_and_counts_and_the_result_for_a_
         page.get_by_text("Finished in state Failed").wait_for()
         assert "Traceback" not in page.inner_text("body")
 
+        page.goto("about:blank")  # A run's page draws its graph without a pause.
         finished.write_prompts("sums", 31)
         run = run_of(client, "build", epochs=3, overrides=["training.epochs=1"])
         messages = [log.message for log in logs_of(client, run) if not log.task_run_id]

@@ -93,6 +93,7 @@ def test_sampling_is_served_at_the_replays_tau_in_four_starts_once_a_budget_is_s
     engine = f"engine={{kind: sglang, launch: {{python: {PYTHON}}}}}"
     keys = *KEYS, engine, "drafters=eagle3", "generation={temperature: 0.3, top_p: 0.95, max_new_tokens: 16}"
     keys += "budget.gpu_hours=1e-6", "evaluation.served_shapes=2"
+    monkeypatch.setattr("draftmill.evaluation.servers.USUAL_LOADS", (1,))
     monkeypatch.setattr("draftmill.planning.budget.FIRST_PROMPTS", 1000)  # Any budget buys its first round.
     result = build_drafter(built.recipe(*keys))
     sampled = result.evaluation["eagle3"]["served"]["sampled"]

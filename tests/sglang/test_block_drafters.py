@@ -54,7 +54,9 @@ def assert_serves(results, draft_length):
 
 
 @pytest.mark.usefixtures("shared_plain_server")
-@pytest.mark.parametrize(("kind", "length"), [("dspark", 4), ("dflash", None), ("dflash2", None)])
+@pytest.mark.parametrize(
+    ("kind", "length"), [("dspark", 4), ("dflash2", None), pytest.param("dflash", None, marks=pytest.mark.thorough)]
+)
 def test_it_is_served_at_the_replays_tau(llama, kind, length):
     """A length other than the trained one takes a flag of its own."""
     keys = [f"evaluation.draft_length={length}"] if length else []

@@ -1,21 +1,28 @@
 """The client against a real server, and through stand-ins that add faults."""
 
 import itertools
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from draftmill.engines import ExtractionRequest, GenerationRequest, Refusal, Sampling
+from draftmill.engines import ExtractionRequest, GenerationRequest, Refusal, Sampling, timing
 from draftmill.engines.embedded import TransformersEngine
+from draftmill.engines.serving import MTP_ALGORITHM, Speculation
 from draftmill.engines.sglang.engine import SGLangEngine
-from draftmill.engines.timing import Workload, time_server
 from draftmill.errors import EngineError, StoppedError
+from draftmill.evaluation.servers import Servers, TimeLimit
+from draftmill.evaluation.speeds import Speeds
 from draftmill.recipe import EngineSettings
+from draftmill.stages.bench import Contender, bench
+from draftmill.store import Store
 from tests.support.models import target_of
 from tests.support.servers import API_KEY, HANG_UP
 
@@ -56,15 +63,36 @@ def answers(engine, requests=REQUESTS, sampling=None):
     return {r.sample_id: r if isinstance(r, Refusal) else (r.output_ids, r.finish_reason) for r in results}
 
 
-def test_a_timing_past_its_deadline_has_the_checks_and_the_served_load_alone(server, connect, expected):
-    workload = Workload(REQUESTS[:6], REQUESTS[6:], Sampling(), loads=[1, 2, 4], served_load=2, least_samples=3)
-    engine = connect(server)
-    engine.connect()
-    late = time_server(engine, workload, "late", is_plain=False, deadline=time.monotonic())
-    assert [(timing.concurrency, timing.samples) for timing in late.timings] == [(2, 6)]
-    assert {key: each.output_ids for key, each in late.greedy.items()} == {key: expected[key][0] for key in "012"}
-    in_time = time_server(engine, workload, "in time", is_plain=False)
-    assert [timing.concurrency for timing in in_time.timings] == [1, 2, 4]
+@pytest.mark.parametrize(
+    ("deadline", "loads", "lengths"), [(math.inf, [1, 2, 4], [3, 1, 2]), (90, [1, 2, 4], [3]), (45, [2], [3, 1])]
+)
+def test_a_time_limit_gives_up_loads_and_shapes_and_keeps_the_rest_comparable(
+    server, connect, tiny_model, tmp_path, monkeypatch, deadline, loads, lengths
+):
+    """One real server stands for all. On the clock, a timing takes 10 s, or 20 s with a draft of one token."""
+    clock, time_load = SimpleNamespace(now=0, step=0), timing._time_load
+
+    def start(_, drafter, stack):
+        clock.step = 20 if drafter and drafter.speculation.draft_length == 1 else 10
+        return connect(server)
+
+    def timed(*arguments):
+        result = time_load(*arguments)
+        clock.now += clock.step
+        return result
+
+    for module in ("draftmill.engines.timing", "draftmill.evaluation.servers"):
+        monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(timing, "_time_load", timed)
+    monkeypatch.setattr(Servers, "start", start)
+    short = [replace(request, max_new_tokens=2) for request in REQUESTS]
+    workload = timing.Workload(short[:4], short[4:], Sampling(), loads=[1, 2, 4], served_load=2, least_samples=2)
+    settings = EngineSettings(kind="sglang", launch={})
+    servers = Servers(target_of(tiny_model), settings, workload, TimeLimit(deadline, servers=4))
+    contender = Contender("mtp", "mtp", None, [Speculation(MTP_ALGORITHM, "", length) for length in (3, 1, 2)])
+    speeds = Speeds.of(bench(Store(str(tmp_path)), servers, [contender]))
+    assert (speeds.loads, [each.speculation.draft_length for each in speeds.served]) == (loads, lengths)
+    assert all([each.concurrency for each in shape.timings] == loads for shape in speeds.served)
 
 
 def is_victim(path, body):

@@ -15,7 +15,7 @@ ORIGINAL_CONTEXT = 16
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 32.0, "original_max_position_embeddings": ORIGINAL_CONTEXT}
 
 
-@pytest.mark.parametrize("attention", ["llama", "mla"])
+@pytest.mark.parametrize("attention", [pytest.param("llama", marks=pytest.mark.thorough), "mla"])
 def test_it_is_served_at_the_offline_tau(project, attention):
     if attention == "mla":
         rope = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}

@@ -51,11 +51,11 @@ def run(tmp_path_factory, prefect_url):
         project.without_a_key |= {reply.status_code for reply in replies}
         assert self.api_key not in " ".join(self._command) + self.log.read_text()
 
-    def keeping_the_plain_one(self, drafter, label):
+    def keeping_the_plain_one(self, drafter, label, **options):
         """Later runs of this module then spare a start."""
         if drafter is None:
             project.plain = project.plain or serve(self, None, label)
-        return serve(self, drafter, label) if drafter else project.plain
+        return serve(self, drafter, label, **options) if drafter else project.plain
 
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
