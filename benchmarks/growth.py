@@ -107,7 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="*", default=[400, 4000])
     parser.add_argument("--drafters", type=int, nargs="*", default=[30, 300])
-    parser.add_argument("--days", type=int, nargs="*", default=[1, 10])
+    parser.add_argument("--days", type=int, nargs="*", default=[7, 70])
     parser.add_argument("--rows-a-day", type=int, default=300)
     options = parser.parse_args()
     torch.set_num_threads(1)
