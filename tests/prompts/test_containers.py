@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftmill.errors import DataError
+from draftmill.prompts.formats.logs.outcomes import _LOGGERS_MARKS
 from draftmill.prompts.rows import MAX_ROW_CHARACTERS
 from tests.support.reading import read_bytes
 
@@ -93,7 +94,9 @@ def test_each_way_of_saving_gives_the_same_prompts(name):
 
 
 WRITERS = {"p.jsonl": as_jsonl, "p.json": lambda texts: as_array(texts, indent=1), "p.csv": as_table}
-TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0\ufeff\x1a") | st.sampled_from('",\n\\]}'))
+CHARACTERS = st.characters(codec="utf-8", exclude_characters="\r\0\ufeff\x1a") | st.sampled_from('",\n\\]}')
+# Hypothesis also draws the source's own strings, and a row with a logger's mark is rightly set aside.
+TEXT = st.text(CHARACTERS).filter(lambda text: not any(mark in text for mark in _LOGGERS_MARKS))
 
 
 @given(
