@@ -71,7 +71,7 @@ class StageRates:
         self._engine_gpus = engine_gpus(workspace)
         self._measured = () if card else (self._store, self._rehearsal)
         self._trainings = cache(lambda store: store.of_stage("train"))
-        self._rates: dict[str, Rate] = {}
+        self.of = cache(self._measured_or_assumed)
         self._card = card or card_of_this_host()
         is_for_gpus = bool(card) or (self._recipe.engine.is_server and not runs_here)
         self.on_gpus = is_for_gpus or default_device().type == "cuda"
@@ -88,11 +88,6 @@ class StageRates:
         """Online, the engine and the checks work beside a training, and the slowest of them sets the pace."""
         beside = ("extract", "validate") if self._recipe.extraction.is_online else ()
         return [self.of_training(drafter), *map(self.of, beside)]
-
-    def of(self, stage: str) -> Rate:
-        if stage not in self._rates:
-            self._rates[stage] = self._measured_or_assumed(stage)
-        return self._rates[stage]
 
     def _measured_or_assumed(self, stage: str) -> Rate:
         for store in self._measured:
