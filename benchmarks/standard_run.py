@@ -162,6 +162,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--questions", type=int, default=90, help="that are asked again in long contexts")
     parser.add_argument("--sampled", type=int, default=48, help="prompts that are served at temperature 1")
     parser.add_argument("--contexts", type=int, nargs="+", default=[4100, 5600, 7200])
+    parser.add_argument("--earlier-answers", choices=["target", "source"], default="target", help="in those contexts")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 30])
     parser.add_argument("--targets", nargs="*", choices=["heavy", "plain"], default=["heavy", "plain"])
     parser.add_argument("--generation-args", default=GENERATION_ARGS)
@@ -202,7 +203,8 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
     runs = {name: StoredRun(options.overrides, options.recipe, name) for name in workspace.drafters}
     held_out = sorted(runs["eagle3"].sides()[2], key=lambda sample: sample.sample_id)
     asked = list(read_copies(StoredStates(), held_out[: options.questions]))
-    long = ask_in_long_contexts(workspace, [data.prompts for data in datasets], asked, options.contexts)
+    prompts = [data.prompts for data in datasets]
+    long = ask_in_long_contexts(workspace, prompts, asked, options.contexts, options.earlier_answers)
     workspace.engine.release()
     lengths = [states.prompt_length for states in long["new answers"]]
     say(f"{len(lengths)} of {len(asked)} answers after {min(lengths):,} to {max(lengths):,} tokens don't loop")

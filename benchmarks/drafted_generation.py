@@ -1,0 +1,69 @@
+"""Generation on the heavy target with the standard run's EAGLE-3, and without. See docs/benchmarks.md.
+
+This is the timing by which `engine.launch.drafter` decides, on servers with the flags for generation. The drafter is
+the one that `standard_run.py` left in the store, or else it is trained first.
+"""
+
+import argparse
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from heavy_target import save_heavy
+from quality_store import parser_with_overrides
+from side_by_side import train_and_evaluate
+from standard_run import GENERATION_ARGS, RECIPE, say
+
+from draftmill.engines.timing import time_server
+from draftmill.evaluation.servers import ServedDrafter, Servers
+from draftmill.history.generating import LEAST_SPEED_UP
+from draftmill.planning.preflight import check_recipe
+from draftmill.recipe import load_recipe
+from draftmill.runtime.devices import release_memory
+from draftmill.stages.bench import Contender
+from draftmill.stages.lookup import Lookup
+
+
+def parse_options() -> argparse.Namespace:
+    parser = parser_with_overrides(__doc__, RECIPE)
+    parser.add_argument("python", help="of SGLang's environment")
+    parser.add_argument("--concurrency", type=int, nargs="+", default=[32, 256])
+    parser.add_argument("--generation-args", default=GENERATION_ARGS)
+    options = parser.parse_args()
+    launch = {"python": options.python, "args": options.generation_args}
+    options.overrides.insert(0, f"engine={json.dumps({'kind': 'sglang', 'launch': launch})}")
+    return options
+
+
+def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> None:
+    exported, results = train_and_evaluate(options.recipe, options.overrides, "eagle3")
+    release_memory()
+    workspace = check_recipe(load_recipe(options.recipe, options.overrides))
+    recipe, store = workspace.recipe, workspace.store
+    contender = Contender.of_export("eagle3", store, store.open(exported), results, recipe.evaluation)
+    save_heavy(workspace.target, heavy_folder)
+
+    datasets = [Lookup(workspace).dataset(name) for name in recipe.weights]
+    workload = workspace.servers(datasets, options.concurrency).workload
+    servers = Servers(replace(workspace.target, model=str(heavy_folder)), recipe.engine, workload)
+    with ThreadPoolExecutor() as threads:
+        ways = None, ServedDrafter(contender.files, contender.speculations[0])
+        alone, drafting = threads.map(lambda way: servers.start(way, stack), ways)
+    say("The servers have started")
+    plain = time_server(alone, workload, "plain", is_plain=True)
+    drafted = time_server(drafting, workload, "eagle3", is_plain=False)
+
+    print("| Requests | Alone | With the drafter | The target generates |\n|---|---|---|---|")
+    for without, timing in zip(plain.timings, drafted.timings, strict=True):
+        speed_up = timing.tokens_per_second / without.tokens_per_second
+        verdict = "with it" if speed_up >= LEAST_SPEED_UP else "alone"
+        cells = f"{without.tokens_per_second:,.0f} tokens/s | {speed_up:.2f}x (τ {timing.tau:.2f})"
+        print(f"| {timing.concurrency} | {cells} | {verdict} |", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as resources:
+        main(parse_options(), Path(folder), resources)
