@@ -19,7 +19,7 @@ from draftmill.store.states import (
     encode_states,
     lay_out_states,
 )
-from draftmill.store.states.codecs import dequantized, encode, select_parts, unzipped
+from draftmill.store.states.codecs import dequantized, encode, part_norms, part_products, select_parts, unzipped
 from draftmill.store.tensors import decode_tensors, encode_tensors
 from tests.engines.test_sglang_spool import DEVICES
 
@@ -37,6 +37,18 @@ def test_zstd_gives_back_every_bit_of_any_value(rows, blocks, seed):
     generator = torch.Generator().manual_seed(seed)
     bits = torch.randint(-(2**15), 2**15, (rows, 2 * blocks), dtype=torch.int16, generator=generator)[:, ::2]
     assert torch.equal(unzipped(encode(bits.view(torch.bfloat16), "zstd")).view(torch.int16), bits)
+
+
+@given(**SHAPES, parts=st.integers(1, 3), codecs=st.tuples(*[st.sampled_from(["bf16", "int8"])] * 2))
+def test_norms_and_products_of_stored_rows_are_those_of_the_decoded_ones(rows, blocks, seed, parts, codecs):
+    aux = encode(wide_ranging(rows + 3, parts * blocks, seed), codecs[0])
+    final = encode(wide_ranging(rows, blocks, seed + 1), codecs[1])
+    exact = torch.cat([dequantized(aux)[3:], dequantized(final)], 1).double().view(rows, parts + 1, -1)
+    norms = exact.norm(dim=-1)
+    # `dequantized` rounds to bf16, and the kernels don't.
+    np.testing.assert_allclose(part_norms(aux, parts)[3:], norms[:, :-1], rtol=0.01)
+    errors = torch.from_numpy(part_products([aux, final], rows, 32 * blocks)) - exact @ exact.mT
+    assert (errors.abs() <= 0.01 * norms[:, None] * norms[:, :, None]).all()
 
 
 @given(**SHAPES)

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from draftmill.integrity.samples import Finding, Generated
 from draftmill.store.states import SampleStates
-from draftmill.store.states.codecs import STORED_DTYPE, decoded_form, in_fp32, part_norms, some_rows
+from draftmill.store.states.codecs import STORED_DTYPE, decoded_form, in_fp32, part_norms, part_products
 from draftmill.target import Shape
 
 _VALUES_AT_ONCE = 1 << 21
@@ -99,19 +99,27 @@ def check_values(states: SampleStates, layers: Sequence[int]) -> tuple[list[Find
     medians = [lower_median(norm) for norm in norms]
     # The embedding of a token that was never trained can be zero.
     for name, norm, median in list(zip(names, norms, medians, strict=True))[layers[0] == 0 :]:
-        if dead := [row for row, length in enumerate(norm.tolist()) if length <= 1e-6 * median]:
+        dead = np.flatnonzero(norm <= 1e-6 * median)
+        if len(dead):
             findings.append(Finding("dead_rows", f"{len(dead)} rows of {name} are zero, from row {dead[0]}."))
             break
-    rows = min(_COMPARED_ROWS, len(states.final))  # The last rows of all parts are of the same tokens.
-    ends = (some_rows(each, slice(-rows, None)).reshape(rows, -1, width) for each in (states.aux, states.final))
-    last = np.concatenate([*ends], 1)  # [rows, parts, hidden]
-    products = np.vecdot(last[:, :, None], last[:, None])  # [rows, parts, parts]
+    distances = _distances_between_parts(states, width).tolist()
     for (a, first), (b, second) in combinations(enumerate(names), 2):
-        squared_distances = products[:, a, a] + products[:, b, b] - 2 * products[:, a, b]
-        if lower_median(squared_distances / products[:, b, b].clip(min=1e-37)) < SAME_LAYER_ERROR**2:
+        if distances[a][b] < SAME_LAYER_ERROR**2:
             findings.append(Finding("repeated_layer", f"The states of {first} and of {second} are the same."))
             break
     return findings, [median / width**0.5 for median in medians]
+
+
+def _distances_between_parts(states: SampleStates, width: int) -> np.ndarray:
+    """Gives [parts, parts]: the median row's squared distance from one part to another, relative to the second."""
+    rows = min(_COMPARED_ROWS, len(states.final))  # The last rows of all parts are of the same tokens.
+    products = part_products([states.aux, states.final], rows, width)
+    squares = products.diagonal(0, 1, 2)
+    distances = (squares[:, :, None] + squares[:, None] - 2 * products) / squares[:, None].clip(min=1e-37)
+    distances.sort(0)
+    median: np.ndarray = distances[(rows - 1) // 2]
+    return median
 
 
 @np.errstate(all="ignore")

@@ -1,6 +1,7 @@
 """Ways to store a matrix of states. Each turns one tensor into another, so a shard's layout is the same for all."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -79,6 +80,23 @@ def part_norms(rows: Tensor, parts: int) -> np.ndarray:
     else:
         kernels.bf16_squares(_bits(rows), squares)
     return np.sqrt(squares)
+
+
+def part_products(tensors: Sequence[Tensor], rows: int, width: int) -> np.ndarray:
+    """Gives [rows, parts, parts]: the dot products between the parts of the last bf16 or `int8` rows, side by side."""
+    from draftmill.store.states import kernels
+
+    sizes = [decoded_form(tensor)[1][1] for tensor in tensors]
+    values = np.empty((rows, sum(sizes)), np.float32)
+    for tensor, start in zip(tensors, accumulate([0, *sizes]), strict=False):
+        if tensor.dtype == torch.int8:
+            stored = np.ascontiguousarray(tensor.numpy()[-rows:])
+            kernels.decode_int8(stored, _scale_bits(stored), values, start)
+        else:
+            kernels.decode_bf16(np.ascontiguousarray(tensor.view(torch.uint16).numpy()[-rows:]), values, start)
+    products = np.empty((rows, sum(sizes) // width, sum(sizes) // width), np.float32)
+    kernels.products_of_parts(values.reshape(rows, -1, width), products)
+    return products
 
 
 @np.errstate(all="ignore")  # A scale may be NaN or infinity.

@@ -1,4 +1,4 @@
-"""The two passes that a worker makes over all states. Each reads its input once, and lets go of the GIL for all of it.
+"""The passes that a worker makes over all states. Each reads its input once, and lets go of the GIL for all of it.
 
 NumPy lacks bf16, so those values come as their bits. An `int8` row is its values, and then the bits of its scales.
 """
@@ -18,6 +18,13 @@ _kernel = partial(compiled, nogil=True, fastmath={"reassoc", "contract"})
 @compiled
 def _from_bf16(bits: np.uint16) -> np.float32:
     return np.uint32(np.uint32(bits) << 16).view(np.float32)
+
+
+@compiled
+def _block_size(stored: np.ndarray, scales: np.ndarray) -> int:
+    """Gives `_BLOCK`, but not as a constant. A loop of a known length is unrolled, and then no longer vectorized."""
+    size: int = stored.shape[1] // scales.shape[1] - 2
+    return size
 
 
 @_kernel
@@ -40,17 +47,56 @@ def int8_squares(stored: np.ndarray, scales: np.ndarray, squares: np.ndarray) ->
     """Does the same for `int8` rows, whose `scales` are [rows, blocks]."""
     rows, parts = squares.shape
     blocks = scales.shape[1] // parts
+    size = _block_size(stored, scales)
     for row in range(rows):
+        values = stored[row]
         for part in range(parts):
             total = np.float32(0)
             for block in range(part * blocks, (part + 1) * blocks):
-                values = stored[row, block * _BLOCK : (block + 1) * _BLOCK]
+                start = np.uint64(block * _BLOCK)  # An unsigned index is not checked for wrapping around.
                 within = np.int32(0)
-                for column in range(_BLOCK):
-                    within = np.int32(within + np.int32(values[column]) * np.int32(values[column]))
+                for column in range(size):
+                    value = np.int32(values[start + np.uint64(column)])
+                    within = np.int32(within + np.int32(value * value))
                 scale = _from_bf16(scales[row, block])
                 total += np.float32(within) * (scale * scale)
             squares[row, part] = total
+
+
+@_kernel
+def decode_bf16(bits: np.ndarray, values: np.ndarray, start: int) -> None:
+    """Fills the columns of `values` from `start` on."""
+    for row in range(len(bits)):
+        decoded = values[row, start:]
+        for column in range(bits.shape[1]):
+            decoded[column] = _from_bf16(bits[row, column])
+
+
+@_kernel
+def decode_int8(stored: np.ndarray, scales: np.ndarray, values: np.ndarray, start: int) -> None:
+    """Does the same for `int8` rows."""
+    size = _block_size(stored, scales)
+    for row in range(len(stored)):
+        codes = stored[row]
+        decoded = values[row, start:]
+        for block in range(scales.shape[1]):
+            scale = _from_bf16(scales[row, block])
+            for column in range(size):
+                at = np.uint64(block * _BLOCK + column)
+                decoded[at] = np.float32(codes[at]) * scale
+
+
+@_kernel
+def products_of_parts(values: np.ndarray, products: np.ndarray) -> None:
+    """Fills `products` [rows, parts, parts] from `values` [rows, parts, width]."""
+    rows, parts, width = values.shape
+    for row in range(rows):
+        for first in range(parts):
+            for second in range(first + 1):
+                total = np.float32(0)
+                for column in range(width):
+                    total += values[row, first, column] * values[row, second, column]
+                products[row, first, second] = products[row, second, first] = total
 
 
 @partial(compiled, nogil=True)
