@@ -41,3 +41,12 @@ def test_a_commands_exit_code_and_last_words_are_kept(tmp_path):
     with SupervisedProcess(["sh", "-c", "echo last words; exit 3"], tmp_path / "log") as process:
         wait_for(lambda: process.exit_code is not None)
     assert (process.exit_code, process.log_tail()) == (3, "last words")
+
+
+def test_a_stop_returns_only_once_the_commands_workers_have_gone(tmp_path):
+    """They would still hold their GPUs while the next server, or the training, starts."""
+    with SupervisedProcess(["sh", "-c", "(trap '' TERM; exec sleep 300) & echo $!; wait"], tmp_path / "log") as process:
+        wait_for(process.log_tail)
+        worker = psutil.Process(int(process.log_tail()))
+        wait_for(lambda: worker.name() == "sleep")
+    assert not psutil.pid_exists(worker.pid)

@@ -4,6 +4,7 @@ A small process sits between the two and reads a pipe that only the owner holds.
 ends, and the supervisor then ends the command's whole process group.
 """
 
+import ctypes
 import os
 import shlex
 import signal
@@ -18,6 +19,7 @@ from types import TracebackType
 from typing import Self
 
 GRACE_SECONDS = 10
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class SupervisedProcess:
@@ -65,6 +67,7 @@ class SupervisedProcess:
 
 
 def _supervise(command: Sequence[str]) -> int:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # The command's orphans become ours to wait for.
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
     except OSError as error:
@@ -89,6 +92,9 @@ def _supervise(command: Sequence[str]) -> int:
         child.wait(GRACE_SECONDS)
     signal_group(signal.SIGKILL)
     code = child.wait()
+    with suppress(ChildProcessError):  # A server's workers hold their GPUs until they have gone, which takes a while.
+        while True:
+            os.waitpid(-child.pid, 0)
     return code if code >= 0 else 128 - code
 
 

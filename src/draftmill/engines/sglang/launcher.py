@@ -1,5 +1,6 @@
 """Starting SGLang, with the capture plugin."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -19,6 +20,8 @@ _REMEDIES = (
     ),
     (r"No module named '?sglang\b", "Set engine.launch.python to the Python that has SGLang"),
 )
+_CRASH_DUMPS = ("SGLANG_PYSPY_DUMP_BEFORE_CRASH", "SGLANG_CUDA_COREDUMP_BEFORE_CRASH")
+"""SGLang takes our stop for a crash too. With these on, it holds the GPUs for 5 to 65 seconds more."""
 
 
 class LaunchedSGLang(LaunchedServer):
@@ -36,4 +39,5 @@ class LaunchedSGLang(LaunchedServer):
         (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: draftmill-capture\nVersion: {__version__}\n")
         # Under the name that pyproject.toml uses. SGLang runs one plugin of each name, should both be there.
         (metadata / "entry_points.txt").write_text("[sglang.srt.plugins]\ndraftmill = draftmill_capture:register\n")
-        return {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", capture.SPOOL_VARIABLE: str(self.spool)}
+        dumps = {name: os.environ.get(name, "0") for name in _CRASH_DUMPS}
+        return dumps | {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", capture.SPOOL_VARIABLE: str(self.spool)}
