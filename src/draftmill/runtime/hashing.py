@@ -20,7 +20,7 @@ def digest(*values: object) -> str:
 def checksum(data: bytes | memoryview | Pieces) -> str:
     """XXH3-128, because a trainer verifies gigabytes a second and SHA-256 would hold it back."""
     hasher = xxhash.xxh3_128()
-    for part in Pieces.of(data).parts:
+    for part in data.parts if isinstance(data, Pieces) else [data]:
         hasher.update(part)
     return hasher.hexdigest()
 

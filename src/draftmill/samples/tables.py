@@ -32,6 +32,8 @@ PROMPTS_SCHEMA = pa.schema(
         "messages": pa.large_string(),
         "tools": pa.large_string(),
         "template_args": pa.string(),
+        "adaptations": pa.list_(pa.string()),
+        "encoded_from": pa.string(),
     }
 )
 IMPORTED_SCHEMA = pa.schema([*PROMPTS_SCHEMA, ("output_ids", pa.list_(pa.int32())), ("source_id", pa.string())])
@@ -83,6 +85,8 @@ class Encoded:
     adaptations: list[str]
     output_ids: TokenIds | None = None
     source_id: str | None = None
+    encoded_from: str | None = None
+    """This is a checksum of the text, by which the next reading finds these tokens."""
 
 
 def stored_prompt(row: Mapping[str, Any]) -> Prompt:

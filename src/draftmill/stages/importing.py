@@ -24,6 +24,7 @@ from draftmill.samples.dataset import GeneratedWith
 from draftmill.samples.stats import ImportedAnswers, prompt_stats
 from draftmill.samples.tables import PROMPTS, Encoded
 from draftmill.stages.answer_shards import answers_spec, commit_answers, finish_answers
+from draftmill.stages.earlier_tokens import Encode
 from draftmill.stages.sharding import PlannedShard, ids_checksum
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
 from draftmill.store.tables import read_rows
@@ -41,13 +42,15 @@ class Importer:
         self,
         target: Target,
         template: ChatTemplate,
-        encode_prompt: Callable[[Prompt], Encoded],
+        encode_prompt: Encode,
         check_length: Callable[[int], None],
+        sparing: Callable[[Encode], Encode],
     ) -> None:
         self._shape = target.shape
         self._template = template
         self._encode_prompt, self._check_length = encode_prompt, check_length
         self._encoder_for = lru_cache(64)(lambda arguments: AnswerEncoder(target, template.with_args(arguments)))
+        self._encode_text = sparing(self._of_text)
         self._decoder = PromptDecoder(template)
         self._ends = [token for token in target.stop_token_ids if token in template.control_tokens]
         self._sample_ids: set[str] = set()
@@ -67,12 +70,9 @@ class Importer:
 
     def encode(self, prompt: Prompt) -> Encoded:
         answer = prompt.answer or Answer()
-        if answer.tokens:
-            encoded = self._of_tokens(prompt, answer, answer.tokens)
-            output_ids = self._output_of(answer.tokens)
-        else:
-            encoded = self._encode_prompt(prompt)
-            output_ids = np.array(answer.output_ids or self._encoder_for(prompt.template_args).encode(answer), np.int32)
+        encoded = self._of_tokens(prompt, answer, answer.tokens) if answer.tokens else self._encode_text(prompt)
+        output_ids = encoded.output_ids
+        assert output_ids is not None
         self._check_in_vocabulary(output_ids)
         tokens = len(encoded.token_ids) + len(output_ids)
         if tokens > self._shape.context_length:
@@ -89,7 +89,13 @@ class Importer:
         self._sample_ids.add(sample_id)
         self._samplings[answer.sampling] += 1
         self._longest = max(self._longest, len(output_ids))
-        return replace(encoded, sample_id=sample_id, output_ids=output_ids, source_id=answer.source_id)
+        return replace(encoded, sample_id=sample_id, source_id=answer.source_id)
+
+    def _of_text(self, prompt: Prompt) -> Encoded:
+        answer = prompt.answer or Answer()
+        encoded = self._encode_prompt(prompt)
+        output_ids = answer.output_ids or self._encoder_for(prompt.template_args).encode(answer)
+        return replace(encoded, output_ids=np.array(output_ids, np.int32))
 
     def _output_of(self, row: TokenRow) -> TokenIds:
         ids = np.asarray(row.output_ids)
@@ -116,6 +122,7 @@ class Importer:
             replace(decoded, messages=[m | {DECODED: True} for m in decoded.messages]),
             prompt_ids,
             [],
+            self._output_of(row),
         )
 
     def _check_in_vocabulary(self, ids: TokenIds) -> None:

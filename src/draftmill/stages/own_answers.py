@@ -3,17 +3,19 @@
 A drafter will serve what the target writes, so τ on any other text can be far too high, or far too low.
 """
 
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from draftmill.engines import Engine, ExtractionRequest, GenerationRequest, Refusal, TokenIds
-from draftmill.errors import EngineError
+from draftmill.engines import Completion, Engine, ExtractionRequest, GenerationRequest, Refusal, TokenIds
+from draftmill.errors import DamagedShardError, EngineError
 from draftmill.runtime.grouping import group_within
 from draftmill.runtime.hashing import digest
 from draftmill.runtime.progress import track
@@ -22,6 +24,7 @@ from draftmill.samples.sources import REPLAY_BATCH_TOKENS, StatesBatch, StateSou
 from draftmill.samples.split import why_unfit
 from draftmill.samples.stats import OnlineStats
 from draftmill.samples.tables import read_frame
+from draftmill.stages.sharding import ids_checksum, likely_donors
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.states import Fetch, as_stored, with_layers
@@ -78,7 +81,7 @@ def _spec(workspace: Workspace, data: DatasetChain) -> Spec:
 
 def _obtain(workspace: Workspace, data: DatasetChain) -> Artifact:
     def build(writer: ArtifactWriter) -> Artifact:
-        rows = list(_answer(workspace, data, writer.spec.settings))
+        rows = list(_answer(workspace, data, writer.spec))
         table = encode_rows(rows, _SCHEMA)
         shard = writer.commit("answers", writer.spec.upstream_content, table, suffix=PARQUET, rows=len(rows))
         return writer.finish([shard], rows=len(rows))
@@ -86,7 +89,8 @@ def _obtain(workspace: Workspace, data: DatasetChain) -> Artifact:
     return workspace.store.obtain_verified(_spec(workspace, data), build)
 
 
-def _answer(workspace: Workspace, data: DatasetChain, settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _answer(workspace: Workspace, data: DatasetChain, spec: Spec) -> Iterator[dict[str, Any]]:
+    settings = spec.settings
     keys = read_frame(data.generations, [pl.col("split_key")])["split_key"].unique().sort()
     wanted = {*keys.head(_LOWEST), *keys.filter(keys < settings["held_out"])}
     samples = {sample.sample_id: sample for sample in data.samples() if sample.split_key in wanted}
@@ -94,9 +98,12 @@ def _answer(workspace: Workspace, data: DatasetChain, settings: Mapping[str, Any
     for sample_id, sample in samples.items():
         longest = min(settings["max_new_tokens"], workspace.target.shape.context_length - len(sample.prompt_ids))
         requests.append(GenerationRequest(sample_id, sample.prompt_ids, longest, int(digest(sample_id), 16) % 2**31))
-    with track(f"answer the held-out prompts of {data.name}", "samples", len(requests)) as meter:
-        for answer in workspace.engine.generate([requests], workspace.sampling_of(data)):
-            meter.advance()
+    earlier = _answered_before(workspace, spec, requests)
+    new = [request for request in requests if request.sample_id not in earlier]
+    with track(f"answer the held-out prompts of {data.name}", "samples", len(requests), len(earlier)) as meter:
+        fresh = workspace.engine.generate([new], workspace.sampling_of(data)) if new else ()
+        for answer in chain(earlier.values(), fresh):
+            meter.advance(answer.sample_id not in earlier)
             if isinstance(answer, Refusal):
                 continue
             output_ids = np.array(answer.output_ids, np.int32)
@@ -105,6 +112,32 @@ def _answer(workspace: Workspace, data: DatasetChain, settings: Mapping[str, Any
             is_unfit = why_unfit(len(output_ids), reason, keep_cut_off=settings["keep_cut_off"])
             if not is_unfit and not workspace.checker.check_tokens(sample).fails:
                 yield {"sample_id": sample.sample_id, "prompt_ids": sample.prompt_ids, "output_ids": output_ids}
+
+
+def _answered_before(workspace: Workspace, spec: Spec, requests: Sequence[GenerationRequest]) -> dict[str, Completion]:
+    """Finds the answers that the same weights and sampling gave when the dataset had other rows, as yesterday's log."""
+
+    def how_answered(other: Spec) -> object:
+        dataset = posixpath.dirname(other.link_to("generate").path)
+        return other.stage_version, dataset, [other.settings[key] for key in ("revision", "stop_token_ids", "sampling")]
+
+    alike = [each for each in workspace.store.of_stage(STAGE) if how_answered(each.manifest.spec) == how_answered(spec)]
+    stored = {}
+    for donor in reversed(likely_donors(alike)):
+        with suppress(DamagedShardError):  # Its prompts are simply answered again.
+            stored |= {
+                ids_checksum(row["prompt_ids"]) + row["sample_id"]: row["output_ids"] for row in read_rows(donor)
+            }
+    answers = {}
+    for request in requests:
+        whole = stored.get(ids_checksum(request.prompt_ids) + request.sample_id)
+        if whole is None:
+            continue
+        ids = whole[: request.max_new_tokens].tolist()
+        has_stopped = ids[-1] in workspace.target.stop_token_ids
+        if has_stopped or len(ids) == request.max_new_tokens:
+            answers[request.sample_id] = Completion(request.sample_id, ids, "stop" if has_stopped else "length", [])
+    return answers
 
 
 @dataclass(frozen=True)

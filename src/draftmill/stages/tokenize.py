@@ -26,6 +26,7 @@ from draftmill.runtime.hashing import digest
 from draftmill.runtime.progress import track
 from draftmill.samples.stats import prompt_stats
 from draftmill.samples.tables import IMPORTED_SCHEMA, PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA, Encoded
+from draftmill.stages.earlier_tokens import EarlierTokens, Encode
 from draftmill.stages.importing import Importer
 from draftmill.stages.rotation import SHARD_ROWS, latest_prompts, report_rotated, row_content, with_rotated_rows
 from draftmill.stages.source_texts import TextEncoder, texts_settings
@@ -84,7 +85,7 @@ def tokenize(store: Store, dataset: DatasetSettings, target: Target, template: C
     if notice := describe_passed_over(source):  # In a cached run too, since such a file changes no fingerprint.
         logger.warning("%s: %s", dataset.name, notice)
     spec = tokenize_spec(dataset, source.identity(), target, template)
-    prompts = store.obtain(spec, lambda writer: _build(writer, dataset, source, target, template))
+    prompts = store.obtain(spec, lambda writer: _build(store, writer, dataset, source, target, template))
     _enforce_max_rejected(prompts, dataset)
     _warn_of_surprises(prompts, dataset)
     if not prompts.cached and holds_ignored_answers(dataset, source):
@@ -93,7 +94,12 @@ def tokenize(store: Store, dataset: DatasetSettings, target: Target, template: C
 
 
 def _build(
-    writer: ArtifactWriter, dataset: DatasetSettings, source: Source, target: Target, template: ChatTemplate
+    store: Store,
+    writer: ArtifactWriter,
+    dataset: DatasetSettings,
+    source: Source,
+    target: Target,
+    template: ChatTemplate,
 ) -> Artifact:
     shards: list[Shard] = []
     rows: list[dict[str, Any]] = []
@@ -102,7 +108,7 @@ def _build(
     first: Reject | None = None
     adaptations: Counter[str] = Counter()
     split_keys: set[float] = set()
-    encode, importer = encoding_of(dataset, target, template)
+    encode, importer = encoding_of(dataset, target, template, EarlierTokens(store, writer.spec).sparing)
 
     def commit_rows() -> None:
         content = digest([row_content(row) for row in rows])
@@ -178,16 +184,22 @@ def _check_length(shape: Shape, max_tokens: int | None, tokens: int, about: str 
 
 
 def encoding_of(
-    dataset: DatasetSettings, target: Target, template: ChatTemplate
-) -> tuple[Callable[[Prompt], Encoded], Importer | None]:
-    """Gives the function that encodes the dataset's prompts, and its importer, if it has one."""
+    dataset: DatasetSettings,
+    target: Target,
+    template: ChatTemplate,
+    sparing: Callable[[Encode], Encode] = lambda encode: encode,
+) -> tuple[Encode, Importer | None]:
+    """Gives the function that encodes the dataset's prompts, and its importer, if it has one.
+
+    `sparing` wraps the part of it that turns text into tokens.
+    """
     limits = target.shape, dataset.max_prompt_tokens
     encode = partial(_encode, template, *limits)
     if dataset.teaches_on_text:
-        return TextEncoder(target, template, encode).encode, None
+        return sparing(TextEncoder(target, template, encode).encode), None
     if not dataset.imports_answers:
-        return encode, None
-    importer = Importer(target, template, encode, partial(_check_length, *limits))
+        return sparing(encode), None
+    importer = Importer(target, template, encode, partial(_check_length, *limits), sparing)
     return importer.encode, importer
 
 
@@ -204,6 +216,8 @@ def _row(kept: Kept[Encoded]) -> dict[str, Any]:
         "template_args": json.dumps(dict(encoded.prompt.template_args)) if encoded.prompt.template_args else None,
         "output_ids": encoded.output_ids,
         "source_id": encoded.source_id,
+        "adaptations": encoded.adaptations,
+        "encoded_from": encoded.encoded_from,
     }
 
 
