@@ -1,7 +1,7 @@
-"""Generation on the heavy target with the standard run's EAGLE-3, and without. See docs/benchmarks.md.
+"""Generation on the heavy target with the standard run's best drafter, and without. See docs/benchmarks.md.
 
-This is the timing by which `engine.launch.drafter` decides, on servers with the flags for generation. The drafter is
-the one that `standard_run.py` left in the store, or else it is trained first.
+This is the timing by which `engine.launch.drafter` decides, on servers with the flags for generation. As with `auto`,
+the best has the highest τ. The drafters are those that `standard_run.py` left in the store, or else they are trained.
 """
 
 import argparse
@@ -39,14 +39,17 @@ def parse_options() -> argparse.Namespace:
 
 
 def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> None:
-    exported, results = train_and_evaluate(options.recipe, options.overrides, "eagle3")
-    release_memory()
     workspace = check_recipe(load_recipe(options.recipe, options.overrides))
     recipe, store = workspace.recipe, workspace.store
-    contender = Contender.of_export("eagle3", store, store.open(exported), results, recipe.evaluation)
+    keys = [*options.overrides, "evaluation.sweep_samples=0"]
+    trained = {name: train_and_evaluate(options.recipe, keys, name) for name in workspace.drafters}
+    release_memory()
+    name = max(trained, key=lambda name: trained[name][1]["tau"])
+    exported, results = trained[name]
+    contender = Contender.of_export(name, store, store.open(exported), results, recipe.evaluation)
     save_heavy(workspace.target, heavy_folder)
 
-    datasets = [Lookup(workspace).dataset(name) for name in recipe.weights]
+    datasets = [Lookup(workspace).dataset(each) for each in recipe.weights]
     workload = workspace.servers(datasets, options.concurrency).workload
     servers = Servers(replace(workspace.target, model=str(heavy_folder)), recipe.engine, workload)
     with ThreadPoolExecutor() as threads:
@@ -54,9 +57,9 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
         alone, drafting = threads.map(lambda way: servers.start(way, stack), ways)
     say("The servers have started")
     plain = time_server(alone, workload, "plain", is_plain=True)
-    drafted = time_server(drafting, workload, "eagle3", is_plain=False)
+    drafted = time_server(drafting, workload, name, is_plain=False)
 
-    print("| Requests | Alone | With the drafter | The target generates |\n|---|---|---|---|")
+    print(f"| Requests | Alone | With {name} | The target generates |\n|---|---|---|---|")
     for without, timing in zip(plain.timings, drafted.timings, strict=True):
         speed_up = timing.tokens_per_second / without.tokens_per_second
         verdict = "with it" if speed_up >= LEAST_SPEED_UP else "alone"
