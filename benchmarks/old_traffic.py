@@ -1,7 +1,7 @@
 """What `follow` keeps of its τ on earlier traffic, once only another kind arrives. See docs/benchmarks.md.
 
-A drafter learns `code`, and then follows days of `chat`: with the bounded share of old samples, and with none. Each day's
-drafter is promoted. The figures are held-out τ, and the target is SmolLM2-135M.
+A drafter learns `code`, and then follows days of `chat`: with the bounded share of old samples, and with none. Each
+day's drafter is promoted. The figures are held-out τ, and the target is SmolLM2-135M.
 """
 
 import argparse

@@ -55,7 +55,9 @@ def test_only_new_and_changed_rows_are_encoded(project, tmp_path, encoded_texts,
     assert grown.manifest.stats["adaptations"]
 
 
-@pytest.mark.parametrize("change", ["shuffled", "damaged", "a lower limit of tokens", "other keys' order"])
+@pytest.mark.parametrize(
+    "change", ["shuffled", "damaged", "unreadable", "a lower limit of tokens", "other keys' order"]
+)
 def test_rows_that_the_last_reading_cannot_give_are_encoded_again(project, tmp_path, encoded_texts, change):
     rows, keys = [logged(number) for number in range(40)], {"answers": "import"}
     first = stages_on(project, rows, keys).tokenize("log")
@@ -63,6 +65,10 @@ def test_rows_that_the_last_reading_cannot_give_are_encoded_again(project, tmp_p
         rows = [rows[number * 7 % 40] for number in range(40)]
     elif change == "damaged":
         (project.store / first.path / first.shards(PROMPTS)[1].file).write_bytes(b"damaged")
+    elif change == "unreadable":
+        file = project.store / first.path / first.shards(PROMPTS)[1].file
+        file.unlink()
+        file.symlink_to(file)
     elif change == "a lower limit of tokens":
         keys["max_prompt_tokens"] = max(len(row["prompt_ids"]) for row in as_lists(first)) - 1
     else:
@@ -86,21 +92,21 @@ def answered_by_the_target(project, count, *overrides):
 def test_the_target_answers_only_a_logs_new_held_out_prompts(project, tmp_path):
     first, _ = answered_by_the_target(project, 40)
     grown, asked = answered_by_the_target(project, 80)
-    assert asked and first and asked.isdisjoint(first)
+    assert asked
+    assert first
+    assert asked.isdisjoint(first)
     assert grown == answered_by_the_target(project, 80, f"store={tmp_path / 'afresh'}")[0]
 
     shorter, asked = answered_by_the_target(project, 80, "generation.max_new_tokens=8")
     assert asked.isdisjoint(grown)
     assert {key: shorter[key] for key in grown} == {key: output[:8] for key, output in grown.items()}
     cut_off = {key for key, output in grown.items() if len(output) == 16}
-    assert cut_off and answered_by_the_target(project, 80, "generation.max_new_tokens=24")[1] >= cut_off
+    assert cut_off
+    assert answered_by_the_target(project, 80, "generation.max_new_tokens=24")[1] >= cut_off
     assert answered_by_the_target(project, 80, "generation.temperature=0.5")[1] >= set(grown)
 
 
-def test_after_a_warm_start_a_bounded_draw_of_the_held_out_samples_is_replayed(project, monkeypatch):
-    monkeypatch.setattr("draftmill.stages.evaluate.MOST_AFTER_A_WARM_START", 3)
-    keys = "evaluation.live_samples=0", "evaluation.sweep_samples=0", "training.epochs=1"
-    first = project.stages(*keys)
-    assert first.evaluate()["samples"] > 3
-    results = project.stages(*keys, f"training.init={first.export().uri}").evaluate()
-    assert (results["samples"], results["initial"]["samples"], results["seen"]) == (3, 3, 0)
+def test_an_answer_that_is_left_out_is_not_asked_for_again(project):
+    kept, asked = answered_by_the_target(project, 80, "training.keep_cut_off=false")
+    assert asked - set(kept)
+    assert answered_by_the_target(project, 81, "training.keep_cut_off=false")[1].isdisjoint(asked)

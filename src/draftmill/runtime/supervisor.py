@@ -19,6 +19,7 @@ from types import TracebackType
 from typing import Self
 
 GRACE_SECONDS = 10
+_ORPHAN_SECONDS = 30
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -67,7 +68,6 @@ class SupervisedProcess:
 
 
 def _supervise(command: Sequence[str]) -> int:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # The command's orphans become ours to wait for.
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
     except OSError as error:
@@ -87,15 +87,23 @@ def _supervise(command: Sequence[str]) -> int:
     threading.Thread(target=watch_owner, daemon=True).start()
     while child.poll() is None and not ending.is_set():
         time.sleep(0.05)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # The command's orphans become ours to wait for.
     signal_group(signal.SIGTERM)
     with suppress(subprocess.TimeoutExpired):
         child.wait(GRACE_SECONDS)
     signal_group(signal.SIGKILL)
     code = child.wait()
-    with suppress(ChildProcessError):  # A server's workers hold their GPUs until they have gone, which takes a while.
-        while True:
-            os.waitpid(-child.pid, 0)
+    _wait_for_orphans(child.pid)
     return code if code >= 0 else 128 - code
+
+
+def _wait_for_orphans(group: int) -> None:
+    """A server's workers hold their GPUs until they have gone. One that is stuck in the driver never goes."""
+    deadline = time.monotonic() + _ORPHAN_SECONDS
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-group, os.WNOHANG)[0]:
+                time.sleep(0.02)
 
 
 if __name__ == "__main__":

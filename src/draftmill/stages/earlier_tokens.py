@@ -1,4 +1,7 @@
-"""Taking a row's tokens from the dataset's last reading, since encoding is most of the time that a long log takes."""
+"""Taking a row's tokens from the dataset's last reading, since encoding is most of the time that a long log takes.
+
+So a change in how text becomes tokens must raise the stage's version, or old rows would keep theirs.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -6,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from draftmill.errors import DamagedShardError
+from draftmill.errors import StoreError
 from draftmill.prompts.prompt import Prompt
 from draftmill.runtime.hashing import checksum
 from draftmill.samples.tables import PROMPTS, Encoded
@@ -58,7 +61,7 @@ def _how_encoded(spec: Spec) -> object:
 
 def _rows_in(artifact: Artifact, shard: Shard, columns: list[str]) -> dict[str, dict[str, Any]]:
     """Token rows have no key, and neither have the rows of formats 1 and 2."""
-    with suppress(DamagedShardError):  # Its rows are simply encoded again.
+    with suppress(StoreError):  # Its rows are simply encoded again.
         rows = decode_rows(artifact.read(shard), ["encoded_from", *columns])
         return {row["encoded_from"]: row for row in rows if row.get("encoded_from")}
     return {}

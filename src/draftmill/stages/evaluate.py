@@ -31,8 +31,6 @@ from draftmill.store.tables import PARQUET
 logger = logging.getLogger(__name__)
 
 STAGE_VERSION = 2
-MOST_AFTER_A_WARM_START = 4096
-"""So many held-out samples are replayed, so that a day of `follow` does not grow with the log."""
 
 
 def settings_for(settings: EvaluationSettings, trained: Artifact) -> EvaluationSettings:
@@ -45,11 +43,8 @@ def held_out_of(sample_set: SampleSet, trained: Artifact) -> tuple[list[SampleRe
     """Gives the held-out samples that no ancestor of the drafter was trained on, and the number of the others."""
     training = Hyperparameters.of(trained.manifest.spec)
     held_out = sample_set.split(training.held_out)[1]
-    if not training.init:
-        return held_out, 0
-    kept = unseen(held_out, sample_set.datasets, seen_by(trained))
-    drawn = set(sorted(sample.sample_id for sample in kept)[:MOST_AFTER_A_WARM_START])  # Ids are hashes.
-    return [sample for sample in kept if sample.sample_id in drawn], len(held_out) - len(kept)
+    kept = unseen(held_out, sample_set.datasets, seen_by(trained)) if training.init else held_out
+    return kept, len(held_out) - len(kept)
 
 
 def evaluate_spec(step: Step) -> Spec:

@@ -15,7 +15,7 @@ import polars as pl
 import pyarrow as pa
 
 from draftmill.engines import Completion, Engine, ExtractionRequest, GenerationRequest, Refusal, TokenIds
-from draftmill.errors import DamagedShardError, EngineError
+from draftmill.errors import EngineError, StoreError
 from draftmill.runtime.grouping import group_within
 from draftmill.runtime.hashing import digest
 from draftmill.runtime.progress import track
@@ -34,7 +34,8 @@ from draftmill.training.inputs import TrainingInputs
 
 STAGE = "answer"
 STAGE_VERSION = 1
-_SCHEMA = pa.schema({"sample_id": pa.string(), "prompt_ids": pa.list_(pa.int32()), "output_ids": pa.list_(pa.int32())})
+_IDS = pa.list_(pa.int32())
+_SCHEMA = pa.schema({"sample_id": pa.string(), "prompt_ids": _IDS, "output_ids": _IDS, "left_out": pa.bool_()})
 _LOWEST = 3
 """So many conversations are always answered, since the lowest sound one is held out if no other is."""
 _TOKENS_AT_ONCE = 8 * REPLAY_BATCH_TOKENS
@@ -53,7 +54,11 @@ def own_answers(workspace: Workspace, datasets: Sequence[DatasetChain]) -> dict[
     """Gives them by dataset, for those that need them. An answer that fails its checks, as a loop does, is left out."""
     made = {data.name: _obtain(workspace, data) for data in _foreign(workspace, datasets)}
     return {
-        name: {row["sample_id"]: (row["prompt_ids"], row["output_ids"]) for row in read_rows(artifact)}
+        name: {
+            row["sample_id"]: (row["prompt_ids"], row["output_ids"])
+            for row in read_rows(artifact)
+            if not row.get("left_out")
+        }
         for name, artifact in made.items()
     }
 
@@ -110,8 +115,13 @@ def _answer(workspace: Workspace, data: DatasetChain, spec: Spec) -> Iterator[di
             reason = answer.finish_reason
             sample = replace(samples[answer.sample_id], output_ids=output_ids, finish_reason=reason)
             is_unfit = why_unfit(len(output_ids), reason, keep_cut_off=settings["keep_cut_off"])
-            if not is_unfit and not workspace.checker.check_tokens(sample).fails:
-                yield {"sample_id": sample.sample_id, "prompt_ids": sample.prompt_ids, "output_ids": output_ids}
+            left_out = bool(is_unfit) or workspace.checker.check_tokens(sample).fails
+            yield {
+                "sample_id": sample.sample_id,
+                "prompt_ids": sample.prompt_ids,
+                "output_ids": output_ids,
+                "left_out": left_out,
+            }
 
 
 def _answered_before(workspace: Workspace, spec: Spec, requests: Sequence[GenerationRequest]) -> dict[str, Completion]:
@@ -124,14 +134,14 @@ def _answered_before(workspace: Workspace, spec: Spec, requests: Sequence[Genera
     alike = [each for each in workspace.store.of_stage(STAGE) if how_answered(each.manifest.spec) == how_answered(spec)]
     stored = {}
     for donor in reversed(likely_donors(alike)):
-        with suppress(DamagedShardError):  # Its prompts are simply answered again.
+        with suppress(StoreError):  # Its prompts are simply answered again.
             stored |= {
                 ids_checksum(row["prompt_ids"]) + row["sample_id"]: row["output_ids"] for row in read_rows(donor)
             }
     answers = {}
     for request in requests:
         whole = stored.get(ids_checksum(request.prompt_ids) + request.sample_id)
-        if whole is None:
+        if whole is None or not len(whole):
             continue
         ids = whole[: request.max_new_tokens].tolist()
         has_stopped = ids[-1] in workspace.target.stop_token_ids

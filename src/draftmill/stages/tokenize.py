@@ -113,8 +113,10 @@ def _build(
     def commit_rows() -> None:
         content = digest([row_content(row) for row in rows])
         name = f"{PROMPTS}{len(shards):05d}"
-        data = encode_rows(rows, IMPORTED_SCHEMA if importer or dataset.teaches_on_text else PROMPTS_SCHEMA)
-        shards.append(writer.commit(name, content, data, suffix=PARQUET, rows=len(rows), content=content))
+        schema = IMPORTED_SCHEMA if importer or dataset.teaches_on_text else PROMPTS_SCHEMA
+        data = encode_rows(rows, schema)
+        inputs = digest(content, schema.names)  # Or mending an older artifact would leave shards with other columns.
+        shards.append(writer.commit(name, inputs, data, suffix=PARQUET, rows=len(rows), content=content))
         rows.clear()
 
     def commit_rejects() -> None:
