@@ -132,7 +132,7 @@ def _answered_before(workspace: Workspace, spec: Spec, requests: Sequence[Genera
         return other.stage_version, dataset, [other.settings[key] for key in ("revision", "stop_token_ids", "sampling")]
 
     alike = [each for each in workspace.store.of_stage(STAGE) if how_answered(each.manifest.spec) == how_answered(spec)]
-    stored = {}
+    stored: dict[str, TokenIds] = {}
     for donor in reversed(likely_donors(alike)):
         with suppress(StoreError):  # Its prompts are simply answered again.
             stored |= {
