@@ -88,6 +88,8 @@ def main() -> None:
         measure(f"draftmill prompts, 500 MB array of {rows:,} rows", [*show, str(large)], quiet=True)
         measure("tokenize 88,000 rows", [sys.executable, __file__, "--tokenize", str(mix)])
         measure("tokenize the 500 MB array", [sys.executable, __file__, "--tokenize", str(large)])
+        write_array(large, rows=1.01 * rows)
+        measure("tokenize it with 1% more rows", [sys.executable, __file__, "--tokenize", str(large)])
     return None
 
 
