@@ -22,9 +22,6 @@ CPU = torch.device("cpu")
 LENGTHS = [(5, 9), (1, 6), (7, 2), (3, 3), (20, 300)]
 
 
-needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
 @pytest.fixture(autouse=True)
 def nothing_compiled():
     """Each shape of model is compiled for, and torch gives up after eight."""
@@ -136,7 +133,7 @@ def test_in_fp8_they_are_within_its_error(draft_vocab_size):
     assert_same_loss_and_gradients({"draft_vocab_size": draft_vocab_size}, 4, default_device(), 0.25, fp8=True)
 
 
-@needs_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 130, 256])
 def test_the_gpu_casts_to_fp8_as_the_cpu_does(rows):
     x = torch.randn(rows, 272, generator=torch.Generator().manual_seed(0)).bfloat16()
@@ -144,7 +141,7 @@ def test_the_gpu_casts_to_fp8_as_the_cpu_does(rows):
         assert (ours.data.cpu().float() != expected.data.float()).float().mean() < 0.01
 
 
-@needs_a_gpu
+@pytest.mark.gpu
 def test_other_lengths_compile_nothing_more():
     model, _, head = random_drafter()
     trainer = new_trainer(model, head, 4, default_device())
@@ -155,7 +152,7 @@ def test_other_lengths_compile_nothing_more():
     assert (trainer.steps_done, trainer.steps_skipped) == (6, 0)
 
 
-@needs_a_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "changes",
     [

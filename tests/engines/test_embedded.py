@@ -21,7 +21,7 @@ def cpu_engine(model, **settings):
     return TransformersEngine(target_of(model), EngineSettings(**settings), torch.device("cpu"))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_on_a_gpu_the_states_are_the_cpus_and_explain_what_was_generated(tiny_model):
     target, requests, layers = target_of(tiny_model), random_requests(12), (2, 4, 5)
     on_gpu = TransformersEngine(target, EngineSettings(), torch.device("cuda"))
