@@ -47,7 +47,7 @@ test-faults: install-dev $(TOOLS)/bin/weed $(SGLANG_VENV)/.installed
 # to a folder with the model.
 test-gpu: $(GPU_SITE)/.installed
 	rm -rf $(GPU_SITE)/draftmill && cp -R src/draftmill $(GPU_SITE)/ && cp -R flows tasks recipes $(GPU_SITE)/draftmill/
-	PYTHONPATH=$(abspath $(GPU_SITE)) $(PYTHON) -m pytest -m gpu -rP tests/gpu tests/drafters/test_block_training.py tests/drafters/test_eagle3_training.py tests/engines/test_sglang_spool.py tests/engines/test_embedded.py
+	PYTHONPATH=$(abspath $(GPU_SITE)) $(PYTHON) -m pytest -m gpu -rP tests/gpu tests/drafters/test_block_training.py tests/drafters/test_eagle3_training.py tests/engines/test_sglang_spool.py tests/engines/test_embedded.py tests/store/test_codecs.py
 
 # mypy and import-linter can't follow setuptools' package-dir, so they read the layout that the wheel has.
 lint: install-dev
