@@ -5,7 +5,6 @@ the best has the highest τ. The drafters are those that `standard_run.py` left 
 """
 
 import argparse
-import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from pathlib import Path
 from heavy_target import save_heavy
 from quality_store import parser_with_overrides
 from side_by_side import train_and_evaluate
-from standard_run import GENERATION_ARGS, RECIPE, say
+from standard_run import RECIPE, parse_with_engine, say
 
 from draftmill.engines.timing import time_server
 from draftmill.evaluation.servers import ServedDrafter, Servers
@@ -29,13 +28,8 @@ from draftmill.stages.lookup import Lookup
 
 def parse_options() -> argparse.Namespace:
     parser = parser_with_overrides(__doc__, RECIPE)
-    parser.add_argument("python", help="of SGLang's environment")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[32, 256])
-    parser.add_argument("--generation-args", default=GENERATION_ARGS)
-    options = parser.parse_args()
-    launch = {"python": options.python, "args": options.generation_args}
-    options.overrides.insert(0, f"engine={json.dumps({'kind': 'sglang', 'launch': launch})}")
-    return options
+    return parse_with_engine(parser)
 
 
 def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> None:

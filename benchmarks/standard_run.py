@@ -154,9 +154,18 @@ def check_sampling(run: StoredRun, way: ServedDrafter, engine: ServerEngine, ext
     return f"{run.drafter.name} at temperature 1: τ {served_tau(answers):.3f} served, {offline.tau:.3f} replayed"
 
 
+def parse_with_engine(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds the options of the server that generates, and puts that engine first among the overrides."""
+    parser.add_argument("python", help="of SGLang's environment")
+    parser.add_argument("--generation-args", default=GENERATION_ARGS)
+    options = parser.parse_args()
+    launch = {"python": options.python, "args": options.generation_args}
+    options.overrides.insert(0, f"engine={json.dumps({'kind': 'sglang', 'launch': launch})}")
+    return options
+
+
 def parse_options() -> argparse.Namespace:
     parser = parser_with_overrides(__doc__, RECIPE)
-    parser.add_argument("python", help="of SGLang's environment")
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument("--speculators", nargs="*", default=["1.5e-3,5", "7e-4,3"], metavar="RATE,EPOCHS")
     parser.add_argument("--questions", type=int, default=90, help="that are asked again in long contexts")
@@ -165,13 +174,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--earlier-answers", choices=["target", "source"], default="target", help="in those contexts")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 30])
     parser.add_argument("--targets", nargs="*", choices=["heavy", "plain"], default=["heavy", "plain"])
-    parser.add_argument("--generation-args", default=GENERATION_ARGS)
     parser.add_argument("--serving-args", default=SERVING_ARGS)
     parser.add_argument("--jobs", type=int, default=JOBS, help="trainings side by side")
-    options = parser.parse_args()
-    launch = {"python": options.python, "args": options.generation_args}
-    options.overrides.insert(0, f"engine={json.dumps({'kind': 'sglang', 'launch': launch})}")
-    return options
+    return parse_with_engine(parser)
 
 
 def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> None:
