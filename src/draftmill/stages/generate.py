@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from draftmill.engines import Completion, GenerationRequest, Sampling, TokenIds
+from draftmill.engines import Completion, GenerationRequest, Sampling
 from draftmill.errors import DamagedShardError
 from draftmill.integrity.samples import SOURCE_TEXT
 from draftmill.recipe import GenerationSettings
@@ -16,8 +16,8 @@ from draftmill.stages.importing import import_answers, import_spec
 from draftmill.stages.sharding import (
     PlannedShard,
     Reusable,
+    answer_key,
     fill_shards,
-    ids_checksum,
     likely_donors,
     obtain_unless_refused,
 )
@@ -142,12 +142,8 @@ def generate(step: Step) -> Artifact:
     return obtain_unless_refused(store, spec, settings.max_refused, build)
 
 
-def _key(sample_id: str, prompt_ids: TokenIds) -> str:
-    return sample_id + ids_checksum(prompt_ids)
-
-
 def _key_of_request(request: GenerationRequest) -> str:
-    return _key(request.sample_id, request.prompt_ids)
+    return answer_key(request.sample_id, request.prompt_ids)
 
 
 def _own_rows(artifact: Artifact, shard: Shard, *columns: str) -> list[dict[str, Any]]:
@@ -157,7 +153,8 @@ def _own_rows(artifact: Artifact, shard: Shard, *columns: str) -> list[dict[str,
 def _keys_in(artifact: Artifact, shard: Shard) -> list[str]:
     try:
         return [
-            _key(row["sample_id"], row["prompt_ids"]) for row in _own_rows(artifact, shard, "sample_id", "prompt_ids")
+            answer_key(row["sample_id"], row["prompt_ids"])
+            for row in _own_rows(artifact, shard, "sample_id", "prompt_ids")
         ]
     except DamagedShardError:  # Its samples are simply answered again.
         return []

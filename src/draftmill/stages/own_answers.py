@@ -24,7 +24,7 @@ from draftmill.samples.sources import REPLAY_BATCH_TOKENS, StatesBatch, StateSou
 from draftmill.samples.split import why_unfit
 from draftmill.samples.stats import OnlineStats
 from draftmill.samples.tables import read_frame
-from draftmill.stages.sharding import ids_checksum, likely_donors
+from draftmill.stages.sharding import answer_key, likely_donors
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.states import Fetch, as_stored, with_layers
@@ -135,12 +135,10 @@ def _answered_before(workspace: Workspace, spec: Spec, requests: Sequence[Genera
     stored: dict[str, TokenIds] = {}
     for donor in reversed(likely_donors(alike)):
         with suppress(StoreError):  # Its prompts are simply answered again.
-            stored |= {
-                ids_checksum(row["prompt_ids"]) + row["sample_id"]: row["output_ids"] for row in read_rows(donor)
-            }
+            stored |= {answer_key(row["sample_id"], row["prompt_ids"]): row["output_ids"] for row in read_rows(donor)}
     answers = {}
     for request in requests:
-        whole = stored.get(ids_checksum(request.prompt_ids) + request.sample_id)
+        whole = stored.get(answer_key(request.sample_id, request.prompt_ids))
         if whole is None or not len(whole):
             continue
         ids = whole[: request.max_new_tokens].tolist()

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
@@ -54,12 +54,7 @@ def with_rotated_rows(store: Store, present: Artifact, earlier: Artifact) -> Art
         rows = _merged_rows(present, earlier, gone, kept)
         shards: list[Shard] = []
         while group := list(islice(rows, SHARD_ROWS)):
-            content = digest([row_content(row) for row in group])
-            data = encode_rows(
-                group, IMPORTED_SCHEMA if {"import", "texts"} & writer.spec.settings.keys() else PROMPTS_SCHEMA
-            )
-            name = f"{PROMPTS}{len(shards):05d}"
-            shards.append(writer.commit(name, content, data, suffix=PARQUET, rows=len(group), content=content))
+            shards.append(commit_prompts(writer, len(shards), group))
         content = digest([shard.content for shard in shards])
         shards += [writer.adopt(shard.name, present, shard) for shard in present.shards(REJECTS)]
         stats |= {key: stats[key] + len(kept) for key in ("rows_read", "rows_kept", "prompts")} | {"rotated": len(kept)}
@@ -75,7 +70,15 @@ def with_rotated_rows(store: Store, present: Artifact, earlier: Artifact) -> Art
     )
 
 
-def row_content(row: Row) -> list[Any]:
+def commit_prompts(writer: ArtifactWriter, number: int, rows: Sequence[Row]) -> Shard:
+    content = digest([_row_content(row) for row in rows])
+    schema = IMPORTED_SCHEMA if {"import", "texts"} & writer.spec.settings.keys() else PROMPTS_SCHEMA
+    inputs = digest(content, schema.names)  # Or mending an older artifact would leave shards with other columns.
+    data = encode_rows(rows, schema)
+    return writer.commit(f"{PROMPTS}{number:05d}", inputs, data, suffix=PARQUET, rows=len(rows), content=content)
+
+
+def _row_content(row: Row) -> list[Any]:
     answer = [] if row["output_ids"] is None else [ids_checksum(row["output_ids"])]
     return [row["sample_id"], ids_checksum(row["prompt_ids"]), row["split_key"], *answer]
 

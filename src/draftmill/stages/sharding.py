@@ -79,6 +79,11 @@ def ids_checksum(token_ids: ArrayLike) -> str:
     return checksum(np.asarray(token_ids, dtype="<i4").tobytes())
 
 
+def answer_key(sample_id: str, prompt_ids: ArrayLike) -> str:
+    """Names the prompt for which a stored answer can be used again."""
+    return sample_id + ids_checksum(prompt_ids)
+
+
 def refusals(shards: Sequence[Shard]) -> dict[str, str]:
     """Gives the reason for each sample that the engine refused, by its id."""
     return {sample: reason for shard in shards for sample, reason in shard.stats.get("refused", {}).items()}

@@ -25,10 +25,10 @@ from draftmill.runtime.excerpts import without_quotes
 from draftmill.runtime.hashing import digest
 from draftmill.runtime.progress import track
 from draftmill.samples.stats import prompt_stats
-from draftmill.samples.tables import IMPORTED_SCHEMA, PROMPTS, PROMPTS_SCHEMA, REJECTS, REJECTS_SCHEMA, Encoded
+from draftmill.samples.tables import PROMPTS, REJECTS, REJECTS_SCHEMA, Encoded
 from draftmill.stages.earlier_tokens import EarlierTokens, Encode
 from draftmill.stages.importing import Importer
-from draftmill.stages.rotation import SHARD_ROWS, latest_prompts, report_rotated, row_content, with_rotated_rows
+from draftmill.stages.rotation import SHARD_ROWS, commit_prompts, latest_prompts, report_rotated, with_rotated_rows
 from draftmill.stages.source_texts import TextEncoder, texts_settings
 from draftmill.stages.step import Stage, Step
 from draftmill.store import Artifact, ArtifactWriter, Shard, Spec, Store
@@ -111,12 +111,7 @@ def _build(
     encode, importer = encoding_of(dataset, target, template, EarlierTokens(store, writer.spec).sparing)
 
     def commit_rows() -> None:
-        content = digest([row_content(row) for row in rows])
-        name = f"{PROMPTS}{len(shards):05d}"
-        schema = IMPORTED_SCHEMA if importer or dataset.teaches_on_text else PROMPTS_SCHEMA
-        data = encode_rows(rows, schema)
-        inputs = digest(content, schema.names)  # Or mending an older artifact would leave shards with other columns.
-        shards.append(writer.commit(name, inputs, data, suffix=PARQUET, rows=len(rows), content=content))
+        shards.append(commit_prompts(writer, len(shards), rows))
         rows.clear()
 
     def commit_rejects() -> None:
