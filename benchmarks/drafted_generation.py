@@ -16,6 +16,7 @@ from quality_store import parser_with_overrides
 from side_by_side import train_and_evaluate
 from standard_run import RECIPE, parse_with_engine, say
 
+from draftmill.engines.registry import SGLANG
 from draftmill.engines.timing import time_server
 from draftmill.evaluation.servers import ServedDrafter, Servers
 from draftmill.history.generating import LEAST_SPEED_UP
@@ -45,7 +46,8 @@ def main(options: argparse.Namespace, heavy_folder: Path, stack: ExitStack) -> N
 
     datasets = [Lookup(workspace).dataset(each) for each in recipe.weights]
     workload = workspace.servers(datasets, options.concurrency).workload
-    servers = Servers(replace(workspace.target, model=str(heavy_folder)), recipe.engine, workload)
+    heavy = replace(workspace.target, model=str(heavy_folder))
+    servers = Servers(heavy, SGLANG.for_generation(recipe.engine), workload)
     with ThreadPoolExecutor() as threads:
         ways = None, ServedDrafter(contender.files, contender.speculations[0])
         alone, drafting = threads.map(lambda way: servers.start(way, stack), ways)

@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument(
         "--points",
         nargs="+",
-        default=["1:0", "0.5:0", "0.25:0", "0.25:750", "0.25:5000", "0.5:5000"],
+        default=["0.25:5000", "0.58:0", "0.25:0", "1:0"],
         metavar="OWN:TEXT",
     )
     parser.add_argument("--jobs", type=int, default=JOBS, help="trainings side by side")

@@ -64,3 +64,14 @@ def test_a_breadth_of_1_is_printed_only_for_a_back_end_that_always_masks(args, b
 def test_kimi_is_served_with_its_parsers(engine):
     command = SERVING_BACKENDS[engine].command(replace(KIMI, profile=KIMI_PROFILE), CHAIN)
     assert "--reasoning-parser kimi_k2 --tool-call-parser kimi_k2" in command
+
+
+@pytest.mark.parametrize(
+    ("args", "interval"),
+    [("", "4"), ("--prefill-decode-interval=0", "0"), ("--enable-dp-attention", None), ("--attn-dp-size 8", None)],
+)
+def test_prefills_are_gathered_for_generation_but_not_in_the_printed_command(args, interval):
+    settings = EngineSettings(kind="sglang", launch={"args": args})
+    assert value_of(SGLANG.for_generation(settings).launch.args, "--prefill-decode-interval") == interval
+    served = printed(LLAMA, CHAIN, SGLANG.serving_launch(settings, LLAMA, 0), "--prefill-decode-interval")
+    assert served == ("0" if "interval" in args else None)

@@ -23,8 +23,8 @@ def make_engine(
 
     A server must know at its start which `layers` will be extracted, and on how many GPUs a trainer will run beside it.
     """
-    if settings.kind in SERVING_BACKENDS:
-        return SERVING_BACKENDS[settings.kind].engine(target, settings, layers, trainer_gpus=trainer_gpus)
+    if backend := SERVING_BACKENDS.get(settings.kind):
+        return backend.engine(target, backend.for_generation(settings), layers, trainer_gpus=trainer_gpus)
 
     from draftmill.engines.embedded import TransformersEngine
 

@@ -150,6 +150,10 @@ class ServingBackend(Protocol):
     def serving_launch(self, settings: EngineSettings, target: Target, drafter_bytes: int) -> LaunchSettings | None:
         """Adds to the recipe's flags those that this host needs, to serve the target with a drafter of that size."""
 
+    def for_generation(self, settings: EngineSettings) -> EngineSettings:
+        """Adds flags that trade latency for throughput, since nobody waits for one of the answers that we generate."""
+        return settings
+
     def engine(
         self,
         target: Target,

@@ -74,7 +74,7 @@ def faster_engine(workspace: Workspace, contender: Contender, prompts: Sequence[
     sampling = sampling_in(recipe.generation)
     share = workspace.held_out_share
     workload = make_workload(prompts, share, target, workspace.max_new_tokens, sampling, recipe.evaluation, [load])
-    servers = Servers(target, recipe.engine, workload)
+    servers = Servers(target, backend.for_generation(recipe.engine), workload)
     shape = serve_beside_plain(servers, contender, drafter.speculation, servers.serve(None, "the target alone"))
     if shape.fault:
         return None

@@ -16,6 +16,7 @@ from draftmill.engines.sglang.command import (
     layers_of_sglang_ids,
     ngram_flags,
     sglang_layer_ids,
+    throughput_flags,
     verifies_trees,
 )
 from draftmill.engines.sglang.memory import fit_to_gpus
@@ -87,6 +88,12 @@ class SGLangBackend(ServingBackend):
             # SGLang's own choice there, named so that a tree may keep it.
             return launch.with_flags(["--attention-backend", "fa3"])
         return launch
+
+    def for_generation(self, settings: EngineSettings) -> EngineSettings:
+        launch = settings.launch
+        if launch is None:
+            return settings
+        return settings.model_copy(update={"launch": launch.with_flags(throughput_flags(launch.args))})
 
     def engine(
         self,

@@ -29,6 +29,7 @@ _SPARSE_CLASSES = ("DeepseekV32ForCausalLM", "GlmMoeDsaForCausalLM")
 _DEEPSEEK_CLASSES = [name for each in FAMILIES if each.numbering.get("EAGLE3") == "deepseek" for name in each.classes]
 
 SAMPLING_FLAG = "--speculative-use-rejection-sampling"
+_INTERVAL_FLAG = "--prefill-decode-interval"
 _KIMI_PARSERS = ("--reasoning-parser", "--tool-call-parser")
 """Other families' parsers differ between releases of one profile, and a wrong one can empty every answer."""
 _USUAL_CONCURRENCY = str(EngineSettings().concurrency)
@@ -165,6 +166,16 @@ def model_flags(target: Target) -> list[str]:
 
 def launch_flags(launch: LaunchSettings) -> list[str]:
     return ["--tp-size", str(launch.tp), *launch.args]
+
+
+def throughput_flags(args: Sequence[str]) -> list[str]:
+    """Gathers prefills. Otherwise each new request interrupts the decoding, and a drafter shortens no prefill.
+
+    With data-parallel attention, SGLang would also wait between the prefills of an extraction, where nothing decodes.
+    """
+    if value_of(args, _INTERVAL_FLAG, "--attn-dp-size") or "--enable-dp-attention" in args:
+        return []
+    return [_INTERVAL_FLAG, "4"]
 
 
 def serving_flags(target: Target, speculation: Speculation | None, launch: LaunchSettings | None) -> list[str]:
