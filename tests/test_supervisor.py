@@ -50,3 +50,11 @@ def test_a_stop_returns_only_once_the_commands_workers_have_gone(tmp_path):
         worker = psutil.Process(int(process.log_tail()))
         wait_for(lambda: worker.name() == "sleep")
     assert not psutil.pid_exists(worker.pid)
+
+
+def test_a_stop_also_waits_for_a_worker_with_a_session_of_its_own(tmp_path):
+    """torchrun's ranks are such workers. No signal reaches them, and they leave once their parent has gone."""
+    rank = "echo $$; while kill -0 $PPID 2>/dev/null; do sleep 0.05; done; sleep 0.5"
+    with SupervisedProcess(["sh", "-c", 'setsid sh -c "$0" & wait', rank], tmp_path / "log") as process:
+        wait_for(process.log_tail)
+    assert not psutil.pid_exists(int(process.log_tail()))

@@ -93,16 +93,16 @@ def _supervise(command: Sequence[str]) -> int:
         child.wait(GRACE_SECONDS)
     signal_group(signal.SIGKILL)
     code = child.wait()
-    _wait_for_orphans(child.pid)
+    _wait_for_orphans()
     return code if code >= 0 else 128 - code
 
 
-def _wait_for_orphans(group: int) -> None:
-    """A server's workers hold their GPUs until they have gone. One that is stuck in the driver never goes."""
+def _wait_for_orphans() -> None:
+    """Workers hold their GPUs until they have gone, in whichever group. One that is stuck in the driver never goes."""
     deadline = time.monotonic() + _ORPHAN_SECONDS
     with suppress(ChildProcessError):
         while time.monotonic() < deadline:
-            if not os.waitpid(-group, os.WNOHANG)[0]:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
                 time.sleep(0.02)
 
 
