@@ -251,6 +251,7 @@ def test_scaling_trains_on_nested_shares_and_leaves_latest_alone(ask, project):
 
 def test_a_day_of_follow_trains_on_what_is_new_and_a_bounded_number_of_old_samples(ask, project, monkeypatch):
     monkeypatch.setattr("draftmill.history.following.FEWEST_OLD", 4)
+    monkeypatch.setattr("draftmill.stages.train.FEWEST_REPLAYED", 4)
     store = Store(str(project.store))
 
     def trained_with(prompts):
@@ -258,10 +259,11 @@ def test_a_day_of_follow_trains_on_what_is_new_and_a_bounded_number_of_old_sampl
         result = ask("follow", "--set", "training.epochs=1")
         made = store.open(next(stage["path"] for stage in result["stages"] if stage["stage"] == "train"))
         ask("promote", made.manifest.spec.fingerprint)
-        return made.manifest.rows, set(seen_by(made)["sample_id"])
+        return made.manifest.rows, set(seen_by(made)["sample_id"]), result["evaluation"]["eagle3"]
 
-    _, before = trained_with(90)
-    rows, after = trained_with(102)
-    everything = project.stages().sample_set().split(0.2)[0]
+    _, before, _ = trained_with(90)
+    rows, after, measured = trained_with(98)
+    everything, held_out = project.stages().sample_set().split(0.2)
+    assert measured["samples"] == measured["initial"]["samples"] == rows < len(held_out)
     assert before < after <= {sample.sample_id for sample in everything}
     assert 8 <= rows == 2 * len(after - before) < len(before) / 2

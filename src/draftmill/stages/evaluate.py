@@ -22,6 +22,7 @@ from draftmill.samples.split import SampleSet
 from draftmill.samples.tables import encode_frame
 from draftmill.stages.own_answers import held_out_source, own_answers_identity
 from draftmill.stages.step import Stage, Step
+from draftmill.stages.train import to_replay
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, ArtifactWriter, Spec
 from draftmill.store.artifact import RESULTS_FILE
@@ -40,11 +41,11 @@ def settings_for(settings: EvaluationSettings, trained: Artifact) -> EvaluationS
 
 
 def held_out_of(sample_set: SampleSet, trained: Artifact) -> tuple[list[SampleRef], int]:
-    """Gives the held-out samples that no ancestor of the drafter was trained on, and the number of the others."""
+    """Gives the held-out samples to replay, and the number of those that an ancestor of the drafter was trained on."""
     training = Hyperparameters.of(trained.manifest.spec)
     held_out = sample_set.split(training.held_out)[1]
     kept = unseen(held_out, sample_set.datasets, seen_by(trained)) if training.init else held_out
-    return kept, len(held_out) - len(kept)
+    return to_replay(kept, training, trained.manifest.rows), len(held_out) - len(kept)
 
 
 def evaluate_spec(step: Step) -> Spec:

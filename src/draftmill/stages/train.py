@@ -9,7 +9,7 @@ from functools import partial
 import polars as pl
 
 from draftmill.drafters.family import INITIAL_WEIGHTS, TrainingSetup
-from draftmill.drafters.hyperparameters import describe_chosen
+from draftmill.drafters.hyperparameters import Hyperparameters, describe_chosen
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.stored import HISTORY, WEIGHTS, TrainedWith
 from draftmill.errors import WorkerLostError
@@ -37,6 +37,7 @@ MAX_VALIDATION_BYTES = 4_000_000_000
 """Every rank holds these states in memory, since finding them again would mean reading most shards."""
 MIN_VALIDATION_SAMPLES = 16
 """With fewer samples, chance would choose the epoch. Only the default share is held to this."""
+FEWEST_REPLAYED = 512
 
 Sides = tuple[list[SampleRef], list[SampleRef], list[SampleRef]]
 
@@ -62,6 +63,7 @@ def train_drafter(store: Store, drafter: PlannedDrafter, sample_set: SampleSet, 
         seen_before = seen_by_start(store, drafter.start)
         old = set(seen_before["sample_id"])
         samples = nested_share(samples, settings.share, old, settings.init) if settings.epochs else []
+        validation = to_replay(validation, settings, len(samples))
         for name, counts in sample_set.left_out.items():
             if counts:
                 listed = ", ".join(f"{count} {why}" for why, count in counts.items())
@@ -124,6 +126,15 @@ def nested_share(
         return samples
     highest = sorted(map(rank, samples))[math.ceil(share * len(samples)) - 1]
     return [sample for sample in samples if rank(sample) <= highest]
+
+
+def to_replay(samples: list[SampleRef], settings: Hyperparameters, trained_on: int) -> list[SampleRef]:
+    """Bounds the samples that measure a warm start on a share, so that a day of `follow` doesn't grow with the log."""
+    most = max(FEWEST_REPLAYED, trained_on)
+    if not settings.init or settings.share == 1 or len(samples) <= most:
+        return samples
+    highest = sorted(sample.sample_id for sample in samples)[most - 1]
+    return [sample for sample in samples if sample.sample_id <= highest]
 
 
 def _train(
