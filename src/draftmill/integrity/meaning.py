@@ -25,6 +25,8 @@ LOGPROB_MARGIN = 0.5
 LOGPROB_SHARE = 0.1
 RARE_TAIL = 0.01
 MAX_UNEXPLAINED = 0.25
+_LEAST_LEAD = 3
+"""A shift must explain this many more tokens. In an answer such as "100", it explains the repeated ones by chance."""
 NORMED_RMS = (0.8, 1.1)
 _LOGITS_AT_ONCE = 16_000_000
 LARGE_HEAD = 100_000_000
@@ -97,7 +99,10 @@ class _Positions:
         if self.explain(0, 0):
             return False
         gains = self.logits.of_tokens[self.rows, shift] - self.logits.of_tokens[self.rows, 0]
-        return is_clear_gain(len(self.at), *_sums(gains), least=MIN_SAMPLE_GAIN) or self.explain(shift, 0)
+        if is_clear_gain(len(self.at), *_sums(gains), least=MIN_SAMPLE_GAIN):
+            return True
+        lead = self.misses(0, 0)[1] - self.misses(shift, 0)[1]
+        return self.explain(shift, 0) and lead >= _LEAST_LEAD
 
 
 class MeaningCheck:
