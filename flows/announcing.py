@@ -118,7 +118,11 @@ def _scores(benchmark: BenchmarkScores) -> str:
 
 
 def _samples(stages: Sequence[StageResult]) -> dict[str, str]:
-    counted = [f"{s.stage} {s.dataset}: {s.new:,} new, {s.rows - s.new:,} reused" for s in stages if s.new is not None]
+    counted = [
+        f"{each.stage} {each.dataset}: {each.new:,} new, {each.rows - each.new - each.source_texts:,} reused"
+        for each in stages
+        if each.new is not None
+    ]
     return {"Samples": "\n".join(counted)} if counted else {}
 
 

@@ -48,7 +48,9 @@ class StageResult(BaseModel):
     """This is its path within the store."""
     drafter: str | None = None
     new: int | None = None
-    """For `generate` and `extract`, this counts the rows that this run computed. The rest were reused."""
+    """For `generate` and `extract`, this counts the rows that this run computed."""
+    source_texts: int = 0
+    """For `generate`, these rows keep the source's answer. Those that are neither this nor new were reused."""
 
     @classmethod
     def of(cls, artifact: Artifact, dataset: str | None = None, drafter: str | None = None) -> Self:
@@ -62,6 +64,7 @@ class StageResult(BaseModel):
             path=artifact.path,
             drafter=drafter,
             new=counts and (0 if artifact.cached else counts[0]),
+            source_texts=artifact.manifest.stats.get("source_texts", 0),
         )
 
     @property

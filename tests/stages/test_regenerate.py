@@ -42,6 +42,7 @@ def test_raising_the_share_costs_only_the_difference_and_ends_with_the_usual_ans
     for share in (0, 0.6, 1):
         rows, asked = answered(mixed(share))
         own = {row["sample_id"] for row in rows if row["revision"] != "source"}
+        assert mixed(share).generate().manifest.new_and_reused == (len(asked), len(asked_so_far))
         assert (asked.isdisjoint(asked_so_far), own) == (True, asked_so_far | asked)
         asked_so_far |= asked
         below = {row["sample_id"] for row in rows if row["split_key"] < max(share, 0.3)}

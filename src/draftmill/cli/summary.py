@@ -62,8 +62,12 @@ def _what_was_built(result: RunResult) -> str:
         return f"{text} The store had it all."
     answers = [stage for stage in of_datasets if stage.stage == "generate"]
     new = sum(0 if stage.cached else stage.rows if stage.new is None else stage.new for stage in answers)
-    reused = sum(stage.rows for stage in answers) - new
-    return f"{text} Answers: {new:,} new, {reused:,} reused." if reused else text
+    texts = sum(stage.source_texts for stage in answers)
+    reused = sum(stage.rows for stage in answers) - new - texts
+    others = "".join(
+        f", {count:,} {what}" for count, what in ((reused, "reused"), (texts, "from the sources")) if count
+    )
+    return f"{text} Answers: {new:,} new{others}." if others else text
 
 
 def _quality(result: RunResult) -> Iterator[str]:

@@ -148,7 +148,7 @@ class Manifest(_Record):
         if not self.work or self.spec.stage not in ("generate", "extract") or self.spec.settings.get("online"):
             return None
         new = min(self.work.samples + self.work.captured, self.rows)
-        return new, self.rows - new
+        return new, self.rows - new - self.stats.get("source_texts", 0)
 
 
 def commit_file(name: str, inputs: str) -> str:
