@@ -108,6 +108,27 @@ def test_following_keeps_the_rows_of_rotated_files_but_not_rows_that_were_delete
     assert stored(follows=False)[0] == [6, 7]
 
 
+def test_following_keeps_the_sources_answers_of_rotated_files(project):
+    from prefect import flow
+
+    from draftmill.flows.pipeline import Scope, run_pipeline
+
+    log = project.folder / "app.jsonl"
+    recipe = project.recipe(f"datasets=[{{name: logs, source: {log}, answers: generate, regenerate: 0}}]")
+
+    def texts(numbers):
+        write_jsonl(log, map(call, numbers))
+        result = flow(lambda: run_pipeline(recipe, Scope(until="generate", keeps_rotated_rows=True)))()
+        rows = read_rows(draftmill.Store(recipe.store).open(result.stages[1].path))
+        found = {row["sample_id"]: row["output_ids"].tolist() for row in rows if row["revision"] == "source"}
+        assert len(found) == result.stages[1].source_texts
+        return found
+
+    before, after = texts(range(20)), texts(range(20, 40))
+    assert 0 < len(before) < len(after)
+    assert before.items() <= after.items()
+
+
 def test_refresh_keeps_the_answers_that_the_earlier_weights_generated(finished, tiny_model):
     save_adapter(finished.folder / "tuned", tiny_model)
     result = draftmill.refresh(finished.recipe(f"target.model={finished.folder / 'tuned'}"))
