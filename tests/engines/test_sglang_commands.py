@@ -68,7 +68,13 @@ def test_kimi_is_served_with_its_parsers(engine):
 
 @pytest.mark.parametrize(
     ("args", "interval"),
-    [("", "4"), ("--prefill-decode-interval=0", "0"), ("--enable-dp-attention", None), ("--attn-dp-size 8", None)],
+    [
+        ("", "4"),
+        ("--prefill-decode-interval=0", "0"),
+        ("--enable-dp-attention", None),
+        ("--attn-dp-size 8", None),
+        ("--attn-dp-size 1", "4"),
+    ],
 )
 def test_prefills_are_gathered_for_generation_but_not_in_the_printed_command(args, interval):
     settings = EngineSettings(kind="sglang", launch={"args": args})

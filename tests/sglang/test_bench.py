@@ -105,6 +105,7 @@ def test_sampling_is_served_at_the_replays_tau_in_four_starts_once_a_budget_is_s
     assert (result.speeds.loads, len(result.speeds.served)) == ([8], 1)
     assert (result.speeds.temperature, result.recommendation.basis) == (0.3, "measured")
     assert flags_of(result.recommendation.command) in map(flags_of, launched)
+    assert "--prefill-decode-interval" not in result.recommendation.command
     assert all(stage.cached for stage in build_drafter(built.recipe(*keys)).stages)
     assert len(launched) == 4
 

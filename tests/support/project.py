@@ -141,13 +141,16 @@ class Stages:
         return export(self.store, self.target, self.train(), self.recipe.export)
 
     def evaluate(self, engine=None):
-        """Gives the drafter's results."""
+        """Gives the drafter's results. With a server's `engine`, the gate launches its servers as that does."""
         made = {}
         for name in self.recipe.weights:
             made |= self.up_to(Node("validate", name))
         trained = made[Node("train", drafter=self.drafter.name)] = self.train()
         made[Node("export", drafter=self.drafter.name)] = export(self.store, self.target, trained, self.recipe.export)
-        self.engine = engine or self.engine
+        if engine:
+            self.engine = engine
+            launching = self.recipe.export.model_copy(update={"launch": engine.settings.launch})
+            self.workspace.recipe = self.recipe.model_copy(update={"export": launching})
         return self.build(Node("evaluate", drafter=self.drafter.name), made).manifest.stats[self.drafter.family_name]
 
 

@@ -167,10 +167,7 @@ def evaluate(step: Step) -> Artifact:
 def _gate_engine_settings(workspace: Workspace) -> EngineSettings | None:
     """Gives the settings to launch the serving gate with. A server that someone else runs can't get the drafter."""
     recipe = workspace.recipe
-    if not recipe.evaluation.served_samples:
-        return None
-    engine = workspace.engine
-    return recipe.export.launched_as(engine.settings if isinstance(engine, ServerEngine) else recipe.engine)
+    return recipe.serving if recipe.evaluation.served_samples else None
 
 
 STAGE = Stage("evaluate", per="drafter", after="export", spec=evaluate_spec, build=evaluate, only_describes=True)

@@ -173,7 +173,8 @@ def throughput_flags(args: Sequence[str]) -> list[str]:
 
     With data-parallel attention, SGLang would also wait between the prefills of an extraction, where nothing decodes.
     """
-    if value_of(args, _INTERVAL_FLAG, "--attn-dp-size") or "--enable-dp-attention" in args:
+    attention_copies = value_of(args, "--attn-dp-size", "--attention-data-parallel-size") or "1"
+    if value_of(args, _INTERVAL_FLAG) or attention_copies != "1" or "--enable-dp-attention" in args:
         return []
     return [_INTERVAL_FLAG, "4"]
 

@@ -134,7 +134,7 @@ def _given_flags(launch: LaunchSettings) -> argparse.Namespace:
         parser.add_argument(flag)
     parser.add_argument("--dp-size", "--dp", "--data-parallel-size", type=int, default=1)
     parser.add_argument("--enable-dp-attention", action="store_true")
-    parser.add_argument("--attn-dp-size", type=int)
+    parser.add_argument("--attn-dp-size", "--attention-data-parallel-size", type=int)
     parser.add_argument("--dcp-size", "--decode-context-parallel-size", type=int, default=1)
     parser.add_argument("--base-gpu-id", type=int, default=0)
     parser.add_argument("--gpu-id-step", type=int, default=1)
