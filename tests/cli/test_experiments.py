@@ -252,6 +252,7 @@ def test_scaling_trains_on_nested_shares_and_leaves_latest_alone(ask, project):
 def test_a_day_of_follow_trains_on_what_is_new_and_a_bounded_number_of_old_samples(ask, project, monkeypatch):
     monkeypatch.setattr("draftmill.history.following.FEWEST_OLD", 4)
     monkeypatch.setattr("draftmill.stages.train.FEWEST_REPLAYED", 4)
+    monkeypatch.setattr("draftmill.stages.train._FEWEST_OF_A_DATASET", 1)
     store = Store(str(project.store))
 
     def trained_with(prompts):

@@ -118,7 +118,7 @@ def test_following_keeps_the_sources_answers_of_rotated_files(project):
 
     def texts(numbers):
         write_jsonl(log, map(call, numbers))
-        result = flow(lambda: run_pipeline(recipe, Scope(until="generate", keeps_rotated_rows=True)))()
+        result = flow(lambda: run_pipeline(recipe, Scope(until="validate", keeps_rotated_rows=True)))()
         rows = read_rows(draftmill.Store(recipe.store).open(result.stages[1].path))
         found = {row["sample_id"]: row["output_ids"].tolist() for row in rows if row["revision"] == "source"}
         assert len(found) == result.stages[1].source_texts

@@ -73,7 +73,7 @@ class TrainingSettings(Settings):
     share: float = Field(1, gt=0, le=1)
     """Trains on this share of the training samples. A larger share holds all of a smaller one.
 
-    Samples that `init` was trained on come last.
+    Samples that `init` was trained on come last, and fewer held-out ones may then be replayed.
     """
     held_out: float | None = Field(None, gt=0, lt=1)
     """The share of conversations that is kept for evaluation."""

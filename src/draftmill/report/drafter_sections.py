@@ -117,6 +117,8 @@ def add_held_out_results(content: Content, advisor: Advisor) -> None:
         for row, name in zip(rows, [*ours["by_dataset"], None], strict=True):
             fastest = advisor.fastest_on(name)
             row.append(title_of(fastest) if fastest else None)
+    if len({results["samples"] for results in evaluation.values()}) > 1:
+        note += f" They were not all measured on the same samples, and the counts are for {names[0]}."
     notes = note
     trained = trained_only(evaluation)
     for name, results in trained.items():

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Container
 from dataclasses import replace
 from functools import partial
@@ -38,6 +39,8 @@ MAX_VALIDATION_BYTES = 4_000_000_000
 MIN_VALIDATION_SAMPLES = 16
 """With fewer samples, chance would choose the epoch. Only the default share is held to this."""
 FEWEST_REPLAYED = 512
+_FEWEST_OF_A_DATASET = 32
+"""A fair draw from a long log could miss a new dataset, which would then have no τ."""
 
 Sides = tuple[list[SampleRef], list[SampleRef], list[SampleRef]]
 
@@ -133,8 +136,13 @@ def to_replay(samples: list[SampleRef], settings: Hyperparameters, trained_on: i
     most = max(FEWEST_REPLAYED, trained_on)
     if not settings.init or settings.share == 1 or len(samples) <= most:
         return samples
-    highest = sorted(sample.sample_id for sample in samples)[most - 1]
-    return [sample for sample in samples if sample.sample_id <= highest]
+    kept: set[SampleRef] = set()
+    counts: Counter[str] = Counter()
+    for number, sample in enumerate(sorted(samples, key=lambda sample: sample.sample_id)):
+        counts[sample.dataset] += 1
+        if number < most or counts[sample.dataset] <= _FEWEST_OF_A_DATASET:
+            kept.add(sample)
+    return [sample for sample in samples if sample in kept]
 
 
 def _train(
