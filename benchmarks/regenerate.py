@@ -93,7 +93,7 @@ def main() -> None:
     parser.add_argument(
         "--points",
         nargs="+",
-        default=["0.25:5000", "0.12:1500", "1:0", "0.58:0", "0.25:0"],
+        default=["0.25:5000", "0.25:750", "0.12:1500", "1:0", "0.58:0", "0.25:0"],
         metavar="OWN:TEXT",
     )
     parser.add_argument("--jobs", type=int, default=JOBS, help="trainings side by side")
