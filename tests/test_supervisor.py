@@ -58,3 +58,19 @@ def test_a_stop_also_waits_for_a_worker_with_a_session_of_its_own(tmp_path):
     with SupervisedProcess(["sh", "-c", 'setsid sh -c "$0" & wait', rank], tmp_path / "log") as process:
         wait_for(process.log_tail)
     assert not psutil.pid_exists(int(process.log_tail()))
+
+
+def test_a_crash_is_reported_only_once_the_commands_workers_have_gone(tmp_path):
+    """A server that is started again at once would find their memory taken."""
+    worker = "echo $$; kill -KILL $PPID; sleep 1"
+    with SupervisedProcess(["sh", "-c", 'setsid sh -c "$0" & wait', worker], tmp_path / "log") as process:
+        wait_for(lambda: process.exit_code is not None)
+        assert not psutil.pid_exists(int(process.log_tail()))
+    assert process.exit_code == 137
+
+
+def test_an_orphan_that_ends_while_the_command_runs_leaves_no_zombie(tmp_path):
+    with SupervisedProcess(["sh", "-c", "(sleep 0.2 & echo $!); sleep 300"], tmp_path / "log") as process:
+        wait_for(process.log_tail)
+        wait_for(lambda: not psutil.pid_exists(int(process.log_tail())))
+        assert process.exit_code is None

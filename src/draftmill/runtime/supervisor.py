@@ -68,6 +68,7 @@ class SupervisedProcess:
 
 
 def _supervise(command: Sequence[str]) -> int:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # The command's orphans become ours to wait for.
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
     except OSError as error:
@@ -86,8 +87,8 @@ def _supervise(command: Sequence[str]) -> int:
     signal.signal(signal.SIGTERM, lambda *_: ending.set())
     threading.Thread(target=watch_owner, daemon=True).start()
     while child.poll() is None and not ending.is_set():
+        _reap_orphans(child.pid)
         time.sleep(0.05)
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # The command's orphans become ours to wait for.
     signal_group(signal.SIGTERM)
     with suppress(subprocess.TimeoutExpired):
         child.wait(GRACE_SECONDS)
@@ -95,6 +96,12 @@ def _supervise(command: Sequence[str]) -> int:
     code = child.wait()
     _wait_for_orphans()
     return code if code >= 0 else 128 - code
+
+
+def _reap_orphans(command: int) -> None:
+    """Keeps zombies from piling up under a long-lived server. The command's own status is left for `Popen`."""
+    while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != command:
+        os.waitpid(ended.si_pid, 0)
 
 
 def _wait_for_orphans() -> None:
