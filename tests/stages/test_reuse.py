@@ -135,3 +135,17 @@ def test_a_trial_of_bf16_does_not_move_a_recipe_off_its_default_int8(generated, 
     by_default = generated.stages().extract()
     assert generated.stages("extraction.codec=bf16").extract().path != by_default.path
     assert generated.stages().extract().path == by_default.path
+
+
+@pytest.mark.parametrize("earlier", ["killed", "dropped"])
+def test_another_datasets_bf16_does_not_move_a_recipe_off_the_int8_that_it_began(generated, monkeypatch, earlier):
+    monkeypatch.setattr("draftmill.target.defaults.LARGE_HIDDEN_SIZE", 1)
+    by_default = generated.stages().extract()
+    if earlier == "killed":
+        Path(by_default.uri, "manifest.json").unlink()
+    else:
+        generated.stages().validate()
+        shutil.rmtree(generated.store / "extract")
+    other = f"datasets=[{{name: other, source: {generated.folder / 'sums.jsonl'}, limit: 5}}]"
+    generated.stages(other, "extraction.codec=bf16").extract("other")
+    assert generated.stages().extract().path == by_default.path

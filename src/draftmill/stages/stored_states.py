@@ -30,10 +30,9 @@ def with_stored_codec(store: Store, recipe: Recipe, target: Target, needed: Extr
         kept = (each.header for each in extractions if not each.online and each.header.revision == target.revision)
         return {header.codec for header in kept} & {"bf16", "int8"}
 
-    def has_begun_in_bf16(name: str) -> bool:
-        specs = (
-            extract_spec(exact, target, recipe.engine.kind, each, name) for each in store.of_dataset("generate", name)
-        )
+    def has_begun(settings: ExtractionSettings, name: str) -> bool:
+        generations = store.of_dataset("generate", name)
+        specs = (extract_spec(settings, target, recipe.engine.kind, each, name) for each in generations)
         # `gc --drop-states` leaves the verdicts, which the drafters' fingerprints name.
         validated = {each.manifest.spec.link_to("extract").path for each in store.of_dataset("validate", name)}
         return any(path in validated or store.files.sizes(path) for path in map(store.locate, specs))
@@ -43,8 +42,10 @@ def with_stored_codec(store: Store, recipe: Recipe, target: Target, needed: Extr
         return needed
     if codecs := codecs_among(own):
         return exact if "bf16" in codecs else needed
-    has_bf16 = "bf16" in codecs_among(store.of_stage("extract")) or any(map(has_begun_in_bf16, recipe.weights))
-    return exact if has_bf16 else needed
+    for settings in (exact, needed):
+        if any(has_begun(settings, name) for name in recipe.weights):
+            return settings
+    return exact if "bf16" in codecs_among(store.of_stage("extract")) else needed
 
 
 def with_stored_layers(
