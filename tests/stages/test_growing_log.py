@@ -5,9 +5,12 @@ import json
 import numpy as np
 import pytest
 
+from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.prompts import templating
 from draftmill.samples.tables import PROMPTS
 from draftmill.stages.own_answers import own_answers
+from draftmill.stages.train import FEWEST_REPLAYED, to_replay
+from draftmill.store.states.index import SampleRef
 from draftmill.store.tables import read_rows
 from tests.support.project import with_fault, write_jsonl
 
@@ -110,3 +113,11 @@ def test_an_answer_that_is_left_out_is_not_asked_for_again(project):
     kept, asked = answered_by_the_target(project, 80, "training.keep_cut_off=false")
     assert asked - set(kept)
     assert answered_by_the_target(project, 81, "training.keep_cut_off=false")[1].isdisjoint(asked)
+
+
+def test_a_days_replay_is_bounded_and_has_a_small_dataset_that_the_draw_would_miss():
+    settings = Hyperparameters(1, 1e-3, 0.1, 512, 1, 3, held_out=0.1, seed=0, init="yesterday", share=0.1)
+    long_log = [SampleRef("log", f"0{number:05d}", 4, 8, None) for number in range(5000)]
+    new = [SampleRef("new", f"f{number:05d}", 4, 8, None) for number in range(100)]
+    assert to_replay(long_log + new, settings, trained_on=10) == long_log[:FEWEST_REPLAYED] + new[:32]
+    assert to_replay(long_log, settings, trained_on=2000) == long_log[:2000]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import polars as pl
 
@@ -98,16 +99,17 @@ def _lead(
     if lead:
         return lead
 
+    replayed = partial(_replayed, workspace, made, None if own is None else set(own["sample_id"]))
     family, config = family_and_config(earlier["train"])
     captured = chain_of(workspace.recipe.datasets[0].name, made).layers
     if set(config.layers) <= set(captured) and earlier["train"].is_intact():
         length = min(settings["draft_length"], family.draft_length(config))
-        own = own if length == settings["draft_length"] else _replayed(workspace, made, trained, length)
-        return _difference(own, _replayed(workspace, made, earlier["train"], length))
+        own = own if length == settings["draft_length"] else replayed(trained, length)
+        return _difference(own, replayed(earlier["train"], length))
     # It is damaged, or reads layers that this run has not captured, so its own counts are all that there is.
     if measured and (length := measured.manifest.spec.settings["draft_length"]) != settings["draft_length"]:
         family, config = family_and_config(trained)
-        own = _replayed(workspace, made, trained, length) if length <= family.draft_length(config) else None
+        own = replayed(trained, length) if length <= family.draft_length(config) else None
     return _difference(own, theirs)
 
 
@@ -118,13 +120,17 @@ def _conditions(measured: Spec) -> object:
 
 
 def _replayed(
-    workspace: Workspace, made: Mapping[Node, Artifact], trained: Artifact, length: int
+    workspace: Workspace, made: Mapping[Node, Artifact], evaluated: set[str] | None, trained: Artifact, length: int
 ) -> pl.DataFrame | None:
-    """Replays a drafter on this run's held-out samples, apart from any that it was trained on."""
+    """Replays a drafter on the held-out samples that this run has `evaluated`, or else on all.
+
+    Any that the drafter was trained on are left out.
+    """
     family, config = family_and_config(trained)
     datasets = [chain_of(name, made) for name in workspace.recipe.weights]
     sample_set = workspace.sample_set_of(datasets, config.layers)
     samples = unseen(sample_set.split(workspace.held_out_share)[1], datasets, seen_by(trained))
+    samples = [sample for sample in samples if evaluated is None or sample.sample_id in evaluated]
     source = held_out_source(workspace, datasets, workspace.state_source(sample_set), config.layers)
     claim_device()
     if isinstance(workspace.engine, ServerEngine) and (
