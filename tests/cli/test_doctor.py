@@ -6,6 +6,7 @@ import sys
 import pytest
 from transformers import GemmaConfig
 
+from draftmill import api
 from tests.support.gpus import H200, pretend_gpus
 from tests.support.models import TINY, save_tiny_model
 from tests.support.project import write_times
@@ -63,6 +64,21 @@ def test_gpus_that_are_too_few_fail_and_idle_ones_are_named(project, doctor, mon
     assert "can use 4 GPUs" in failures(checks)["GPUs for the target"]
     assert "this host has 4 GPUs" in failures(checks)["training"]
     assert doctor()["idle hardware"][1].startswith("Training uses 1 of this host's 4 GPUs")
+
+
+@pytest.mark.parametrize(
+    ("kind", "args", "gpus"),
+    [
+        ("sglang", "--attn-dp-size 2", 2),
+        ("sglang", "--pp-size=2", 4),
+        ("sglang", "--dp 4 --pipeline-parallel-size 2 --dp 2", 8),
+        ("vllm", "--data_parallel_size 2 -pp=2", 8),
+    ],
+)
+def test_plan_counts_the_hours_of_every_gpu_that_a_server_takes(project, kind, args, gpus):
+    recipe = project.recipe(f"engine={{kind: {kind}, launch: {{tp: 2, args: {args}}}}}", "drafters=eagle3")
+    generating = next(total for total in api.plan(recipe, gpu="H200").totals if total.stage == "generate")
+    assert generating.gpu_hours / generating.hours == pytest.approx(gpus)
 
 
 def test_after_a_rehearsal_plan_assumes_no_rate_or_length(project, doctor, command):

@@ -71,7 +71,6 @@ def test_kimi_is_served_with_its_parsers(engine):
     [
         ("", "4"),
         ("--prefill-decode-interval=0", "0"),
-        ("--enable-dp-attention", None),
         ("--attn-dp-size 8", None),
         ("--attn-dp-size 1", "4"),
     ],

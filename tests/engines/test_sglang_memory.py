@@ -51,7 +51,7 @@ def test_a_flag_that_changes_the_bytes_of_a_token_keeps_the_fit(args, growth):
 
 
 def test_data_parallel_attention_copies_the_attentions_weights():
-    assert fit(H200, args="--enable-dp-attention --dp-size 8").weight_bytes - fit(H200).weight_bytes > 10e9
+    assert fit(H200, args="--attn-dp-size 8").weight_bytes - fit(H200).weight_bytes > 10e9
 
 
 @pytest.mark.parametrize(

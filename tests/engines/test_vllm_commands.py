@@ -105,4 +105,5 @@ def test_online_the_server_makes_room_for_the_trainer(monkeypatch, tmp_path):
     pretend_gpus(monkeypatch, tmp_path, H200, 8)
     monkeypatch.setattr("draftmill.engines.server.host.weight_sizes", lambda _: {"all": 16 << 30})
     assert beside_trainer(LaunchSettings(tp=2), KIMI, 4) == ("--device-ids", "4,5")
+    assert beside_trainer(LaunchSettings(tp=2, args="-dp 2"), KIMI, 4) == ("--device-ids", "4,5,6,7")
     assert beside_trainer(LaunchSettings(), KIMI, 8) == ("--gpu-memory-utilization", "0.5")

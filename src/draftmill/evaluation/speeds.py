@@ -97,7 +97,7 @@ class Speeds(BaseModel):
 
     @property
     def where(self) -> str:
-        cards = f"{self.plain_flags.tp} x {self.gpus[0]}" if self.gpus else "a CPU"
+        cards = f"{self.plain_flags.launch.gpus} x {self.gpus[0]}" if self.gpus else "a CPU"
         return f"{self.backend.title} on {cards}, at temperature {self.temperature:g}"
 
     def describe_loads(self) -> str:

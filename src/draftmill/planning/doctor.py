@@ -173,7 +173,7 @@ class _Doctor:
             if launch:
                 return "warning", "this host has no GPU, so the server starts only if it is set up for a CPU"
             return "ok", "this host has none, so the target runs on the CPU"
-        used = gpus[: launch.tp if launch else 1]
+        used = gpus[: launch.gpus if launch else 1]
         cards = f"{len(used)} x {used[0].name}"
         if fit is None:
             weights = sum(weight_sizes(self.workspace.target).values())

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.engines.protocol import MemoryFit
@@ -80,11 +79,7 @@ def idle_hardware(workspace: Workspace) -> Iterator[str]:
 def engine_gpus(workspace: Workspace) -> int:
     """Counts the GPUs of the engine. A server that is already running counts as one, since its size is not known."""
     engine = workspace.recipe.engine
-    if engine.launch is None:
-        return len(engine.urls) or 1
-    words = " ".join(engine.launch.args).replace("=", " ").split()
-    copies = next((b for a, b in pairwise(words) if a in ("--dp", "--dp-size", "-dp", "--data-parallel-size")), "1")
-    return engine.launch.tp * (int(copies) if copies.isdecimal() and "--enable-dp-attention" not in words else 1)
+    return engine.launch.gpus if engine.launch else len(engine.urls) or 1
 
 
 def peak_host_bytes(workspace: Workspace, drafters: Iterable[PlannedDrafter], amount: Amount, *, on_gpus: bool) -> int:

@@ -1,5 +1,6 @@
-"""Reading `engine.launch.args`: the flags that draftmill sets itself, and the values that are secret."""
+"""Reading `engine.launch.args`: the flags that draftmill sets itself, the secret values, and the number of GPUs."""
 
+import math
 import re
 import shlex
 from collections.abc import Sequence
@@ -15,6 +16,12 @@ _RESERVED = (
     *("--per-request-spec-decode-metrics", "--logprobs-mode", "--middleware", "--uds"),
 )
 _RESERVED_LETTERS = ("-tp", "-sc")
+_MULTIPLYING_SIZES = (
+    ("--data-parallel-size", "--dp-size", "--dp", "-dp"),
+    ("--pipeline-parallel-size", "--pp-size", "--pp", "-pp"),
+    ("--prefill-context-parallel-size", "-pcp"),
+)
+"""The other kinds of parallelism, such as data-parallel attention, divide the `tp` GPUs among them."""
 _SECRET_NAME = re.compile(
     r"pass(w|$)|secret|credential|auth(?!or-)|header|(?<!per-)(?<!first-)token$|key(s|-b|-id)?$|keyfile-|-extra|-linker-c"
 )
@@ -62,9 +69,15 @@ def hide_secrets(args: Sequence[str]) -> tuple[tuple[str, ...], dict[str, str]]:
 
 def value_of(args: Sequence[str], *flags: str) -> str | None:
     """Gives the value of the last of these flags, which is the one that counts."""
-    words = [part for word in args for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    words = [part for word in args for part in (word.split("=", 1) if word.startswith("-") else [word])]
     values = [value for flag, value in pairwise(words) if flag.replace("_", "-") in flags]
     return values[-1] if values else None
+
+
+def tensor_parallel_groups(args: Sequence[str]) -> int:
+    """Counts the groups of `tp` GPUs that a server takes. A size that is no number is left to the server to refuse."""
+    sizes = (value_of(args, *flags) or "1" for flags in _MULTIPLYING_SIZES)
+    return math.prod(max(1, int(size)) for size in sizes if size.isdecimal())
 
 
 def as_shell_command(words: Sequence[str], own: Sequence[str]) -> str:

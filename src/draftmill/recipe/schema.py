@@ -13,7 +13,7 @@ from draftmill.errors import RecipeError
 from draftmill.recipe.base import MAX_SEED, Settings, as_list
 from draftmill.recipe.datasets import DatasetSettings
 from draftmill.recipe.drafters import DrafterSettings, Layers, TrainedDrafter, fill_in, parse_entries
-from draftmill.recipe.flags import hide_secrets, reserved_flag
+from draftmill.recipe.flags import hide_secrets, reserved_flag, tensor_parallel_groups
 from draftmill.recipe.requirements import RequirementSettings
 from draftmill.recipe.training import TrainingSettings
 from draftmill.registry import DEFAULT_FAMILY, MTP, NGRAM
@@ -59,7 +59,7 @@ class LaunchSettings(Settings):
     """A server that the run starts and stops."""
 
     tp: int = Field(1, ge=1)
-    """The tensor-parallel size: how many GPUs it takes."""
+    """The tensor-parallel size. It takes that many GPUs, times any data-parallel or pipeline size in `args`."""
     args: tuple[str, ...] = ()
     """More flags for the server, as a list of words or as one line. Those that draftmill sets are refused.
 
@@ -86,6 +86,10 @@ class LaunchSettings(Settings):
     def secrets(self) -> dict[str, str]:
         """The value of each variable that stands in `args` for a secret that the recipe gave."""
         return self._secrets
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * tensor_parallel_groups(self.args)
 
     def with_flags(self, flags: Sequence[str]) -> Self:
         """Adds flags that draftmill has chosen."""

@@ -57,8 +57,8 @@ def gpus_after_trainer(program: Program, launch: LaunchSettings, target: Target,
     Gives None if it is to take half of each of the trainer's.
     """
     gpus = list_gpus()
-    if trainer_gpus + launch.tp <= len(gpus):
-        return range(trainer_gpus, trainer_gpus + launch.tp)
+    if trainer_gpus + launch.gpus <= len(gpus):
+        return range(trainer_gpus, trainer_gpus + launch.gpus)
     if weight_bytes(target) / launch.tp < _MOST_SHARED_WEIGHTS * gpus[0].total_bytes:
         return None
     raise EngineError(

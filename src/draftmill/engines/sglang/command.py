@@ -174,7 +174,7 @@ def throughput_flags(args: Sequence[str]) -> list[str]:
     With data-parallel attention, SGLang would also wait between the prefills of an extraction, where nothing decodes.
     """
     attention_copies = value_of(args, "--attn-dp-size", "--attention-data-parallel-size") or "1"
-    if value_of(args, _INTERVAL_FLAG) or attention_copies != "1" or "--enable-dp-attention" in args:
+    if value_of(args, _INTERVAL_FLAG) or attention_copies != "1":
         return []
     return [_INTERVAL_FLAG, "4"]
 

@@ -62,7 +62,7 @@ def fit_to_gpus(settings: EngineSettings, target: Target, weight_bytes: int, gpu
         return None
     share = _weight_bytes_on_a_card(target, weight_bytes, launch.tp, given)
     per_token = cache_bytes_per_token(
-        target.shape, launch.tp, given.dtype, given.kv_cache_dtype, _attention_copies(given)
+        target.shape, launch.tp, given.dtype, given.kv_cache_dtype, max(1, given.attn_dp_size)
     )
     budget = Budget(total, LOADED_SIZE * share, max(1, per_token // max(1, given.dcp_size)))
     tokens_each = min(TYPICAL_TOKENS, target.shape.context_length)
@@ -114,15 +114,11 @@ def _usual_sizes(total: int, tp: int) -> tuple[int, int]:
     return (8192, 256 if tp < 4 else 512) if gibibytes < 160 else (16384, 512)
 
 
-def _attention_copies(given: argparse.Namespace) -> int:
-    """Counts the groups of cards that each hold all of the attention's weights, and their own requests' cache."""
-    return max(1, given.attn_dp_size or (given.dp_size if given.enable_dp_attention else 1))
-
-
 def _weight_bytes_on_a_card(target: Target, weight_bytes: int, tp: int, given: argparse.Namespace) -> float:
+    """With data-parallel attention, each group of cards holds all of the attention's weights."""
     shape = target.shape
     attention = value_bytes(given.dtype) * shape.num_layers * 2 * shape.hidden_size * shape.num_heads * shape.head_dim
-    return (loaded_bytes(target, weight_bytes, given.dtype) + (_attention_copies(given) - 1) * attention) / tp
+    return (loaded_bytes(target, weight_bytes, given.dtype) + (given.attn_dp_size - 1) * attention) / tp
 
 
 def _given_flags(launch: LaunchSettings) -> argparse.Namespace:
@@ -132,9 +128,7 @@ def _given_flags(launch: LaunchSettings) -> argparse.Namespace:
     parser.add_argument("--max-running-requests", type=int)
     for flag in ("--attention-backend", "--quantization", "--dtype", "--kv-cache-dtype"):
         parser.add_argument(flag)
-    parser.add_argument("--dp-size", "--dp", "--data-parallel-size", type=int, default=1)
-    parser.add_argument("--enable-dp-attention", action="store_true")
-    parser.add_argument("--attn-dp-size", "--attention-data-parallel-size", type=int)
+    parser.add_argument("--attn-dp-size", "--attention-data-parallel-size", type=int, default=1)
     parser.add_argument("--dcp-size", "--decode-context-parallel-size", type=int, default=1)
     parser.add_argument("--base-gpu-id", type=int, default=0)
     parser.add_argument("--gpu-id-step", type=int, default=1)
