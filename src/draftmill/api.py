@@ -130,11 +130,14 @@ def refresh(recipe: Recipe) -> "RunResult":
     return follow(recipe.revised(generation=recipe.generation.revised(keep_answers=True)))
 
 
-def runs(recipe: Recipe, *, saved: bool = False) -> list[dict[str, Any]]:
-    """Lists the trained drafters in the store, the newest first. With `saved`, also those that were only measured."""
+def runs(recipe: Recipe, *, saved: bool = False, ngram: bool = False) -> list[dict[str, Any]]:
+    """Lists the trained drafters in the store, the newest first. With `saved`, also those that were only measured.
+
+    With `ngram`, the n-gram drafters follow them.
+    """
     from draftmill.history.listing import list_runs
 
-    return list_runs(recipe, with_copies=saved)
+    return list_runs(recipe, with_copies=saved, with_ngram=ngram)
 
 
 def compare(recipe: Recipe, ids: Sequence[str]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.client.schemas.sorting import ArtifactSort
 
+from draftmill import api
 from draftmill.drafters.warm_start import warm_start
 from draftmill.errors import DataError
 from draftmill.flows import deployed
@@ -69,6 +70,17 @@ def test_runs_lists_each_drafter_with_what_sets_it_apart(ask, command, project, 
     assert Path(good["uri"], "model.safetensors").is_file()
     table = command("runs", project.recipe_file)[1]
     assert (f"{good['id'][:8]}  eagle3" in table, max(map(len, table.splitlines())) <= 120) == (True, True)
+
+
+def test_runs_lists_the_ngram_drafter_by_an_id_that_other_commands_know(ask, command, project, two_runs):
+    *trained, ngram = api.runs(project.recipe(), ngram=True)
+    assert json.loads(json.dumps(trained)) == ask("runs")
+    assert (ngram["drafter"], ngram["tau"], ngram["latest"]) == ("ngram", two_runs.result.acceptance["ngram"], True)
+    short = ngram["id"][:8]
+    assert f"{short}  ngram" in command("runs", project.recipe_file)[1]
+    assert ask("pin", short)["id"] == ngram["id"]
+    assert api.runs(project.recipe(), ngram=True)[-1]["pinned"]
+    assert "this command takes a trained drafter" in command("compare", project.recipe_file, "latest", short)[2]
 
 
 def test_compare_tells_a_real_difference_also_for_an_evaluation_without_counts(ask, command, project, monkeypatch):

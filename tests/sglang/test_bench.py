@@ -76,6 +76,8 @@ def test_bench_times_each_drafter_once_and_runs_the_report_and_the_card_show_it(
 
     (row,) = json.loads(command("runs", built.recipe_file, "--json")[1])
     assert (row["speed_up"], row["concurrency"]) == (pytest.approx(speed_up), 4)
+    listed = command("runs", built.recipe_file)[1].splitlines()
+    assert f"{ngram['timings'][1]['tokens_per_second']:,.0f} tokens/s" in next(x for x in listed if " ngram " in x)
     after = json.loads(command("run", built.recipe_file, "--json", *keys)[1])
     assert (after["recommendation"]["basis"], after["recommendation"]["command"]) == (
         "measured",

@@ -14,13 +14,13 @@ from draftmill.recipe import Recipe
 
 def runs(recipe: Recipe, *, with_copies: bool, as_json: bool) -> None:
     with display():
-        rows = api.runs(recipe, saved=with_copies)
+        rows = api.runs(recipe, saved=with_copies, ngram=not as_json)  # Programs take each id for a trained one.
     if as_json:
         print(json.dumps(rows, indent=2))
     elif rows:
         _print_drafters(rows)
     else:
-        print(printable(f"{recipe.store} has no trained drafter yet"))
+        print(printable(f"{recipe.store} has no drafter yet"))
 
 
 def compare(recipe: Recipe, ids: Sequence[str], *, as_json: bool) -> None:
@@ -86,7 +86,7 @@ def publish(
 
 
 def _print_drafters(rows: Sequence[dict[str, Any]]) -> None:
-    lines = [["Id", "Drafter", "Trained (UTC)", "tau", "95% interval", "Served", "Kept as"]]
+    lines = [["Id", "Drafter", "Made (UTC)", "tau", "95% interval", "Served", "Kept as"]]
     details: list[str] = [""]
     for row in rows:
         interval = row["tau_interval"]

@@ -109,7 +109,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     recipe_command("run:refresh", "follow new weights of the target, from the latest drafter and the stored answers")
 
-    runs = recipe_command("history:runs", "list the trained drafters in the recipe's store, and how they differ")
+    runs = recipe_command("history:runs", "list the drafters in the recipe's store, and how they differ")
     runs.add_argument(
         "--saved", dest="with_copies", action="store_true", help="also those that `evaluate --drafter` has measured"
     )
@@ -134,7 +134,7 @@ def build_parser() -> argparse.ArgumentParser:
     promote = recipe_command(
         "history:promote", "make a stored drafter the recipe's latest, whatever its acceptance length"
     )
-    promote.add_argument("wanted", metavar="ID", help="as `runs` lists it, or the name of an n-gram drafter's folder")
+    promote.add_argument("wanted", metavar="ID", help="as `runs` lists it")
     promote.add_argument("--as", dest="slot", metavar="NAME", help="its name, if the recipe has several of its family")
 
     publish = recipe_command(

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache, reduce
@@ -11,13 +11,15 @@ from typing import Any
 import polars as pl
 
 from draftmill.errors import DamagedRecordError, DataError, NewerFormatError, RecipeError
-from draftmill.evaluation.counts import difference, tau_interval, tau_of
+from draftmill.evaluation.counts import difference, stored_counts, tau_interval, tau_of
+from draftmill.evaluation.results import DrafterResults, results_in
 from draftmill.evaluation.speeds import Speeds, stored_speeds
 from draftmill.history.stored_runs import StoredRun, differing_settings, find_run, stored_runs
 from draftmill.recipe import Recipe
+from draftmill.registry import NGRAM
 from draftmill.stages.recipe_names import name_in
 from draftmill.stages.revisions import under_stored_name
-from draftmill.store import Store
+from draftmill.store import Artifact, Store
 from draftmill.store.pointers import pinned_ids, read_latest, recipe_names
 from draftmill.target import Target
 
@@ -35,10 +37,11 @@ def target_in(store: Store, recipe: Recipe) -> Target:
     return under_stored_name(store, resolve_target(recipe.target)[0])
 
 
-def list_runs(recipe: Recipe, *, with_copies: bool = False) -> list[dict[str, Any]]:
+def list_runs(recipe: Recipe, *, with_copies: bool = False, with_ngram: bool = False) -> list[dict[str, Any]]:
     store = open_store(recipe)
     runs = [run for run in stored_runs(store) if with_copies or not run.is_copy]
-    return _rows(store, recipe, runs, [run.stored_counts() for run in runs])
+    rows = _rows(store, recipe, runs, [run.stored_counts() for run in runs])
+    return [*rows, *_ngram_rows(store, recipe)] if with_ngram else rows
 
 
 def compare_runs(recipe: Recipe, wanted: Sequence[str]) -> dict[str, Any]:
@@ -71,31 +74,57 @@ def counts_of(runs: Sequence[StoredRun], recipe: Recipe) -> list[pl.DataFrame]:
 def _rows(
     store: Store, recipe: Recipe, runs: Sequence[StoredRun], tables: Sequence[pl.DataFrame | None]
 ) -> list[dict[str, Any]]:
-    pins = pinned_ids(store.files)
-    latest = _latest_of(store)
-    rows = []
-    own = None
-    with suppress(RecipeError):  # A list of the store's drafters needs no name.
-        own = name_in(store, recipe)
-    measured = stored_speeds(store)
-    for run, counts, settings in zip(runs, tables, differing_settings(runs), strict=True):
-        rows.append(
-            {
-                "id": run.id,
-                "drafter": run.family_name,
-                "created": run.trained.manifest.created,
-                "tau": run.results["tau"] if run.results else None,
-                "tau_interval": None if counts is None else tau_interval(counts),
-                "draft_length": run.results["draft_length"] if run.results else None,
-                **_served_speed(run, run.speeds_among(measured), recipe.evaluation.served_concurrency),
-                "uri": run.export and run.export.uri,
-                "pinned": run.id in pins,
-                "latest": own in latest[run.trained.path],
-                "latest_of": latest[run.trained.path],
-                "settings": settings,
-            }
-        )
-    return rows
+    lister = _Lister(store, recipe)
+    return [
+        lister.row(run.family_name, run.trained, run.export, run.results, counts, run.speeds_among(lister.measured))
+        | {"settings": settings}
+        for run, counts, settings in zip(runs, tables, differing_settings(runs), strict=True)
+    ]
+
+
+def _ngram_rows(store: Store, recipe: Recipe) -> Iterator[dict[str, Any]]:
+    lister = _Lister(store, recipe)
+    for made in store.of_stage("ngram"):
+        narrowed = (each.narrowed_to({made.path: NGRAM}) for each in lister.measured)
+        speeds = next((each for each in narrowed if each.served), None)
+        yield lister.row(NGRAM, made, made, results_in(made), stored_counts(made), speeds) | {"settings": {}}
+
+
+class _Lister:
+    """Holds what all rows share: the store's pins, pointers and measured speeds."""
+
+    def __init__(self, store: Store, recipe: Recipe) -> None:
+        self.measured = stored_speeds(store)
+        self._load = recipe.evaluation.served_concurrency
+        self._pins = pinned_ids(store.files)
+        self._latest = _latest_of(store)
+        self._recipe_name = None
+        with suppress(RecipeError):  # A list of the store's drafters needs no name.
+            self._recipe_name = name_in(store, recipe)
+
+    def row(
+        self,
+        family: str,
+        made: Artifact,
+        files: Artifact | None,
+        results: DrafterResults | None,
+        counts: pl.DataFrame | None,
+        speeds: Speeds | None,
+    ) -> dict[str, Any]:
+        drafter_id = made.manifest.spec.fingerprint
+        return {
+            "id": drafter_id,
+            "drafter": family,
+            "created": made.manifest.created,
+            "tau": results["tau"] if results else None,
+            "tau_interval": None if counts is None else tau_interval(counts),
+            "draft_length": results["draft_length"] if results else None,
+            **_served_speed(results, speeds, self._load),
+            "uri": files and files.uri,
+            "pinned": drafter_id in self._pins,
+            "latest": self._recipe_name in self._latest[made.path],
+            "latest_of": self._latest[made.path],
+        }
 
 
 def _latest_of(store: Store) -> dict[str, list[str]]:
@@ -110,12 +139,12 @@ def _latest_of(store: Store) -> dict[str, list[str]]:
     return recipes
 
 
-def _served_speed(run: StoredRun, speeds: Speeds | None, load: int) -> dict[str, Any]:
+def _served_speed(results: DrafterResults | None, speeds: Speeds | None, load: int) -> dict[str, Any]:
     """Gives its fastest shape's figures at the load that is nearest to the recipe's, or else the serving gate's."""
     if speeds and (ranked := speeds.ranked(speeds.nearest_load(load))):
         timing = ranked[0].at(speeds.nearest_load(load))
         return timing.model_dump(include={"tokens_per_second", "speed_up", "concurrency"})
-    gate = run.results.get("served") if run.results else None
+    gate = results.get("served") if results else None
     if gate:
         speed_up = gate["tokens_per_second"] / gate["tokens_per_second_without_drafter"]
         return {

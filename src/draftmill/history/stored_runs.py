@@ -201,16 +201,20 @@ def latest_stages(store: Store, recipe: Recipe, name: str | None = None) -> dict
 
 
 def find_drafter(store: Store, recipe: Recipe, wanted: str) -> StoredRun | Artifact:
-    """Finds a trained drafter as `find_run` does, or an n-gram drafter by `latest:ngram` or its folder's name."""
+    """Finds a trained drafter as `find_run` does, or an n-gram drafter by `latest:ngram` or the start of its id."""
     runs = stored_runs(store)
     if wanted == f"{LATEST}:{NGRAM}" or (wanted == LATEST and not recipe.trained_drafters):
         if stages := latest_stages(store, recipe, NGRAM):
             return store.open(stages["ngram"])
     elif wanted and not any(run.id.startswith(wanted) for run in runs):
-        found = [made for made in store.of_stage("ngram") if made.manifest.spec.fingerprint.startswith(wanted)]
+        found = _ngram_drafters(store, wanted)
         if len(found) == 1:
             return found[0]
     return find_run(runs, store, recipe, wanted)
+
+
+def _ngram_drafters(store: Store, start_of_id: str) -> list[Artifact]:
+    return [made for made in store.of_stage("ngram") if made.manifest.spec.fingerprint.startswith(start_of_id)]
 
 
 def id_of(drafter: StoredRun | Artifact) -> str:
@@ -234,6 +238,8 @@ def find_run(runs: Sequence[StoredRun], store: Store, recipe: Recipe, wanted: st
 
     found = [run for run in runs if start and (run.id.startswith(start) or any(map(is_named, run.exports)))]
     if len(found) != 1:
+        if start and not found and _ngram_drafters(store, start):
+            raise RecipeError(f"{wanted:.80}: this command takes a trained drafter")
         problem = f"{len(found)} drafters have an id that starts so" if found else "no drafter has this id"
         raise RecipeError(f"{wanted!r:.80}: in {store.files.uri()}, {problem}; `draftmill runs` lists them")
     engine = recipe.export.engine or DEFAULT_BACKEND
