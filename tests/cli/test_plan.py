@@ -2,9 +2,12 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from draftmill.errors import StoreError
 from draftmill.flows.build import build_drafter
+from draftmill.recipe import EngineSettings
+from tests.support.gpus import H200, RTX_PRO_6000, pretend_gpus
 from tests.support.project import write_times
 from tests.support.training import trained
 
@@ -143,3 +146,27 @@ def test_rates_follow_the_card_and_the_number_of_gpus(project, command):
     assert hours("h200", 1) == pytest.approx(8 * hours("NVIDIA H200", 8)) == pytest.approx(hours("rtx-pro-6000", 1) / 3)
     code, _, error = command("plan", project.recipe_file, "--gpu", "abacus")
     assert (code, "abacus is none of H200, H100" in error) == (2, True)
+
+
+@pytest.mark.usefixtures("prefect_url")
+def test_a_measured_rate_is_scaled_to_other_gpus_and_a_cpus_is_not_taken_for_theirs(project, plan, monkeypatch):
+    def generation(card, count):
+        with monkeypatch.context() as patch:
+            pretend_gpus(patch, project.folder, card, count)
+            patch.setattr("draftmill.planning.rates.default_device", lambda: torch.device("cuda"))
+            patch.setattr(EngineSettings, "gpus", count)
+            planned = plan("generation.temperature=1")["generate sums"]
+        return planned["hours"], " ".join(note for note in planned["assumptions"] if "tokens/s" in note)
+
+    build_drafter(project.recipe(), "generate")
+    assert generation(H200, 1)[1].startswith("Assumed")
+
+    with monkeypatch.context() as patch:
+        pretend_gpus(patch, project.folder, H200, 1)
+        build_drafter(project.recipe("generation.temperature=0.5"), "generate")
+    hours, note = generation(H200, 1)
+    assert note == ""
+    assert generation(H200, 4)[0] == pytest.approx(hours / 4)
+    slower, note = generation(RTX_PRO_6000, 1)
+    assert slower == pytest.approx(3 * hours)
+    assert note.endswith("on 1 x NVIDIA H200")

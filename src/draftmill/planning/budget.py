@@ -16,7 +16,6 @@ from draftmill.errors import RecipeError
 from draftmill.evaluation.servers import MOST_NEW_TOKENS, usual_loads
 from draftmill.planning.amounts import estimate_amount
 from draftmill.planning.disk_budget import Amount, bytes_for_training, shortage
-from draftmill.planning.hardware import engine_gpus
 from draftmill.planning.rates import StageRates
 from draftmill.recipe import DatasetSettings, Recipe
 from draftmill.samples.dataset import DatasetChain
@@ -82,7 +81,7 @@ def estimated_pace(workspace: Workspace, rates: StageRates) -> Pace:
 def gpus_held(workspace: Workspace, recipe: Recipe) -> int:
     """Counts the engine's GPUs or a training's, whichever are more, and online both. A CPU counts as one."""
     training = max((workspace.drafters[each.name].settings.ranks for each in recipe.trained_drafters), default=0)
-    engine = engine_gpus(workspace)
+    engine = recipe.engine.gpus
     return engine + training if recipe.extraction.is_online and recipe.engine.is_server else max(engine, training)
 
 

@@ -14,6 +14,12 @@ class Card:
     teraflops: float
     """Its dense bf16 products bound extraction and training."""
 
+    def speed_at(self, stage: str) -> float:
+        """Gives its speed as a multiple of the reference's. No card matters to the other stages."""
+        if stage == "generate":
+            return self.terabytes_per_second / REFERENCE.terabytes_per_second
+        return self.teraflops / REFERENCE.teraflops if stage in ("extract", "train") else 1
+
 
 REFERENCE = Card("H200", 4.8, 989)
 CARDS = (
@@ -27,16 +33,16 @@ CARDS = (
 
 
 def card_named(name: str) -> Card:
-    if card := _recognised(name):
+    if card := recognised(name):
         return card
     raise RecipeError(f"gpu: {name:.64} is none of {', '.join(card.name for card in CARDS)}")
 
 
 def card_of_this_host() -> Card:
     """Takes a card that is not known, or a host with none, for the one that the benchmarks ran on."""
-    return next((card for gpu in list_gpus() if (card := _recognised(gpu.name))), REFERENCE)
+    return next((card for gpu in list_gpus() if (card := recognised(gpu.name))), REFERENCE)
 
 
-def _recognised(name: str) -> Card | None:
+def recognised(name: str) -> Card | None:
     letters = "".join(filter(str.isalnum, name.upper()))
     return next((card for card in CARDS if card.name.replace(" ", "") in letters), None)

@@ -9,11 +9,7 @@ import torch
 from draftmill.planning.amounts import Estimate
 from draftmill.planning.cards import Card
 from draftmill.planning.disk_budget import Amount, bytes_for_training, shortage, unwritten
-from draftmill.planning.hardware import (
-    engine_gpus,
-    peak_host_bytes,
-    peak_training_gpu_bytes,
-)
+from draftmill.planning.hardware import peak_host_bytes, peak_training_gpu_bytes
 from draftmill.planning.rates import StageRates
 from draftmill.recipe import STAGES
 from draftmill.samples.dataset import DatasetChain
@@ -175,7 +171,7 @@ class Planner:
         return StageTotal(name, sum(stage.hours for stage in own), gpu_hours, sum(stage.bytes for stage in own))
 
     def _gpus_held(self, stage: PlannedStage) -> int:
-        engine = engine_gpus(self._workspace)
+        engine = self._recipe.engine.gpus
         if stage.stage == "train":
             return self._drafters[str(stage.drafter)].settled.ranks + engine * self._recipe.extraction.is_online
         return engine if stage.stage in ON_THE_ENGINE else 0

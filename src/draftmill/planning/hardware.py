@@ -48,7 +48,7 @@ def idle_hardware(workspace: Workspace) -> Iterator[str]:
     nodes = len(allocated_nodes())
     drafters = list(workspace.drafters.values()) if reaches(workspace.until, "train") else []
     shares_gpus = bool(drafters and recipe.extraction.is_online and not recipe.engine.urls)
-    for_engine = engine_gpus(workspace)
+    for_engine = recipe.engine.gpus
     if not recipe.engine.urls and not shares_gpus and for_engine < gpus:
         remedy = (
             "raise engine.launch.tp, or add data parallelism to its args"
@@ -74,12 +74,6 @@ def idle_hardware(workspace: Workspace) -> Iterator[str]:
                 f"WORLD_SIZE is {world_size}, but draftmill joins no other launcher's ranks. It trains on "
                 f"{settings.ranks} of its own, by training.processes and training.hosts"
             )
-
-
-def engine_gpus(workspace: Workspace) -> int:
-    """Counts the GPUs of the engine. A server that is already running counts as one, since its size is not known."""
-    engine = workspace.recipe.engine
-    return engine.launch.gpus if engine.launch else len(engine.urls) or 1
 
 
 def peak_host_bytes(workspace: Workspace, drafters: Iterable[PlannedDrafter], amount: Amount, *, on_gpus: bool) -> int:

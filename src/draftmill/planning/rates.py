@@ -1,6 +1,7 @@
 """Tokens a second for each stage: as measured in this store or a rehearsal, or assumed from the target's size."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,18 +13,21 @@ from draftmill.drafters.hyperparameters import Hyperparameters
 from draftmill.drafters.planned import PlannedDrafter
 from draftmill.drafters.stored import TrainedWith
 from draftmill.errors import StoreError
-from draftmill.planning.cards import REFERENCE, Card, card_of_this_host
+from draftmill.planning.cards import Card, card_of_this_host, recognised
 from draftmill.planning.disk_budget import Amount
-from draftmill.planning.hardware import engine_gpus
 from draftmill.recipe import Recipe
 from draftmill.runtime.devices import default_device
 from draftmill.samples.dataset import GeneratedWith
 from draftmill.samples.stats import training_stats
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Store
+from draftmill.store.manifest import CPU, Hardware
 
 ASSUMED_MINUTES = 5
 """This is assumed for a stage whose time hardly grows with the data."""
+
+_Span = tuple[float, float, float]
+"""A stretch of work has a start, an end and its tokens."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ class StageRates:
     """`generate` counts output tokens, `tokenize` prompt tokens, and the others both."""
 
     def __init__(self, workspace: Workspace, card: Card | None = None, *, runs_here: bool = False) -> None:
-        """With a `card`, all is assumed, since the store doesn't know on which card it measured.
+        """With a `card`, all is assumed, since the store doesn't know on which card it trained.
 
         Unless the recipe `runs_here`, one with a server is taken to be meant for a host with GPUs.
         """
@@ -68,7 +72,7 @@ class StageRates:
         self._store = workspace.store
         self._target = workspace.target
         self._rehearsal = rehearsal_store(self._recipe)
-        self._engine_gpus = engine_gpus(workspace)
+        self._hardware = workspace.engine_hardware
         self._measured = () if card else (self._store, self._rehearsal)
         self._trainings = cache(lambda store: store.of_stage("train"))
         self.of = cache(self._measured_or_assumed)
@@ -91,9 +95,27 @@ class StageRates:
 
     def _measured_or_assumed(self, stage: str) -> Rate:
         for store in self._measured:
-            if measured := _over_busy_time(self._spans(store, stage)):
-                return Rate(measured) if store is self._store else _rehearsed(stage, measured)
+            spans: dict[Hardware, list[_Span]] = defaultdict(list)
+            for hardware, span in self._spans(store, stage):
+                spans[hardware].append(span)
+            for hardware in sorted(spans, key=lambda each: each != self._hardware):
+                measured = _over_busy_time(spans[hardware])
+                if measured and hardware == self._hardware:
+                    return Rate(measured) if store is self._store else _rehearsed(stage, measured)
+                if measured and hardware.card != CPU and self.on_gpus:
+                    return self._scaled(stage, measured, hardware)
         return self._assumed(stage)
+
+    def _scaled(self, stage: str, measured: float, hardware: Hardware) -> Rate:
+        """Scales the rate of other GPUs to ours. Where either card is not known, they are taken to be alike."""
+        theirs, ours = (recognised(each.card or "") for each in (hardware, self._hardware))
+        factor = ours.speed_at(stage) / theirs.speed_at(stage) if ours and theirs else 1
+        if (hardware.card is None) == (self._hardware.card is None):  # A count of servers is no count of GPUs.
+            factor *= self._hardware.gpus / hardware.gpus
+        rate = min(measured * factor, max(measured, _MOST_EXTRACTED) if stage == "extract" else math.inf)
+        return Rate(
+            rate, f"Estimated: {stage} does {rate:,.0f} tokens/s here, since it did {measured:,.0f} on {hardware}"
+        )
 
     def seconds_of(self, stage: str) -> tuple[float, str]:
         for store, when in ((self._store, "it last did"), (self._rehearsal, "in the rehearsal")):
@@ -101,8 +123,8 @@ class StageRates:
                 return earlier[0].manifest.seconds, f"Estimated: {stage} takes as long as {when}"
         return 60 * ASSUMED_MINUTES, f"Assumed: a short stage takes {ASSUMED_MINUTES} minutes"
 
-    def _spans(self, store: Store, stage: str) -> Iterator[tuple[float, float, float]]:
-        """Yields each stretch of work: its start, its end and its tokens."""
+    def _spans(self, store: Store, stage: str) -> Iterator[tuple[Hardware, _Span]]:
+        """Yields each stretch of work. One whose hardware is not recorded counts as ours."""
         for made in store.of_stage(stage):
             with suppress(StoreError):  # Its generations may have been collected.
                 work = made.manifest.work
@@ -113,7 +135,7 @@ class StageRates:
                         tokens -= made.manifest.stats.get("source_tokens", 0)
                         samples -= made.manifest.stats.get("source_texts", 0)
                     end = datetime.fromisoformat(made.manifest.created).timestamp()
-                    yield end - work.seconds, end, tokens * work.samples / samples
+                    yield work.hardware or self._hardware, (end - work.seconds, end, tokens * work.samples / samples)
 
     def _generated(self, store: Store, made: Artifact) -> Amount | None:
         spec = made.manifest.spec
@@ -150,14 +172,10 @@ class StageRates:
         speed_up = {"validate": narrower, "train": narrower**2}.get(
             stage, narrower**2 * reference.layers / shape.num_layers
         )
-        gpus = self._engine_gpus / _REFERENCE_GPUS if self._recipe.engine.launch else 1
-        products = self._card.teraflops / REFERENCE.teraflops
-        by_hardware = {
-            "generate": gpus * self._card.terabytes_per_second / REFERENCE.terabytes_per_second,
-            "extract": gpus * products,
-            "train": products,
-        }
-        factor *= by_hardware.get(stage, 1) if self.on_gpus else 1
+        if self.on_gpus:
+            factor *= self._card.speed_at(stage)
+            if self._recipe.engine.launch and stage in ("generate", "extract"):
+                factor *= self._hardware.gpus / _REFERENCE_GPUS
         most = min(most, _MOST_EXTRACTED) if stage == "extract" else most
         rate = min(most, reference.rates[stage] * min(speed_up, _MOST_SPEED_UP) * factor)
         where = f"{self._card.name} GPUs" if self.on_gpus else "a CPU"
@@ -183,7 +201,7 @@ def _what_costs_time(config: dict[str, Any], settings: Hyperparameters, ranks: i
     }
 
 
-def _over_busy_time(spans: Iterable[tuple[float, float, float]]) -> float | None:
+def _over_busy_time(spans: Iterable[_Span]) -> float | None:
     """Divides tokens by time. Datasets share the engine, so time in which several ran counts once."""
     tokens = seconds = reached = 0.0
     for start, end, count in sorted(spans):

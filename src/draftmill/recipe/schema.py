@@ -146,6 +146,11 @@ class EngineSettings(Settings):
         return self.kind != "transformers"
 
     @property
+    def gpus(self) -> int:
+        """A server that is already running counts as one, since its size is not known."""
+        return self.launch.gpus if self.launch else len(self.urls) or 1
+
+    @property
     def key_variable(self) -> str:
         return self.api_key_variable or f"{self.kind.upper()}_API_KEY"
 

@@ -59,6 +59,7 @@ def extract(step: Step) -> Artifact:
 
     def build(writer: ArtifactWriter) -> Artifact:
         work = _Work(store, writer, target, generations)
+        writer.hardware = step.workspace.engine_hardware
         one_pass = step.workspace.one_pass
         writer.captured = one_pass.captured[spec.fingerprint] if one_pass else 0
         for planned in work.missing:

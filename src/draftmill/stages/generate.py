@@ -105,6 +105,7 @@ def generate(step: Step) -> Artifact:
     run = partial(one_pass.generate, one_pass.writer_for(spec)) if one_pass else engine.generate
 
     def build(writer: ArtifactWriter) -> Artifact:
+        writer.hardware = step.workspace.engine_hardware
         rows = list(read_rows(prompts, ["sample_id", "split_key", "prompt_ids", "output_ids"], PROMPTS))
         split_keys = {row["sample_id"]: row["split_key"] for row in rows}
         requests = [

@@ -17,6 +17,7 @@ FORMAT_VERSION = 2
 """Format 2 added `int4`, the index of samples, and the records' own checksums. Format 1 is read as it is."""
 MANIFEST_FILE = "manifest.json"
 COMMITS_FOLDER = ".commits"
+CPU = "CPU"
 _STATS_OF_FORMAT_1 = {
     "tokenize": {"rows_read", "prompts", "rows_set_aside", "turns_set_aside", "first_reject", "adaptations"},
     "generate": {"prompt_tokens", "output_tokens", "stopped", "cut_off", "refused"},
@@ -120,6 +121,19 @@ class Shard(_Record):
         return f"damaged-{digest(self.name, self.inputs)}.txt"
 
 
+class Hardware(_Record):
+    """What an engine runs on."""
+
+    gpus: int
+    card: str | None
+    """This is the card's name or `CPU`. That of a server which someone else runs is not known."""
+
+    def __str__(self) -> str:
+        if self.card is None:
+            return f"{self.gpus} server{'s' * (self.gpus > 1)}"
+        return f"{self.gpus} x {self.card}"
+
+
 class Work(_Record):
     """What the run that finished an artifact computed itself, as against resumed or reused. It gives a rate."""
 
@@ -127,6 +141,7 @@ class Work(_Record):
     seconds: float
     captured: int = 0
     """It also made so many in one pass, outside these seconds."""
+    hardware: Hardware | None = None
 
 
 class Manifest(_Record):

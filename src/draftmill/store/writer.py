@@ -17,6 +17,7 @@ from draftmill.store.manifest import (
     COMMITS_FOLDER,
     FORMAT_VERSION,
     MANIFEST_FILE,
+    Hardware,
     Manifest,
     Shard,
     Spec,
@@ -49,6 +50,7 @@ class ArtifactWriter:
         self.computed = 0
         """Samples, for a stage that counts them."""
         self.captured = 0
+        self.hardware: Hardware | None = None
 
     def committed(self, name: str, inputs: str) -> Shard | None:
         """Gives the shard that an earlier or concurrent run made from the same inputs, if it is still there."""
@@ -162,7 +164,10 @@ class ArtifactWriter:
             created=datetime.now(UTC).isoformat(timespec="milliseconds"),
             seconds=round(earlier + time.monotonic() - self._started, 3),
             work=Work(
-                samples=self.computed, seconds=round(time.monotonic() - self._started, 3), captured=self.captured
+                samples=self.computed,
+                seconds=round(time.monotonic() - self._started, 3),
+                captured=self.captured,
+                hardware=self.hardware,
             ),
             draftmill_version=__version__,
         )

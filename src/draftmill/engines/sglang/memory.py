@@ -118,7 +118,8 @@ def _weight_bytes_on_a_card(target: Target, weight_bytes: int, tp: int, given: a
     """With data-parallel attention, each group of cards holds all of the attention's weights."""
     shape = target.shape
     attention = value_bytes(given.dtype) * shape.num_layers * 2 * shape.hidden_size * shape.num_heads * shape.head_dim
-    return (loaded_bytes(target, weight_bytes, given.dtype) + (given.attn_dp_size - 1) * attention) / tp
+    copies: int = given.attn_dp_size
+    return (loaded_bytes(target, weight_bytes, given.dtype) + (copies - 1) * attention) / tp
 
 
 def _given_flags(launch: LaunchSettings) -> argparse.Namespace:
