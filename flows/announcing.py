@@ -119,7 +119,7 @@ def _scores(benchmark: BenchmarkScores) -> str:
 
 def _samples(stages: Sequence[StageResult]) -> dict[str, str]:
     counted = [
-        f"{each.stage} {each.dataset}: {each.new:,} new, {each.rows - each.new - each.source_texts:,} reused"
+        f"{each.stage} {each.dataset}: {each.new:,} new, {each.reused:,} reused"
         for each in stages
         if each.new is not None
     ]

@@ -50,7 +50,7 @@ class StageResult(BaseModel):
     new: int | None = None
     """For `generate` and `extract`, this counts the rows that this run computed."""
     source_texts: int = 0
-    """For `generate`, these rows keep the source's answer. Those that are neither this nor new were reused."""
+    """For `generate`, these rows keep the source's answer."""
 
     @classmethod
     def of(cls, artifact: Artifact, dataset: str | None = None, drafter: str | None = None) -> Self:
@@ -66,6 +66,10 @@ class StageResult(BaseModel):
             new=counts and (0 if artifact.cached else counts[0]),
             source_texts=artifact.manifest.stats.get("source_texts", 0),
         )
+
+    @property
+    def reused(self) -> int:
+        return 0 if self.new is None and not self.cached else self.rows - (self.new or 0) - self.source_texts
 
     @property
     def node(self) -> Node:

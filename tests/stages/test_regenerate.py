@@ -12,6 +12,7 @@ from draftmill.drafters.stored import HISTORY
 from draftmill.errors import IntegrityError, RecipeError
 from draftmill.planning.plan import make_plan
 from draftmill.recipe.datasets import CATALOG
+from draftmill.runtime.progress import watching
 from draftmill.stages.lookup import Lookup
 from draftmill.store.tables import read_rows
 from draftmill.store.tensors import decode_tensors
@@ -35,6 +36,14 @@ def answered(stages):
     asked = set()
     with_fault(stages, "generate", lambda results: (asked.add(each.sample_id) or each for each in results))
     return list(read_rows(stages.generate())), asked
+
+
+def test_progress_counts_no_text_of_the_source_as_done_earlier(mixed):
+    meters = {}
+    with watching(lambda meter: meters.update({meter.label: meter})):
+        _, asked = answered(mixed(0))
+    meter = meters["generate sums"]
+    assert (meter.total, meter.advanced, meter.resumed) == (len(asked), len(asked), 0)
 
 
 def test_raising_the_share_costs_only_the_difference_and_ends_with_the_usual_answers(mixed, project):

@@ -61,9 +61,9 @@ def _what_was_built(result: RunResult) -> str:
     if all(stage.cached for stage in result.stages):
         return f"{text} The store had it all."
     answers = [stage for stage in of_datasets if stage.stage == "generate"]
-    new = sum(0 if stage.cached else stage.rows if stage.new is None else stage.new for stage in answers)
+    reused = sum(stage.reused for stage in answers)
     texts = sum(stage.source_texts for stage in answers)
-    reused = sum(stage.rows for stage in answers) - new - texts
+    new = sum(stage.rows for stage in answers) - reused - texts
     others = "".join(
         f", {count:,} {what}" for count, what in ((reused, "reused"), (texts, "from the sources")) if count
     )

@@ -47,7 +47,7 @@ class Reusable(Generic[Request, Result]):
     ) -> None:
         """`given` has results that need no engine, by their samples' ids. They win over the donors'."""
         self._key = key
-        self._given = given or {}
+        self.given = given or {}
         self.shards = [(donor, shard) for donor in likely_donors(donors) for shard in donor.whole_shards()]
         # The first donor wins.
         self._holders = {key: n for n in reversed(range(len(self.shards))) for key in keys_in(*self.shards[n])}
@@ -60,11 +60,11 @@ class Reusable(Generic[Request, Result]):
         self._results = results
 
     def has(self, request: Request) -> bool:
-        return request.sample_id in self._given or (bool(self._holders) and self._key(request) in self._holders)
+        return request.sample_id in self.given or (bool(self._holders) and self._key(request) in self._holders)
 
     def result(self, request: Request) -> Result:
-        if request.sample_id in self._given:
-            return self._given[request.sample_id]
+        if request.sample_id in self.given:
+            return self.given[request.sample_id]
         return self._results(self._holders[self._key(request)])[request.sample_id]
 
 
@@ -151,7 +151,9 @@ def fill_shards(
         shards[planned.name] = commit(planned, [item for item in ordered if not isinstance(item, Refusal)], reasons)
 
     label = f"{writer.spec.stage} {writer.spec.dataset}"
-    with track(label, "samples", total, resumed=total - len(awaited)) as meter, in_background() as hand_over:
+    for_the_engine = total - len(reusable.given)
+    resumed = for_the_engine - len(awaited)
+    with track(label, "samples", for_the_engine, resumed=resumed) as meter, in_background() as hand_over:
         for planned in plan:
             if planned.name not in shards and not asked[planned.name]:
                 raise_if_stopped()
