@@ -40,8 +40,9 @@ def target_in(store: Store, recipe: Recipe) -> Target:
 def list_runs(recipe: Recipe, *, with_copies: bool = False, with_ngram: bool = False) -> list[dict[str, Any]]:
     store = open_store(recipe)
     runs = [run for run in stored_runs(store) if with_copies or not run.is_copy]
-    rows = _rows(store, recipe, runs, [run.stored_counts() for run in runs])
-    return [*rows, *_ngram_rows(store, recipe)] if with_ngram else rows
+    lister = _Lister(store, recipe)
+    rows = lister.trained_rows(runs, [run.stored_counts() for run in runs])
+    return [*rows, *lister.ngram_rows()] if with_ngram else rows
 
 
 def compare_runs(recipe: Recipe, wanted: Sequence[str]) -> dict[str, Any]:
@@ -56,7 +57,7 @@ def compare_runs(recipe: Recipe, wanted: Sequence[str]) -> dict[str, Any]:
     if shared.is_empty():
         raise DataError("these drafters have no held-out prompt in common; score each with `evaluate --id --prompts`")
     tables = [table.join(shared, "sample_id", "semi") for table in tables]
-    rows = _rows(store, recipe, runs, tables)
+    rows = _Lister(store, recipe).trained_rows(runs, tables)
     for row, table in zip(rows, tables, strict=True):
         by_dataset = table.partition_by("dataset", as_dict=True)
         row |= {"tau": tau_of(table), "by_dataset": {name: tau_of(by_dataset[name,]) for (name,) in sorted(by_dataset)}}
@@ -71,30 +72,12 @@ def counts_of(runs: Sequence[StoredRun], recipe: Recipe) -> list[pl.DataFrame]:
     return [counts if (counts := run.stored_counts()) is not None else run.replayed_counts(target()) for run in runs]
 
 
-def _rows(
-    store: Store, recipe: Recipe, runs: Sequence[StoredRun], tables: Sequence[pl.DataFrame | None]
-) -> list[dict[str, Any]]:
-    lister = _Lister(store, recipe)
-    return [
-        lister.row(run.family_name, run.trained, run.export, run.results, counts, run.speeds_among(lister.measured))
-        | {"settings": settings}
-        for run, counts, settings in zip(runs, tables, differing_settings(runs), strict=True)
-    ]
-
-
-def _ngram_rows(store: Store, recipe: Recipe) -> Iterator[dict[str, Any]]:
-    lister = _Lister(store, recipe)
-    for made in store.of_stage("ngram"):
-        narrowed = (each.narrowed_to({made.path: NGRAM}) for each in lister.measured)
-        speeds = next((each for each in narrowed if each.served), None)
-        yield lister.row(NGRAM, made, made, results_in(made), stored_counts(made), speeds) | {"settings": {}}
-
-
 class _Lister:
-    """Holds what all rows share: the store's pins, pointers and measured speeds."""
+    """Makes the drafters' rows, from one reading of the store's pins, pointers and measured speeds."""
 
     def __init__(self, store: Store, recipe: Recipe) -> None:
-        self.measured = stored_speeds(store)
+        self._store = store
+        self._measured = stored_speeds(store)
         self._load = recipe.evaluation.served_concurrency
         self._pins = pinned_ids(store.files)
         self._latest = _latest_of(store)
@@ -102,7 +85,20 @@ class _Lister:
         with suppress(RecipeError):  # A list of the store's drafters needs no name.
             self._recipe_name = name_in(store, recipe)
 
-    def row(
+    def trained_rows(self, runs: Sequence[StoredRun], tables: Sequence[pl.DataFrame | None]) -> list[dict[str, Any]]:
+        return [
+            self._row(run.family_name, run.trained, run.export, run.results, counts, run.speeds_among(self._measured))
+            | {"settings": settings}
+            for run, counts, settings in zip(runs, tables, differing_settings(runs), strict=True)
+        ]
+
+    def ngram_rows(self) -> Iterator[dict[str, Any]]:
+        for made in self._store.of_stage("ngram"):
+            narrowed = (each.narrowed_to({made.path: NGRAM}) for each in self._measured)
+            speeds = next((each for each in narrowed if each.served), None)
+            yield self._row(NGRAM, made, made, results_in(made), stored_counts(made), speeds) | {"settings": {}}
+
+    def _row(
         self,
         family: str,
         made: Artifact,
