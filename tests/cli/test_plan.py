@@ -170,3 +170,25 @@ def test_a_measured_rate_is_scaled_to_other_gpus_and_a_cpus_is_not_taken_for_the
     slower, note = generation(RTX_PRO_6000, 1)
     assert slower == pytest.approx(3 * hours)
     assert note.endswith("on 1 x NVIDIA H200")
+
+
+def test_a_trainings_rate_is_scaled_to_another_card_and_a_cpus_is_not_taken_for_a_gpus(project, plan, monkeypatch):
+    def training(card):
+        with monkeypatch.context() as patch:
+            pretend_gpus(patch, project.folder, card, 1)
+            patch.setattr("draftmill.planning.rates.default_device", lambda: torch.device("cuda"))
+            planned = plan("training.seed=2")["train"]
+        return planned["hours"], " ".join(note for note in planned["assumptions"] if " train " in note)
+
+    trained(project.stages())
+    assert training(H200)[1].startswith("Assumed")
+
+    stages = project.stages("training.seed=1")  # The preflight would refuse a card that torch can't see.
+    with monkeypatch.context() as patch:
+        pretend_gpus(patch, project.folder, H200, 1)
+        trained(stages)
+    hours, note = training(H200)
+    assert note == ""
+    slower, note = training(RTX_PRO_6000)
+    assert slower == pytest.approx(hours * 989 / 500)
+    assert note.endswith("differs in card")

@@ -17,11 +17,12 @@ from draftmill.planning.cards import Card, card_of_this_host, recognised
 from draftmill.planning.disk_budget import Amount
 from draftmill.recipe import Recipe
 from draftmill.runtime.devices import default_device
+from draftmill.runtime.gpus import CPU, card_name
 from draftmill.samples.dataset import GeneratedWith
 from draftmill.samples.stats import training_stats
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact, Store
-from draftmill.store.manifest import CPU, Hardware
+from draftmill.store.manifest import Hardware
 
 ASSUMED_MINUTES = 5
 """This is assumed for a stage whose time hardly grows with the data."""
@@ -64,7 +65,7 @@ class StageRates:
     """`generate` counts output tokens, `tokenize` prompt tokens, and the others both."""
 
     def __init__(self, workspace: Workspace, card: Card | None = None, *, runs_here: bool = False) -> None:
-        """With a `card`, all is assumed, since the store doesn't know on which card it trained.
+        """With a `card`, all is assumed, so that the plans for different cards can be compared.
 
         Unless the recipe `runs_here`, one with a server is taken to be meant for a host with GPUs.
         """
@@ -73,6 +74,7 @@ class StageRates:
         self._target = workspace.target
         self._rehearsal = rehearsal_store(self._recipe)
         self._hardware = workspace.engine_hardware
+        self._trains_on = card_name()
         self._measured = () if card else (self._store, self._rehearsal)
         self._trainings = cache(lambda store: store.of_stage("train"))
         self.of = cache(self._measured_or_assumed)
@@ -107,9 +109,8 @@ class StageRates:
         return self._assumed(stage)
 
     def _scaled(self, stage: str, measured: float, hardware: Hardware) -> Rate:
-        """Scales the rate of other GPUs to ours. Where either card is not known, they are taken to be alike."""
-        theirs, ours = (recognised(each.card or "") for each in (hardware, self._hardware))
-        factor = ours.speed_at(stage) / theirs.speed_at(stage) if ours and theirs else 1
+        """Scales the rate of other GPUs to ours."""
+        factor = _speed_up(stage, hardware.card, self._hardware.card)
         if (hardware.card is None) == (self._hardware.card is None):  # A count of servers is no count of GPUs.
             factor *= self._hardware.gpus / hardware.gpus
         rate = min(measured * factor, max(measured, _MOST_EXTRACTED) if stage == "extract" else math.inf)
@@ -147,20 +148,24 @@ class StageRates:
     def _earlier_training(self, store: Store, drafter: PlannedDrafter) -> Rate | None:
         ranks = drafter.settled.ranks
         measured = []
-        wanted = _what_costs_time(drafter.config.as_settings(), drafter.hyperparameters, ranks)
+        wanted = _what_costs_time(drafter.config.as_settings(), drafter.hyperparameters, ranks, self._trains_on)
         for made in self._trainings(store):
             trained = TrainedWith.of(made.manifest.spec)
             timing = training_stats(made).get("timing")
             is_alike = (trained.revision, trained.family) == (self._target.revision, drafter.family_name)
             if is_alike and timing and timing["tokens"]:
-                theirs = _what_costs_time(trained.drafter, Hyperparameters.of(made.manifest.spec), timing["ranks"])
+                card = timing.get("card", self._trains_on)
+                if card != self._trains_on and (card == CPU or not self.on_gpus):
+                    continue
+                settings = Hyperparameters.of(made.manifest.spec)
+                theirs = _what_costs_time(trained.drafter, settings, timing["ranks"], card)
                 busy = timing["seconds"] - timing["waited_seconds"] * trained.online
-                rate = timing["tokens"] / busy * ranks / timing["ranks"]
+                rate = timing["tokens"] / busy * ranks / timing["ranks"] * _speed_up("train", card, self._trains_on)
                 measured.append(([key for key, value in wanted.items() if theirs[key] != value], rate))
         if not measured:
             return None
         differing, rate = min(measured, key=lambda pair: len(pair[0]))
-        note = f"Estimated: train goes at the rate of an earlier one, which differs in {', '.join(differing)}"
+        note = f"Estimated: the rate of train follows from an earlier one, which differs in {', '.join(differing)}"
         return Rate(rate, note if differing else None)
 
     def _assumed(self, stage: str, factor: float = 1, most: float = math.inf) -> Rate:
@@ -182,11 +187,17 @@ class StageRates:
         return Rate(rate, f"Assumed: {stage} does {rate:,.0f} tokens/s on {where}, from the target's size")
 
 
+def _speed_up(stage: str, measured_on: str | None, runs_on: str | None) -> float:
+    """Where either card is not known, they are taken to be alike."""
+    theirs, ours = (recognised(name or "") for name in (measured_on, runs_on))
+    return ours.speed_at(stage) / theirs.speed_at(stage) if ours and theirs else 1
+
+
 def _rehearsed(stage: str, rate: float) -> Rate:
     return Rate(rate, f"Estimated: {stage} does {rate:,.0f} tokens/s, as in the rehearsal; fuller batches are faster")
 
 
-def _what_costs_time(config: dict[str, Any], settings: Hyperparameters, ranks: int) -> dict[str, Any]:
+def _what_costs_time(config: dict[str, Any], settings: Hyperparameters, ranks: int, card: str) -> dict[str, Any]:
     return {
         "drafter": config | {"layers": len(config["layers"])},  # Any layer costs as much as another.
         "unroll_steps": settings.unroll_steps,
@@ -198,6 +209,7 @@ def _what_costs_time(config: dict[str, Any], settings: Hyperparameters, ranks: i
         "fp8": settings.fp8,
         "train_head": settings.train_head,
         "processes": ranks,
+        "card": card,
     }
 
 

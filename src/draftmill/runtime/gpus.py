@@ -5,6 +5,7 @@ import os
 import subprocess
 from dataclasses import dataclass
 
+CPU = "CPU"
 _FIELDS = "index,uuid,name,memory.total,memory.free,compute_cap"
 
 
@@ -30,6 +31,11 @@ def list_gpus() -> list[Gpu]:
         names = filter(None, map(str.strip, visible.split(",")))
         rows = [row for name in names for row in rows if row["index"] == name or row["uuid"].startswith(name)]
     return [Gpu(r["name"], _bytes(r["memory.total"]), _bytes(r["memory.free"]), r["compute_cap"]) for r in rows]
+
+
+def card_name() -> str:
+    """Names this host's first GPU, or gives `CPU`."""
+    return next((gpu.name for gpu in list_gpus()), CPU)
 
 
 def _bytes(mebibytes: str) -> int:

@@ -87,6 +87,7 @@ class TrainingTime(TypedDict):
     seconds: float
     waited_seconds: float
     ranks: int
+    card: NotRequired[str]
 
 
 class TrainingStats(TypedDict):

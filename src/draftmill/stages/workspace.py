@@ -19,7 +19,7 @@ from draftmill.prompts.templating import ChatTemplate
 from draftmill.recipe import EngineSettings, ExtractionSettings, Recipe, StageName, TargetSettings, reaches
 from draftmill.recipe.drafters import fill_in
 from draftmill.registry import DEFAULT_FAMILY
-from draftmill.runtime.gpus import list_gpus
+from draftmill.runtime.gpus import card_name
 from draftmill.samples.dataset import DatasetChain
 from draftmill.samples.online import OnlineStates
 from draftmill.samples.sources import StateSource, StoredStates
@@ -31,7 +31,7 @@ from draftmill.stages.revisions import under_stored_name
 from draftmill.stages.state_shards import OnePass, Precheck
 from draftmill.stages.stored_states import with_stored_codec, with_stored_layers
 from draftmill.store import Store
-from draftmill.store.manifest import CPU, Hardware
+from draftmill.store.manifest import Hardware
 from draftmill.target import Target, defaults
 from draftmill.target.files import fetch
 from draftmill.target.resolve import resolve_target
@@ -133,8 +133,7 @@ class Workspace:
     @cached_property
     def engine_hardware(self) -> Hardware:
         settings = self.recipe.engine
-        card = None if settings.urls else next((gpu.name for gpu in list_gpus()), CPU)
-        return Hardware(gpus=settings.gpus, card=card)
+        return Hardware(gpus=settings.gpus, card=None if settings.urls else card_name())
 
     @property
     def engine(self) -> Engine:

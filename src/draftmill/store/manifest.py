@@ -17,7 +17,6 @@ FORMAT_VERSION = 2
 """Format 2 added `int4`, the index of samples, and the records' own checksums. Format 1 is read as it is."""
 MANIFEST_FILE = "manifest.json"
 COMMITS_FOLDER = ".commits"
-CPU = "CPU"
 _STATS_OF_FORMAT_1 = {
     "tokenize": {"rows_read", "prompts", "rows_set_aside", "turns_set_aside", "first_reject", "adaptations"},
     "generate": {"prompt_tokens", "output_tokens", "stopped", "cut_off", "refused"},

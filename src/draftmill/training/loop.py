@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 from draftmill.drafters.stored import WEIGHTS, TrainedWith
 from draftmill.errors import TrainingError, WorkerLostError
 from draftmill.runtime.devices import rank_and_ranks
+from draftmill.runtime.gpus import card_name
 from draftmill.runtime.progress import track
 from draftmill.store import ArtifactWriter, Store
 from draftmill.store.states import SampleStates
@@ -98,6 +99,7 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
         "seconds": time.monotonic() - began,
         "waited_seconds": _max_over_ranks(batches.seconds, device),
         "ranks": ranks,
+        "card": card_name(),
     }
     if rank == 0:
         stats = {"steps": trainer.steps_done, "skipped_steps": trainer.steps_skipped, "timing": timing}
