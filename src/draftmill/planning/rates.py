@@ -104,9 +104,13 @@ class StageRates:
                 measured = _over_busy_time(spans[hardware])
                 if measured and hardware == self._hardware:
                     return Rate(measured) if store is self._store else _rehearsed(stage, measured)
-                if measured and hardware.card != CPU and self.on_gpus:
+                if measured and self._can_scale_from(hardware.card):
                     return self._scaled(stage, measured, hardware)
         return self._assumed(stage)
+
+    def _can_scale_from(self, card: str | None) -> bool:
+        """A CPU's rate says nothing of a GPU's, nor a GPU's of a CPU's."""
+        return card != CPU and self.on_gpus
 
     def _scaled(self, stage: str, measured: float, hardware: Hardware) -> Rate:
         """Scales the rate of other GPUs to ours."""
@@ -155,7 +159,7 @@ class StageRates:
             is_alike = (trained.revision, trained.family) == (self._target.revision, drafter.family_name)
             if is_alike and timing and timing["tokens"]:
                 card = timing.get("card", self._trains_on)
-                if card != self._trains_on and (card == CPU or not self.on_gpus):
+                if card != self._trains_on and not self._can_scale_from(card):
                     continue
                 settings = Hyperparameters.of(made.manifest.spec)
                 theirs = _what_costs_time(trained.drafter, settings, timing["ranks"], card)

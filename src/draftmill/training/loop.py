@@ -94,14 +94,14 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
                 StateBuffer(job.buffer).close()
 
     trainer.check_has_not_diverged()
-    timing = {
+    timing: dict[str, Any] = {
         "tokens": sum(step.tokens for step in plan[resumed : trainer.steps_done]),
         "seconds": time.monotonic() - began,
         "waited_seconds": _max_over_ranks(batches.seconds, device),
         "ranks": ranks,
-        "card": card_name(),
     }
     if rank == 0:
+        timing["card"] = card_name()
         stats = {"steps": trainer.steps_done, "skipped_steps": trainer.steps_skipped, "timing": timing}
         stats["tokens"] = sum(step.tokens for step in plan[: trainer.steps_done])
         stats |= {"validation": selection.summary()} if selection.taus else {}
