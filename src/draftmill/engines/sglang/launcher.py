@@ -12,7 +12,8 @@ from draftmill.engines.sglang.command import PROGRAM, model_flags
 _TOO_SMALL = "Its memory fraction is too small: take --mem-fraction-static out of engine.launch.args, or raise it"
 _REMEDIES = (
     (r"Raise --mem-fraction-static above ([\d.]+\d)", rf"{_TOO_SMALL} well above \1"),
-    (r"(?i)(increase|raise) --mem-fraction-static", _TOO_SMALL),
+    # A server that goes on with a small pool warns with "raise" in lower case, which is no cause of its death.
+    (r"(increase|Raise) --mem-fraction-static", _TOO_SMALL),
     (r"memory capacity is unbalanced", "Other processes hold memory on some of its GPUs: end them"),
     (
         r"CUDA out of memory|OutOfMemoryError",
