@@ -113,3 +113,18 @@ def test_two_ranks_train_what_one_does(generated):
     expected = contents(alone)
     shutil.rmtree(alone.uri)
     assert_same_training(contents(generated.stages(*keys, "training.processes=2").train()), expected)
+
+
+@pytest.mark.operations
+def test_an_abort_in_another_ranks_shutdown_does_not_lose_the_training(generated, tmp_path_factory, monkeypatch):
+    hooks = tmp_path_factory.mktemp("hooks")
+    (hooks / "sitecustomize.py").write_text(
+        "import atexit, os\n"
+        "if os.environ.get('LOCAL_RANK') == '1':\n"
+        f"    open({str(hooks / 'planted')!r}, 'w').close()\n"
+        "    atexit.register(os.abort)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(hooks))
+    trained = generated.stages(*SHORT, "training.accumulation=2", "training.processes=2").train()
+    assert (hooks / "planted").exists()
+    assert trained.manifest.stats["timing"]["ranks"] == 2

@@ -38,6 +38,10 @@ def main() -> None:
             _train(arguments)
         except DraftmillError as error:
             raise (WorkerLostError if isinstance(error, ConnectionError) else TrainingError)(str(error)) from error
+    if rank != 0:
+        # If gloo frees the last collective's tensor while Python shuts down, the process aborts. torchrun would then
+        # end the first rank, which is still storing the weights. See https://github.com/pytorch/pytorch/issues/190489.
+        os._exit(0)
 
 
 def _train(arguments: argparse.Namespace) -> None:
