@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, Literal
 
 from draftmill.drafters.hyperparameters import Hyperparameters
@@ -54,8 +55,22 @@ _BETWEEN_EPOCHS = 1.05
 _LEAST_SHARE = 0.1
 _TIMING_SHARE = 0.02
 """Timing a drafter's steps takes at most this share of the budget."""
+_LEAST_FOR_STEPS = 0.02
+"""Training gets this share of the budget even if none is left, since less would ruin the drafter and save little."""
 _ROUND_FAILURES = 0.75
 """Among few samples, the recipe's own limits would fail by chance. They hold once the data is whole."""
+
+_asked_at = ContextVar[float | None]("asked_at", default=None)
+
+
+@contextmanager
+def counted_from(moment: float) -> Iterator[None]:
+    """Has a budget count from that monotonic time, since the GPUs also stand idle while a command starts its flow."""
+    token = _asked_at.set(moment)
+    try:
+        yield
+    finally:
+        _asked_at.reset(token)
 
 
 class Budgeting:
@@ -77,7 +92,7 @@ class Budgeting:
                 sources=sources, supplies=supplies_of(workspace, recipe), pace=self._record.pace
             )
         self._spent_before = self._record.spent_gpu_hours
-        self._started = time.monotonic()
+        self._started = _asked_at.get() or time.monotonic()
         self._lock = threading.Lock()
         self._rates = StageRates(workspace, runs_here=True)
         self._ladder = Ladder(workspace, recipe, self._record.supplies, self._rates)
@@ -152,7 +167,7 @@ class Budgeting:
         left = self._seconds_left - self._ladder.closing_seconds(self._pace, choice.position)
         left -= sum(each.before_steps + each.all_steps * (name not in is_open) for name, each in times.items())
         wanted = _BETWEEN_EPOCHS * sum(times[name].all_steps for name in is_open)
-        factor = left / wanted if wanted else 1
+        factor = max(left, _LEAST_FOR_STEPS * self._ladder.seconds) / wanted if wanted else 1
         training = {name: self._keys_of(name, factor, times[name]) for name in names if name in is_open}
         choice = choice.model_copy(update={"training": training})
         self._store(choice)

@@ -1,5 +1,6 @@
 """What the commands do, for programs. See docs/reference/api.md."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -56,16 +57,19 @@ def run(recipe: Recipe, until: StageName = "evaluate") -> "RunResult":
 
     It reports to the Prefect server that is configured, or else starts one for the length of the run.
     """
+    asked_at = time.monotonic()
+
     from draftmill.planning.preflight import check_recipe
 
     if until not in STAGES:
         raise RecipeError(f"until: {until!r} is no stage; they are {', '.join(STAGES)}")
     check_recipe(recipe, until)  # The flow checks too, but only after Prefect's server has taken its seconds to start.
 
+    from draftmill.flows.budgeting import counted_from
     from draftmill.flows.build import build_drafter
     from draftmill.flows.server import prefect_api
 
-    with prefect_api():
+    with prefect_api(), counted_from(asked_at):
         return build_drafter(recipe, until)
 
 

@@ -1,6 +1,7 @@
 """`budget.gpu_hours`. The model is real, and the clock is not: it moves by the tokens that the run really handles."""
 
 import json
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -114,6 +115,24 @@ def test_a_killed_run_resumes_to_the_same_choice_with_its_hours_counted(project,
     result = build_drafter(within(1800))
     assert (choices(project), len(clock.answered)) == (before, answered)
     assert result.budget.endswith(f"{clock.now / 3600:.3g} are spent.")
+
+
+def test_a_commands_start_counts_and_a_budget_that_it_used_up_still_trains_on_every_sample(
+    project, within, clock, monkeypatch
+):
+    @contextmanager
+    def slow_to_start():
+        clock.now += 9000
+        yield
+
+    clock.now = 1.0
+    monkeypatch.setattr("draftmill.api.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("draftmill.flows.server.prefect_api", slow_to_start)
+    result = api.run(within(9000, "training.batch_tokens=100"))
+    (choice,) = choices(project)
+    assert (choice["prompts"], "share" in choice["training"]["eagle3"]) == (64, False)
+    assert result.budget.endswith(f"{(clock.now - 1) / 3600:.3g} are spent.")
+    assert clock.now < 1.1 * 9000
 
 
 def test_a_budget_that_covers_everything_changes_nothing(project, clock):

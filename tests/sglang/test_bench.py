@@ -10,6 +10,9 @@ import pytest
 from draftmill.engines.server.launcher import LaunchedServer
 from draftmill.errors import ServingGateError
 from draftmill.flows.build import build_drafter
+from draftmill.planning.budget import Ladder
+from draftmill.planning.rates import StageRates
+from draftmill.stages.workspace import open_workspace
 from tests.sglang.support import PYTHON
 from tests.support.mtp import save_with_mtp_head
 from tests.support.project import Project
@@ -104,6 +107,9 @@ def test_sampling_is_served_at_the_replays_tau_in_four_starts_once_a_budget_is_s
     assert sampled["tau"] > 1.05
     # The answers, the drafter, the target alone, and the states of what those gave. The measurement takes no more.
     assert len(launched) == 4
+    as_served = built.recipe(*keys, "evaluation.served_shapes=0")
+    workspace = open_workspace(as_served)
+    assert Ladder(workspace, as_served, {}, StageRates(workspace)).closing_servers == len(launched[1:])
     assert (result.speeds.loads, len(result.speeds.served)) == ([8], 1)
     assert (result.speeds.temperature, result.recommendation.basis) == (0.3, "measured")
     assert flags_of(result.recommendation.command) in map(flags_of, launched)

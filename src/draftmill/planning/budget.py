@@ -95,7 +95,9 @@ class Ladder:
         self._supplies = supplies
         self._gpu_hours = recipe.budget.gpu_hours
         self._rates = rates
-        self.closing_servers = count_servers(workspace)
+        # On a GPU, served outputs differ from the stored ones, so each gate starts the engine again for their states.
+        restarts = len(recipe.trained_drafters) if recipe.engine.launch else 0
+        self.closing_servers = count_servers(workspace) + restarts
         self.seconds = 3600 * self._gpu_hours / gpus_held(workspace, recipe)
 
     @property
