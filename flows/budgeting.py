@@ -167,6 +167,8 @@ class Budgeting:
         left = self._seconds_left - self._ladder.closing_seconds(self._pace, choice.position)
         left -= sum(each.before_steps + each.all_steps * (name not in is_open) for name, each in times.items())
         wanted = _BETWEEN_EPOCHS * sum(times[name].all_steps for name in is_open)
+        if wanted and left < 0:
+            logger.warning("The budget leaves no time for training, and may be passed")
         factor = max(left, _LEAST_FOR_STEPS * self._ladder.seconds) / wanted if wanted else 1
         training = {name: self._keys_of(name, factor, times[name]) for name in names if name in is_open}
         choice = choice.model_copy(update={"training": training})

@@ -118,7 +118,7 @@ def test_a_killed_run_resumes_to_the_same_choice_with_its_hours_counted(project,
 
 
 def test_a_commands_start_counts_and_a_budget_that_it_used_up_still_trains_on_every_sample(
-    project, within, clock, monkeypatch
+    project, within, clock, monkeypatch, caplog
 ):
     @contextmanager
     def slow_to_start():
@@ -133,6 +133,7 @@ def test_a_commands_start_counts_and_a_budget_that_it_used_up_still_trains_on_ev
     assert (choice["prompts"], "share" in choice["training"]["eagle3"]) == (64, False)
     assert result.budget.endswith(f"{(clock.now - 1) / 3600:.3g} are spent.")
     assert clock.now < 1.1 * 9000
+    assert "may be passed" in caplog.text
 
 
 def test_a_budget_that_covers_everything_changes_nothing(project, clock):
