@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from quality_store import build, parser_with_overrides
-from regenerate import HELD_OUT_SHARE, HERE, rows_of
+from regenerate import HELD_OUT_SHARE, HERE, STANDARD_ROWS, rows_of
 
 from draftmill.drafters.acceptance import Acceptance, walk
 from draftmill.planning.preflight import check_recipe
@@ -18,7 +18,6 @@ from draftmill.stages.step import Node
 from draftmill.store.states import read_states
 from draftmill.target.weights import read_head
 
-STANDARD_ROWS = 1000
 DRAFT_LENGTHS = (3, 7)
 
 

@@ -22,6 +22,7 @@ from draftmill.stages.workspace import Workspace
 
 HERE = Path(__file__).parent
 READS_FOR_A_GENERATED_TOKEN = 10
+STANDARD_ROWS = 1000
 HELD_OUT_SHARE = 0.08
 MEASURED_SHARE = 0.12
 """The standard run holds out 8% of its prompts, and validates on 4%."""
@@ -88,7 +89,7 @@ def main() -> None:
     parser = parser_with_overrides(__doc__, HERE / "standard.yaml")
     parser.add_argument("--data", type=Path, default=HERE / "data/answered")
     parser.add_argument("--folder", type=Path, default=Path("regenerate"))
-    parser.add_argument("--standard-rows", type=int, default=1000)
+    parser.add_argument("--standard-rows", type=int, default=STANDARD_ROWS)
     parser.add_argument("--seeds", type=int, default=2)
     parser.add_argument(
         "--points",
