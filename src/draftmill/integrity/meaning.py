@@ -14,7 +14,7 @@ from draftmill.integrity.tensors import lower_median, row_norms
 from draftmill.runtime.devices import release_memory
 from draftmill.runtime.grouping import group_within
 from draftmill.store.states import SampleStates
-from draftmill.store.states.codecs import some_rows
+from draftmill.store.states.codecs import rows_in_fp32
 from draftmill.target import Target
 from draftmill.target.weights import capped, read_final_norm, read_head
 
@@ -126,7 +126,7 @@ class MeaningCheck:
         at_once = _LOGITS_AT_ONCE * (4 if head.is_cuda else 1)
         for batch in group_within(pairs, max(positions, at_once // len(head)), lambda _: positions):
             chosen = [_spread(len(sample.output_ids), positions) for sample, _ in batch]
-            finals = [some_rows(states.final, at) for (_, states), at in zip(batch, chosen, strict=True)]
+            finals = [rows_in_fp32(states.final, at) for (_, states), at in zip(batch, chosen, strict=True)]
             tokens = [
                 sample.output_ids.take(at[:, None] + [0, 1, -1], mode="clip")
                 for (sample, _), at in zip(batch, chosen, strict=True)
@@ -141,7 +141,7 @@ class MeaningCheck:
 
     def count_top_choices(self, states: SampleStates) -> TopChoices:
         chosen = _spread(len(states.final), POSITIONS)
-        logits = self._logits_of(some_rows(states.final, chosen)).cpu()
+        logits = self._logits_of(rows_in_fp32(states.final, chosen)).cpu()
         at = torch.from_numpy(chosen)
         is_top = logits.amax(-1, keepdim=True) - logits <= NEAR_TIE  # [positions, vocabulary]
         beside = (states.prompt_length + at[:, None] + torch.tensor([0, -1, 1])).clamp(max=len(states.token_ids) - 1)

@@ -100,7 +100,7 @@ def part_products(tensors: Sequence[Tensor], rows: int, width: int) -> np.ndarra
 
 
 @np.errstate(all="ignore")  # A scale may be NaN or infinity.
-def some_rows(rows: Tensor, chosen: np.ndarray) -> np.ndarray:
+def rows_in_fp32(rows: Tensor, chosen: np.ndarray) -> np.ndarray:
     """Decodes a few bf16 or `int8` rows to fp32. It uses NumPy, whose small calls keep the GIL."""
     if rows.dtype != torch.int8:
         return in_fp32(rows.view(torch.uint16).numpy()[chosen])
