@@ -283,15 +283,11 @@ class Budgeting:
 
     def _keys_of(self, name: str, factor: float, timed: TrainingTime) -> dict[str, Any]:
         default = Hyperparameters.of(timed.spec)
-        affordable = factor * (default.epochs + timed.finishing)
-        epochs = min(
-            affordable - timed.finishing, default.epochs * (1 if self._choice.position == TOP else _MOST_EPOCHS)
-        )
+        epochs = default.epochs * min(factor, 1 if self._choice.position == TOP else _MOST_EPOCHS)
         keys: dict[str, Any] = {"epochs": max(1, math.floor(epochs))}
         if epochs < 1:
             logger.warning("The budget leaves less than one epoch for %s, and may be passed", name)
-            share = default.share * affordable / (1 + timed.finishing)
-            keys["share"] = max(_LEAST_SHARE, math.floor(100 * share) / 100)
+            keys["share"] = max(_LEAST_SHARE, math.floor(100 * default.share * epochs) / 100)
         below = self._below
         if below and below.position == self._choice.position and (earlier := (below.training or {}).get(name)):
             keys = max(earlier, keys, key=lambda each: each["epochs"] * each.get("share", 1))

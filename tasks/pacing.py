@@ -13,13 +13,11 @@ from draftmill.samples.tables import PROMPTS
 from draftmill.stages.graph import GRAPH
 from draftmill.stages.step import Node, Step
 from draftmill.stages.tokenize import MIN_ROOM_FOR_OUTPUT
-from draftmill.stages.train import sides_for
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Spec
 from draftmill.store.tables import read_rows
 from draftmill.target.weight_files import download_weights
 from draftmill.tasks.stages import StageResult, open_all, retried_task
-from draftmill.training.inputs import FINISHING_EPOCHS
 
 _TIMED_ANSWERS = 3
 """The quickest counts, since the first may load or compile."""
@@ -33,8 +31,6 @@ class TrainingTime:
     before_steps: float
     """These are the seconds that the first weights took."""
     all_steps: float
-    finishing: float
-    """The epochs on the target's own answers alone have about as many steps as this many whole ones."""
 
 
 class _TimedError(Exception):
@@ -92,16 +88,9 @@ def time_training_task(
         if halfway < meter.advanced and (meter.advanced >= _TIMED_STEPS or now - min(moments.values()) > most_seconds):
             a_step = (now - moments[halfway]) / (meter.advanced - halfway)
             steps = (meter.total or 0) - meter.resumed
-            timed.append(TrainingTime(stage.spec(step), meter.started - started, steps * a_step, _finishing(step)))
+            timed.append(TrainingTime(stage.spec(step), meter.started - started, steps * a_step))
             raise _TimedError
 
     with suppress(_TimedError), watching(clock):
         stage.build(step)
     return timed[0] if timed else None
-
-
-def _finishing(step: Step) -> float:
-    training = sides_for(step.drafter, step.sample_set)[0]
-    texts = step.sample_set.source_texts
-    own = sum(sample.tokens for sample in training if sample.sample_id not in texts)
-    return FINISHING_EPOCHS * own / sum(sample.tokens for sample in training) if texts else 0

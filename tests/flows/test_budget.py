@@ -103,7 +103,7 @@ def test_a_killed_run_resumes_to_the_same_choice_with_its_hours_counted(project,
     stepping = Trainer.step
 
     def dying(trainer, *arguments):
-        if trainer.steps_done == 40:
+        if trainer.steps_done == 35:  # The timing of the steps has ended by then, and the choice is stored.
             raise TrainingError("killed")
         stepping(trainer, *arguments)
 

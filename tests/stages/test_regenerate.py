@@ -3,19 +3,16 @@
 import json
 from collections import Counter
 from dataclasses import replace
-from itertools import pairwise, takewhile
 
 import pytest
 
 from draftmill.drafters.eagle3.training import Eagle3Trainable
-from draftmill.drafters.stored import HISTORY
 from draftmill.errors import IntegrityError, RecipeError
 from draftmill.planning.plan import make_plan
 from draftmill.recipe.datasets import CATALOG
 from draftmill.runtime.progress import watching
 from draftmill.stages.lookup import Lookup
 from draftmill.store.tables import read_rows
-from draftmill.store.tensors import decode_tensors
 from tests.support.project import with_fault, write_jsonl
 from tests.support.reading import read
 from tests.support.shapes import assistant, user
@@ -107,14 +104,6 @@ def test_plan_counts_only_the_answers_that_the_target_will_write(mixed):
     assert hours(0.5) == pytest.approx(hours(1) / 2, rel=0.05)
 
 
-def test_plan_counts_the_finishing_epochs(mixed):
-    def tokens(share):
-        planned = make_plan(Lookup(mixed(share, "training.epochs=4").workspace))
-        return next(each.tokens for each in planned.stages if each.stage == "train")
-
-    assert tokens(0.5) == pytest.approx(tokens(1) * (4 + 2 * 0.5) / 4, rel=0.02)
-
-
 def test_it_is_not_for_imported_answers(mixed):
     with pytest.raises(RecipeError, match="another model's answers"):
         mixed(0.5, "datasets.sums.answers=import")
@@ -183,17 +172,12 @@ def test_each_catalog_set_gives_its_usual_prompts_with_their_answers(name, tmp_p
     ] == expected
 
 
-def test_a_training_on_texts_ends_on_the_targets_own_answers_at_a_lower_rate(mixed, monkeypatch):
+def test_each_epoch_has_the_texts_beside_the_targets_own_answers(mixed, monkeypatch):
     packed = []
     real = Eagle3Trainable.pack
     monkeypatch.setattr(Eagle3Trainable, "pack", lambda self, samples: packed.append(samples) or real(self, samples))
     stages = mixed(0.6, "training={epochs: 2, held_out: 0.2, validation: 0.1, batch_tokens: 200}")
-    trained, texts = stages.train(), stages.sample_set().source_texts
-    seen = [sample.sample_id for samples in packed for sample in samples]
-    own = set(seen) - texts
-    assert Counter(seen) == dict.fromkeys(texts, 2) | dict.fromkeys(own, 4)
-    assert set(seen[-2 * len(own) :]) == own
-    rates = decode_tensors(trained.read(trained.shard(HISTORY)))["learning_rate"]
-    finishing = len(list(takewhile(lambda pair: pair[0] > pair[1], list(pairwise(rates))[::-1]))) + 1
-    assert rates[-finishing] == pytest.approx(0.3 * max(rates))
-    assert sum(map(len, packed[-finishing:])) == 2 * len(own)
+    stages.train()
+    seen = Counter(sample.sample_id for samples in packed for sample in samples)
+    assert set() < stages.sample_set().source_texts < set(seen)
+    assert set(seen.values()) == {2}

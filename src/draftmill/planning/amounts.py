@@ -16,7 +16,6 @@ from draftmill.prompts.rows import UnusableRowError
 from draftmill.prompts.sources.resolve import resolve_source
 from draftmill.recipe import DatasetSettings
 from draftmill.samples.dataset import DatasetChain, GeneratedWith
-from draftmill.samples.stats import answer_stats
 from draftmill.samples.tables import PROMPTS, read_frame
 from draftmill.stages.generate import answered_before, generate_spec
 from draftmill.stages.importing import import_spec
@@ -42,8 +41,6 @@ class Estimate:
     generations: Spec
     with_text: int = 0
     """Of the `answered` samples, so many need no engine, since the source has their answers."""
-    foreign_share: float = 0
-    """This share of the samples has another model's answers, which a training's finishing epochs leave out."""
 
     def at_longest(self, workspace: Workspace) -> Self:
         """Gives the estimate if every answer that is not stored yet runs to `max_new_tokens`."""
@@ -64,15 +61,13 @@ class Estimate:
     def regenerating(self, share: float) -> Self:
         """Gives the estimate if the target answered only that share, and the source had the other answers."""
         with_text = round((1 - share) * self.amount.samples)
-        return replace(self, answered=with_text, foreign_share=1 - share) if with_text > self.answered else self
+        return replace(self, answered=with_text) if with_text > self.answered else self
 
 
 def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: DatasetChain) -> Estimate:
     if stored.find("generate"):
         answered = sum(shard.rows for shard in stored.generations.whole_shards())
-        manifest = stored.generations.manifest
-        foreign = answer_stats(stored.generations).get("source_texts", 0) / max(1, manifest.rows)
-        return Estimate(Amount.generated(stored.generations), answered, [], [], manifest.spec, foreign_share=foreign)
+        return Estimate(Amount.generated(stored.generations), answered, [], [], stored.generations.manifest.spec)
     recipe, store, target = workspace.recipe, workspace.store, workspace.target
     prompts = stored.find("tokenize")
     if dataset.imports_answers:
@@ -99,7 +94,7 @@ def estimate_amount(workspace: Workspace, dataset: DatasetSettings, stored: Data
     answered = max(sum(shard.rows for shard in committed), samples - max(0, asked - reused))
     about_texts = "Assumed: every row has an answer of its own, as long as the target's"
     texts = samples - asked
-    return Estimate(amount, answered, about_prompts, [about_outputs, about_texts], spec, texts, texts / max(1, samples))
+    return Estimate(amount, answered, about_prompts, [about_outputs, about_texts], spec, texts)
 
 
 def _imported(workspace: Workspace, dataset: DatasetSettings, prompts: Artifact | None) -> tuple[Amount, list[str]]:

@@ -26,7 +26,6 @@ from draftmill.stages.source_texts import measured_share
 from draftmill.stages.state_shards import layout_of
 from draftmill.stages.workspace import Workspace
 from draftmill.store import Artifact
-from draftmill.training.inputs import tokens_of_all_epochs
 
 TOP = 2.0
 LEAST_REGENERATED = 0.25
@@ -200,15 +199,10 @@ class Ladder:
     def _training_seconds(self, position: float) -> float:
         amounts = self._amounts_at(position)
         drafters = self._workspace.drafters_for({name: amount.output_tokens for name, amount in amounts.items()})
-        an_epoch = own = 0.0
-        for dataset in self._recipe.datasets:
-            supply, rows = self._supplies[dataset.name], self._rows_at(position, dataset)
-            answered = rows.answered * (supply.prompt_length + supply.answer_length)
-            own += dataset.weight * answered
-            an_epoch += dataset.weight * (answered + rows.texts * (supply.prompt_length + supply.text_length))
+        an_epoch = sum(dataset.weight * amounts[dataset.name].tokens for dataset in self._recipe.datasets)
         seconds = 0.0
         for drafter in (drafters[each.name] for each in self._recipe.trained_drafters):
-            tokens = drafter.settled.share * tokens_of_all_epochs(drafter.settled.epochs, an_epoch, own)
+            tokens = drafter.settled.share * drafter.settled.epochs * an_epoch
             slowest = min(rate.tokens_per_second for rate in self._rates.during_training(drafter))
             seconds += tokens * (1 - measured_share(self._workspace)) / slowest
         return max(seconds, _LEAST_FOR_TRAINING * self.seconds) if seconds else 0

@@ -18,7 +18,6 @@ from draftmill.stages.graph import nodes_to_run
 from draftmill.stages.lookup import Lookup
 from draftmill.stages.state_shards import expected_extract_spec, extract_spec, layout_of
 from draftmill.stages.step import Node
-from draftmill.training.inputs import tokens_of_all_epochs
 
 # Bytes in Parquet, roughly. They are a thousandth of the states'.
 _PER_PROMPT_TOKEN = 3
@@ -278,10 +277,8 @@ class Planner:
     def _train(self, node: Node) -> PlannedStage:
         drafter = self._drafters[str(node.drafter)]
         estimates = self._estimates
-        weighted = {name: weight * estimates[name].amount.tokens for name, weight in self._recipe.weights.items()}
-        own = sum(tokens * (1 - estimates[name].foreign_share) for name, tokens in weighted.items())
-        in_all = tokens_of_all_epochs(drafter.settled.epochs, sum(weighted.values()), own)
-        tokens = round(drafter.settled.share * (1 - self._held_out) * in_all)
+        an_epoch = sum(weight * estimates[name].amount.tokens for name, weight in self._recipe.weights.items())
+        tokens = round(drafter.settled.share * (1 - self._held_out) * drafter.settled.epochs * an_epoch)
         rates = self._rates.during_training(drafter)
         notes = [note for each in estimates.values() for note in (*each.about_prompts, *each.about_outputs)]
         notes += [rate.assumption for rate in rates if rate.assumption]

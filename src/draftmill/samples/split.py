@@ -74,10 +74,6 @@ class SampleSet:
         return sum(answer_stats(data.generations)["output_tokens"] for data in weighted)
 
     @property
-    def has_source_texts(self) -> bool:
-        return any(answer_stats(data.generations).get("source_tokens") for data in self.datasets)
-
-    @property
     def source_texts(self) -> frozenset[str]:
         """Gives the ids of the usable samples whose answer is the source's text."""
         return frozenset(self._usable.filter("is_source_text")["sample_id"])

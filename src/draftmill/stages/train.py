@@ -27,7 +27,7 @@ from draftmill.store.states.index import SampleRef
 from draftmill.store.tables import PARQUET
 from draftmill.store.tensors import PT, decode_tensors, encode_tensors
 from draftmill.training.fits import add_fits_and_validation
-from draftmill.training.inputs import FINISHING_EPOCHS, TrainingInputs
+from draftmill.training.inputs import TrainingInputs
 from draftmill.training.launch import launch_training
 from draftmill.training.loop import commit_weights, run_training
 
@@ -51,8 +51,6 @@ def training_spec(drafter: PlannedDrafter, sample_set: SampleSet) -> Spec:
         drafter.config.as_settings(), drafter.target.revision, drafter.family_name, sample_set.is_online
     )
     settings = trained_with.as_settings() | drafter.hyperparameters.as_settings() | sample_set.selection
-    if sample_set.has_source_texts:
-        settings["finishing_epochs"] = FINISHING_EPOCHS
     return Spec(stage="train", stage_version=STAGE_VERSION, settings=settings, upstream=sample_set.links())
 
 

@@ -18,14 +18,6 @@ from draftmill.store.tensors import decode_tensors, encode_tensors
 from draftmill.training.batching import PlannedStep, plan_epoch
 from draftmill.training.shard_cache import ShardCache
 
-FINISHING_EPOCHS = 2
-"""A training on the sources' text ends with so many more epochs, on the target's own answers alone."""
-
-
-def tokens_of_all_epochs(epochs: int, an_epoch: float, own: float) -> float:
-    """Of the tokens of `an_epoch`, `own` are in samples that the target answered."""
-    return epochs * an_epoch + (FINISHING_EPOCHS * own if own < an_epoch else 0)
-
 
 @dataclass(frozen=True)
 class TrainingInputs:
@@ -51,9 +43,8 @@ class TrainingInputs:
     def plan(self) -> list[PlannedStep]:
         settings = self.setup.hyperparameters
         sizes = settings.batch_tokens, settings.accumulation, settings.seed
-        own = [sample for sample in self.samples if sample.sample_id not in self.setup.source_texts]
-        epochs = [self.samples] * settings.epochs + [own] * (FINISHING_EPOCHS if len(own) < len(self.samples) else 0)
-        return [step for n, each in enumerate(epochs) for step in plan_epoch(each, *sizes, n, weights=self.weights)]
+        epochs = (plan_epoch(self.samples, *sizes, epoch, weights=self.weights) for epoch in range(settings.epochs))
+        return [step for steps in epochs for step in steps]
 
     def fetcher(self, store: Store) -> Fetch:
         """Gives the function that reads the samples' shards. From S3, they go through this host's cache."""

@@ -47,8 +47,7 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
     rank, ranks = rank_and_ranks()
     plan = job.plan
     trainable = job.family.trainable(job.setup, device)
-    finishing = sum(step.epoch >= settings.epochs for step in plan)
-    schedule = Schedule(settings.learning_rate, settings.warmup, len(plan) - finishing, finishing_steps=finishing)
+    schedule = Schedule(settings.learning_rate, settings.warmup, len(plan))
     trainer = Trainer(trainable, schedule, settings.optimizer, settings.weight_decay)
     selection = BestEpoch(job.validation, job.settings.patience, job.family.draft_length(job.setup.config))
     checkpoints = Checkpoints(writer, trainer, selection, _order_of(job))
@@ -112,12 +111,11 @@ def _train(job: TrainingInputs, store: Store, writer: ArtifactWriter, device: to
 def _settle_the_end(trainer: Trainer, selection: BestEpoch, plan: Sequence[PlannedStep]) -> int:
     """Gives the number of steps to take. Once validation stalls, the next epoch cools down and is the last.
 
-    At a high rate, τ can stall well below what the same weights reach once the rate has fallen. A training
-    that finishes on the target's own answers runs to its end, since it stalls on other text sooner than on those.
+    At a high rate, τ can stall well below what the same weights reach once the rate has fallen.
     """
     epoch = selection.stalled_after
     steps = [index for index, step in enumerate(plan) if step.epoch == epoch]
-    if not steps or trainer.schedule.finishing_steps:
+    if not steps:
         return len(plan)
     trainer.schedule = replace(trainer.schedule, cool_down=range(steps[0], steps[-1] + 1))
     return steps[-1] + 1

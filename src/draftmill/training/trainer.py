@@ -15,8 +15,6 @@ from draftmill.training.muon import Muon
 ADAM_BETAS = (0.9, 0.95)
 MUON_RATE = 4
 """Times the learning rate. The head starts out right, and wants smaller steps than the layer."""
-FINISHING_RATE = 0.3
-"""Times the peak, as in a warm start."""
 MAX_GRADIENT_NORM = 1.0
 MAX_SKIPPED_IN_A_ROW = 10
 MAX_SKIPPED_SHARE = 0.25
@@ -30,13 +28,8 @@ class Schedule:
     total_steps: int
     cool_down: range | None = None
     """The last steps of a training that ends early. Over them, the rate falls from where it was to 0."""
-    finishing_steps: int = 0
-    """These follow the `total_steps`, and have a schedule of their own at a lower rate."""
 
     def learning_rate(self, step: int) -> float:
-        if self.finishing_steps and step >= self.total_steps:
-            finish = Schedule(FINISHING_RATE * self.peak_learning_rate, self.warmup, self.finishing_steps)
-            return finish.learning_rate(step - self.total_steps)
         if self.cool_down and step in self.cool_down:
             return self._as_planned(self.cool_down.start) * (self.cool_down.stop - step) / len(self.cool_down)
         return self._as_planned(step)
