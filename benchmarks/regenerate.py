@@ -73,15 +73,19 @@ def build_data(workspace: Workspace, point: str) -> int:
 
 
 def print_curve(name: str, taus: dict[str, float], costs: dict[str, int]) -> None:
-    """Sets each point beside regenerating everything at its cost, interpolated in the logarithm of that."""
+    """Sets each point beside regenerating everything at its cost, interpolated in the logarithm of that.
+
+    A point that is cheaper than all of those is set beside the cheapest, which gives a lower bound.
+    """
     points = sorted(taus, key=costs.__getitem__)
     alone = [point for point in points if point.endswith(":0")]
     print(f"\n| {name} | Cost | τ | Against the target's answers alone |\n|---|---|---|---|")
     for point in points:
         lead = ""
-        if point not in alone and alone and costs[alone[0]] <= costs[point] <= costs[alone[-1]]:
+        if point not in alone and alone and costs[point] <= costs[alone[-1]]:
             at_that_cost = np.interp(np.log(costs[point]), np.log([costs[p] for p in alone]), [taus[p] for p in alone])
-            lead = f"{taus[point] / at_that_cost - 1:+.1%}"
+            bound = "At least " if costs[point] < costs[alone[0]] else ""
+            lead = f"{bound}{taus[point] / at_that_cost - 1:+.1%}"
         print(f"| {point} | {costs[point]:,} | {taus[point]:.3f} | {lead} |")
 
 
@@ -106,7 +110,7 @@ def main() -> None:
     for point in arguments.points:  # One engine builds all the data, since each start of a server takes minutes.
         own, text = point.split(":")
         of_the_point = write_point(files, arguments.folder.absolute(), arguments.standard_rows, float(own), int(text))
-        keys[point] = [*arguments.overrides, "evaluation.sweep_samples=0", *of_the_point]
+        keys[point] = [*of_the_point, "evaluation.sweep_samples=0", *arguments.overrides]
         recipe = load_recipe(arguments.recipe, keys[point])
         workspace = workspace or check_recipe(recipe)
         workspace.take(recipe)
